@@ -1,0 +1,23 @@
+"""The hardware: devices, links and meshes, described in a file or measured."""
+
+from shardwright.cluster.cluster import Cluster
+from shardwright.cluster.group import join, local_device
+from shardwright.cluster.hardware import COLLECTIVES, Device, Link
+from shardwright.cluster.mesh import Mesh, candidate_meshes, flat_mesh, mesh_of
+from shardwright.cluster.units import format_bytes, format_seconds, parse_bytes
+
+__all__ = [
+    "COLLECTIVES",
+    "Cluster",
+    "Device",
+    "Link",
+    "Mesh",
+    "candidate_meshes",
+    "flat_mesh",
+    "format_bytes",
+    "format_seconds",
+    "join",
+    "local_device",
+    "mesh_of",
+    "parse_bytes",
+]

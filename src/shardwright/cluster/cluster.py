@@ -1,0 +1,91 @@
+"""`Cluster`: the devices of a job, by rank, and the links between them."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Self
+
+from shardwright.cluster.file import read_toml, write_toml
+from shardwright.cluster.hardware import Device, Link, Rates
+from shardwright.cluster.schema import Topology, from_tables, to_tables
+from shardwright.cluster.units import BANDWIDTH, FLOPS, Quantity, format_bytes, format_seconds
+from shardwright.errors import Error
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """The hardware that a step is planned for. Get one from `load`, `measure` or `from_dict`.
+
+    `devices` has one device per rank. `_links` has each host's own link, or `None` where its devices talk at the
+    speed of `_network`, which is each host's connection to the others.
+    """
+
+    devices: tuple[Device, ...]
+    _links: tuple[Link | None, ...]
+    _network: Link | None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a cluster file. An `Error` names the file and the offending key."""
+        try:
+            return cls(*from_tables(read_toml(Path(path))))
+        except Error as error:
+            raise Error(f"{os.fspath(path)}: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a cluster file, atomically. Loading it gives an equal cluster."""
+        write_toml(Path(path), self.to_dict())
+
+    @classmethod
+    def from_dict(cls, tables: Mapping[str, Any]) -> Self:
+        """Build a cluster from the tables of a cluster file, with the same keys and units."""
+        return cls(*from_tables(tables))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The tables of the cluster file, as plain values that JSON can hold."""
+        return to_tables(Topology(self.devices, self._links, self._network))
+
+    def __len__(self) -> int:
+        return len(self.devices)
+
+    def __str__(self) -> str:
+        lines = [f"{_counted(len(self), 'device')} on {_counted(len(self._links), 'host')}"]
+        first = 0
+        for (device, link), run in groupby((replace(each, host=0), self._links[each.host]) for each in self.devices):
+            last = first + len(list(run)) - 1
+            ranks = f"rank {first}" if first == last else f"ranks {first}-{last}"
+            memory = f"{format_bytes(device.memory)} at {BANDWIDTH.rounded(device.memory_bandwidth)}"
+            joined = f"; link {_describe_link(link)}" if link else ""
+            lines.append(f"  {ranks} ({device.name}): {_describe_rates(device.flops, FLOPS)}; {memory}{joined}")
+            first = last + 1
+        if self._network:
+            lines.append(f"  network: {_describe_link(self._network)}")
+        return "\n".join(lines)
+
+
+def host_link(cluster: Cluster, host: int) -> Link:
+    """The link between two devices of `host`."""
+    return cluster._links[host] or network_link(cluster)
+
+
+def network_link(cluster: Cluster) -> Link:
+    """A host's whole connection to the other hosts."""
+    if cluster._network is None:
+        raise ValueError("the cluster has no network")
+    return cluster._network
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def _describe_link(link: Link) -> str:
+    return f"{_describe_rates(link.bandwidth, BANDWIDTH)}, latency {format_seconds(link.latency)}"
+
+
+def _describe_rates(rates: Rates, quantity: Quantity) -> str:
+    if isinstance(rates, tuple):
+        return ", ".join(f"{case} {quantity.rounded(rate)}" for case, rate in rates)
+    return quantity.rounded(rates)

@@ -1,0 +1,79 @@
+"""TOML on disk: read as editors save it, and written atomically."""
+
+import codecs
+import json
+import os
+import tomllib
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from shardwright.cluster.units import format_bytes
+from shardwright.errors import Error
+
+LARGEST_FILE = 16 * 2**20
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """The caller adds the file's name to errors."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(LARGEST_FILE + 1)
+    except OSError as error:
+        raise Error(f"cannot read the cluster file: {error.strerror}") from error
+    if len(data) > LARGEST_FILE:
+        raise Error(f"is over the limit of {format_bytes(LARGEST_FILE)} for a cluster file")
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return tomllib.loads(data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n"))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise Error(f"line {line} is not valid text; save the file as UTF-8") from None
+    except ValueError as error:
+        raise Error(f'is not valid TOML: {error}. Quantities go in straight quotes, as in memory = "80 GiB"') from None
+    except RecursionError:
+        raise Error("is nested too deeply to be a cluster file") from None
+
+
+def write_toml(path: Path, tables: Mapping[str, Any]) -> None:
+    """Readers see the old file or the new one, never a part, even if several ranks write at once."""
+    target = path.resolve()
+    temporary = target.parent / f".{uuid.uuid4().hex}.tmp"
+    try:
+        file = temporary.open("x", encoding="utf-8")
+        try:
+            with file:
+                file.write(_document(tables))
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise Error(f"{path}: cannot write the cluster file: {error.strerror}") from error
+
+
+def _document(tables: Mapping[str, Any]) -> str:
+    """Plain values must come before tables in `tables`, as they do in TOML."""
+    sections = []
+    for key, value in tables.items():
+        if isinstance(value, list):
+            sections += [f"[[{key}]]\n{_assignments(table)}" for table in value]
+        elif isinstance(value, Mapping):
+            sections.append(f"[{key}]\n{_assignments(value)}")
+        else:
+            sections.append(_assignments({key: value}))
+    return "\n".join(sections)
+
+
+def _assignments(table: Mapping[str, Any]) -> str:
+    return "".join(f"{key} = {_value(value)}\n" for key, value in table.items())
+
+
+def _value(value: object) -> str:
+    if isinstance(value, Mapping):
+        return "{ " + ", ".join(f"{key} = {_value(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list):
+        return "[\n" + "".join(f"    {_value(item)},\n" for item in value) + "]"
+    return json.dumps(value, ensure_ascii=False)

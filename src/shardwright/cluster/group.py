@@ -1,0 +1,54 @@
+"""Joining the job's process group, and leaving it cleanly."""
+
+import atexit
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from shardwright.errors import Error
+
+# Long enough for the others to wait while one rank plans or saves. A rank that dies is noticed at once regardless,
+# because its connections close.
+TIMEOUT = timedelta(minutes=10)
+
+_TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def join() -> None:
+    """Start the default process group from torchrun's environment, unless there is a group or no such environment."""
+    if not dist.is_available() or dist.is_initialized():
+        return
+    missing = [name for name in _TORCHRUN_VARIABLES if not os.environ.get(name)]
+    if missing:
+        if os.environ.get("WORLD_SIZE", "") not in ("", "1"):
+            raise Error(
+                f"WORLD_SIZE is {os.environ['WORLD_SIZE']} but {', '.join(missing)} not set: "
+                "launch with torchrun, or unset WORLD_SIZE to run as one process"
+            )
+        return
+    device = local_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
+    try:
+        dist.init_process_group(backend, timeout=TIMEOUT)
+    except (dist.DistError, ValueError) as error:
+        place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        raise Error(f"rank {os.environ['RANK']} could not join the other ranks at {place}: {error}") from error
+    atexit.register(_leave)
+
+
+def local_device() -> torch.device:
+    """This rank's device: `cuda:LOCAL_RANK` if there is such a GPU, and otherwise the CPU."""
+    index = int(os.environ.get("LOCAL_RANK") or 0)
+    if torch.cuda.is_available() and index < torch.cuda.device_count():
+        return torch.device("cuda", index)
+    return torch.device("cpu")
+
+
+def _leave() -> None:
+    """A group that is still alive when the interpreter shuts down can abort the process from its worker threads."""
+    if dist.is_initialized():
+        dist.destroy_process_group()

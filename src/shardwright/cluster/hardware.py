@@ -1,0 +1,73 @@
+"""Devices and links: the numbers that a cost model needs about hardware."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+
+COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter")
+BYTES_BY_DTYPE = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
+
+Rates: TypeAlias = float | tuple[tuple[str, float], ...]
+"""One rate for every case, or a table of (case, rate) pairs."""
+
+
+@dataclass(frozen=True)
+class Device:
+    """One rank's processor. Sizes are in bytes and rates are per second."""
+
+    name: str
+    host: int
+    flops: Rates
+    memory: int
+    memory_bandwidth: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "flops", _canonical(self.flops))
+
+    def rate(self, dtype: torch.dtype) -> float:
+        """FLOP/s of a large matrix product in `dtype`.
+
+        A single figure holds for every dtype. A dtype that a table leaves out runs at the rate of the narrowest listed
+        type that is at least as wide. If all are narrower, the widest one's rate halves with each doubling of width.
+        """
+        if not isinstance(self.flops, tuple):
+            return self.flops
+        table = dict(self.flops)
+        name = str(dtype).removeprefix("torch.")
+        if name in table:
+            return table[name]
+        listed = sorted((BYTES_BY_DTYPE[key], rate) for key, rate in self.flops)
+        for width, rate in listed:
+            if width >= dtype.itemsize:
+                return rate
+        width, rate = listed[-1]
+        return rate * width / dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Link:
+    """A connection between devices. A collective costs `latency` plus the bytes that one device sends over `rate`."""
+
+    bandwidth: Rates
+    latency: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "bandwidth", _canonical(self.bandwidth))
+
+    def rate(self, collective: str) -> float:
+        """Bytes per second that one device can send, and at the same time receive, during `collective`.
+
+        A collective that a table leaves out runs at the table's slowest rate.
+        """
+        if collective not in COLLECTIVES:
+            raise ValueError(f"unknown collective {collective!r}; expected one of {', '.join(COLLECTIVES)}")
+        if not isinstance(self.bandwidth, tuple):
+            return self.bandwidth
+        table = dict(self.bandwidth)
+        return table.get(collective, min(table.values()))
+
+
+def _canonical(rates: Rates) -> Rates:
+    """Equal tables compare and hash equal, whatever order they were written in."""
+    return tuple(sorted(rates)) if isinstance(rates, tuple) else float(rates)

@@ -1,0 +1,148 @@
+"""Meshes: a cluster's ranks laid out on one to three axes, and the link that each axis amounts to."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from shardwright.cluster.cluster import Cluster, host_link, network_link
+from shardwright.cluster.hardware import COLLECTIVES, Device, Link
+from shardwright.errors import Error
+
+MOST_AXES = 3
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """`ranks` lists the grid of this `shape` in row-major order. `links` has one effective link per axis."""
+
+    shape: tuple[int, ...]
+    ranks: tuple[int, ...]
+    links: tuple[Link, ...]
+
+    def coordinates(self, rank: int) -> tuple[int, ...]:
+        """The index of `rank` along each axis."""
+        position = self._positions[rank]
+        return tuple(position // self._stride(axis) % size for axis, size in enumerate(self.shape))
+
+    def group(self, rank: int, axis: int) -> tuple[int, ...]:
+        """The ranks that differ from `rank` only along `axis`, itself included, in the order of that axis."""
+        stride = self._stride(axis)
+        first = self._positions[rank] - self.coordinates(rank)[axis] * stride
+        return self.ranks[first : first + self.shape[axis] * stride : stride]
+
+    def _stride(self, axis: int) -> int:
+        return math.prod(self.shape[axis:][1:])
+
+    @cached_property
+    def _positions(self) -> dict[int, int]:
+        return {rank: position for position, rank in enumerate(self.ranks)}
+
+
+def flat_mesh(cluster: Cluster) -> Mesh:
+    """One axis, in rank order."""
+    return _from_grid(cluster, np.arange(len(cluster)))
+
+
+def mesh_of(cluster: Cluster, shape: Sequence[int]) -> Mesh:
+    """The mesh of this shape that keeps each host's devices, and equal devices, together on the inner axes."""
+    if not isinstance(shape, Sequence) or not all(type(size) is int and size > 0 for size in shape):
+        raise Error(f"a mesh's shape is a tuple of positive whole numbers, such as (2, 4); got {shape!r}")
+    if not 1 <= len(shape) <= MOST_AXES:
+        raise Error(f"a mesh has 1 to {MOST_AXES} axes, but the shape {tuple(shape)} has {len(shape)}")
+    if math.prod(shape) != len(cluster):
+        raise Error(
+            f"a mesh of shape {tuple(shape)} has {math.prod(shape)} devices, but the cluster has {len(cluster)}"
+        )
+    if len(shape) == 1:
+        return flat_mesh(cluster)
+    return _from_grid(cluster, np.reshape(_device_order(cluster), shape))
+
+
+def candidate_meshes(cluster: Cluster) -> list[Mesh]:
+    """At most four meshes worth planning on, the flat one first. Outer axes have the slower links."""
+    order = _device_order(cluster)
+    shapes = _candidate_shapes([cluster.devices[rank] for rank in order])
+    return [flat_mesh(cluster), *(_slowest_axis_first(cluster, np.reshape(order, shape)) for shape in shapes)]
+
+
+def _kind(device: Device) -> tuple[float, int]:
+    """Equal for interchangeable devices. Sorts the strongest first."""
+    return -device.rate(torch.float32), -device.memory
+
+
+def _device_order(cluster: Cluster) -> list[int]:
+    """Host by host, with equal hosts adjacent, and every host's devices in the same order of strength."""
+    kinds = [_kind(device) for device in cluster.devices]
+    by_host = groupby(range(len(cluster)), key=lambda rank: cluster.devices[rank].host)
+    hosts = [sorted(ranks, key=kinds.__getitem__) for _, ranks in by_host]
+    hosts.sort(key=lambda ranks: [kinds[rank] for rank in ranks])
+    return [rank for ranks in hosts for rank in ranks]
+
+
+def _candidate_shapes(devices: Sequence[Device]) -> list[tuple[int, ...]]:
+    """Shapes of two or three axes whose boundaries fall between hosts, and between kinds of device."""
+    count = len(devices)
+    row = _common_run(device.host for device in devices)
+    alike = _common_run(_kind(device) for device in devices)
+    if row in (1, count):
+        return _two_factors(count, alike)
+    rows = count // row
+    shapes: list[tuple[int, ...]] = [(rows, row)]
+    shapes += [(rows, *inner) for inner in _two_factors(row, math.gcd(row, alike))]
+    if row < alike < count and alike % row == 0:
+        shapes.append((count // alike, alike // row, row))
+    return shapes
+
+
+def _common_run(labels: Iterable[Hashable]) -> int:
+    """The largest block size at which no block straddles a change of label."""
+    return math.gcd(*(len(list(run)) for _, run in groupby(labels)))
+
+
+def _two_factors(count: int, alike: int) -> list[tuple[int, ...]]:
+    """`count` as outer times inner, or nothing for a prime. The inner axis holds equal devices if it can."""
+    if 1 < alike < count:
+        return [(count // alike, alike)]
+    return [(outer, count // outer) for outer in range(2, math.isqrt(count) + 1) if count % outer == 0][-1:]
+
+
+def _slowest_axis_first(cluster: Cluster, grid: NDArray[np.int_]) -> Mesh:
+    links = _from_grid(cluster, grid).links
+    axes = sorted(range(grid.ndim), key=lambda axis: links[axis].rate("all_reduce"))
+    return _from_grid(cluster, grid.transpose(axes))
+
+
+def _from_grid(cluster: Cluster, grid: NDArray[np.int_]) -> Mesh:
+    groups = (np.moveaxis(grid, axis, -1).reshape(-1, size).tolist() for axis, size in enumerate(grid.shape))
+    return Mesh(grid.shape, tuple(grid.ravel().tolist()), tuple(_effective_link(cluster, each) for each in groups))
+
+
+def _effective_link(cluster: Cluster, groups: list[list[int]]) -> Link:
+    """The slowest hop when all the groups of an axis run a collective at once.
+
+    A device sends equally to each of its peers, so the part of its bytes that leaves its host is the part of its peers
+    that are elsewhere. Those parts add up on the host's one network connection.
+    """
+    peers = len(groups[0]) - 1
+    if peers == 0:
+        return Link(min(device.memory_bandwidth for device in cluster.devices), latency=0.0)
+    inside: set[Link] = set()
+    leaving: defaultdict[int, int] = defaultdict(int)
+    for group in groups:
+        for host, members in Counter(cluster.devices[rank].host for rank in group).items():
+            if members > 1:
+                inside.add(host_link(cluster, host))
+            leaving[host] += members * (len(group) - members)
+    hops = [(link, 1.0) for link in inside]
+    if sharers := max(leaving.values()) / peers:
+        hops.append((network_link(cluster), sharers))
+    rates = {name: min(link.rate(name) / sharers for link, sharers in hops) for name in COLLECTIVES}
+    bandwidth = rates[COLLECTIVES[0]] if len(set(rates.values())) == 1 else tuple(rates.items())
+    return Link(bandwidth, latency=max(link.latency for link, _ in hops))
