@@ -1,0 +1,164 @@
+"""Usage limits as flat arrays, with all resources laid end to end on one time axis."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from shardwright.solve.problem import Floats, Integers, Mask, Problem
+
+ROUNDING = 1e-10
+"""The fraction of a limit that sums of fractional amounts may exceed it by. Whole amounts add up exactly."""
+
+
+def offsets_of(sizes: Integers) -> Integers:
+    """Where each of some consecutive runs begins, and where the last ends."""
+    return np.concatenate([[0], np.cumsum(sizes)]).astype(np.intp)
+
+
+def runs(firsts: Integers, sizes: Integers) -> Integers:
+    """`arange(first, first + size)` for each pair, concatenated."""
+    offsets = offsets_of(sizes)
+    return np.repeat(firsts - offsets[:-1], sizes) + np.arange(offsets[-1])
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Intervals that each hold an amount chosen by one node, and the room that they share at each time.
+
+    `amounts` has one run for each interval, with an entry for each choice of its node. A column is a choice's
+    index among the choices of all nodes. `scale` is the limit that each time's room is a part of.
+    """
+
+    sizes: Integers
+    nodes: Integers
+    starts: Integers
+    stops: Integers
+    amounts: Floats
+    room: Floats
+    scale: Floats
+
+    @cached_property
+    def widths(self) -> Integers:
+        return self.sizes[self.nodes]
+
+    @cached_property
+    def offsets(self) -> Integers:
+        return offsets_of(self.widths)
+
+    @cached_property
+    def columns(self) -> Integers:
+        """The column of each entry of `amounts`."""
+        return runs(offsets_of(self.sizes)[self.nodes], self.widths)
+
+    def least(self) -> Floats:
+        return np.minimum.reduceat(self.amounts, self.offsets[:-1])
+
+    def most(self) -> Floats:
+        return np.maximum.reduceat(self.amounts, self.offsets[:-1])
+
+    def load(self, held: Floats) -> Floats:
+        """The total at each time, given what each interval holds."""
+        length = len(self.room) + 1
+        changes = np.bincount(self.starts, held, length) - np.bincount(self.stops, held, length)
+        return changes.cumsum(dtype=np.float64)[:-1]
+
+    def excess(self, choices: Integers) -> Floats:
+        """How far each time is over its limit, as a fraction of the limit."""
+        return (self.load(self.amounts[self.offsets[:-1] + choices[self.nodes]]) - self.room) / self.scale
+
+    def charges(self, prices: Floats) -> Floats:
+        """What each column pays when a whole limit's worth costs `prices[t]` at time `t`."""
+        paid = np.concatenate([[0.0], np.cumsum(prices / self.scale)])
+        rates = np.repeat(paid[self.stops] - paid[self.starts], self.widths)
+        return np.bincount(self.columns, self.amounts * rates, int(self.sizes.sum())).astype(np.float64)
+
+    def oversized(self) -> Mask:
+        """The columns that overflow some time even when every other interval holds nothing."""
+        tightest = _range_minimum(self.room, self.starts, self.stops)
+        mask = np.zeros(int(self.sizes.sum()), dtype=np.bool_)
+        mask[self.columns[self.amounts > np.repeat(tightest, self.widths)]] = True
+        return mask
+
+
+def memory_of(problem: Problem, groups: Integers, sizes: Integers) -> Memory:
+    """The limits of `problem`, for the nodes that `groups` maps its own to."""
+    usages = [usage for usage in problem.usages if usage.start < usage.stop]
+    resources = np.flatnonzero(np.isfinite(problem.limits))
+    limits = np.asarray(problem.limits[resources], dtype=np.float64)
+    bounds = np.array([usage.start for usage in usages] + [usage.stop for usage in usages], dtype=np.intp)
+    times, ranks = np.unique(bounds, return_inverse=True)
+    shifts = len(times) * np.arange(len(resources))[:, None]
+    amounts = np.concatenate([np.zeros((0, len(problem.limits))), *(usage.amounts for usage in usages)])
+    amounts = amounts.T[resources].ravel()
+    whole = (amounts == np.rint(amounts)).all()
+    return Memory(
+        sizes=sizes,
+        nodes=np.tile(groups[[usage.node for usage in usages]], len(resources)),
+        starts=(ranks[: len(usages)] + shifts).ravel(),
+        stops=(ranks[len(usages) :] + shifts).ravel(),
+        amounts=amounts,
+        room=np.repeat(np.floor(limits) if whole else limits * (1 + ROUNDING), len(times)),
+        scale=np.repeat(np.where(limits > 0, limits, 1.0), len(times)),
+    )
+
+
+def tighten(memory: Memory) -> Memory:
+    """The same constraint with only the times and intervals that matter, sorted by node.
+
+    What an interval holds under every choice is taken out of the room, so each one's least amount is zero.
+    """
+    least, most = memory.least(), memory.most()
+    room = memory.room - memory.load(least)
+    varying = most > least
+    times = np.flatnonzero(memory.load(most - least) > room)
+    starts, stops = np.searchsorted(times, memory.starts[varying]), np.searchsorted(times, memory.stops[varying])
+    alive = starts < stops
+    times = times[_undominated(room[times], memory.scale[times], starts[alive], stops[alive])]
+
+    starts, stops = np.searchsorted(times, memory.starts), np.searchsorted(times, memory.stops)
+    kept = np.flatnonzero(varying & (starts < stops))
+    keys = (memory.nodes[kept] * (len(times) + 1) + starts[kept]) * (len(times) + 1) + stops[kept]
+    _, first, merged = np.unique(keys, return_index=True, return_inverse=True)
+    widths, distinct = memory.widths[kept], kept[first]
+    amounts = memory.amounts[runs(memory.offsets[kept], widths)] - np.repeat(least[kept], widths)
+    targets = runs(offsets_of(memory.widths[distinct])[merged], widths)
+    return replace(
+        memory,
+        nodes=memory.nodes[distinct],
+        starts=starts[distinct],
+        stops=stops[distinct],
+        amounts=np.bincount(targets, amounts).astype(np.float64),
+        room=room[times],
+        scale=memory.scale[times],
+    )
+
+
+def _undominated(room: Floats, scale: Floats, starts: Integers, stops: Integers) -> Mask:
+    """Leave out each time whose intervals are all alive at another time that has no more room."""
+    kept = np.ones(len(room), dtype=np.bool_)
+    started = np.bincount(starts, minlength=len(room) + 1).cumsum().tolist()
+    stopped = np.bincount(stops, minlength=len(room) + 1).cumsum().tolist()
+    rooms, scales = room.tolist(), scale.tolist()
+    stack: list[int] = []
+    for time in range(len(room)):
+        while stack and scales[last := stack[-1]] == scales[time]:
+            if stopped[last] == stopped[time] and rooms[time] <= rooms[last]:
+                kept[stack.pop()] = False
+                continue
+            kept[time] = started[last] != started[time] or rooms[time] < rooms[last]
+            break
+        if kept[time]:
+            stack.append(time)
+    return kept
+
+
+def _range_minimum(values: Floats, starts: Integers, stops: Integers) -> Floats:
+    """The least value of each range, from two overlapping windows whose width is a power of two."""
+    result = np.full(len(starts), np.inf)
+    width = 1
+    while (wide := stops - starts >= width).any():
+        result[wide] = np.minimum(values[starts[wide]], values[stops[wide] - width])
+        values = np.minimum(values[:-width], values[width:])
+        width *= 2
+    return result

@@ -1,0 +1,265 @@
+"""Exact reductions: smaller networks that keep an optimum, and the way back from their choices."""
+
+from collections import deque
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from shardwright.solve.memory import tighten
+from shardwright.solve.network import Network
+from shardwright.solve.problem import Floats, Integers, Mask
+from shardwright.solve.watch import Clock, Infeasible
+
+Step = tuple[int, tuple[int, ...], Integers]
+"""A node, the nodes that decide its choice, and its choice for each combination of theirs."""
+
+WORTH_REPEATING = 0.9
+"""Reduce again while a round leaves at most this fraction of the entries."""
+
+LARGEST_ELIMINATION = 2_000_000
+
+
+@dataclass(frozen=True)
+class Trail:
+    """How to work out the choices of all `count` nodes from those of the `survivors`."""
+
+    count: int
+    survivors: list[int]
+    steps: list[Step]
+
+    def lift(self, choices: Integers) -> Integers:
+        result = [0] * self.count
+        for node, choice in zip(self.survivors, choices.tolist(), strict=True):
+            result[node] = choice
+        for node, deciders, table in reversed(self.steps):
+            result[node] = table.item(*[result[decider] for decider in deciders])
+        return np.array(result, dtype=np.intp)
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """A reduced network, and the trail of each round that led to it."""
+
+    network: Network
+    trails: list[Trail]
+
+    def lift(self, choices: Integers) -> Integers:
+        for trail in reversed(self.trails):
+            choices = trail.lift(choices)
+        return choices
+
+
+def reduce(network: Network, clock: Clock, *, allowed: Mask | None = None, elastic: bool = False) -> Reduction:
+    """Shrink `network`, using only the `allowed` columns. Raises `Infeasible` if that shows that nothing fits.
+
+    With `elastic`, limits may be exceeded, and the reduction also keeps the least overflow.
+    """
+    if allowed is not None:
+        network = replace(network, costs=np.where(allowed, network.costs, np.inf))
+    trails: list[Trail] = []
+    before = np.inf
+    while True:
+        network = replace(network, memory=tighten(network.memory))
+        if not elastic:
+            if (network.memory.room < 0).any():
+                raise Infeasible
+            network = replace(network, costs=np.where(network.memory.oversized(), np.inf, network.costs))
+        if network.entries >= WORTH_REPEATING * before:
+            return Reduction(network, trails)
+        before = network.entries
+        network, trail = _Reducer(network, clock).run()
+        trails.append(trail)
+
+
+class _Reducer:
+    """One round of reductions, which revisits a node whenever a neighbour changes."""
+
+    def __init__(self, network: Network, clock: Clock) -> None:
+        self.memory, self.clock, self.constant = network.memory, clock, network.constant
+        self.costs = dict(enumerate(network.by_node(network.costs)))
+        self.neighbours = network.neighbours()
+        self.steps: list[Step] = []
+        self.queue = deque(self.costs)
+        self.queued = set(self.costs)
+        # For each node that holds memory: its intervals, and their amounts with one row for each choice.
+        self.holdings: dict[int, tuple[Integers, Floats]] = {}
+        nodes, firsts, counts = np.unique(self.memory.nodes, return_index=True, return_counts=True)
+        for node, first, count in zip(nodes.tolist(), firsts.tolist(), counts.tolist(), strict=True):
+            amounts = self.memory.amounts[self.memory.offsets[first] : self.memory.offsets[first + count]]
+            self.holdings[node] = np.arange(first, first + count), amounts.reshape(count, -1).T
+        self.settled: list[tuple[Integers, Floats]] = []
+
+    def run(self) -> tuple[Network, Trail]:
+        for node, costs in list(self.costs.items()):
+            self.clock.check()
+            self.restrict(node, costs < np.inf)
+        self.drain()
+        for node in list(self.costs):
+            self.clock.check()
+            self.restrict(node, ~self.dominated(node))
+        self.drain()
+        return self.network(), Trail(len(self.neighbours), list(self.costs), self.steps)
+
+    def drain(self) -> None:
+        while self.queue:
+            self.clock.check()
+            node = self.queue.popleft()
+            self.queued.remove(node)
+            if node in self.costs:
+                self.visit(node)
+
+    def touch(self, *nodes: int) -> None:
+        for node in nodes:
+            if node not in self.queued:
+                self.queued.add(node)
+                self.queue.append(node)
+
+    def visit(self, node: int) -> None:
+        allowed = self.costs[node] < np.inf
+        if len(allowed) == 1 and allowed[0]:
+            self.settle(node)
+            return
+        if node not in self.holdings and self.cheap_to_eliminate(node):
+            self.eliminate(node)
+            return
+        leader = None
+        for other, table in self.neighbours[node].items():
+            if table.max() == np.inf:
+                finite = table < np.inf
+                allowed &= finite.any(axis=1)
+                if leader is None and finite.sum(axis=0).max() <= 1:
+                    leader = other
+        self.restrict(node, allowed)
+        if leader is not None:
+            self.merge(node, leader)
+
+    def restrict(self, node: int, allowed: Mask) -> None:
+        """Keep only the allowed choices of a node."""
+        kept = allowed.nonzero()[0]
+        if len(kept) == len(allowed):
+            return
+        if len(kept) == 0:
+            raise Infeasible
+        self.steps.append((node, (node,), kept))
+        self.costs[node] = self.costs[node][kept]
+        for other, table in self.neighbours[node].items():
+            self.put(node, other, table[kept])
+        if node in self.holdings:
+            intervals, amounts = self.holdings[node]
+            self.holdings[node] = intervals, amounts[kept]
+        self.touch(node, *self.neighbours[node])
+
+    def put(self, node: int, other: int, table: Floats) -> None:
+        self.neighbours[node][other] = table
+        self.neighbours[other][node] = table.T
+
+    def add(self, node: int, other: int, table: Floats) -> None:
+        existing = self.neighbours[node].get(other)
+        self.put(node, other, table if existing is None else existing + table)
+
+    def remove(self, node: int) -> tuple[Floats, dict[int, Floats]]:
+        tables = self.neighbours[node]
+        for other in tables:
+            del self.neighbours[other][node]
+        self.touch(*tables)
+        return self.costs.pop(node), tables
+
+    def settle(self, node: int) -> None:
+        """Remove a node that has one choice left."""
+        costs, tables = self.remove(node)
+        self.constant += float(costs[0])
+        for other, table in tables.items():
+            self.costs[other] = self.costs[other] + table[0]
+        if node in self.holdings:
+            self.settled.append(self.holdings.pop(node))
+
+    def merge(self, node: int, leader: int) -> None:
+        """Fold in a node that has at most one allowed choice for each choice of its leader."""
+        costs, tables = self.remove(node)
+        follows = tables[leader].argmin(axis=0)
+        self.steps.append((node, (leader,), follows))
+        self.costs[leader] = self.costs[leader] + costs[follows] + tables.pop(leader).min(axis=0)
+        for other, table in tables.items():
+            self.add(leader, other, table[follows])
+        if node in self.holdings:
+            intervals, amounts = self.holdings.pop(node)
+            amounts = amounts[follows]
+            if leader in self.holdings:
+                intervals = np.concatenate([self.holdings[leader][0], intervals])
+                amounts = np.hstack([self.holdings[leader][1], amounts])
+            self.holdings[leader] = intervals, amounts
+
+    def cheap_to_eliminate(self, node: int) -> bool:
+        """Whether the node has at most two neighbours, and the table that would join them is not much larger."""
+        if len(self.neighbours[node]) != 2:
+            return len(self.neighbours[node]) < 2
+        (first, one), (second, two) = self.neighbours[node].items()
+        joined = one.shape[1] * two.shape[1]
+        grows = second not in self.neighbours[first] and joined > 2 * (one.size + two.size)
+        return not grows and joined * len(one) <= LARGEST_ELIMINATION
+
+    def eliminate(self, node: int) -> None:
+        """Replace a node that holds no memory by its best response to each choice of its neighbours."""
+        total, tables = self.remove(node)
+        for table in tables.values():
+            total = total[..., None, :] + table.T
+        others, least = tuple(tables), total.min(axis=-1)
+        self.steps.append((node, others, np.asarray(total.argmin(axis=-1))))
+        if len(others) == 2:
+            self.add(others[0], others[1], least)
+        elif others:
+            self.costs[others[0]] = self.costs[others[0]] + least
+        elif least == np.inf:
+            raise Infeasible
+        else:
+            self.constant += float(least)
+
+    def dominated(self, node: int) -> Mask:
+        """The choices for which another is no worse in cost and memory, whatever the neighbours choose."""
+        costs, tables = self.costs[node], self.neighbours[node].values()
+        result = np.zeros(len(costs), dtype=np.bool_)
+        with np.errstate(invalid="ignore"):
+            # Screen all pairs against just the neighbours' choices that suit the worse one best.
+            regret = costs[:, None] - costs
+            for table in tables:
+                probes = table[:, table.argmin(axis=1)]
+                regret += probes - probes.diagonal()
+            np.fill_diagonal(regret, np.inf)
+            better, worse = (regret <= 0).nonzero()
+            if node in self.holdings and len(better):
+                amounts = self.holdings[node][1]
+                smaller = (amounts[better] <= amounts[worse]).all(axis=1)
+                better, worse = better[smaller], worse[smaller]
+            margin = costs[better] - costs[worse]
+            for table in tables:
+                if not len(better):
+                    return result
+                # Where both are forbidden the difference is NaN, which fmax skips.
+                margin += np.fmax.reduce(table[better] - table[worse], axis=1)
+        for winner, loser in zip(better[margin <= 0].tolist(), worse[margin <= 0].tolist(), strict=True):
+            result[loser] |= not result[winner]
+        return result
+
+    def network(self) -> Network:
+        numbers = {node: number for number, node in enumerate(self.costs)}
+        tables = {
+            (number, numbers[other]): table
+            for node, number in numbers.items()
+            for other, table in self.neighbours[node].items()
+            if node < other
+        }
+        held = np.zeros(len(self.memory.nodes))
+        for intervals, amounts in self.settled:
+            held[intervals] = amounts[0]
+        owners = np.array([numbers[node] for node in self.holdings], dtype=np.intp)
+        kept = np.concatenate([owners[:0], *(intervals for intervals, _ in self.holdings.values())])
+        memory = replace(
+            self.memory,
+            sizes=np.array([len(costs) for costs in self.costs.values()], dtype=np.intp),
+            nodes=np.repeat(owners, [len(intervals) for intervals, _ in self.holdings.values()]),
+            starts=self.memory.starts[kept],
+            stops=self.memory.stops[kept],
+            amounts=np.concatenate([np.zeros(0), *(amounts.T.ravel() for _, amounts in self.holdings.values())]),
+            room=self.memory.room - self.memory.load(held),
+        )
+        return Network(np.concatenate([np.zeros(0), *self.costs.values()]), tables, memory, self.constant)

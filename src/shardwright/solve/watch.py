@@ -1,0 +1,119 @@
+"""The clock and the best answer of one solve, so that it can stop at any moment and still have something to return."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from shardwright.solve.network import Network
+from shardwright.solve.problem import Integers, Progress
+
+REPORT_SECONDS = 0.25
+
+
+class OutOfTime(Exception):
+    """The time limit has passed."""
+
+
+class Infeasible(Exception):
+    """It is proved that no choices are allowed and fit."""
+
+
+class Clock:
+    """Ends the solve at its time limit, and reports progress on the way."""
+
+    def __init__(self, time_limit: float, progress: Callable[[Progress], None] | None = None) -> None:
+        self._started = self._reported = time.monotonic()
+        self._deadline = self._started + time_limit
+        self._progress = progress
+        self.stage = "reducing"
+        self.cost = math.inf
+        self.lower_bound = -math.inf
+
+    def remaining(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def check(self) -> None:
+        """Raise `OutOfTime` if the limit has passed. Every long loop calls this."""
+        now = time.monotonic()
+        if now > self._deadline:
+            raise OutOfTime
+        if now > self._reported + REPORT_SECONDS:
+            self.report()
+
+    def begin(self, stage: str) -> None:
+        self.stage = stage
+        self.report()
+
+    def report(self) -> None:
+        self._reported = time.monotonic()
+        if self._progress is not None:
+            self._progress(Progress(self.stage, self._reported - self._started, self.cost, self.lower_bound))
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """Choices for one network, with their cost and the largest fraction by which they exceed a limit."""
+
+    choices: Integers
+    cost: float
+    overflow: float
+
+    @property
+    def feasible(self) -> bool:
+        return self.cost < math.inf and self.overflow == 0
+
+    @property
+    def rank(self) -> tuple[bool, float, float]:
+        """Lower is better: allowed before forbidden, then closer to fitting, then cheaper."""
+        return self.cost == math.inf, self.overflow, self.cost
+
+
+class Record:
+    """The best choices and the best lower bound known for one network.
+
+    A record of a reduced or restricted network passes its finds on to `parent` through `lift`. Its bounds
+    hold for the parent too only if it is `exact`: if it keeps an optimum of the parent.
+    """
+
+    def __init__(self, network: Network, clock: Clock, gap: float) -> None:
+        self.network, self.clock, self.gap = network, clock, gap
+        self.best: Candidate | None = None
+        self.lower_bound = -math.inf
+        self._parent: tuple[Record, Callable[[Integers], Integers], bool] | None = None
+
+    def within(self, network: Network, lift: Callable[[Integers], Integers], *, exact: bool) -> "Record":
+        child = Record(network, self.clock, self.gap)
+        child._parent = self, lift, exact
+        return child
+
+    @property
+    def cost(self) -> float:
+        """The cost to beat: the least of any choices that fit, here or in a parent."""
+        own = self.best.cost if self.best is not None and self.best.feasible else math.inf
+        return own if self._parent is None else min(own, self._parent[0].cost)
+
+    @property
+    def closed(self) -> bool:
+        """Whether the bound proves that no more than the accepted gap is left to gain."""
+        cost = self.cost
+        margin = max(self.gap, 1e-12) * abs(cost) if cost < math.inf else 0.0
+        return self.lower_bound >= cost - margin
+
+    def offer(self, choices: Integers) -> Candidate:
+        candidate = Candidate(choices.copy(), self.network.cost(choices), self.network.overflow(choices))
+        if self.best is None or candidate.rank < self.best.rank:
+            if self._parent is not None:
+                self._parent[0].offer(self._parent[1](choices))
+            self.best = candidate
+            if self._parent is None:
+                self.clock.cost = self.cost
+        return candidate
+
+    def bound(self, lower_bound: float) -> None:
+        """Note that no choices cost less than `lower_bound`, other than those already offered."""
+        self.lower_bound = max(self.lower_bound, min(lower_bound, self.cost))
+        if self._parent is None:
+            self.clock.lower_bound = self.lower_bound
+        elif self._parent[2]:
+            self._parent[0].bound(self.lower_bound)

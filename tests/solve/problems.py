@@ -1,0 +1,58 @@
+"""Random problems, and the brute force that solves the small ones."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from shardwright.solve import Edge, Problem, Usage
+
+
+def small_problem(seed: int) -> Problem:
+    """Has ties, forbidden choices, followers, repeated and self edges, and limits that may be impossible."""
+    random = np.random.default_rng(seed)
+    groups = int(random.integers(1, 8))
+    ties = [*range(groups), *random.integers(groups, size=random.integers(3)).tolist()]
+    sizes = random.choice([1, 2, 3, 4], size=groups, p=[0.1, 0.3, 0.4, 0.2])[ties]
+    forbidden, unit, least = random.choice([0, 0.05, 0.2]), random.choice([1, 1e-7, 1e9]), random.choice([0, 0, -9])
+
+    def costs(*shape: int) -> np.ndarray:
+        values = np.where(random.random(shape) < forbidden, np.inf, random.integers(least, 20, shape) * unit)
+        values.flags.writeable = False
+        return values
+
+    edges = []
+    for source, target in random.integers(len(ties), size=(random.integers(4 * len(ties)), 2)).tolist():
+        table = costs(sizes[source], sizes[target])
+        if random.random() < 0.05:
+            follows = random.integers(sizes[target], size=(sizes[source], 1))
+            table = np.where(follows == np.arange(sizes[target]), table, np.inf)
+        edges += [Edge(source, target, table)] * int(random.integers(1, 3))
+    resources = int(random.integers(4))
+    usages = [
+        Usage(node, start, start + int(random.integers(30)), random.integers(9, size=(sizes[node], resources)) * 1.0)
+        for node, start in random.integers([len(ties), 40], size=(random.integers(4 * len(ties)), 2)).tolist()
+    ]
+    nodes = [costs(size) for size in sizes]
+    peak = Problem(nodes, edges, usages, np.zeros(resources)).peak(random.integers(sizes).tolist())
+    return Problem(nodes, edges, usages, np.maximum(peak + random.integers(-2, 3, resources), 1), ties)
+
+
+def allowed_choices(problem: Problem) -> Iterator[tuple[float, list[int]]]:
+    """Every assignment that respects the ties and has a finite cost, with that cost."""
+    ties = problem.ties or range(len(problem.costs))
+    sizes = {tie: len(costs) for tie, costs in zip(ties, problem.costs, strict=True)}
+    for picks in itertools.product(*map(range, sizes.values())):
+        by_tie = dict(zip(sizes, picks, strict=True))
+        choices = [by_tie[tie] for tie in ties]
+        if (cost := problem.cost(choices)) < math.inf:
+            yield cost, choices
+
+
+def fits(problem: Problem, choices: list[int] | tuple[int, ...]) -> bool:
+    return bool((problem.peak(choices) <= problem.limits).all())
+
+
+def least_cost(problem: Problem) -> float:
+    return next((cost for cost, choices in sorted(allowed_choices(problem)) if fits(problem, choices)), math.inf)
