@@ -1,0 +1,32 @@
+"""Fixtures for the whole suite: a private cache, and real ranks."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import pytest
+
+from tests.ranks import RankPool
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
+    """Tests neither read nor write the user's own cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHARDWRIGHT_CACHE", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def ranks() -> Iterator[Callable[[int], RankPool]]:
+    """`ranks(3).run(function, *args)` calls a module-level function on three ranks and lists their results."""
+    pools: dict[int, RankPool] = {}
+
+    def pool_of(size: int) -> RankPool:
+        if size not in pools:
+            pools[size] = RankPool(size)
+        return pools[size]
+
+    yield pool_of
+    for pool in pools.values():
+        pool.close()
