@@ -7,8 +7,11 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
 from shardwright.cluster.file import read_toml, write_toml
 from shardwright.cluster.hardware import Device, Link, Rates
+from shardwright.cluster.measure import measure
 from shardwright.cluster.schema import Topology, from_tables, to_tables
 from shardwright.cluster.units import BANDWIDTH, FLOPS, Quantity, format_bytes, format_seconds
 from shardwright.errors import Error
@@ -33,6 +36,15 @@ class Cluster:
             return cls(*from_tables(read_toml(Path(path))))
         except Error as error:
             raise Error(f"{os.fspath(path)}: {error}") from None
+
+    @classmethod
+    def measure(cls, *, device: torch.device | str | None = None) -> Self:
+        """Time every rank and the links between them, in one or two seconds. All ranks call it and get equal results.
+
+        It joins or starts the process group from torchrun's environment; with none, it describes this one process.
+        `device` is what this rank computes on: by default `cuda:LOCAL_RANK` if there is one, and otherwise the CPU.
+        """
+        return cls(*measure(device))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a cluster file, atomically. Loading it gives an equal cluster."""

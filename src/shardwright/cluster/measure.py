@@ -1,0 +1,129 @@
+"""Measuring the ranks of a running job: which probes run, and how their readings become devices and links."""
+
+import os
+import socket
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from statistics import fmean
+
+import torch
+import torch.distributed as dist
+
+from shardwright.cluster.group import join, local_device
+from shardwright.cluster.hardware import Device, Link
+from shardwright.cluster.memory import fair_parts, machine_identity, memory_pools
+from shardwright.cluster.probes import compute_rates, exchange_rates, from_all_ranks
+from shardwright.cluster.schema import Topology
+from shardwright.errors import Error
+
+NOISE = 0.05
+"""Readings closer than this, relatively, are taken to be of the same thing."""
+
+_MEBIBYTE = 2**20
+
+
+def measure(requested: torch.device | str | None) -> Topology:
+    """Collective. Every rank derives the result from the same gathered readings, so all get the same one."""
+    join()
+    device = local_device() if requested is None else torch.device(requested)
+    if device.type not in ("cpu", "cuda"):
+        raise Error(f"cannot measure a {device.type} device, only cpu and cuda; describe it in a cluster file")
+    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+    names, places, pools = zip(*from_all_ranks((name, _place(), memory_pools(device))), strict=True)
+    hosts = [list(ranks) for _, ranks in groupby(range(len(places)), key=places.__getitem__)]
+    memories = [max(1, part // _MEBIBYTE) * _MEBIBYTE for part in snap(fair_parts(pools), min)]
+    flops, bandwidths = zip(*from_all_ranks(compute_rates(device, int(memories[rank]))), strict=True)
+
+    host_of = [host for host, ranks in enumerate(hosts) for _ in ranks]
+    devices: dict[int, Device] = {}
+    for equals in _equal_devices(names, [rates["float32"] for rates in flops]):
+        rates = tuple((dtype, _rounded(fmean(flops[each][dtype] for each in equals))) for dtype in flops[equals[0]])
+        bandwidth = _rounded(fmean(bandwidths[each] for each in equals))
+        devices |= {each: Device(names[each], host_of[each], rates, int(memories[each]), bandwidth) for each in equals}
+
+    wire = _wire(device, all_gpus="cpu" not in names) if len(names) > 1 else device
+    links = _host_links(hosts, rank, wire)
+    return Topology(tuple(devices[each] for each in sorted(devices)), links, _network(hosts, rank, wire))
+
+
+def _place() -> tuple[str, str, int]:
+    """Equal for ranks of one host. Ranks in different network namespaces talk through a network, so count as apart."""
+    try:
+        namespace = os.stat("/proc/self/ns/net").st_ino
+    except OSError:
+        namespace = 0
+    return machine_identity(), socket.gethostname(), namespace
+
+
+def _wire(device: torch.device, all_gpus: bool) -> torch.device:
+    """Where the tensors that the ranks exchange have to be."""
+    backend = dist.get_backend()
+    if backend != "nccl" and not (all_gpus and "nccl" in dist.get_backend_config()):
+        return torch.device("cpu")
+    wire = device if device.type == "cuda" else local_device()
+    # NCCL needs every rank to take part in a group's first operation, and some ranks may have no peers.
+    dist.all_reduce(torch.zeros(1, device=wire))
+    return wire
+
+
+def _host_links(hosts: list[list[int]], rank: int, wire: torch.device) -> tuple[Link | None, ...]:
+    """All hosts are timed at once, each by its slowest rank."""
+    shared = [host for host, ranks in enumerate(hosts) if len(ranks) > 1]
+    links: dict[int, Link] = {}
+    if shared:
+        peers = [peer for ranks in hosts if rank in ranks for peer in ranks if peer != rank]
+        latencies, rates = zip(*from_all_ranks(exchange_rates(peers, wire)), strict=True)
+        host_latencies = snap([max(latencies[each] for each in hosts[host]) for host in shared])
+        host_rates = snap([min(rates[each] for each in hosts[host]) for host in shared])
+        for host, rate, latency in zip(shared, host_rates, host_latencies, strict=True):
+            links[host] = Link(_rounded(rate), _rounded(latency))
+    return tuple(links.get(host) for host in range(len(hosts)))
+
+
+def _network(hosts: list[list[int]], rank: int, wire: torch.device) -> Link | None:
+    """Each rank exchanges with its counterparts on the other hosts. What a host's ranks send adds up."""
+    if len(hosts) == 1:
+        return None
+    position = next(ranks.index(rank) for ranks in hosts if rank in ranks)
+    peers = [ranks[position] for ranks in hosts if position < len(ranks) and rank not in ranks]
+    latencies, rates = zip(*from_all_ranks(exchange_rates(peers, wire)), strict=True)
+    # A host with fewer ranks offers less traffic than its connection could carry, so only the fullest hosts count.
+    most = max(map(len, hosts))
+    rate = min(sum(rates[each] for each in ranks) for ranks in hosts if len(ranks) == most)
+    return Link(_rounded(rate), _rounded(max(latencies)))
+
+
+def _equal_devices(names: Sequence[str], speeds: Sequence[float]) -> list[list[int]]:
+    """Ranks of one name whose speeds differ only by noise. Keeping them equal keeps plans even and meshes regular."""
+    groups = []
+    for name in dict.fromkeys(names):
+        ranks = [rank for rank, each in enumerate(names) if each == name]
+        groups += [[ranks[index] for index in group] for group in _within_noise([speeds[rank] for rank in ranks])]
+    return groups
+
+
+def snap(readings: Sequence[float], combine: Callable[[list[float]], float] = fmean) -> list[float]:
+    """Replace readings that are within noise of each other by one value."""
+    snapped = list(readings)
+    for group in _within_noise(readings):
+        value = combine([readings[index] for index in group])
+        for index in group:
+            snapped[index] = value
+    return snapped
+
+
+def _within_noise(readings: Sequence[float]) -> list[list[int]]:
+    """Groups of indices. Each is compared with its group's largest, so that small steps cannot chain into a big one."""
+    groups: list[list[int]] = []
+    for index in sorted(range(len(readings)), key=lambda index: -readings[index]):
+        if groups and readings[index] >= (1 - NOISE) * readings[groups[-1][0]]:
+            groups[-1].append(index)
+        else:
+            groups.append([index])
+    return groups
+
+
+def _rounded(reading: float) -> float:
+    return float(f"{reading:.3g}")

@@ -1,0 +1,85 @@
+"""Measuring real ranks."""
+
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from shardwright.cluster import Cluster, flat_mesh
+from shardwright.cluster.measure import snap
+from shardwright.errors import Error
+
+BUSY_LOOPS = 7
+# It ends by itself when its parent does.
+BUSY_LOOP = "import os\nparent = os.getppid()\nprint(flush=True)\nwhile os.getppid() == parent: sum(range(10000))"
+
+
+def measure_on_two_hosts():
+    before = torch.get_rng_state()
+    with mock.patch("socket.gethostname", return_value="first" if dist.get_rank() < 2 else "second"):
+        cluster = Cluster.measure()
+    assert torch.equal(torch.get_rng_state(), before)
+    return cluster
+
+
+def measure_with_a_crowded_core():
+    allowed = os.sched_getaffinity(0)
+    loops = []
+    try:
+        os.sched_setaffinity(0, {sorted(allowed)[dist.get_rank()]})
+        for _ in range(BUSY_LOOPS * dist.get_rank()):
+            loops.append(subprocess.Popen([sys.executable, "-S", "-c", BUSY_LOOP], stdout=subprocess.PIPE))
+        for loop in loops:
+            loop.stdout.readline()
+        return Cluster.measure()
+    finally:
+        os.sched_setaffinity(0, allowed)
+        for loop in loops:
+            loop.kill()
+            loop.communicate()
+
+
+def test_without_ranks_it_describes_this_process():
+    cluster = Cluster.measure(device="cpu")
+    (device,) = cluster.devices
+    assert not dist.is_initialized()
+    assert 0 < device.memory <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    assert [dtype for dtype, _ in device.flops] == ["float32", "float64"]
+    assert flat_mesh(cluster).links[0].latency == 0
+
+
+def test_all_ranks_get_the_same_cluster_and_it_can_be_saved(ranks, tmp_path):
+    first, *others = ranks(3).run(measure_on_two_hosts)
+    assert others == [first, first]
+    assert [device.host for device in first.devices] == [0, 0, 1]
+    assert sum(device.memory for device in first.devices) <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    tables = first.to_dict()
+    assert ["link" in host for host in tables["hosts"]] == [True, False]
+    assert "network" in tables
+    first.save(tmp_path / "measured.toml")
+    assert Cluster.load(tmp_path / "measured.toml") == first
+
+
+@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="pins ranks to two cores")
+def test_it_sees_a_shared_core(ranks):
+    """The true ratio is 8. Other load on the machine can only spoil a try, so one good try of three is enough."""
+
+    def speed_ratio():
+        free, crowded = ranks(2).run(measure_with_a_crowded_core)[0].devices
+        return free.rate(torch.float32) / crowded.rate(torch.float32)
+
+    assert any(speed_ratio() > 1.7 for _ in range(3))
+
+
+def test_close_readings_become_equal_but_do_not_chain():
+    assert snap([100, 33, 98, 34]) == [99, 33.5, 99, 33.5]
+    assert snap([100, 96, 92, 88], min) == [96, 96, 88, 88]
+
+
+def test_other_kinds_of_device_are_refused():
+    with pytest.raises(Error, match="meta device"):
+        Cluster.measure(device="meta")
