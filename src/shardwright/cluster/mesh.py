@@ -110,7 +110,8 @@ def _two_factors(count: int, alike: int) -> list[tuple[int, ...]]:
     """`count` as outer times inner, or nothing for a prime. The inner axis holds equal devices if it can."""
     if 1 < alike < count:
         return [(count // alike, alike)]
-    return [(outer, count // outer) for outer in range(2, math.isqrt(count) + 1) if count % outer == 0][-1:]
+    outer = max(size for size in range(1, math.isqrt(count) + 1) if count % size == 0)
+    return [(outer, count // outer)] if outer > 1 else []
 
 
 def _slowest_axis_first(cluster: Cluster, grid: NDArray[np.int_]) -> Mesh:

@@ -148,7 +148,7 @@ def to_tables(topology: Topology) -> dict[str, Any]:
 
 
 def _write_host(devices: Sequence[Device], link: Link | None) -> dict[str, Any]:
-    host = {
+    host: dict[str, Any] = {
         "name": _one_or_each([device.name for device in devices]),
         "devices": len(devices),
         "flops": _one_or_each([_write_rates(device.flops, FLOPS) for device in devices]),

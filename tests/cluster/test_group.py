@@ -1,0 +1,50 @@
+"""Joining the process group from torchrun's environment."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch.distributed as dist
+
+from shardwright.cluster import join
+from shardwright.errors import Error
+from tests.ranks import LOOPBACK
+
+ONE_COLLECTIVE_THEN_EXIT = """
+import torch, torch.distributed as dist
+from shardwright.cluster import join
+join()
+join()
+total = torch.tensor(dist.get_rank() + 1)
+dist.all_reduce(total)
+print(int(total))
+"""
+
+
+def test_ranks_join_and_exit_cleanly_without_teardown():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    shared = dict(os.environ, WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    shared.update(GLOO_SOCKET_IFNAME=LOOPBACK, CUDA_VISIBLE_DEVICES="")
+    command = [sys.executable, "-c", ONE_COLLECTIVE_THEN_EXIT]
+    processes = [subprocess.Popen(command, env=shared | {"RANK": rank}, stdout=subprocess.PIPE) for rank in "01"]
+    try:
+        assert [process.communicate(timeout=120)[0] for process in processes] == [b"3\n", b"3\n"]
+        assert [process.returncode for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def test_without_torchrun_there_is_no_group():
+    join()
+    assert not dist.is_initialized()
+
+
+def test_half_an_environment_is_not_taken_for_one_process(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    monkeypatch.setenv("RANK", "1")
+    with pytest.raises(Error, match="WORLD_SIZE is 4 but MASTER_ADDR, MASTER_PORT not set"):
+        join()
