@@ -1,0 +1,105 @@
+"""What the benchmarks train: models, batches, the optimizer and the plain single-device step.
+
+The defaults of every builder are the benchmark's sizes.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.models import VGG, MixtureOfExperts
+
+Batch = dict[str, Tensor]
+
+
+def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> Tensor:
+    loss = model(**batch)["loss"]
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.detach()
+
+
+def llama(
+    width: int = 256,
+    layers: int = 4,
+    heads: int = 8,
+    key_value_heads: int = 4,
+    hidden: int = 704,
+    vocabulary: int = 8192,
+) -> nn.Module:
+    from transformers import LlamaConfig, LlamaForCausalLM  # takes seconds, and two workloads do without
+
+    config = LlamaConfig(
+        hidden_size=width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=key_value_heads,
+        intermediate_size=hidden,
+        vocab_size=vocabulary,
+        use_cache=False,
+    )
+    return LlamaForCausalLM(config)
+
+
+def gpt2(width: int = 256, layers: int = 4, heads: int = 8, vocabulary: int = 8192, dropout: float = 0.1) -> nn.Module:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(
+        n_embd=width,
+        n_layer=layers,
+        n_head=heads,
+        vocab_size=vocabulary,
+        embd_pdrop=dropout,
+        attn_pdrop=dropout,
+        resid_pdrop=dropout,
+        bos_token_id=0,
+        eos_token_id=0,
+        use_cache=False,
+    )
+    return GPT2LMHeadModel(config)
+
+
+def token_batch(rows: int = 12, length: int = 64, vocabulary: int = 8192, seed: int = 0) -> Batch:
+    tokens = torch.randint(vocabulary, (rows, length), generator=torch.Generator().manual_seed(seed))
+    return {"input_ids": tokens, "labels": tokens.clone()}
+
+
+def image_batch(rows: int = 48, image: int = 32, classes: int = 10, seed: int = 0) -> Batch:
+    """Noise plus a pattern for each class, so that there is something to learn within a few steps."""
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.randint(classes, (rows,), generator=generator)
+    patterns = torch.randn(classes, 3, 1, 1, generator=generator)
+    return {"images": patterns[labels] + torch.randn(rows, 3, image, image, generator=generator), "labels": labels}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A model and the one batch that it is trained on, over and over.
+
+    `tolerance` is how far a system's losses may be from eager's, as a part of how far eager's fell.
+    """
+
+    build: Callable[[], nn.Module]
+    batch: Callable[[], Batch]
+    learning_rate: float = 3e-4
+    tolerance: float = 0.01
+
+    def model(self) -> nn.Module:
+        """The same initial weights on every call and every rank."""
+        torch.manual_seed(0)
+        return self.build().train()
+
+    def optimizer(self, model: nn.Module, **options: Any) -> torch.optim.AdamW:
+        return torch.optim.AdamW(model.parameters(), lr=self.learning_rate, **options)
+
+
+WORKLOADS = {
+    "llama": Workload(llama, token_batch),
+    "gpt2": Workload(gpt2, token_batch, tolerance=0.05),  # each system draws its own dropout masks
+    "vgg": Workload(VGG, image_batch, learning_rate=1e-4),
+    "moe": Workload(MixtureOfExperts, token_batch),
+}
