@@ -13,6 +13,9 @@ from shardwright.solve.watch import Clock, Infeasible
 Step = tuple[int, tuple[int, ...], Integers]
 """A node, the nodes that decide its choice, and its choice for each combination of theirs."""
 
+Holding = tuple[Integers, Floats]
+"""Some intervals of one node, and their amounts with a row for each of its choices."""
+
 WORTH_REPEATING = 0.9
 """Reduce again while a round leaves at most this fraction of the entries."""
 
@@ -80,14 +83,15 @@ class _Reducer:
         self.neighbours = network.neighbours()
         self.steps: list[Step] = []
         self.queue = deque(self.costs)
-        self.queued = set(self.costs)
-        # For each node that holds memory: its intervals, and their amounts with one row for each choice.
-        self.holdings: dict[int, tuple[Integers, Floats]] = {}
+        # For each queued node, the neighbours whose tables it has yet to look at.
+        self.pending = {node: set(tables) for node, tables in enumerate(self.neighbours)}
+        self.holdings: dict[int, list[Holding]] = {}
         nodes, firsts, counts = np.unique(self.memory.nodes, return_index=True, return_counts=True)
         for node, first, count in zip(nodes.tolist(), firsts.tolist(), counts.tolist(), strict=True):
             amounts = self.memory.amounts[self.memory.offsets[first] : self.memory.offsets[first + count]]
-            self.holdings[node] = np.arange(first, first + count), amounts.reshape(count, -1).T
-        self.settled: list[tuple[Integers, Floats]] = []
+            self.holdings[node] = [(np.arange(first, first + count), amounts.reshape(count, -1).T)]
+        self.settled: list[Holding] = []
+        self.members = [1] * len(self.costs)
 
     def run(self) -> tuple[Network, Trail]:
         for node, costs in list(self.costs.items()):
@@ -104,17 +108,17 @@ class _Reducer:
         while self.queue:
             self.clock.check()
             node = self.queue.popleft()
-            self.queued.remove(node)
+            changed = self.pending.pop(node)
             if node in self.costs:
-                self.visit(node)
+                self.visit(node, changed)
 
     def touch(self, *nodes: int) -> None:
         for node in nodes:
-            if node not in self.queued:
-                self.queued.add(node)
+            if node not in self.pending:
+                self.pending[node] = set()
                 self.queue.append(node)
 
-    def visit(self, node: int) -> None:
+    def visit(self, node: int, changed: set[int]) -> None:
         allowed = self.costs[node] < np.inf
         if len(allowed) == 1 and allowed[0]:
             self.settle(node)
@@ -123,15 +127,33 @@ class _Reducer:
             self.eliminate(node)
             return
         leader = None
-        for other, table in self.neighbours[node].items():
-            if table.max() == np.inf:
+        for other in sorted(changed):
+            table = self.neighbours[node].get(other)
+            if table is not None and table.max() == np.inf:
                 finite = table < np.inf
                 allowed &= finite.any(axis=1)
                 if leader is None and finite.sum(axis=0).max() <= 1:
                     leader = other
         self.restrict(node, allowed)
-        if leader is not None:
+        if leader is None:
+            return
+        # Where each follows the other, move the lighter. Moving a hub along a chain would take quadratic time.
+        if self.weight(leader) < self.weight(node) and (self.neighbours[node][leader] < np.inf).sum(axis=1).max() <= 1:
+            self.merge(leader, node)
+            self.touch(node)
+            self.pending[node] |= changed
+        else:
             self.merge(node, leader)
+
+    def weight(self, node: int) -> int:
+        return self.members[node] + len(self.neighbours[node])
+
+    def holding(self, node: int) -> Holding:
+        """All that a node holds, in one piece."""
+        pieces = self.holdings[node]
+        if len(pieces) > 1:
+            pieces[:] = [(np.concatenate([piece[0] for piece in pieces]), np.hstack([piece[1] for piece in pieces]))]
+        return pieces[0]
 
     def restrict(self, node: int, allowed: Mask) -> None:
         """Keep only the allowed choices of a node."""
@@ -145,13 +167,16 @@ class _Reducer:
         for other, table in self.neighbours[node].items():
             self.put(node, other, table[kept])
         if node in self.holdings:
-            intervals, amounts = self.holdings[node]
-            self.holdings[node] = intervals, amounts[kept]
-        self.touch(node, *self.neighbours[node])
+            intervals, amounts = self.holding(node)
+            self.holdings[node] = [(intervals, amounts[kept])]
+        self.touch(node)
 
     def put(self, node: int, other: int, table: Floats) -> None:
         self.neighbours[node][other] = table
         self.neighbours[other][node] = table.T
+        self.touch(node, other)
+        self.pending[node].add(other)
+        self.pending[other].add(node)
 
     def add(self, node: int, other: int, table: Floats) -> None:
         existing = self.neighbours[node].get(other)
@@ -171,7 +196,7 @@ class _Reducer:
         for other, table in tables.items():
             self.costs[other] = self.costs[other] + table[0]
         if node in self.holdings:
-            self.settled.append(self.holdings.pop(node))
+            self.settled += self.holdings.pop(node)
 
     def merge(self, node: int, leader: int) -> None:
         """Fold in a node that has at most one allowed choice for each choice of its leader."""
@@ -182,12 +207,10 @@ class _Reducer:
         for other, table in tables.items():
             self.add(leader, other, table[follows])
         if node in self.holdings:
-            intervals, amounts = self.holdings.pop(node)
-            amounts = amounts[follows]
-            if leader in self.holdings:
-                intervals = np.concatenate([self.holdings[leader][0], intervals])
-                amounts = np.hstack([self.holdings[leader][1], amounts])
-            self.holdings[leader] = intervals, amounts
+            intervals, amounts = self.holding(node)
+            self.holdings.setdefault(leader, []).append((intervals, amounts[follows]))
+            del self.holdings[node]
+        self.members[leader] += self.members[node]
 
     def cheap_to_eliminate(self, node: int) -> bool:
         """Whether the node has at most two neighbours, and the table that would join them is not much larger."""
@@ -227,7 +250,7 @@ class _Reducer:
             np.fill_diagonal(regret, np.inf)
             better, worse = (regret <= 0).nonzero()
             if node in self.holdings and len(better):
-                amounts = self.holdings[node][1]
+                amounts = self.holding(node)[1]
                 smaller = (amounts[better] <= amounts[worse]).all(axis=1)
                 better, worse = better[smaller], worse[smaller]
             margin = costs[better] - costs[worse]
@@ -251,15 +274,16 @@ class _Reducer:
         held = np.zeros(len(self.memory.nodes))
         for intervals, amounts in self.settled:
             held[intervals] = amounts[0]
+        holdings = [self.holding(node) for node in self.holdings]
         owners = np.array([numbers[node] for node in self.holdings], dtype=np.intp)
-        kept = np.concatenate([owners[:0], *(intervals for intervals, _ in self.holdings.values())])
+        kept = np.concatenate([owners[:0], *(intervals for intervals, _ in holdings)])
         memory = replace(
             self.memory,
             sizes=np.array([len(costs) for costs in self.costs.values()], dtype=np.intp),
-            nodes=np.repeat(owners, [len(intervals) for intervals, _ in self.holdings.values()]),
+            nodes=np.repeat(owners, [len(intervals) for intervals, _ in holdings]),
             starts=self.memory.starts[kept],
             stops=self.memory.stops[kept],
-            amounts=np.concatenate([np.zeros(0), *(amounts.T.ravel() for _, amounts in self.holdings.values())]),
+            amounts=np.concatenate([np.zeros(0), *(amounts.T.ravel() for _, amounts in holdings)]),
             room=self.memory.room - self.memory.load(held),
         )
         return Network(np.concatenate([np.zeros(0), *self.costs.values()]), tables, memory, self.constant)
