@@ -17,6 +17,12 @@ C_TYPES = {"f32": "float", "f64": "double"}
 BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 BINARY = {"pow", "atan2", "fmod", "maximum", "minimum"}
 
+# The float32 inputs with the largest errors known, from dense sweeps. Some lie very near a multiple of pi / 2.
+HARD_INPUTS = """
+    0x1.3352f2p+5 0x1.2807c8p-1 0x1.8cff3ep-2 0x1.55712cp+0 0x1.5570eap+0 0x1.80a89cp-1 0x1.55c4acp-2
+    0x1.09afc8p-1 0x1.0a111ap+2 0x1.bbe4bp-3 0x1.f37c8ap+96 0x1.47d0fep+34
+"""
+
 
 def documented_bounds():
     """The table in the docs is the one that is tested. Maps (name, width) to (bound in ulp, whether it vectorises)."""
@@ -100,6 +106,7 @@ def unary_samples(dtype):
     info = torch.finfo(dtype)
     limits = [math.log(info.max), math.log(info.tiny), math.log(info.tiny * info.eps), math.log2(info.max)]
     edges = [*limits, limits[0] + math.log(2), limits[2] - math.log(2), 2 / 3, 0.5**0.5, 2**-13, 4, 10, 10.054]
+    edges += map(float.fromhex, HARD_INPUTS.split())
     edges = torch.tensor([*edges, *(turn * math.pi / 2 for turn in range(1, 200))], dtype=dtype)
     ordinary = [torch.randn(30_000, dtype=dtype, generator=generator) * scale for scale in (0.3, 1, 4, 50, 500, 1e5)]
     near = neighbours(torch.cat([special_values(dtype), edges, -edges]), 16)
@@ -126,16 +133,20 @@ def samples():
 
 
 def reference(name, *operands):
-    """PyTorch in float64. Strided operands take its scalar code, which holds up better at the ends of the range."""
+    """PyTorch in float64, mended where it falls short at the ends of the range."""
+    # Strided operands avoid the vector code of fmod, sinh and cosh, which overflows early.
     x, *others = (torch.stack([operand, operand], dim=1).double()[:, 0] for operand in operands)
-    if name == "sigmoid":  # PyTorch gives 0 where the result is subnormal.
+    if name == "sigmoid":
         return torch.where(x < -40, x.exp(), x.sigmoid())
+    if name == "log1p":
+        return torch.where(x.abs() < 1e-300, x, x.log1p())
     return getattr(torch, name)(x, *others)
 
 
-def error_in_ulp(actual, expected):
+def error_in_ulp(actual, expected, least_magnitude):
     info = torch.finfo(actual.dtype)
-    ulp = torch.exp2(torch.frexp(expected.abs().clamp(info.tiny, info.max)).exponent.double() - 1) * info.eps
+    magnitude = expected.abs().clamp(max(info.tiny, least_magnitude), info.max)
+    ulp = torch.exp2(torch.frexp(magnitude).exponent.double() - 1) * info.eps
     error = ((actual.double() - expected).abs() / ulp).nan_to_num(math.inf, math.inf)
     same = (actual == expected.to(actual.dtype)) & actual.isinf() | actual.isnan() & expected.isnan()
     return error.masked_fill(same, 0)
@@ -146,7 +157,8 @@ def test_error_is_within_the_documented_bound(run, samples, name, width):
     dtype = DTYPES[width]
     operands = samples[dtype][name in BINARY]
     actual, expected = run(f"{name}_{width}", dtype, *operands), reference(name, *operands)
-    error = error_in_ulp(actual, expected)
+    # Near the zeros of lgamma, the reference itself has only a small absolute error.
+    error = error_in_ulp(actual, expected, least_magnitude=1 if (name, width) == ("lgamma", "f64") else 0)
     worst = error.argmax()
     assert error[worst] <= BOUNDS[name, width][0], f"at {[operand[worst].item() for operand in operands]}"
     if name not in ("maximum", "minimum"):  # PyTorch returns either of two zeros.

@@ -4,14 +4,36 @@
 // reweighted least squares on Chebyshev nodes. Coefficients were rounded one at a time, lowest degree first, and the
 // rest fitted again. "Fit error" is that of the rounded coefficients in exact arithmetic; an ulp is 6e-8 to 1.2e-7.
 //
-// The functions that training spends its time in are computed in float. The others are computed in double, where the
-// textbook formula is accurate enough and only the last rounding counts.
+// The functions that training spends its time in are computed in float. Their polynomials take two terms a step, since
+// the chain of dependent operations is what limits their speed. The others are computed in double, where the textbook
+// formula is accurate enough and only the last rounding counts.
 
 // Floats near this one are 1 apart. Adding it rounds to an integer, and leaves that integer in the low bits.
 #define SW_ROUNDER_F32 0x1.8p23f
 
 #define SW_LN2_HIGH_F32 0x1.62e43p-1f
 #define SW_LN2_LOW_F32 -0x1.05c61p-29f
+
+// ---- Clamps that let a NaN through
+//
+// Comparing floats costs a compare and a blend for each bound, while an integer minimum is one quick instruction. Among
+// floats of one sign, the bits grow with the magnitude. So a signed minimum limits the positive floats and passes the
+// negative, and an unsigned one does the reverse. The offset carries each NaN round to the bottom of the other sign's
+// range, where neither touches it.
+
+#define SW_NAN_OFFSET 0x007fffffu
+
+// `bound` is positive.
+SW_INLINE float sw_at_most_f32(float x, float bound) {
+    int32_t value = sw_bits_f32(x) + SW_NAN_OFFSET, limit = sw_bits_f32(bound) + SW_NAN_OFFSET;
+    return sw_from_bits_f32((value < limit ? value : limit) - SW_NAN_OFFSET);
+}
+
+// `bound` is negative.
+SW_INLINE float sw_at_least_f32(float x, float bound) {
+    uint32_t value = sw_bits_f32(x) + SW_NAN_OFFSET, limit = sw_bits_f32(bound) + SW_NAN_OFFSET;
+    return sw_from_bits_f32((value < limit ? value : limit) - SW_NAN_OFFSET);
+}
 
 // ---- Exponentials
 
@@ -20,21 +42,26 @@ SW_INLINE float sw_power_of_two_f32(uint32_t n) { return sw_from_bits_f32((n << 
 
 // e^r - 1 = r + r^2 p(r) for |r| <= ln 2 / 2. Fit error 1.4e-8.
 SW_INLINE float sw_expm1_near_zero_f32(float r) {
-    float p = 0.0013870696f;
-    p = sw_fma_f32(p, r, 0.008366272f);
-    p = sw_fma_f32(p, r, 0.041667435f);
-    p = sw_fma_f32(p, r, 0.16666546f);
-    p = sw_fma_f32(p, r, 0.49999997f);
-    return sw_fma_f32(p, r * r, r);
+    float square = r * r;
+    float p = sw_fma_f32(0.0013870696f, square, sw_fma_f32(0.008366272f, r, 0.041667435f));
+    p = sw_fma_f32(p, square, sw_fma_f32(0.16666546f, r, 0.49999997f));
+    return sw_fma_f32(p, square, r);
 }
 
-// e^x = 2^n (1 + excess), where n = round(x / ln 2). The bits above n's low 22 are those of SW_ROUNDER_F32.
+// e^x = 2^n (1 + excess), where n = round(x / ln 2) is held as the bits of n + SW_ROUNDER_F32.
 typedef struct { uint32_t n; float excess; } sw_exponential_f32;
 
 SW_INLINE sw_exponential_f32 sw_split_exponential_f32(float x) {
     float rounded = sw_fma_f32(x, (float)SW_LOG2_E, SW_ROUNDER_F32);
     float n = rounded - SW_ROUNDER_F32;
     float r = sw_fma_f32(n, -SW_LN2_LOW_F32, sw_fma_f32(n, -SW_LN2_HIGH_F32, x));
+    return (sw_exponential_f32){sw_bits_f32(rounded), sw_expm1_near_zero_f32(r)};
+}
+
+// The same without the low part of ln 2, which errs by 2e-9 |n| of e^x. Next to 1 that is nothing, if x <= 0.
+SW_INLINE sw_exponential_f32 sw_split_small_exponential_f32(float x) {
+    float rounded = sw_fma_f32(x, (float)SW_LOG2_E, SW_ROUNDER_F32);
+    float r = sw_fma_f32(rounded - SW_ROUNDER_F32, -SW_LN2_HIGH_F32, x);
     return (sw_exponential_f32){sw_bits_f32(rounded), sw_expm1_near_zero_f32(r)};
 }
 
@@ -68,7 +95,7 @@ SW_INLINE float sw_expm1_f32(float x) {
 
 // (1 - e^-2|x|) / (1 + e^-2|x|). The 1 is combined with 2^n before the excess is, so nothing cancels near zero.
 SW_INLINE float sw_tanh_f32(float x) {
-    sw_exponential_f32 e = sw_split_exponential_f32(-2 * sw_at_most_f32(sw_abs_f32(x), 10));
+    sw_exponential_f32 e = sw_split_small_exponential_f32(-2 * sw_at_most_f32(sw_abs_f32(x), 10));
     float scale = sw_power_of_two_f32(e.n);
     return sw_copysign_f32(sw_fma_f32(-scale, e.excess, 1 - scale) / sw_fma_f32(scale, e.excess, 1 + scale), x);
 }
@@ -96,19 +123,17 @@ typedef struct { float exponent, rest; } sw_logarithm_f32;
 
 // m = 1 + f lies in [2/3, 4/3), and ln(1 + f) = f + f^2 p(f). Fit error 2.7e-8.
 SW_INLINE sw_logarithm_f32 sw_split_logarithm_f32(float x) {
-    uint32_t bits = sw_bits_f32(x < 0x1p-126f ? x * 0x1p23f : x);
-    uint32_t exponent_bits = (bits - sw_bits_f32(2.0f / 3)) & 0xff800000;
-    float exponent = (float)((int32_t)exponent_bits >> 23) - (x < 0x1p-126f ? 23 : 0);
-    float f = sw_from_bits_f32(bits - exponent_bits) - 1;
-    float p = 0.14020583f;
-    p = sw_fma_f32(p, f, -0.15383598f);
-    p = sw_fma_f32(p, f, 0.13997135f);
-    p = sw_fma_f32(p, f, -0.1641703f);
-    p = sw_fma_f32(p, f, 0.20011073f);
-    p = sw_fma_f32(p, f, -0.2500775f);
-    p = sw_fma_f32(p, f, 0.333332f);
-    p = sw_fma_f32(p, f, -0.49999937f);
-    float rest = x < __builtin_inff() ? sw_fma_f32(p, f * f, f) : x;
+    // The bits of a subnormal, read as an integer, are 2^149 x. Converting that normalises it.
+    uint32_t normalised = sw_bits_f32((int32_t)sw_bits_f32(x)) - (149 << 23);
+    uint32_t bits = x < 0x1p-126f ? normalised : sw_bits_f32(x);
+    uint32_t offset = bits - sw_bits_f32(2.0f / 3);
+    float exponent = (int32_t)offset >> 23;
+    float f = sw_from_bits_f32((offset & 0x007fffff) + sw_bits_f32(2.0f / 3)) - 1, square = f * f;
+    float p = sw_fma_f32(0.14020583f, f, -0.15383598f);
+    p = sw_fma_f32(p, square, sw_fma_f32(0.13997135f, f, -0.1641703f));
+    p = sw_fma_f32(p, square, sw_fma_f32(0.20011073f, f, -0.2500775f));
+    p = sw_fma_f32(p, square, sw_fma_f32(0.333332f, f, -0.49999937f));
+    float rest = x < __builtin_inff() ? sw_fma_f32(p, square, f) : x;
     rest = x == 0 ? -__builtin_inff() : rest;
     return (sw_logarithm_f32){exponent, x < 0 ? __builtin_nanf("") : rest};
 }
@@ -155,29 +180,25 @@ SW_INLINE float sw_atanh_f32(float x) {
 // e^(y ln |x|), with the special cases of C's pow.
 SW_INLINE float sw_pow_f32(float x, float y) {
     float magnitude = sw_exp_f64(y * sw_log_f64(sw_abs_f32(x)));
-    magnitude = (sw_abs_f32(x) == 1) & (y == y) ? 1 : magnitude;
+    magnitude = ((sw_abs_f32(x) == 1) & (y == y)) ? 1 : magnitude;
     float integer = sw_round_f32(y);
     float result = sw_round_f32(0.5f * integer) != 0.5f * integer ? sw_copysign_f32(magnitude, x) : magnitude;
-    float fractional = (x < 0) & (x > -__builtin_inff()) ? __builtin_nanf("") : magnitude;
+    float fractional = ((x < 0) & (x > -__builtin_inff())) ? __builtin_nanf("") : magnitude;
     result = integer == y ? result : fractional;
-    return (x == 1) | (y == 0) ? 1 : result;
+    return ((x == 1) | (y == 0)) ? 1 : result;
 }
 
 // ---- Error functions
 
 // erf a = 1 - e^t, with t = ln(erfc a) = a p(a) - a. One smooth p serves all of [0, 4], past which erf rounds to 1.
-// Fit error 3.9e-8.
+// Fit error 4.3e-9.
 SW_INLINE float sw_erf_f32(float x) {
-    float a = sw_at_most_f32(sw_abs_f32(x), 4);
-    float p = -3.9835242e-05f;
-    p = sw_fma_f32(p, a, 0.00037551924f);
-    p = sw_fma_f32(p, a, -0.001238679f);
-    p = sw_fma_f32(p, a, -0.00022060888f);
-    p = sw_fma_f32(p, a, 0.019330105f);
-    p = sw_fma_f32(p, a, -0.10281658f);
-    p = sw_fma_f32(p, a, -0.6366163f);
-    p = sw_fma_f32(p, a, -0.12837921f);
-    sw_exponential_f32 e = sw_split_exponential_f32(sw_fma_f32(p, a, -a));
+    float a = sw_at_most_f32(sw_abs_f32(x), 4), square = a * a;
+    float p = sw_fma_f32(9.387782e-06f, square, sw_fma_f32(-0.000118860255f, a, 0.00063736114f));
+    p = sw_fma_f32(p, square, sw_fma_f32(-0.0016756743f, a, 0.0001695036f));
+    p = sw_fma_f32(p, square, sw_fma_f32(0.019147823f, a, -0.102776304f));
+    p = sw_fma_f32(p, square, sw_fma_f32(-0.63661957f, a, -0.12837917f));
+    sw_exponential_f32 e = sw_split_small_exponential_f32(sw_fma_f32(p, a, -a));
     float scale = sw_power_of_two_f32(e.n);
     return sw_copysign_f32(sw_fma_f32(-scale, e.excess, 1 - scale), x);
 }
@@ -198,8 +219,6 @@ SW_INLINE float sw_erfc_f32(float x) {
     double tail = sw_exp_f64(-a * a) * t * p;
     return (double)x < 0 ? 2 - tail : tail;
 }
-
-SW_INLINE float sw_lgamma_f32(float x) { return __builtin_lgamma(x); }
 
 // ---- Trigonometry
 
@@ -269,3 +288,7 @@ SW_INLINE float sw_atan2_f32(float y, float x) { return sw_angle(y, x); }
 SW_INLINE float sw_atan_f32(float x) { return sw_angle(x, 1); }
 SW_INLINE float sw_asin_f32(float x) { return sw_angle(x, sw_sqrt_f64(sw_fma_f64(-x, x, 1))); }
 SW_INLINE float sw_acos_f32(float x) { return sw_angle(sw_sqrt_f64(sw_fma_f64(-x, x, 1)), x); }
+
+// ---- From libm
+
+SW_INLINE float sw_lgamma_f32(float x) { return __builtin_lgamma(x); }

@@ -10,6 +10,10 @@
 // Doubles near this one are 1 apart. Adding it rounds to an integer, and leaves that integer in the low bits.
 #define SW_ROUNDER_F64 0x1.8p52
 
+// Clamps that let a NaN through.
+SW_INLINE double sw_at_least_f64(double x, double bound) { return bound > x ? bound : x; }
+SW_INLINE double sw_at_most_f64(double x, double bound) { return bound < x ? bound : x; }
+
 // ---- Exponentials
 
 // 2^n, given n + SW_ROUNDER_F64, for n in [-1022, 1023]. It is 0 for n = -1023.
@@ -76,7 +80,8 @@ SW_INLINE double sw_log_f64(double x) {
     uint64_t exponent_field = (bits + (sw_bits_f64(1) - sw_bits_f64(0.7071067811865476))) >> 52;
     double f = sw_from_bits_f64(bits - ((exponent_field - 1023) << 52)) - 1;
     // AVX2 cannot convert a 64-bit integer, so it is placed in the low bits of a double instead.
-    double k = sw_from_bits_f64(sw_bits_f64(0x1p52) | exponent_field) - (x < 0x1p-1022 ? 0x1p52 + 1075 : 0x1p52 + 1023);
+    double bias = x < 0x1p-1022 ? 1023 + 52 : 1023;
+    double k = sw_from_bits_f64(sw_bits_f64(0x1p52) | exponent_field) - (0x1p52 + bias);
     double s = f / (2 + f), square = s * s;
     double p = 0.14616576421644387;
     p = sw_fma_f64(p, square, 0.15331711346672997);

@@ -1,7 +1,7 @@
 // What every kernel can use, part one: integer types, exact operations, half types and random bits.
 //
-// Nothing is included, because system headers take longer to parse than a kernel takes to compile. Every function
-// computes all its cases and selects among them, so that a loop which calls it still vectorises.
+// Nothing is included, because system headers take longer to parse than a kernel takes to compile. Functions
+// compute all their cases and select among them, so that a loop which calls them still vectorises.
 
 typedef __INT8_TYPE__ int8_t;
 typedef __INT16_TYPE__ int16_t;
@@ -33,8 +33,8 @@ SW_INLINE float sw_round_f32(float x) { return __builtin_rintf(x); }
 SW_INLINE float sw_fmod_f32(float x, float y) { return __builtin_fmodf(x, y); }
 SW_INLINE float sw_fma_f32(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 SW_INLINE float sw_copysign_f32(float magnitude, float sign) { return __builtin_copysignf(magnitude, sign); }
-SW_INLINE float sw_maximum_f32(float a, float b) { return (a > b) | (a != a) ? a : b; }
-SW_INLINE float sw_minimum_f32(float a, float b) { return (a < b) | (a != a) ? a : b; }
+SW_INLINE float sw_maximum_f32(float a, float b) { return ((a > b) | (a != a)) ? a : b; }
+SW_INLINE float sw_minimum_f32(float a, float b) { return ((a < b) | (a != a)) ? a : b; }
 
 SW_INLINE double sw_abs_f64(double x) { return __builtin_fabs(x); }
 SW_INLINE double sw_sqrt_f64(double x) { return __builtin_sqrt(x); }
@@ -45,14 +45,8 @@ SW_INLINE double sw_round_f64(double x) { return __builtin_rint(x); }
 SW_INLINE double sw_fmod_f64(double x, double y) { return __builtin_fmod(x, y); }
 SW_INLINE double sw_fma_f64(double a, double b, double c) { return __builtin_fma(a, b, c); }
 SW_INLINE double sw_copysign_f64(double magnitude, double sign) { return __builtin_copysign(magnitude, sign); }
-SW_INLINE double sw_maximum_f64(double a, double b) { return (a > b) | (a != a) ? a : b; }
-SW_INLINE double sw_minimum_f64(double a, double b) { return (a < b) | (a != a) ? a : b; }
-
-// Clamps that let a NaN in x through. The bound is never NaN.
-SW_INLINE float sw_at_least_f32(float x, float bound) { return bound > x ? bound : x; }
-SW_INLINE float sw_at_most_f32(float x, float bound) { return bound < x ? bound : x; }
-SW_INLINE double sw_at_least_f64(double x, double bound) { return bound > x ? bound : x; }
-SW_INLINE double sw_at_most_f64(double x, double bound) { return bound < x ? bound : x; }
+SW_INLINE double sw_maximum_f64(double a, double b) { return ((a > b) | (a != a)) ? a : b; }
+SW_INLINE double sw_minimum_f64(double a, double b) { return ((a < b) | (a != a)) ? a : b; }
 
 // ---- Half types
 
