@@ -1,0 +1,7 @@
+"""Turns a PyTorch function into a `Program`. This is the only package that uses PyTorch's private API."""
+
+from shardwright.capture.captured import Captured, Output
+from shardwright.capture.frame import Frame, Role
+from shardwright.capture.trace import capture
+
+__all__ = ["Captured", "Frame", "Output", "Role", "capture"]

@@ -1,0 +1,113 @@
+"""Catches dropout and attention above autograd, before PyTorch picks a decomposition that depends on the device."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+aten = torch.ops.aten
+
+
+def _dropout(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
+    if not 0 <= p <= 1:
+        raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {p}")
+    if not train or p == 0:
+        return x
+    # The mask stays boolean, so that the backward pass keeps one byte for each element.
+    kept = torch.empty(x.shape, dtype=torch.bool, device=x.device).bernoulli_(1 - p)
+    return x * kept * (1 / (1 - p) if p < 1 else 0)
+
+
+def _dropout_in_place(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
+    return x.copy_(_dropout(x, p, train)) if train and p else x
+
+
+def _attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    if not query.dtype == key.dtype == value.dtype or min(query.dim(), key.dim(), value.dim()) < 2:
+        raise RuntimeError("attention needs a query, a key and a value of one dtype and at least two dimensions")
+    if is_causal and attn_mask is not None:
+        raise RuntimeError("attention takes either attn_mask or is_causal=True, not both")
+    scale = 1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale
+    mask = attn_mask
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, -math.inf).to(query.dtype)
+    tensors = [query, key, value] + ([] if mask is None else [mask])
+    regular = (
+        query.dim() == key.dim() == value.dim() <= 4
+        and all(tensor.numel() for tensor in tensors)
+        and key.shape[:-1] == value.shape[:-1]
+        and query.shape[-1] == key.shape[-1]
+        and query.shape[:-3] == key.shape[:-3]
+        and (query.shape[:-2] == key.shape[:-2] or (enable_gqa and query.shape[-3] % key.shape[-3] == 0))
+        and (mask is None or (mask.dim() <= query.dim() and mask.dtype == query.dtype and not mask.requires_grad))
+    )
+    if not regular:
+        return _plain_attention(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa)
+    shape = (*query.shape[:-1], value.shape[-1])
+    query, key, value, *masks = (tensor[(None,) * (4 - tensor.dim())] for tensor in tensors)
+    draw = torch.ops.shardwright.draw(query.device) if dropout_p else None
+    arguments = query, key, value, masks[0] if masks else None, draw, is_causal, scale, dropout_p
+    return torch.ops.shardwright.attention(*arguments)[0].view(shape)  # type: ignore[no-any-return]
+
+
+def _plain_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: float,
+    grouped: bool,
+) -> torch.Tensor:
+    """Attention as products and a softmax: for a mask that is learned, and for operands that broadcast."""
+    dtype = query.dtype
+    query, key, value = (x.to(torch.promote_types(dtype, torch.float32)) for x in (query, key, value))
+    if grouped:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = query @ key.mT * scale
+    if causal:
+        allowed = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+        scores = scores.masked_fill(~allowed, -math.inf)
+    weights = aten._safe_softmax(scores if mask is None else scores + mask, -1)
+    return (_dropout(weights, dropout, True) @ value).to(dtype)
+
+
+def _for_fakes(op: Any, replacement: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+    """The override is process-wide, so real tensors, as in a data loader's thread, keep PyTorch's own version."""
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        traced = any(isinstance(argument, FakeTensor) for argument in args)
+        return (replacement if traced else op.decompose)(*args, **kwargs)
+
+    return kernel
+
+
+@contextlib.contextmanager
+def overridden() -> Iterator[None]:
+    replacements: dict[Any, Callable[..., torch.Tensor]] = {
+        aten.dropout.default: _dropout,
+        aten.dropout_.default: _dropout_in_place,
+        aten.scaled_dot_product_attention.default: _attention,
+    }
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for op, replacement in replacements.items():
+                for key in ("AutogradCPU", "AutogradCUDA"):
+                    library.impl(op, _for_fakes(op, replacement), key)
+        yield

@@ -1,0 +1,91 @@
+"""Turns the Python values that a traced function built into recipes that build them again for each call."""
+
+import copy
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils import _pytree as pytree
+
+from shardwright.capture.captured import Call, Output, Recipe
+from shardwright.capture.frame import Frame, Role, spell
+from shardwright.capture.host import Symbol, symbol_of
+from shardwright.capture.recorder import Recorder
+from shardwright.ir import Number, Value
+
+
+def number_recipe(number: Symbol | Number) -> Recipe:
+    if isinstance(number, Symbol):
+        position = number.position
+        return lambda call: call.numbers[position]
+    return lambda call: number
+
+
+class Cook:
+    """Collects the program's outputs on the way. No recipe holds on to a fake tensor."""
+
+    def __init__(self, recorder: Recorder, before: Frame, fakes: Sequence[torch.Tensor], after: Frame) -> None:
+        self._recorder, self._before, self._after = recorder, before, after
+        self._inputs = {id(fake): position for position, fake in enumerate(fakes)}
+        self._made: dict[tuple[int, bool], int] = {}
+        self.values: list[Value] = []
+        self.outputs: list[Output] = []
+        self.created: dict[int, str] = {}
+
+    def recipe(self, thing: Any, returned: bool = False, within: tuple[int, ...] = ()) -> Recipe:
+        """State that is `returned` is handed over as a whole copy."""
+        if isinstance(thing, FakeTensor):
+            return self._tensor(thing, returned)
+        if isinstance(symbol_of(thing), Symbol):
+            return number_recipe(symbol_of(thing))
+        known = self._before.object_position(thing)
+        if known is not None:
+            return lambda call: call.frame.objects[known]
+        if id(thing) in within or isinstance(thing, type | types.ModuleType | types.FunctionType | torch.Tensor):
+            return lambda call: thing
+        within = (*within, id(thing))
+        leaves, spec = pytree.tree_flatten(thing)
+        if not spec.is_leaf():
+            parts = [self.recipe(leaf, returned, within) for leaf in leaves]
+            return lambda call: pytree.tree_unflatten([part(call) for part in parts], spec)
+        if not self._is_traced(thing, set()):
+            return lambda call: thing
+        attributes = {name: self.recipe(value, returned, within) for name, value in vars(thing).items()}
+        shell = copy.copy(thing)
+        vars(shell).update(dict.fromkeys(attributes))
+
+        def build(call: Call) -> Any:
+            rebuilt = copy.copy(shell)
+            vars(rebuilt).update({name: part(call) for name, part in attributes.items()})
+            return rebuilt
+
+        return build
+
+    def _is_traced(self, thing: Any, seen: set[int]) -> bool:
+        if isinstance(thing, FakeTensor) or isinstance(symbol_of(thing), Symbol):
+            return True
+        if id(thing) in seen or isinstance(thing, type | types.ModuleType | types.FunctionType):
+            return False
+        seen.add(id(thing))
+        return any(self._is_traced(leaf, seen) for leaf in pytree.tree_leaves(getattr(thing, "__dict__", {})))
+
+    def _tensor(self, fake: torch.Tensor, returned: bool) -> Recipe:
+        position = self._inputs.get(id(fake))
+        if position is not None and not (returned and self._before.roles[position] in (Role.STATE, Role.GRADIENT)):
+            return lambda call: call.frame.tensors[position]
+        place = None if returned else self._after.position(fake)
+        role = Role.DATA if place is None else self._after.roles[place]
+        storage, dtype = self._recorder.memory.storage(fake), fake.dtype
+        if role is Role.HOST and storage is not None and storage.host is not None:
+            number = number_recipe(storage.host)
+            return lambda call: torch.tensor(number(call), dtype=dtype, device="cpu")
+        state = role in (Role.STATE, Role.GRADIENT)
+        output = self._made.setdefault((id(fake), state), len(self.values))
+        if output == len(self.values):
+            self.values.append(self._recorder.memory.read(fake))
+            self.outputs.append(Output(role if state else Role.DATA, fake.stride(), fake.device, fake.requires_grad))
+            if state and place is not None:
+                self.created[output] = spell(self._after.tensor_paths[place])
+        return lambda call: call.outputs[output]

@@ -1,0 +1,16 @@
+"""Which of a program's inputs and outputs are state, which lives on between calls and may stay split."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """Any other input arrives whole on every rank, and any other output leaves whole."""
+
+    state: frozenset[int] = frozenset()
+    """The positions of the inputs that are state."""
+    created: Mapping[int, str] = field(default_factory=dict)
+    """The name of each output that becomes state, by position."""
+    gradients: frozenset[str] = frozenset()
+    """The names of the state that is a gradient. Only that may be a partial sum between calls."""

@@ -1,0 +1,139 @@
+"""What every op tells the rest of the compiler. The ops themselves live in `shardwright.ops`."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Hashable, Sequence
+from typing import ClassVar, Protocol
+
+import torch
+
+from shardwright.ir.index import Index, Lookup, dense_strides, flatten, unflatten
+from shardwright.ir.program import Node, Type, Value
+from shardwright.ir.signature import Dims, Signature
+
+Strides = tuple[int, ...]
+
+
+class Kind(enum.Enum):
+    """How an op takes part in fusion."""
+
+    VIEW = enum.auto()
+    """Only moves elements of its one operand, so it becomes index arithmetic."""
+    ELEMENT = enum.auto()
+    """Computes each element on its own, so it can be inlined into its readers."""
+    REDUCTION = enum.auto()
+    CONCATENATION = enum.auto()
+    LIBRARY = enum.auto()
+    """Runs by `evaluate`, on operands that lie in memory."""
+    COLLECTIVE = enum.auto()
+
+
+class Body(Protocol):
+    """The body of a loop under construction, in which `Op.element` spells out one element."""
+
+    def read(self, value: Value, index: Sequence[Index]) -> Hashable: ...
+
+    def position(self, index: Index) -> Hashable: ...
+
+    def apply(self, op: Op, arguments: Sequence[Hashable], dtype: torch.dtype) -> Hashable: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    """An op with its attributes. Result shapes belong to the node, so the same op serves any shard."""
+
+    kind: ClassVar[Kind] = Kind.LIBRARY
+
+    def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
+        raise NotImplementedError
+
+    def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> Results:
+        """The op's meaning, in PyTorch. It must not change its operands."""
+        raise NotImplementedError
+
+    def signature(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
+        return _signature(self, operands, results)
+
+    def __call__(self, type_: Type, *operands: Value) -> Value:
+        return Node(self, operands, (type_,)).result
+
+    def __str__(self) -> str:
+        fields = ", ".join(f"{field.name}={getattr(self, field.name)}" for field in dataclasses.fields(self))
+        return self.name + (f"[{fields}]" if fields else "")
+
+    @property
+    def name(self) -> str:
+        return "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in type(self).__name__)[1:]
+
+    @property
+    def exact(self) -> bool:
+        """Whether equal operands give equal bits on any machine, whatever the layout and the number of threads."""
+        return self.kind in (Kind.VIEW, Kind.CONCATENATION)
+
+    @property
+    def effectful(self) -> bool:
+        """Whether the op runs even if nothing reads its results."""
+        return False
+
+    @property
+    def may_raise(self) -> bool:
+        """Whether the op checks its operands' values. No state is overwritten before the last such op has run."""
+        return False
+
+    def flops(self, node: Node) -> float:
+        return 0.0
+
+    def simplify(self, operands: Sequence[Value], types: Sequence[Type]) -> Value | None:
+        """A simpler equivalent of a node with one result, if there is one."""
+        return None
+
+    def expand(self, operands: Sequence[Value], types: Sequence[Type], device: torch.device) -> Sequence[Value] | None:
+        """The op in terms of others, where no library kernel serves. Asked after partitioning."""
+        return None
+
+    def operand_indices(self, node: Node, index: Sequence[Index], found: Lookup | None = None) -> list[list[Index]]:
+        """The element of each operand that the result's element at `index` reads. `found` is the looked-up position."""
+        signature = node.signature
+        factors: dict[int, Index] = {}
+        for position, dim in zip(index, signature.results[0], strict=True):
+            factors.update(zip(dim, unflatten(position, [signature.sizes[factor] for factor in dim]), strict=True))
+        if signature.lookup is not None:
+            factors[signature.lookup[1]] = Index.of(found) if found else Index()
+
+        def locate(dims: Dims) -> list[Index]:
+            return [flatten([factors[f] for f in dim], [signature.sizes[f] for f in dim]) for dim in dims]
+
+        return [locate(dims) for dims in signature.operands]
+
+    def element(self, node: Node, index: Sequence[Index], body: Body) -> Hashable:
+        """The result's element at `index`, for views and element ops."""
+        indices = self.operand_indices(node, index)
+        arguments = [body.read(operand, at) for operand, at in zip(node.operands, indices, strict=True)]
+        return arguments[0] if self.kind is Kind.VIEW else body.apply(self, arguments, node.result.dtype)
+
+    def source(self, target: str, dtype: torch.dtype) -> str:
+        """The scalar formula of an element op on operands of `dtype`, with `{0}`, `{1}` for the operands."""
+        raise NotImplementedError
+
+    def result_strides(self, node: Node, operands: Sequence[Strides]) -> list[Strides]:
+        """How a library op lays out its results. A wrong guess costs a copy."""
+        return [dense_strides(type_.shape) for type_ in node.types]
+
+    @property
+    def writes_in_place(self) -> bool:
+        """Whether `evaluate_into` is there to fill memory that the caller provides."""
+        return type(self).evaluate_into is not Op.evaluate_into
+
+    def evaluate_into(self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
+        raise NotImplementedError
+
+
+Results = torch.Tensor | Sequence[torch.Tensor]
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _signature(op: Op, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
+    return op.describe(operands, results)

@@ -1,0 +1,53 @@
+"""Rewriting a program node by node, and the clean-up pass that is built on it."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+from shardwright.ir.op import Op
+from shardwright.ir.program import Node, Origin, Program, Type, Value, next_serial, stamp
+
+Rule = Callable[[Node, list[Value]], Sequence[Value] | None]
+
+
+def rewrite(program: Program, rule: Rule) -> Program:
+    """Replaces each node by what `rule` builds from its new operands, or copies it. Dead nodes are dropped."""
+    new: dict[Value, Value] = {}
+    effects = []
+    for node in program.nodes:
+        operands = [new.get(operand, operand) for operand in node.operands]
+        since = next_serial()
+        results = None if node.op.effectful else rule(node, operands)
+        if results is None:
+            copy = Node(node.op, operands, node.types, node.origin)
+            results = copy.results
+            if node.op.effectful:
+                effects.append(copy)
+        else:
+            stamp(results, node.origin, since)
+        new.update(zip(node.results, results, strict=True))
+    return Program.of(program.inputs, [new.get(output, output) for output in program.outputs], program.updates, effects)
+
+
+def simplify(program: Program) -> Program:
+    """Applies each op's own simplifications, and computes common subexpressions once.
+
+    Nodes of different phases are never merged: a value that the backward pass computes again is there so that the
+    original can be dropped.
+    """
+    seen: dict[Hashable, tuple[Value, ...]] = {}
+
+    def build(op: Op, operands: Sequence[Value], types: tuple[Type, ...], origin: Origin) -> Sequence[Value]:
+        key = (op, tuple(operands), types, origin.phase)
+        if key not in seen:
+            since = next_serial()
+            simpler = op.simplify(operands, types)
+
+            def settle(value: Value) -> Value:
+                node = value.node
+                if node is None or node.serial < since:
+                    return value
+                return build(node.op, [settle(operand) for operand in node.operands], node.types, origin)[0]
+
+            seen[key] = Node(op, operands, types).results if simpler is None else (settle(simpler),)
+        return seen[key]
+
+    return rewrite(program, lambda node, operands: build(node.op, operands, node.types, node.origin))

@@ -1,0 +1,32 @@
+"""The verifier: checks that a program is well formed."""
+
+from shardwright.ir.op import Kind
+from shardwright.ir.program import Program
+
+
+def verify(program: Program) -> None:
+    """Raises `ValueError` unless values are defined once and before use, and all types agree with the signatures."""
+    defined = set(program.inputs)
+    if len(defined) != len(program.inputs) or any(value.node or value.number is not None for value in defined):
+        raise ValueError("the inputs must be distinct, and neither results nor literals")
+    for position, node in enumerate(program.nodes):
+        where = f"node {position}, {node.op}"
+        if any(operand.number is None and operand not in defined for operand in node.operands):
+            raise ValueError(f"{where}: reads a value that is not defined yet")
+        if defined.intersection(node.results):
+            raise ValueError(f"{where}: appears twice")
+        try:
+            _ = node.signature
+        except ValueError as error:
+            raise ValueError(f"{where}: {error}") from error
+        keeps_dtype = node.op.kind in (Kind.VIEW, Kind.REDUCTION, Kind.CONCATENATION)
+        if keeps_dtype and any(operand.dtype != node.result.dtype for operand in node.operands):
+            raise ValueError(f"{where}: changes the dtype")
+        defined.update(node.results)
+    if any(output.number is None and output not in defined for output in program.outputs):
+        raise ValueError("an output is not defined")
+    if len(set(program.updates.values())) != len(program.updates):
+        raise ValueError("an input is updated twice")
+    for output, target in program.updates.items():
+        if program.outputs[output].type != program.inputs[target].type:
+            raise ValueError(f"{program.inputs[target]} is updated with {program.outputs[output]}")

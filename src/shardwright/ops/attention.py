@@ -1,0 +1,197 @@
+"""Scaled dot-product attention, kept whole so that a plan counts no score matrix that never exists.
+
+The library's fused kernel serves where there is one. Otherwise, and always with dropout, since a library cannot
+draw from our generator, each shard is expanded into products and a softmax, and the backward pass computes the
+scores again.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardwright.ir import Node, Op, Program, Signature, Strides, Type, Value, interpret
+from shardwright.ir.index import dense_strides, memory_order
+from shardwright.ops import elementwise as e
+from shardwright.ops.contractions import matmul
+from shardwright.ops.creation import positions
+from shardwright.ops.elementwise import cast, widen, working
+from shardwright.ops.lowering import aten, lowers
+from shardwright.ops.normalizations import softmax_parts
+from shardwright.ops.random import chance, counters
+from shardwright.ops.reductions import total
+from shardwright.ops.views import reshape, transpose
+
+_INPUTS = "b (h g) q d, b h k d, b h k e"
+_OUTPUTS = "b (h g) q e, b (h g) q"
+
+
+@dataclass(frozen=True)
+class _Attention(Op):
+    """The operands begin with query, key and value. They end with an additive mask, if `masked`, and then, with
+    dropout, the generator's key and the global number of each row of scores."""
+
+    causal: bool
+    scale: float
+    dropout: float
+    masked: bool
+
+    def _describe(self, text: str, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
+        extras = ", b (h g) q k" * self.masked + ", , b (h g) q" * (self.dropout > 0)
+        whole = "k d e q" if self.causal else "k d e"
+        return Signature.parse(text.format(extras), operands, results, whole=whole, sizes={"h": operands[1].shape[1]})
+
+    def _fused(self, operands: Sequence[Value | torch.Tensor], device: torch.device) -> bool:
+        return device.type == "cpu" and not self.dropout and operands[0].shape[-1] == operands[2].shape[-1]
+
+    def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> Any:
+        inputs = [Value(Type(tuple(operand.shape), operand.dtype)) for operand in operands]
+        expanded = self.expand(inputs, types, device)
+        if expanded is not None:
+            return interpret(Program.of(inputs, expanded), operands)
+        tensors = [x if x.stride(-1) == 1 or x.dim() == 3 else x.contiguous() for x in operands]
+        mask = tensors.pop() if self.masked else None
+        return self._call_library(tensors, mask)
+
+    def _call_library(self, tensors: Sequence[torch.Tensor], mask: torch.Tensor | None) -> Any:
+        raise NotImplementedError
+
+    def flops(self, node: Node) -> float:
+        query, key, value = node.operands[:3]
+        return 2 * math.prod(query.shape[:3]) * key.shape[2] * (key.shape[3] + value.shape[3])
+
+    def _scores(self, operands: Sequence[Value]) -> Value:
+        query, key = operands[:2]
+        scores = e.mul(_per_query(query, transpose(widen(key))), self.scale)
+        if self.masked:
+            scores = e.add(scores, cast(operands[-3 if self.dropout else -1], scores.dtype))
+        if self.causal:
+            scores = e.where(e.le(positions(scores.shape, 3), positions(scores.shape, 2)), scores, -math.inf)
+        return scores
+
+    def _drop(self, weights: Value, operands: Sequence[Value]) -> Value:
+        if not self.dropout:
+            return weights
+        key, rows = operands[-2:]
+        counter = e.add(e.mul(_column(rows), weights.shape[3]), positions(weights.shape, 3))
+        kept = chance(key, counter, 1 - self.dropout)
+        return e.where(kept, e.mul(weights, 1 / (1 - self.dropout) if self.dropout < 1 else 0), 0)
+
+
+def _column(x: Value) -> Value:
+    return reshape(x, (*x.shape, 1))
+
+
+def _stack_groups(x: Value, heads: int) -> Value:
+    """Puts the rows of all the query heads that share a key head into one matrix."""
+    return reshape(widen(x), (x.shape[0], heads, x.shape[1] // heads * x.shape[2], x.shape[3]))
+
+
+def _per_query(x: Value, shared: Value) -> Value:
+    return reshape(matmul(_stack_groups(x, shared.shape[1]), shared), (*x.shape[:3], shared.shape[3]))
+
+
+@dataclass(frozen=True)
+class Attention(_Attention):
+    """Gives the output, and the logarithm of each row's sum of exponentials."""
+
+    def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
+        return self._describe(f"{_INPUTS}{{}} -> {_OUTPUTS}", operands, results)
+
+    def _call_library(self, tensors: Sequence[torch.Tensor], mask: torch.Tensor | None) -> Any:
+        return aten._scaled_dot_product_flash_attention_for_cpu(
+            *tensors, 0.0, self.causal, attn_mask=mask, scale=self.scale
+        )
+
+    def result_strides(self, node: Node, operands: Sequence[Strides]) -> list[Strides]:
+        output, sums = node.results
+        return [dense_strides(output.shape, memory_order(operands[0])), dense_strides(sums.shape, (0, 2, 1))]
+
+    def expand(self, operands: Sequence[Value], types: Sequence[Type], device: torch.device) -> Sequence[Value] | None:
+        if self._fused(operands, device):
+            return None
+        peak, weights, weight = softmax_parts(self._scores(operands), 3, masked=True)
+        output = _per_query(self._drop(e.mul(weights, e.div(1, weight)), operands), widen(operands[2]))
+        return cast(output, types[0].dtype), reshape(e.add(peak, e.log(weight)), types[1].shape)
+
+
+@dataclass(frozen=True)
+class AttentionGradient(_Attention):
+    """Also takes, after the value, the two results of `Attention` and the gradient of the first."""
+
+    def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
+        return self._describe(f"{_INPUTS}, {_OUTPUTS}, b (h g) q e{{}} -> {_INPUTS}", operands, results)
+
+    def flops(self, node: Node) -> float:
+        return 2.5 * super().flops(node)
+
+    def _call_library(self, tensors: Sequence[torch.Tensor], mask: torch.Tensor | None) -> Any:
+        return aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            tensors[5], *tensors[:5], 0.0, self.causal, attn_mask=mask, scale=self.scale
+        )
+
+    def result_strides(self, node: Node, operands: Sequence[Strides]) -> list[Strides]:
+        return [dense_strides(result.shape, (0, 2, 1, 3)) for result in node.results]
+
+    def expand(self, operands: Sequence[Value], types: Sequence[Type], device: torch.device) -> Sequence[Value] | None:
+        if self._fused(operands, device):
+            return None
+        query, key, value, _, _, gradient = operands[:6]
+        # The softmax is done again in full: beside a huge mask, the saved logarithm has lost the row's sum.
+        _, weights, weight = softmax_parts(self._scores(operands), 3, masked=True)
+        weights = e.mul(weights, e.div(1, weight))
+        dropped = self._drop(weights, operands)
+        products = e.mul(dropped, _per_query(gradient, transpose(widen(value))))
+        for_scores = e.mul(e.sub(products, e.mul(weights, total(products, [3]))), self.scale)
+
+        def per_key(x: Value, y: Value) -> Value:
+            return matmul(transpose(_stack_groups(x, key.shape[1])), _stack_groups(y, key.shape[1]))
+
+        gradients = _per_query(for_scores, widen(key)), per_key(for_scores, query), per_key(dropped, gradient)
+        return [cast(x, type_.dtype) for x, type_ in zip(gradients, types, strict=True)]
+
+
+# Capture turns `scaled_dot_product_attention` into these two PyTorch ops, which exist only to be recorded.
+_OPTIONS = "Tensor? mask, Tensor? draw, bool causal, float scale, float dropout"
+_QKV = "Tensor query, Tensor key, Tensor value"
+torch.library.define("shardwright::attention", f"({_QKV}, {_OPTIONS}) -> (Tensor, Tensor)")
+torch.library.define(
+    "shardwright::attention_backward",
+    f"({_QKV}, Tensor output, Tensor sums, Tensor gradient, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+)
+
+
+def _fake_forward(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any) -> Any:
+    shape = (*query.shape[:3], value.shape[3])
+    output = query.new_empty_strided(shape, dense_strides(shape, [*memory_order(query.stride()[:3]), 3]))
+    return output, query.new_empty(shape[:3], dtype=working(query.dtype))
+
+
+def _fake_backward(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any) -> Any:
+    return torch.empty_like(query), torch.empty_like(key), torch.empty_like(value)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:5])
+    ctx.options = inputs[5:]
+
+
+def _differentiate(ctx: Any, gradient: torch.Tensor, _: torch.Tensor) -> Any:
+    *saved, mask, draw = ctx.saved_tensors
+    return *torch.ops.shardwright.attention_backward(*saved, gradient, mask, draw, *ctx.options), *[None] * 5
+
+
+torch.library.register_fake("shardwright::attention", _fake_forward)
+torch.library.register_fake("shardwright::attention_backward", _fake_backward)
+torch.library.register_autograd("shardwright::attention", _differentiate, setup_context=_save)
+
+
+@lowers(torch.ops.shardwright.attention, torch.ops.shardwright.attention_backward)
+def _attention(out: Sequence[Type], *args: Any) -> Sequence[Value]:
+    *operands, mask, draw, causal, scale, dropout = args
+    op = (Attention if len(operands) == 3 else AttentionGradient)(causal, scale, dropout, mask is not None)
+    operands += [mask] if mask is not None else []
+    operands += [draw, counters(operands[0].shape[:3])] if dropout else []
+    return Node(op, operands, out).results

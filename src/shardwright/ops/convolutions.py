@@ -1,0 +1,104 @@
+"""Convolutions and their two gradients. Samples, channels and groups can be split; space stays whole."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+
+from shardwright.ir import Node, Op, Signature, Strides, Type, Value
+from shardwright.ir.index import dense_strides
+from shardwright.ops import elementwise as e
+from shardwright.ops.lowering import aten, lowers
+from shardwright.ops.reductions import total
+from shardwright.ops.views import along, reshape
+
+_IMAGE, _WEIGHT, _FEATURES = "n (g c) *", "(g o) c *", "n (g o) *"
+
+
+@dataclass(frozen=True)
+class _Convolution(Op):
+    """One of the three products among an image, a weight and features. The shapes tell the number of groups."""
+
+    roles: ClassVar[tuple[str, str, str]]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    def _by_role(self, items: Sequence[Any]) -> list[Any]:
+        return [items[self.roles.index(role)] for role in (_IMAGE, _WEIGHT, _FEATURES)]
+
+    def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
+        image, weight, _ = self._by_role(operands + results)
+        sizes = {"c": weight.shape[1], "g": image.shape[1] // weight.shape[1]}
+        return Signature.parse("{}, {} -> {}".format(*self.roles), operands, results, sizes=dict(sizes.items()))
+
+    def flops(self, node: Node) -> float:
+        _, weight, features = self._by_role(node.operands + node.results)
+        return float(2 * features.type.numel * math.prod(weight.shape[1:]))
+
+    def result_strides(self, node: Node, operands: Sequence[Strides]) -> list[Strides]:
+        return [image_strides(node.result, node.operands, operands)]
+
+    def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> torch.Tensor:
+        absent = operands[0].new_empty(1).expand(types[0].shape)
+        image, weight, features = self._by_role([*operands, absent])
+        geometry = self.stride, self.padding, self.dilation, False, [0], image.shape[1] // weight.shape[1]
+        if features is absent:
+            return aten.convolution(image, weight, None, *geometry)  # type: ignore[no-any-return]
+        wanted = [image is absent, weight is absent, False]
+        gradients = aten.convolution_backward(features, image, weight, None, *geometry, wanted)
+        return gradients[wanted.index(True)]  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Convolution(_Convolution):
+    roles = (_IMAGE, _WEIGHT, _FEATURES)
+
+
+@dataclass(frozen=True)
+class ConvolutionImageGradient(_Convolution):
+    roles = (_FEATURES, _WEIGHT, _IMAGE)
+
+
+@dataclass(frozen=True)
+class ConvolutionWeightGradient(_Convolution):
+    roles = (_FEATURES, _IMAGE, _WEIGHT)
+
+
+def image_strides(result: Value, operands: Sequence[Value], strides: Sequence[Strides]) -> Strides:
+    """PyTorch's image kernels give a channels-last result if an operand is channels-last."""
+    last = any(
+        operand.rank > 3 and operand.shape[1] > 1 and steps[1] == 1 and max(operand.shape[2:]) > 1
+        for operand, steps in zip(operands, strides, strict=True)
+    )
+    return dense_strides(result.shape, [0, *range(2, result.rank), 1] if last else None)
+
+
+def _geometry(x: Value, *lists: Sequence[int]) -> list[tuple[int, ...]]:
+    return [tuple(values) * (x.rank - 2) if len(values) == 1 else tuple(values) for values in lists]
+
+
+@lowers(aten.convolution)
+def _convolution(out: Type, x: Value, weight: Value, bias: Value | None, *options: Any) -> Any:
+    stride, padding, dilation, transposed, output_padding, _ = options
+    if x.type.numel == 0 or any(output_padding):
+        return NotImplemented
+    op = ConvolutionImageGradient if transposed else Convolution
+    y = op(*_geometry(x, stride, padding, dilation))(out, x, weight)
+    return y if bias is None else e.add(e.widen(y), along(e.widen(bias), 1, y.rank))
+
+
+@lowers(aten.convolution_backward)
+def _convolution_backward(out: Any, gradient: Value, x: Value, weight: Value, bias_sizes: Any, *options: Any) -> Any:
+    stride, padding, dilation, transposed, output_padding, *_ = options
+    if x.type.numel == 0 or gradient.type.numel == 0 or any(output_padding):
+        return NotImplemented
+    geometry = _geometry(x, stride, padding, dilation)
+    features, image = (x, gradient) if transposed else (gradient, x)
+    return (
+        (Convolution if transposed else ConvolutionImageGradient)(*geometry)(x.type, gradient, weight),
+        ConvolutionWeightGradient(*geometry)(weight.type, features, image),
+        reshape(total(e.widen(gradient), [0, *range(2, x.rank)]), gradient.shape[1:2]),
+    )

@@ -1,0 +1,179 @@
+"""Gathering and scattering by index.
+
+Both are contractions with a one-hot matrix, so the table can be split too: each shard answers for the positions
+that it holds, and gives zero for the others.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardwright.ir import Body, Index, Kind, Node, Op, Signature, Type, Value, literal
+from shardwright.ir.index import Lookup, dense_strides
+from shardwright.ops import elementwise as e
+from shardwright.ops.checks import check_indices
+from shardwright.ops.elementwise import cast, widen
+from shardwright.ops.lowering import Operand, aten, lowers
+from shardwright.ops.views import along, broadcast, reshape, take_slice
+
+
+def _names(type_: Type, dim: int, name: str) -> tuple[Type, list[Hashable]]:
+    return type_, [name if other == dim else other for other in range(len(type_.shape))]
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """`result[i, j] = table[i, indices[i, j]]` for `dim` 1. The other dimensions broadcast."""
+
+    kind = Kind.ELEMENT
+    exact = True
+    dim: int
+
+    def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
+        named = [_names(operands[0], self.dim, "table"), _names(operands[1], self.dim, "picks")]
+        return Signature.of(named, [_names(results[0], self.dim, "picks")], lookup=(1, "table"), linear=[{0}])
+
+    def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> torch.Tensor:
+        table, indices = operands
+        return torch.take_along_dim(table, indices.clamp(min=0), self.dim).masked_fill(indices < 0, 0)
+
+    def element(self, node: Node, index: Sequence[Index], body: Body) -> Hashable:
+        table, indices = node.operands
+        pick = body.read(indices, self.operand_indices(node, index)[1])
+        found = body.read(table, self.operand_indices(node, index, Lookup(pick, table.shape[self.dim]))[0])
+        present = body.apply(e.ge, [pick, body.read(literal(0, torch.int64), [])], torch.bool)
+        return body.apply(e.select, [present, found, body.read(literal(0, table.dtype), [])], table.dtype)
+
+
+@dataclass(frozen=True)
+class ScatterSum(Op):
+    """The transpose of `Gather`: adds each element of the source to the place in a table of zeros that it names."""
+
+    dim: int
+
+    def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
+        named = [_names(operand, self.dim, "picks") for operand in operands]
+        return Signature.of(named, [_names(results[0], self.dim, "table")], lookup=(1, "table"), linear=[{0}])
+
+    def flops(self, node: Node) -> float:
+        return node.operands[0].type.numel
+
+    def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> torch.Tensor:
+        table = torch.empty(types[0].shape, dtype=types[0].dtype, device=device)
+        self.evaluate_into(operands, [table])
+        return table
+
+    def evaluate_into(self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
+        (source, indices), table = operands, results[0].zero_()
+        source, indices = source.masked_fill(indices < 0, 0), indices.clamp(min=0)
+        if indices.numel() == indices.shape[self.dim] == source.shape[self.dim]:
+            table.index_add_(self.dim, indices.flatten(), source)
+        else:
+            table.scatter_add_(self.dim, indices.expand(source.shape), source)
+
+
+def gather(table: Value, dim: int, indices: Value) -> Value:
+    sizes = enumerate(zip(table.shape, indices.shape, strict=True))
+    shape = tuple(picks if other == dim or size == 1 else size for other, (size, picks) in sizes)
+    return Gather(dim)(Type(shape, table.dtype), table, cast(indices, torch.int64))
+
+
+def scatter_sum(source: Value, dim: int, indices: Value, size: int) -> Value:
+    shape = (*source.shape[:dim], size, *source.shape[dim + 1 :])
+    return ScatterSum(dim)(Type(shape, source.dtype), source, cast(indices, torch.int64))
+
+
+def _cropped(x: Value, shape: Sequence[int], spared: int | None = None) -> Value:
+    for dim, size in enumerate(shape):
+        x = x if dim == spared else take_slice(x, dim, 0, size)
+    return x
+
+
+@lowers(aten.embedding)
+def _embedding(out: Type, weight: Value, indices: Value, *_: Any) -> Value:
+    return reshape(_index_select(out, weight, 0, indices), out.shape)
+
+
+@lowers(aten.embedding_dense_backward)
+def _embedding_backward(out: Type, gradient: Value, indices: Value, size: int, padding: int, by_frequency: bool) -> Any:
+    if by_frequency:
+        return NotImplemented
+    indices = along(check_indices(indices, size), 0, 2)
+    indices = e.where(e.eq(indices, padding), -1, indices) if padding >= 0 else indices
+    return scatter_sum(reshape(widen(gradient), (indices.type.numel, out.shape[1])), 0, indices, size)
+
+
+@lowers(aten.index_select.default)
+def _index_select(out: Type, x: Value, dim: int, indices: Value) -> Any:
+    if x.rank == 0:
+        return NotImplemented
+    return gather(x, dim % x.rank, along(check_indices(indices, x.shape[dim]), dim % x.rank, x.rank))
+
+
+@lowers(aten.gather.default)
+def _gather(out: Type, x: Value, dim: int, indices: Value, sparse_grad: bool = False) -> Any:
+    if x.rank == 0 or indices.rank == 0:
+        return NotImplemented
+    return gather(_cropped(x, indices.shape, dim % x.rank), dim % x.rank, check_indices(indices, x.shape[dim]))
+
+
+@lowers(aten.scatter_add.default)
+def _scatter_add(out: Type, x: Value, dim: int, indices: Value, source: Value) -> Any:
+    if not x.rank == indices.rank == source.rank > 0 or x.dtype == torch.bool:
+        return NotImplemented
+    size = x.shape[dim]
+    added = scatter_sum(_cropped(widen(source), indices.shape), dim % x.rank, check_indices(indices, size), size)
+    return e.add(widen(x), added) if added.shape == x.shape else NotImplemented
+
+
+@lowers(aten.index_add.default)
+def _index_add(out: Type, x: Value, dim: int, indices: Value, source: Value, alpha: Operand = 1) -> Any:
+    if x.rank == 0 or source.rank == 0 or x.dtype == torch.bool:
+        return NotImplemented
+    dim, source = dim % x.rank, widen(source)
+    indices = along(check_indices(indices, x.shape[dim]), dim, x.rank)
+    return e.add(widen(x), scatter_sum(e.mul(source, cast(alpha, source.dtype)), dim, indices, x.shape[dim]))
+
+
+def _merge_indexed(x: Value, indices: Sequence[Value | None]) -> tuple[Value, int, Value] | None:
+    """Turns indexing of neighbouring dimensions into that of one. Returns the table, the dimension and the indices."""
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    first, last = min(given), max(given)
+    if last - first + 1 != len(given) or any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+        return None
+    sizes = x.shape[first : last + 1]
+    flat = literal(0, torch.int64)
+    for index, size, stride in zip(given.values(), sizes, dense_strides(sizes), strict=True):
+        index = cast(check_indices(index, size, negative=True), torch.int64)
+        flat = e.add(flat, e.mul(e.where(e.lt(index, 0), e.add(index, size), index), stride))
+    return reshape(x, (*x.shape[:first], math.prod(sizes), *x.shape[last + 1 :])), first, flat
+
+
+@lowers(aten.index.Tensor)
+def _index(out: Type, x: Value, indices: Sequence[Value | None]) -> Any:
+    merged = _merge_indexed(x, indices)
+    if merged is None:
+        return NotImplemented
+    table, dim, flat = merged
+    return reshape(gather(table, dim, along(flat, dim, table.rank)), out.shape)
+
+
+@lowers(aten.index_put, aten._index_put_impl)
+def _index_put(out: Type, x: Value, indices: Any, source: Value, accumulate: bool = False, unsafe: bool = False) -> Any:
+    mask = indices[0]
+    if len(indices) == 1 and mask.dtype == torch.bool and source.type.numel == 1 and not accumulate:
+        mask = reshape(mask, mask.shape + (1,) * (x.rank - mask.rank))
+        return e.where(mask, reshape(cast(source, x.dtype), ()), x)
+    merged = _merge_indexed(x, indices) if accumulate and x.dtype != torch.bool else None
+    if merged is None:
+        return NotImplemented
+    table, dim, flat = merged
+    before, after = table.shape[:dim], table.shape[dim + 1 :]
+    if source.rank > len(before + flat.shape + after):
+        return NotImplemented
+    source = reshape(broadcast(widen(source), before + flat.shape + after), (*before, flat.type.numel, *after))
+    added = scatter_sum(source, dim, along(flat, dim, table.rank), table.shape[dim])
+    return e.add(widen(x), reshape(added, x.shape))

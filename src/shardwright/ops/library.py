@@ -1,0 +1,175 @@
+"""Ops that run as PyTorch's own kernels. Those with a signature here can be split; any other runs whole."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardwright.ir import Node, Op, Signature, Strides, Type, Value
+from shardwright.ops.convolutions import image_strides
+from shardwright.ops.lowering import aten
+from shardwright.ops.views import aligned_signature
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands for an operand among the arguments: a tensor, or the `number` that it holds."""
+
+    position: int
+    number: bool = False
+
+    def __repr__(self) -> str:
+        return f"${self.position}"
+
+
+class _Device:
+    """Stands for the device that runs the program."""
+
+    def __repr__(self) -> str:
+        return "device"
+
+
+DEVICE = _Device()
+
+
+@dataclass(frozen=True)
+class Aten(Op):
+    """A call of a PyTorch op that changes no argument. With `seeded`, the last operand seeds PyTorch's generator."""
+
+    overload: Any
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    spelling: str
+    """The arguments as text, which tells 1 from 1.0 and True."""
+    seeded: bool
+    present: tuple[bool, ...]
+    """Which of the op's results are tensors, and not None."""
+
+    @property
+    def name(self) -> str:
+        return str(self.overload)
+
+    def __str__(self) -> str:
+        return f"{self.overload}[{self.spelling}]"
+
+    @property
+    def effectful(self) -> bool:
+        return not self.present
+
+    @property
+    def may_raise(self) -> bool:
+        return self.overload.overloadpacket not in _POOLS
+
+    def argument(self, position: int, name: str, default: Any) -> Any:
+        return self.args[position] if position < len(self.args) else dict(self.kwargs).get(name, default)
+
+    def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
+        describe = _descriptions.get(self.overload.overloadpacket)
+        if describe is not None:
+            return describe(self, operands, results)
+        if torch.Tag.pointwise in self.overload.tags and len(results) == 1 and not self.seeded:
+            return aligned_signature(operands, results[0])
+        return Signature.opaque(operands, results)
+
+    def flops(self, node: Node) -> float:
+        return 4.0 * max((value.type.numel for value in node.operands + node.results), default=0)
+
+    def result_strides(self, node: Node, operands: Sequence[Strides]) -> list[Strides]:
+        if self.overload.overloadpacket in _POOLS:
+            return [image_strides(result, node.operands, operands) for result in node.results]
+        return super().result_strides(node, operands)
+
+    def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> Any:
+        def fill(argument: Any) -> Any:
+            if isinstance(argument, Slot):
+                return operands[argument.position].item() if argument.number else operands[argument.position]
+            if isinstance(argument, tuple):
+                return [fill(item) for item in argument]
+            return device if argument is DEVICE else argument
+
+        args, kwargs = fill(self.args), {name: fill(value) for name, value in self.kwargs}
+        if self.seeded:
+            generator = torch.default_generator
+            if device.type == "cuda":
+                generator = torch.cuda.default_generators[device.index]
+            saved = generator.get_state()
+            generator.manual_seed(int(operands[-1]))
+            try:
+                results = self.overload(*args, **kwargs)
+            finally:
+                generator.set_state(saved)
+        else:
+            results = self.overload(*args, **kwargs)
+        results = results if isinstance(results, tuple | list) else [results]
+        return [result for result, present in zip(results, self.present, strict=False) if present]
+
+
+def call(overload: Any, args: Any, kwargs: Any, types: Sequence[Type | None], key: Value | None = None) -> Node:
+    """The node that calls `overload` on arguments that have `Value`s in place of tensors."""
+    operands: list[Value] = []
+
+    def template(argument: Any) -> Any:
+        if isinstance(argument, Value):
+            operands.append(argument)
+            return Slot(len(operands) - 1, argument.weak)
+        if isinstance(argument, tuple | list):
+            return tuple(template(item) for item in argument)
+        return DEVICE if isinstance(argument, torch.device) else argument
+
+    positional, named = template(args), tuple((name, template(value)) for name, value in kwargs.items())
+    spelling = ", ".join([*map(repr, positional), *(f"{name}={value!r}" for name, value in named)])
+    op = Aten(overload, positional, named, spelling, key is not None, tuple(type_ is not None for type_ in types))
+    return Node(op, operands + ([key] if key else []), [type_ for type_ in types if type_])
+
+
+Description = Callable[[Aten, tuple[Type, ...], tuple[Type, ...]], Signature]
+
+
+def _except_along(dims: Sequence[int], operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
+    """The signature of an op that works along `dims`, and treats the other dimensions as a batch."""
+    rank = len(operands[0].shape)
+    tensors = operands + results
+    if rank == 0 or any(len(type_.shape) not in (0, rank) for type_ in tensors):
+        return Signature.opaque(operands, results)
+    worked = {dim % rank for dim in dims}
+    worked |= {dim for dim in range(rank) if len({type_.shape[dim] for type_ in tensors if type_.shape}) > 1}
+    named = [
+        (type_, [(tensor, dim) if dim in worked else dim for dim in range(len(type_.shape))])
+        for tensor, type_ in enumerate(tensors)
+    ]
+    whole = [(tensor, dim) for tensor in range(len(tensors)) for dim in worked]
+    return Signature.of(named[: len(operands)], named[len(operands) :], whole=whole)
+
+
+def _along(position: int, name: str = "dim", default: int = -1) -> Description:
+    def describe(op: Aten, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
+        dims = op.argument(position, name, default)
+        return _except_along(dims if isinstance(dims, tuple) else [dims], operands, results)
+
+    return describe
+
+
+def _spatial(rank: int) -> Description:
+    return lambda op, operands, results: _except_along(range(-rank, 0), operands, results)
+
+
+_POOLS = {
+    getattr(aten, name.format(rank) + suffix): _spatial(rank)
+    for name in ("max_pool{}d_with_indices", "avg_pool{}d", "_adaptive_avg_pool{}d", "adaptive_max_pool{}d")
+    for rank in (2, 3)
+    for suffix in ("", "_backward")
+}
+_descriptions: dict[Any, Description] = {
+    **_POOLS,
+    **{
+        getattr(aten, f"{name}_pad{rank}d{suffix}"): _spatial(rank)
+        for name in ("reflection", "replication")
+        for rank in (1, 2, 3)
+        for suffix in ("", "_backward")
+    },
+    **dict.fromkeys([aten.upsample_nearest2d, aten.upsample_bilinear2d, aten.upsample_bicubic2d], _spatial(2)),
+    **dict.fromkeys([aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp], _along(1)),
+    **dict.fromkeys([aten.sort, aten.scatter, aten.flip], _along(1)),
+    aten.topk: _along(2),
+}

@@ -1,0 +1,162 @@
+"""Reductions: the one primitive, and the sums, extremes, variances and norms that are made of it."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardwright.ir import Kind, Node, Op, Signature, Type, Value
+from shardwright.ops import elementwise as e
+from shardwright.ops.creation import positions
+from shardwright.ops.elementwise import cast, widen, working
+from shardwright.ops.lowering import aten, lowers
+from shardwright.ops.pointwise import raise_to
+from shardwright.ops.views import full, reshape
+
+Dims = int | Sequence[int] | None
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Reduced dimensions stay, with size one."""
+
+    kind = Kind.REDUCTION
+    reduction: str
+    dims: tuple[int, ...]
+
+    @property
+    def exact(self) -> bool:
+        return self.reduction != "sum"
+
+    def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
+        if results[0].shape != tuple(1 if dim in self.dims else size for dim, size in enumerate(operands[0].shape)):
+            raise ValueError(f"reducing {operands[0]} does not give {results[0]}")
+        names = range(len(operands[0].shape))
+        linear = [{0}] if self.reduction == "sum" else []
+        return Signature.of([(operands[0], names)], [(results[0], names)], reduction=self.reduction, linear=linear)
+
+    def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> torch.Tensor:
+        if self.reduction == "sum":
+            return operands[0].sum(self.dims, keepdim=True, dtype=types[0].dtype)
+        return (torch.amax if self.reduction == "max" else torch.amin)(operands[0], self.dims, keepdim=True)
+
+    def flops(self, node: Node) -> float:
+        return node.operands[0].type.numel
+
+    def simplify(self, operands: Sequence[Value], types: Sequence[Type]) -> Value | None:
+        return operands[0] if operands[0].type == types[0] else None
+
+
+def reduce(reduction: str, x: Value, dims: Iterable[int]) -> Value:
+    dims = tuple(sorted(dim % x.rank for dim in dims if x.rank and x.shape[dim] != 1))
+    shape = tuple(1 if dim in dims else size for dim, size in enumerate(x.shape))
+    if x.type.numel == 0:
+        return full(shape, e.identity(reduction, x.dtype), x.dtype)
+    return Reduce(reduction, dims)(Type(shape, x.dtype), x) if dims else x
+
+
+def total(x: Value, dims: Iterable[int]) -> Value:
+    return reduce("sum", x, dims)
+
+
+def count(x: Value, dims: Iterable[int]) -> int:
+    return math.prod(x.shape[dim] for dim in dims) if x.rank else 1
+
+
+def mean(x: Value, dims: Sequence[int]) -> Value:
+    return e.div(total(x, dims), count(x, dims))
+
+
+def moments(x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
+    """The mean, and the sum of squared deviations from it. Two passes, so that a large mean costs no precision."""
+    centre = mean(x, dims)
+    return centre, total(e.square(e.sub(x, centre)), dims)
+
+
+def _dims(x: Value, dims: Dims) -> Sequence[int]:
+    return [dims] if isinstance(dims, int) else dims or range(x.rank)
+
+
+def _accumulable(x: Value, dtype: torch.dtype) -> Value:
+    return cast(cast(x, dtype), torch.int64 if dtype == torch.bool else working(dtype))
+
+
+@lowers(aten.sum)
+def _sum(out: Type, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    return reshape(total(_accumulable(x, out.dtype), _dims(x, dims)), out.shape)
+
+
+@lowers(aten.mean)
+def _mean(out: Type, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    return reshape(mean(_accumulable(x, out.dtype), _dims(x, dims)), out.shape)
+
+
+def _register_extreme(reduction: str, logical: Any) -> None:
+    @lowers(getattr(aten, f"a{reduction}"), getattr(aten, reduction).default)
+    def extreme(out: Type, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+        return reshape(reduce(reduction, widen(x), _dims(x, dims)), out.shape)
+
+    @lowers(getattr(aten, reduction).dim)
+    def with_position(out: Sequence[Type], x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
+        x = widen(x) if x.rank else reshape(widen(x), (1,))
+        best = reduce(reduction, x, [dim])
+        candidates = e.where(e.bitwise_or(e.eq(x, best), e.isnan(x)), positions(x.shape, dim), x.shape[dim])
+        return reshape(best, out[0].shape), reshape(reduce("min", candidates, [dim]), out[0].shape)
+
+    @lowers(getattr(aten, f"arg{reduction}"))
+    def position(out: Type, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+        return with_position([out], x if dim is not None else reshape(x, (x.type.numel,)), dim or 0)[1]
+
+    @lowers(logical)
+    def truth(out: Type, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+        chosen = _dims(x, dims) if dims != [] else []
+        return reshape(reduce(reduction, cast(x, torch.bool), chosen), out.shape)
+
+
+_register_extreme("max", aten.any)
+_register_extreme("min", aten.all)
+
+
+@lowers(aten.var_mean.correction)
+def _var_mean(out: Sequence[Type], x: Value, dims: Dims = None, correction: Any = None, keepdim: bool = False) -> Any:
+    if isinstance(correction, Value):
+        return NotImplemented
+    dims = _dims(x, dims)
+    centre, squares = moments(widen(x), dims)
+    freedom = max(count(x, dims) - (1 if correction is None else correction), 0)
+    return reshape(e.div(squares, freedom), out[0].shape), reshape(centre, out[0].shape)
+
+
+@lowers(aten.std_mean.correction)
+def _std_mean(out: Sequence[Type], *args: Any, **kwargs: Any) -> Any:
+    both = _var_mean(out, *args, **kwargs)
+    return both if both is NotImplemented else (e.sqrt(both[0]), both[1])
+
+
+def _first_of(lowering: Any) -> Any:
+    def first(out: Type, *args: Any, **kwargs: Any) -> Any:
+        both = lowering([out], *args, **kwargs)
+        return both if both is NotImplemented else both[0]
+
+    return first
+
+
+lowers(aten.var.correction)(_first_of(_var_mean))
+lowers(aten.std.correction)(_first_of(_std_mean))
+
+
+@lowers(aten.linalg_vector_norm)
+def _norm(out: Type, x: Value, order: Any = 2, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    if isinstance(order, Value) or x.type.numel == 0:
+        return NotImplemented
+    x, dims = _accumulable(x, out.dtype), _dims(x, dims)
+    if math.isinf(order):
+        norm = reduce("max" if order > 0 else "min", e.absolute(x), dims)
+    elif order == 0:
+        norm = total(cast(e.ne(x, 0), x.dtype), dims)
+    else:
+        powers = raise_to(x if order == 2 else e.absolute(x), cast(order, x.dtype))
+        norm = raise_to(total(powers, dims), cast(1 / order, x.dtype))
+    return reshape(norm, out.shape)
