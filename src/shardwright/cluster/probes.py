@@ -16,7 +16,7 @@ _MAIN_WINDOW = 0.6  # seconds, for float32, which decides which devices count as
 _WINDOW = 0.2
 _LONG_ROUND = 0.02
 _SMALLEST_PAYLOAD = 2**18
-_LARGEST_PAYLOAD = {"cpu": 2**24, "cuda": 2**27}
+_LARGEST_PAYLOAD = {"cpu": 2**24, "cuda": 2**28}
 _COPY_BYTES = {"cpu": 2**26, "cuda": 2**29}
 
 T = TypeVar("T")
@@ -74,19 +74,21 @@ def exchange_rates(peers: Sequence[int], device: torch.device) -> tuple[float, f
     most_peers = max(from_all_ranks(len(peers)))
     ping = _exchange(peers, 1, device)
     _, slowest = _seconds_per_round(ping, 4, device)
-    latency, _ = _seconds_per_round(ping, math.ceil(_WINDOW / 2 / slowest), device)
+    latency, longest_latency = _seconds_per_round(ping, math.ceil(_WINDOW / 2 / slowest), device)
 
-    # A fixed payload would take too long on a slow link or measure only latency on a fast one.
+    # A fixed payload would take too long on a slow link or measure only latency on a fast one. It grows until latency
+    # is a small part of a round. Subtracting latency instead overstates the rate, because some of it overlaps.
+    long_round = max(_LONG_ROUND, 10 * longest_latency)
     payload = _SMALLEST_PAYLOAD
     while True:
         piece = math.ceil(payload / most_peers)
         transfer = _exchange(peers, piece, device)
         _, slowest = _seconds_per_round(transfer, 1, device)
-        if slowest >= _LONG_ROUND or payload >= _LARGEST_PAYLOAD[device.type]:
+        if slowest >= long_round or payload >= _LARGEST_PAYLOAD[device.type]:
             break
-        payload *= 8
+        payload *= 4
     seconds, _ = _seconds_per_round(transfer, math.ceil(_WINDOW / slowest), device)
-    return latency, piece * len(peers) / max(seconds - latency, seconds / 2)
+    return latency, piece * len(peers) / seconds
 
 
 def _exchange(peers: Sequence[int], piece: int, device: torch.device) -> Callable[[], None]:
