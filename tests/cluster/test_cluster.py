@@ -15,7 +15,7 @@ MIXED = Path(__file__).with_name("mixed.toml")
 DETAILED = {
     "hosts": [
         {
-            "name": ['a "fast" one', "sl\xf6w\\"],
+            "name": ['a "fast" one', "sl\xf6w\xa0\u200d\\"],
             "devices": 2,
             "flops": [{"float32": "19.5 TFLOP/s", "bfloat16": "312 TFLOP/s"}, "0.123456789012345678 TFLOP/s"],
             "memory": ["12345678901 B", "16 GB"],
@@ -52,9 +52,9 @@ def test_every_copy_is_equal(cluster, tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_on_windows(encoding, tmp_path):
+def test_files_pasted_from_a_page_and_saved_on_windows(encoding, tmp_path):
     path = tmp_path / "windows.toml"
-    path.write_bytes(MIXED.read_text().replace("\n", "\r\n").encode(encoding))
+    path.write_bytes(MIXED.read_text().replace("\n", "\r\n").replace(" =", "\xa0=").encode(encoding))
     assert Cluster.load(path) == Cluster.load(MIXED)
 
 

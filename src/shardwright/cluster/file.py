@@ -14,6 +14,8 @@ from shardwright.errors import Error
 
 LARGEST_FILE = 16 * 2**20
 
+_NO_BREAK_SPACE = "\xa0"  # comes with text copied from a web page, and looks like a space
+
 
 def read_toml(path: Path) -> dict[str, Any]:
     """The caller adds the file's name to errors."""
@@ -26,7 +28,8 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise Error(f"is over the limit of {format_bytes(LARGEST_FILE)} for a cluster file")
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return tomllib.loads(data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n"))
+        text = data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return tomllib.loads(text.replace(_NO_BREAK_SPACE, " "))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise Error(f"line {line} is not valid text; save the file as UTF-8") from None
@@ -76,4 +79,4 @@ def _value(value: object) -> str:
         return "{ " + ", ".join(f"{key} = {_value(item)}" for key, item in value.items()) + " }"
     if isinstance(value, list):
         return "[\n" + "".join(f"    {_value(item)},\n" for item in value) + "]"
-    return json.dumps(value, ensure_ascii=False)
+    return json.dumps(value, ensure_ascii=False).replace(_NO_BREAK_SPACE, r"\u00a0")

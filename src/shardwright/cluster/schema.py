@@ -1,6 +1,7 @@
 """The tables of a cluster file, checked and turned into devices and links, and back."""
 
 import difflib
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
@@ -16,6 +17,7 @@ LONGEST_NAME = 256
 _REQUIRED_HOST_KEYS = ("flops", "memory", "memory_bandwidth")
 _HOST_KEYS = ("name", "count", "devices", *_REQUIRED_HOST_KEYS, "link")
 _LINK_KEYS = ("bandwidth", "latency")
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 T = TypeVar("T")
 
@@ -91,7 +93,7 @@ def _read_table(value: object, where: str, known: Collection[str], required: Col
             raise Error(f"{prefix}{shown}: unknown key; {advice}")
     for key in required:
         if key not in value:
-            raise Error(f"{prefix}{key}: missing")
+            raise Error(f"{prefix}{key}: missing, and required")
     return value
 
 
@@ -102,7 +104,7 @@ def _read_count(value: object, where: str) -> int:
 
 
 def _read_name(value: object, where: str) -> str:
-    if not isinstance(value, str) or not 0 < len(value) <= LONGEST_NAME or not "".join(value.split()).isprintable():
+    if not isinstance(value, str) or not 0 < len(value) <= LONGEST_NAME or _UNPRINTABLE.search(value):
         raise Error(f"{where}: must be printable text in quotes, of 1 to {LONGEST_NAME} characters")
     return value
 
