@@ -20,7 +20,8 @@ from benchmarks.workloads import Workload, train_step
 Step = Callable[[], Tensor | None]
 System = Callable[[Workload, Sequence[float]], Step]
 
-BUCKET_MEBIBYTES = 25
+# With the default of 25, little of the exchange overlaps the backward pass of models this small.
+BUCKET_MEBIBYTES = 2
 
 _DDP_OPTIONS = inspect.signature(DistributedDataParallel).parameters
 _SYNC_BUFFERS = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_OPTIONS else "broadcast_buffers"

@@ -60,7 +60,9 @@ def gpt2(width: int = 256, layers: int = 4, heads: int = 8, vocabulary: int = 81
         eos_token_id=0,
         use_cache=False,
     )
-    return GPT2LMHeadModel(config)
+    model = GPT2LMHeadModel(config)
+    model.loss_type = "ForCausalLM"  # what it falls back to anyway, with a warning
+    return model
 
 
 def token_batch(rows: int = 12, length: int = 64, vocabulary: int = 8192, seed: int = 0) -> Batch:
