@@ -7,6 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from shardwright.solve import Edge, Problem, Usage
+from shardwright.solve.network import tie
+from shardwright.solve.reductions import reduce
+from shardwright.solve.watch import Clock, Record
 
 
 def small_problem(seed: int) -> Problem:
@@ -39,13 +42,37 @@ def small_problem(seed: int) -> Problem:
     return Problem(nodes, edges, usages, np.maximum(peak + random.integers(-2, 3, resources), 1), ties)
 
 
+def tangled_problem(seed: int, *, nodes: int, choices: int) -> Problem:
+    """Has too many edges for the reductions, and two resources that the cheap choices use most of."""
+    random = np.random.default_rng(seed)
+    costs = list(random.integers(100, size=(nodes, choices)) * 1.0)
+    edges = [
+        Edge(source, target, np.where(table < 3, np.inf, table))
+        for source, target in random.integers(nodes, size=(3 * nodes, 2)).tolist()
+        for table in [random.integers(60, size=(choices, choices)) * 1.0]
+    ]
+    usages = [
+        Usage(node, start, start + nodes, (100 - costs[node])[:, None] + random.integers(50, size=(choices, 2)))
+        for node, start in enumerate(random.integers(2 * nodes, size=nodes).tolist())
+    ]
+    free = Problem(costs, edges, usages, np.zeros(2))
+    limits = (free.peak([own.argmin() for own in costs]) + 2 * free.peak([own.argmax() for own in costs])) // 3
+    return Problem(costs, edges, usages, limits)
+
+
+def reduced_record(problem: Problem) -> Record:
+    """An empty record of the reduced problem, as a method is given."""
+    clock = Clock(60)
+    return Record(reduce(tie(problem)[0], clock).network, clock, gap=0)
+
+
 def allowed_choices(problem: Problem) -> Iterator[tuple[float, list[int]]]:
     """Every assignment that respects the ties and has a finite cost, with that cost."""
-    ties = problem.ties or range(len(problem.costs))
-    sizes = {tie: len(costs) for tie, costs in zip(ties, problem.costs, strict=True)}
+    labels = problem.ties or range(len(problem.costs))
+    sizes = {label: len(costs) for label, costs in zip(labels, problem.costs, strict=True)}
     for picks in itertools.product(*map(range, sizes.values())):
-        by_tie = dict(zip(sizes, picks, strict=True))
-        choices = [by_tie[tie] for tie in ties]
+        by_label = dict(zip(sizes, picks, strict=True))
+        choices = [by_label[label] for label in labels]
         if (cost := problem.cost(choices)) < math.inf:
             yield cost, choices
 

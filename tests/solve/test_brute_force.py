@@ -12,7 +12,7 @@ from tests.solve.problems import allowed_choices, fits, least_cost, small_proble
 def test_methods_find_the_least_cost(seed):
     problem = small_problem(seed)
     expected = least_cost(problem)
-    for method in ("auto", "ilp"):
+    for method in ("auto", "ilp", "search"):
         solution = solve(problem, time_limit=60, method=method, gap=0)
         assert solution.feasible == (expected < math.inf)
         assert solution.lower_bound == pytest.approx(expected, rel=1e-6, abs=1e-12)

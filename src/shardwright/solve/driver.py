@@ -2,22 +2,24 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
 from shardwright.errors import Error
+from shardwright.solve.auto import solve_auto
+from shardwright.solve.fitting import come_closest
 from shardwright.solve.ilp import solve_ilp
 from shardwright.solve.network import Network, tie
 from shardwright.solve.problem import Integers, Problem, Progress, Solution
 from shardwright.solve.reductions import reduce
+from shardwright.solve.search import solve_search
 from shardwright.solve.watch import Clock, Infeasible, OutOfTime, Record
 
 Method = Literal["auto", "ilp", "search"]
 
-METHODS: dict[str, Callable[[Record], None]] = {"auto": solve_ilp, "ilp": solve_ilp}
+METHODS: dict[str, Callable[[Record], None]] = {"auto": solve_auto, "ilp": solve_ilp, "search": solve_search}
 
 
 def solve(
@@ -39,12 +41,14 @@ def solve(
     try:
         try:
             reduction = reduce(record.network, record.clock)
+            reduced = record.within(reduction.network, reduction.lift, exact=True)
             record.clock.begin(method)
-            METHODS[method](record.within(reduction.network, reduction.lift, exact=True))
+            if not reduced.settle_if_empty():
+                METHODS[method](reduced)
         except Infeasible:
             record.bound(math.inf)
         if record.cost == math.inf:
-            _come_closest(record, record.network)
+            come_closest(record)
     except OutOfTime:
         pass
     except KeyboardInterrupt:
@@ -63,14 +67,13 @@ def least_usage(problem: Problem, time_limit: float) -> Solution:
     shrunk.offer(_smallest(network))
     interrupted = False
     try:
-        _come_closest(shrunk, network)
+        come_closest(shrunk)
     except OutOfTime:
         pass
     except KeyboardInterrupt:
         interrupted = True
-    assert shrunk.best is not None
     record.best = None
-    record.offer(shrunk.best.choices)
+    record.offer(shrunk.choices)
     return _finish(record, groups, interrupted=interrupted)
 
 
@@ -97,22 +100,6 @@ def _smallest(network: Network) -> Integers:
     nodes = np.repeat(np.arange(len(network.sizes)), network.sizes)
     firsts = network.offsets[:-1]
     return np.lexsort((network.costs, held, network.costs == np.inf, nodes))[firsts] - firsts
-
-
-def _come_closest(record: Record, network: Network) -> None:
-    """Offer the allowed choices that exceed the limits of `network` by the least."""
-    record.clock.begin("least usage")
-    forbidding = {pair: table for pair, table in network.tables.items() if table.max() == np.inf}
-    tables = {pair: np.where(table < np.inf, 0.0, np.inf) for pair, table in forbidding.items()}
-    free = Network(np.where(network.costs < np.inf, 0.0, np.inf), tables, network.memory)
-    with suppress(Infeasible):
-        reduction = reduce(free, record.clock, elastic=True)
-        closest = Record(reduction.network, record.clock, record.gap)
-        try:
-            solve_ilp(closest, elastic=True)
-        finally:
-            if closest.best is not None:
-                record.offer(reduction.lift(closest.best.choices))
 
 
 def _finish(record: Record, groups: Integers, *, interrupted: bool) -> Solution:

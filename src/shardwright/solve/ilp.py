@@ -1,11 +1,13 @@
 """The integer program: a binary for each choice, a joint variable for each pair of choices, solved by HiGHS."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 from scipy import sparse
 
 from shardwright.solve.highs import Outcome, new_model, run
+from shardwright.solve.memory import worst_times
 from shardwright.solve.network import Network
 from shardwright.solve.problem import Floats, Integers
 from shardwright.solve.watch import Clock, Infeasible, Record
@@ -16,59 +18,49 @@ LARGEST_COST = 1e7
 ROW_SCALE = 1e3
 """A limit's size in its row. HiGHS lets a row be exceeded by 1e-6, which is then 1e-9 of the limit."""
 
-ROWS_AT_ONCE = 8
+TOLERANCE = 1e-5
 FEW_TIMES = 32
 
+HASTY = {
+    "mip_pscost_minreliable": 0,
+    "mip_allow_restart": False,
+    "mip_heuristic_run_rins": False,
+    "mip_heuristic_run_rens": False,
+    "mip_heuristic_run_feasibility_jump": False,
+    "mip_heuristic_run_root_reduced_cost": False,
+}
+"""On a short run, strong branching and HiGHS's own heuristics take longer than the branching that they save."""
 
-def solve_ilp(record: Record, *, nodes: int | None = None, elastic: bool = False) -> None:
-    """Improve `record` until its gap closes, or until `nodes` branch-and-bound nodes are spent.
 
-    Few of the times ever bind, so each one's limit joins the program only once a solution exceeds it.
-    With `elastic`, minimise the overflow instead of the cost.
-    """
-    network, memory = record.network, record.network.memory
-    if not len(network.sizes):
-        record.offer(np.zeros(0, dtype=np.intp))
-        record.bound(math.inf)
+def solve_ilp(record: Record, *, nodes: int | None = None) -> None:
+    """Improve `record` until its gap closes, or until a run has spent `nodes` branch-and-bound nodes."""
+    if record.settle_if_empty():
         return
-    program = _Program(record, elastic)
+    program = _Program(record, elastic=False)
     if nodes is not None:
-        program.highs.setOptionValue("mip_max_nodes", nodes)
-    if len(memory.room) <= FEW_TIMES:
-        program.limit(np.arange(len(memory.room)))
-    while len(program.limited) < len(memory.room):
-        values = program.run().values
-        if values is None:
-            break
-        held = np.add.reduceat(memory.amounts * values[memory.columns], memory.offsets[:-1])
-        if not program.limit_peaks((memory.load(held) - memory.room) / memory.scale - values[-1] / ROW_SCALE):
-            break
+        for option, value in {**HASTY, "mip_max_nodes": nodes}.items():
+            program.highs.setOptionValue(option, value)
+    program.solve()
 
-    program.make_integer()
-    while not record.closed:
-        outcome = program.run()
-        if outcome.values is None:
-            return
-        choices = program.choices(outcome.values)
-        if network.overflow(choices) == 0 or not outcome.finished:
-            return
-        excess = memory.excess(choices)
-        if not program.limit_peaks(excess - outcome.values[-1] / ROW_SCALE):
-            if elastic:
-                return
-            program.exclude(choices, int(excess.argmax()))
+
+def minimise_overflow(record: Record) -> bool:
+    """Offer the choices with the least overflow, in a network with no costs. Returns whether that proves none fit."""
+    if record.settle_if_empty():
+        return record.cost == math.inf
+    return _Program(record, elastic=True).solve() > TOLERANCE
 
 
 class _Program:
     """The model in HiGHS. Its columns are the network's, then the joint variables, then the overflow."""
 
-    def __init__(self, record: Record, elastic: bool) -> None:
+    def __init__(self, record: Record, *, elastic: bool) -> None:
         self.record, self.network, self.elastic = record, record.network, elastic
-        self.limited: set[int] = set()
+        self.limited: list[int] = []
         self.integer = False
         costs, matrix, self.floor = _local_polytope(self.network, record.clock)
         # No cost is negative now, so a variable that alone costs more than the best known is of no use.
-        usable = (costs < np.inf) & (costs <= record.cost - self.floor + 1e-9 * abs(record.cost))
+        useful = math.inf if elastic else record.cost - self.floor + 1e-9 * abs(record.cost)
+        usable = (costs < np.inf) & (costs <= useful)
         costs = np.where(usable, costs, 0.0)
         self.unit = float(costs.max()) / LARGEST_COST or 1.0
         self.overflow = len(costs)
@@ -82,16 +74,39 @@ class _Program:
         totals = (np.arange(matrix.shape[0]) < len(self.network.sizes)).astype(np.float64)
         self.highs.addRows(len(totals), totals, totals, matrix.nnz, matrix.indptr[:-1], matrix.indices, matrix.data)
 
+    def solve(self) -> float:
+        """Returns the bound on the objective, in HiGHS's units.
+
+        Few of the times ever bind, so each one's limit joins the program only once a solution exceeds it.
+        """
+        memory = self.network.memory
+        if len(memory.room) <= FEW_TIMES:
+            self.limit(range(len(memory.room)))
+        while len(self.limited) < len(memory.room) and (values := self.run().values) is not None:
+            load = memory.load(np.add.reduceat(memory.amounts * values[memory.columns], memory.offsets[:-1]))
+            if not self.limit_peaks((load - memory.room) / memory.scale - (values[-1] + TOLERANCE) / ROW_SCALE):
+                break
+
+        self.make_integer()
+        while (outcome := self.run()).values is not None and outcome.finished and not self.record.closed:
+            choices = self.choices(outcome.values)
+            excess = memory.excess(choices)
+            if not self.limit_peaks(excess - outcome.values[-1] / ROW_SCALE):
+                if excess.max(initial=0.0) <= 0 or self.elastic:
+                    break
+                self.exclude(choices, int(excess.argmax()))
+        return outcome.bound
+
     def make_integer(self) -> None:
         count = len(self.network.costs)
         self.highs.changeColsIntegrality(count, np.arange(count), np.ones(count, dtype=np.uint8))
         self.highs.clearSolver()
         self.integer = True
 
-    def limit(self, times: Integers) -> None:
+    def limit(self, times: Iterable[int]) -> None:
         memory = self.network.memory
-        for time in times.tolist():
-            self.limited.add(time)
+        for time in times:
+            self.limited.append(time)
             prices = np.zeros(len(memory.room))
             prices[time] = ROW_SCALE
             weights = memory.charges(prices)
@@ -101,17 +116,15 @@ class _Program:
             self.highs.addRow(-np.inf, room, len(indices), indices, values)
 
     def limit_peaks(self, excess: Floats) -> bool:
-        """Add the worst exceeded time of each stretch of the time axis. Returns whether there was any."""
-        excess[list(self.limited)] = 0.0
-        exceeded = np.flatnonzero(excess > 0)
-        stretches = [stretch for stretch in np.array_split(exceeded, ROWS_AT_ONCE) if len(stretch)]
-        self.limit(np.array([stretch[excess[stretch].argmax()] for stretch in stretches], dtype=np.intp))
-        return bool(stretches)
+        """Add the limits that are exceeded most. Returns whether there were any."""
+        times = worst_times(excess, self.limited)
+        self.limit(times)
+        return bool(times)
 
     def exclude(self, choices: Integers, time: int) -> None:
         """Forbid choices that exceed the limit at `time` by less than HiGHS can see."""
         memory = self.network.memory
-        held = memory.amounts[memory.offsets[:-1] + choices[memory.nodes]]
+        held = memory.held(choices)
         nodes = np.unique(memory.nodes[(memory.starts <= time) & (time < memory.stops) & (held > 0)])
         columns = self.network.offsets[nodes] + choices[nodes]
         self.highs.addRow(-np.inf, len(nodes) - 1, len(nodes), columns, np.ones(len(nodes)))

@@ -10,6 +10,8 @@ from shardwright.solve.problem import Floats, Integers, Mask, Problem
 ROUNDING = 1e-10
 """The fraction of a limit that sums of fractional amounts may exceed it by. Whole amounts add up exactly."""
 
+STRETCHES = 8
+
 
 def offsets_of(sizes: Integers) -> Integers:
     """Where each of some consecutive runs begins, and where the last ends."""
@@ -63,9 +65,13 @@ class Memory:
         changes = np.bincount(self.starts, held, length) - np.bincount(self.stops, held, length)
         return changes.cumsum(dtype=np.float64)[:-1]
 
+    def held(self, choices: Integers) -> Floats:
+        """What each interval holds."""
+        return self.amounts[self.offsets[:-1] + choices[self.nodes]]
+
     def excess(self, choices: Integers) -> Floats:
         """How far each time is over its limit, as a fraction of the limit."""
-        return (self.load(self.amounts[self.offsets[:-1] + choices[self.nodes]]) - self.room) / self.scale
+        return (self.load(self.held(choices)) - self.room) / self.scale
 
     def charges(self, prices: Floats) -> Floats:
         """What each column pays when a whole limit's worth costs `prices[t]` at time `t`."""
@@ -132,6 +138,12 @@ def tighten(memory: Memory) -> Memory:
         room=room[times],
         scale=memory.scale[times],
     )
+
+
+def worst_times(excess: Floats, known: list[int]) -> list[int]:
+    """The most exceeded time in each of a few stretches of the axis, other than the `known` ones."""
+    exceeded = np.setdiff1d(np.flatnonzero(excess > 0), np.array(known, dtype=np.intp))
+    return [int(stretch[excess[stretch].argmax()]) for stretch in np.array_split(exceeded, STRETCHES) if len(stretch)]
 
 
 def _undominated(room: Floats, scale: Floats, starts: Integers, stops: Integers) -> Mask:

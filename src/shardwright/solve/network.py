@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from shardwright.solve.memory import Memory, memory_of, offsets_of
-from shardwright.solve.problem import Floats, Integers, Problem
+from shardwright.solve.problem import Floats, Integers, Mask, Problem
 
 Tables = dict[tuple[int, int], Floats]
 """Edge costs by their two nodes, the lower first."""
@@ -42,6 +43,13 @@ class Network:
     def by_node(self, columns: Floats) -> list[Floats]:
         bounds = self.offsets.tolist()
         return [columns[bounds[node] : bounds[node + 1]] for node in range(len(self.sizes))]
+
+    def columns_of(self, assignments: Iterable[Integers]) -> Mask:
+        """The columns that any of the assignments uses."""
+        mask = np.zeros(len(self.costs), dtype=np.bool_)
+        for choices in assignments:
+            mask[self.offsets[:-1] + choices] = True
+        return mask
 
     def neighbours(self) -> list[dict[int, Floats]]:
         """For each node, its tables by neighbour, turned so that rows are the node's own choices."""

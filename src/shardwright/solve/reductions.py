@@ -55,6 +55,7 @@ class Reduction:
 def reduce(network: Network, clock: Clock, *, allowed: Mask | None = None, elastic: bool = False) -> Reduction:
     """Shrink `network`, using only the `allowed` columns. Raises `Infeasible` if that shows that nothing fits.
 
+    Every choice that is left has a finite cost, and a finite entry in each of its tables.
     With `elastic`, limits may be exceeded, and the reduction also keeps the least overflow.
     """
     if allowed is not None:
@@ -67,7 +68,7 @@ def reduce(network: Network, clock: Clock, *, allowed: Mask | None = None, elast
             if (network.memory.room < 0).any():
                 raise Infeasible
             network = replace(network, costs=np.where(network.memory.oversized(), np.inf, network.costs))
-        if network.entries >= WORTH_REPEATING * before:
+        if network.entries >= WORTH_REPEATING * before and (network.costs < np.inf).all():
             return Reduction(network, trails)
         before = network.entries
         network, trail = _Reducer(network, clock).run()

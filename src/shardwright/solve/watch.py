@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from shardwright.solve.network import Network
 from shardwright.solve.problem import Integers, Progress
 
@@ -94,6 +96,12 @@ class Record:
         return own if self._parent is None else min(own, self._parent[0].cost)
 
     @property
+    def choices(self) -> Integers:
+        """The best choices so far, of which there must be some."""
+        assert self.best is not None
+        return self.best.choices
+
+    @property
     def closed(self) -> bool:
         """Whether the bound proves that no more than the accepted gap is left to gain."""
         cost = self.cost
@@ -109,6 +117,14 @@ class Record:
             if self._parent is None:
                 self.clock.cost = self.cost
         return candidate
+
+    def settle_if_empty(self) -> bool:
+        """If reductions have left no nodes, note the one assignment that there is, and that there is no other."""
+        if len(self.network.sizes):
+            return False
+        self.offer(np.zeros(0, dtype=np.intp))
+        self.bound(math.inf)
+        return True
 
     def bound(self, lower_bound: float) -> None:
         """Note that no choices cost less than `lower_bound`, other than those already offered."""
