@@ -103,7 +103,7 @@ def training_problem(*, layers, axes, room, tied=True):
             )
 
     graph.layer = 0
-    norm, state = graph.op("", linear=False), list(weights)
+    norm, state = graph.op(""), list(weights)
     for weight in weights:
         graph.layer, tensor = graph.labels[weight], graph.results[weight][0]
         square = graph.op("", gradients[weight])

@@ -37,15 +37,18 @@ def solve_auto(record: Record) -> None:
         combine(record, [candidate.choices for candidate in relaxation.market.candidates[-RECENT:]])
 
     size, random = SMALL_PROGRAM, np.random.default_rng(SEED)
-    while not record.closed:
-        regrets = relaxation.regrets()
+    while record.lower_bound < math.inf:
+        regrets = None if record.closed else relaxation.regrets()
         neighbourhoods = Neighbourhoods(relaxation, random)
         _explore(neighbourhoods)
-        proved = record.closed or _solve_kernel(record, regrets, size)
+        proved = regrets is None or record.closed or _solve_kernel(record, regrets, size)
         neighbourhoods.polish()
         if proved or (record.gap > 0 and record.cost < math.inf):
             return
         size *= 2
+        record.clock.begin("pricing")
+        relaxation.settle()
+        combine(record, relaxation.members)
 
 
 def _explore(neighbourhoods: Neighbourhoods) -> None:

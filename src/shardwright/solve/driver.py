@@ -33,7 +33,8 @@ def solve(
     """The cheapest choices found that fit, with a lower bound.
 
     The solve ends when the cost is proved to be within the fraction `gap` of the least, after `time_limit`
-    seconds, or on Ctrl-C. Unless it is cut short, the result depends on nothing but the arguments.
+    seconds, or on Ctrl-C. The "auto" method also ends when its search stalls, unless `gap` is zero. If neither
+    the time limit nor Ctrl-C cuts it short, the result depends on nothing but the arguments.
     """
     if method not in METHODS:
         raise Error(f"Unknown method {method!r}. Choose from {', '.join(METHODS)}.")

@@ -67,7 +67,7 @@ class Memory:
 
     def held(self, choices: Integers) -> Floats:
         """What each interval holds."""
-        return self.amounts[self.offsets[:-1] + choices[self.nodes]]
+        return np.asarray(self.amounts[self.offsets[:-1] + choices[self.nodes]])
 
     def excess(self, choices: Integers) -> Floats:
         """How far each time is over its limit, as a fraction of the limit."""
@@ -146,23 +146,21 @@ def worst_times(excess: Floats, known: list[int]) -> list[int]:
     return [int(stretch[excess[stretch].argmax()]) for stretch in np.array_split(exceeded, STRETCHES) if len(stretch)]
 
 
-def _undominated(room: Floats, scale: Floats, starts: Integers, stops: Integers) -> Mask:
-    """Leave out each time whose intervals are all alive at another time that has no more room."""
-    kept = np.ones(len(room), dtype=np.bool_)
-    started = np.bincount(starts, minlength=len(room) + 1).cumsum().tolist()
-    stopped = np.bincount(stops, minlength=len(room) + 1).cumsum().tolist()
-    rooms, scales = room.tolist(), scale.tolist()
-    stack: list[int] = []
-    for time in range(len(room)):
-        while stack and scales[last := stack[-1]] == scales[time]:
-            if stopped[last] == stopped[time] and rooms[time] <= rooms[last]:
-                kept[stack.pop()] = False
-                continue
-            kept[time] = started[last] != started[time] or rooms[time] < rooms[last]
-            break
-        if kept[time]:
-            stack.append(time)
-    return kept
+def _undominated(room: Floats, scale: Floats, starts: Integers, stops: Integers) -> Integers:
+    """The times, without those whose intervals are all alive at another time that has no more room."""
+    started = np.bincount(starts, minlength=len(room) + 1).cumsum()[:-1]
+    stopped = np.bincount(stops, minlength=len(room) + 1).cumsum()[:-1]
+    resources = np.cumsum(np.diff(scale, prepend=0.0) != 0)
+    ranks = np.unique(room, return_inverse=True)[1]
+    # Until an interval stops, later times hold all that earlier ones do. Until one starts, the reverse is true.
+    times = np.flatnonzero(_below_all_later(ranks + (stopped + resources) * len(room)))[::-1]
+    return times[_below_all_later((ranks - (started + resources) * len(room))[times])][::-1]
+
+
+def _below_all_later(keys: Integers) -> Mask:
+    mask = np.ones(len(keys), dtype=np.bool_)
+    mask[:-1] = keys[:-1] < np.minimum.accumulate(keys[::-1])[::-1][1:]
+    return mask
 
 
 def _range_minimum(values: Floats, starts: Integers, stops: Integers) -> Floats:

@@ -33,11 +33,16 @@ class Neighbourhoods:
         self.relaxation, self.record, self.network = relaxation, relaxation.record, relaxation.network
         self.random = random
         self.beliefs = relaxation.messages.beliefs(priced(self.network, relaxation.prices)[0])
+        self.influence = np.array([1.0 + len(tables) ** 3 for tables in self.network.neighbours()])
 
     def explore(self) -> None:
         """One round: a few proposals of different kinds, combined."""
-        variations = (self.repriced(), self.repriced(), self.capped(), self.kicked())
-        combine(self.record, [self.propose(costs) for costs in variations])
+        near = [self.propose(self.capped()), self.propose(self.kicked())]
+        far = [
+            self.relaxation.rethink(costs, self.record.choices, self.favours())
+            for costs in (self.repriced(), self.turned())
+        ]
+        combine(self.record, near + far)
 
     def polish(self) -> None:
         """Take every saving, however small, that needs no more memory in any interval."""
@@ -45,10 +50,14 @@ class Neighbourhoods:
         self.record.offer(self.propose(costs))
 
     def propose(self, costs: Floats) -> Integers:
+        """The best choices for node `costs`, among the present ones and some that the beliefs favour."""
         scores = self.beliefs * self.random.lognormal(size=len(costs))
         scores[self.network.columns_of([self.record.choices])] = -1.0
         scores[costs == np.inf] = np.inf
-        return self.relaxation.propose(costs, scores, self.random.lognormal(size=len(self.network.sizes)))
+        return self.relaxation.propose(costs, scores, self.favours())
+
+    def favours(self) -> Floats:
+        return self.random.lognormal(size=len(self.network.sizes))
 
     def charges(self) -> Floats:
         """What memory costs at prices that are shaken, each time's alone and all together."""
@@ -58,8 +67,7 @@ class Neighbourhoods:
 
     def repriced(self) -> Floats:
         """Each node pays its own price for memory, so some grow while others shrink."""
-        factors = self.random.lognormal(size=len(self.network.sizes))
-        return self.network.costs + self.charges() * np.repeat(factors, self.network.sizes)
+        return self.network.costs + self.charges() * np.repeat(self.favours(), self.network.sizes)
 
     def capped(self) -> Floats:
         """Most nodes get the memory that they hold for free, and no more. The rest pay."""
@@ -75,6 +83,17 @@ class Neighbourhoods:
             node = self.random.choice(len(paid), p=paid / paid.sum())
             own = slice(offsets[node], offsets[node + 1])
             costs[own] = np.where(charges[own] < paid[node], costs[own], np.inf)
+        return costs
+
+    def turned(self) -> Floats:
+        """One node, likely one with many neighbours, is pushed to another of its promising choices."""
+        costs, offsets = self.network.costs + self.charges(), self.network.offsets
+        node = self.random.choice(len(self.influence), p=self.influence / self.influence.sum())
+        own = slice(offsets[node], offsets[node + 1])
+        scores = self.beliefs[own] * self.random.lognormal(size=self.network.sizes[node])
+        scores[self.record.choices[node]] = np.inf
+        rank = min(self.random.geometric(0.3), len(scores)) - 1
+        costs[own][scores.argsort(kind="stable")[rank]] -= abs(self.record.cost)
         return costs
 
     def growing(self) -> Mask:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardwright.solve.highs import new_model
+from shardwright.solve.highs import new_model, run
 from shardwright.solve.memory import Memory, worst_times
 from shardwright.solve.problem import Floats, Integers
-from shardwright.solve.watch import Candidate
+from shardwright.solve.watch import Candidate, Clock
 
 TOLERANCE = 1e-7
 
@@ -30,8 +30,8 @@ class Mixture:
 class Market:
     """The solutions seen so far, and the times at which some mixture of them has overflowed."""
 
-    def __init__(self, memory: Memory) -> None:
-        self.memory = memory
+    def __init__(self, memory: Memory, clock: Clock) -> None:
+        self.memory, self.clock = memory, clock
         self.candidates: list[Candidate] = []
         self.excesses: list[Floats] = []
         self.times: list[int] = []
@@ -53,7 +53,7 @@ class Market:
         while True:
             for time in fresh:
                 model.addRow(-math.inf, 0.0, count + 1, np.arange(count + 1), np.append(excesses[:, time], -1.0))
-            model.run()
+            run(model, self.clock, lambda outcome: None, integer=False)
             solution = model.getSolution()
             weights, overflow = np.array(solution.col_value[:-1]), solution.col_value[-1]
             fresh = worst_times(weights @ excesses - overflow - TOLERANCE, self.times)

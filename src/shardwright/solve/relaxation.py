@@ -61,9 +61,10 @@ class Relaxation:
         self.record, self.network, self.clock = record, record.network, record.clock
         self.scopes = scopes_of(self.network, self.clock)
         self.messages = Messages(self.network, range(len(self.scopes)), self.clock)
-        self.market = Market(self.network.memory)
+        self.market = Market(self.network.memory, self.clock)
         self.prices = np.zeros(len(self.network.memory.room))
         self.members: list[Integers] = []
+        self.fine = 1  # For overflowing by a whole limit, as a multiple of the cost.
         self.exact: Eliminator | None = None
         if work_of(self.scopes, self.network.sizes.tolist()) <= EXACT_WORK:
             everything = [np.arange(size) for size in self.network.sizes]
@@ -77,6 +78,13 @@ class Relaxation:
             eliminator = Eliminator(self.network, self.scopes, shortlist(self.network, scores, widths), self.clock)
         return eliminator.minimise(costs)[0]
 
+    def rethink(self, costs: Floats, known: Integers, favours: Floats) -> Integers:
+        """Good choices for finite node `costs`, from beliefs brought up to date, and no worse than `known`."""
+        if self.exact is not None:
+            return self.exact.minimise(costs)[0]
+        self.messages.improve(costs, SWEEPS)
+        return self.propose(costs, self.scores(costs, [known]), favours)
+
     def respond(self) -> tuple[Integers, float]:
         """Good choices at the present prices, and a lower bound."""
         costs, constant = priced(self.network, self.prices)
@@ -84,32 +92,36 @@ class Relaxation:
             choices, least = self.exact.minimise(costs)
             return choices, least + constant
         bound = self.messages.improve(costs, SWEEPS) + constant
+        known = [self.market.cheapest(self.prices)] if self.market.candidates else []
+        return self.propose(costs, self.scores(costs, known), np.ones(len(self.scopes))), bound
+
+    def scores(self, costs: Floats, known: list[Integers]) -> Floats:
+        """The beliefs, but with whole assignments first, so that shortlists hold an allowed combination."""
         scores = self.messages.beliefs(costs)
         scores[self.network.columns_of([self.messages.decode(costs)])] = -1.0
-        if self.market.candidates:
-            scores[self.network.columns_of([self.market.cheapest(self.prices)])] = -2.0
-        return self.propose(costs, scores, np.ones(len(self.scopes))), bound
+        scores[self.network.columns_of(known)] = -2.0
+        return scores
 
     def settle(self) -> None:
         """Move the prices until the bound nears the best mixture's cost, or neither makes progress."""
         record = self.record
-        value, last, stalled, fine = math.inf, -math.inf, 0, 1
+        value, last, stalled = math.inf, -math.inf, 0
         for _ in range(ROUNDS):
             choices, bound = self.respond()
             candidate = record.offer(choices)
             record.bound(bound)
             if candidate.cost < math.inf:
                 self.market.add(candidate)
-            if record.closed or stalled >= PATIENCE or fine > HIGHEST_FINE:
+            if record.closed or stalled >= PATIENCE or self.fine > HIGHEST_FINE:
                 return
             if not self.market.candidates:
                 stalled += 1
                 continue
-            mixture = self.market.mix(fine * (max(abs(seen.cost) for seen in self.market.candidates[:2]) or 1.0))
+            mixture = self.market.mix(self.fine * (max(abs(seen.cost) for seen in self.market.candidates[:2]) or 1.0))
             self.members = mixture.members
             if mixture.overflow > 0:
                 self.prices = mixture.prices
-                fine *= 2
+                self.fine *= 2
                 continue
             # Most of the gap is usually that between mixtures and whole solutions, which no price can close.
             distance = mixture.cost - bound

@@ -111,7 +111,7 @@ class _Space:
         """The times still open at `depth`, what each choice there takes of them, and the most that later nodes do."""
         memory, most = self.memory, self.memory.most()
         positions = self.positions[memory.nodes]
-        times = np.flatnonzero(memory.load((positions >= depth) * 1.0))
+        times = np.flatnonzero(memory.load(np.where(positions >= depth, 1.0, 0.0)))
         size = self.network.sizes[self.order[depth]]
         own = positions == depth
         takes = [

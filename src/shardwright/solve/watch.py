@@ -74,8 +74,7 @@ class Candidate:
 class Record:
     """The best choices and the best lower bound known for one network.
 
-    A record of a reduced or restricted network passes its finds on to `parent` through `lift`. Its bounds
-    hold for the parent too only if it is `exact`: if it keeps an optimum of the parent.
+    Methods take a record and improve it. Records of smaller networks pass their finds on to their parent at once.
     """
 
     def __init__(self, network: Network, clock: Clock, gap: float) -> None:
@@ -85,6 +84,7 @@ class Record:
         self._parent: tuple[Record, Callable[[Integers], Integers], bool] | None = None
 
     def within(self, network: Network, lift: Callable[[Integers], Integers], *, exact: bool) -> "Record":
+        """A record of a smaller network. Its bounds hold here too if it is `exact`: if it keeps an optimum."""
         child = Record(network, self.clock, self.gap)
         child._parent = self, lift, exact
         return child
