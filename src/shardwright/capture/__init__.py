@@ -2,6 +2,6 @@
 
 from shardwright.capture.captured import Captured, Output
 from shardwright.capture.frame import Frame, Role
-from shardwright.capture.trace import capture
+from shardwright.capture.trace import capture, is_capturing
 
-__all__ = ["Captured", "Frame", "Output", "Role", "capture"]
+__all__ = ["Captured", "Frame", "Output", "Role", "capture", "is_capturing"]

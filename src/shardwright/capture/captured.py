@@ -58,6 +58,8 @@ class Captured:
     tape: Tape
     tensors: tuple[int, ...]
     constants: tuple[torch.Tensor, ...]
+    layouts: tuple[tuple[Strides, torch.device], ...]
+    """Of the tensors and the constants."""
     numbers: tuple[int, ...]
     random: bool
     outputs: tuple[Output, ...]

@@ -110,14 +110,19 @@ class Frame:
         self._postponed: list[tuple[Any, Path, Place]] = []
         self._opaque: list[tuple[Any, Path, Place, set[str]]] = []
 
-        self._visit_scope(Scope(arguments), "", Place.ARGUMENT, [])
-        for name, value in arguments.items():
+        with torch._C.DisableTorchFunctionSubclass():  # Split state answers for its metadata, but slowly.
+            self._walk()
+        self.key = tuple(self._key)
+
+    def _walk(self) -> None:
+        self._visit_scope(Scope(self.arguments), "", Place.ARGUMENT, [])
+        for name, value in self.arguments.items():
+            self._key.append(name)
             self._visit(value, name, Place.AMBIENT if name in self.static else Place.ARGUMENT, (0, name))
-        self._visit_callable(function, Place.AMBIENT)
+        self._visit_callable(self.function, Place.AMBIENT)
         self._visit_named_attributes()
         for optimizer, path, _ in self._postponed:  # After the modules, so that parameters get the model's names.
             self._visit_optimizer(optimizer, path)
-        self.key = tuple(self._key)
 
     @staticmethod
     def is_number(value: Any) -> bool:
@@ -239,7 +244,7 @@ class Frame:
                 self._visit_tensor(
                     parameter, ((path, f"param_groups.{position}.params"), number), Role.STATE, Place.MODULE
                 )
-        rest = [name for name in attributes if name not in ("state", "defaults", *hooks)]
+        rest = [name for name in attributes if name not in ("state", "defaults", _OWN_HOOK, *hooks)]
         self._visit_scope(Scope(attributes), path, Place.OPTIMIZER, rest)
         self._visit_scope(Scope(optimizer.state), (path, "state"), Place.OPTIMIZER_STATE, [])
         for parameter, state in optimizer.state.items():

@@ -24,7 +24,7 @@ from shardwright.capture.origins import Origins, user_line
 from shardwright.capture.variants import decomposition_for, traits
 from shardwright.errors import Error
 from shardwright.ir import Node, Number, Type, Value, literal, stamp
-from shardwright.ir.program import next_serial
+from shardwright.ir.program import NATIVE_DTYPES, next_serial
 from shardwright.ops import library
 from shardwright.ops.elementwise import cast
 from shardwright.ops.lowering import Updating, aten, lowering_for
@@ -249,7 +249,9 @@ class Recorder(TorchDispatchMode):
             )
         key = self.draws.next_key() if traits(op).random else None
         dtypes = [x.dtype for x in _leaves([positional, named, types]) if isinstance(x, Value | Type)]
-        exotic = any(dtype not in _DTYPES for dtype in dtypes) or any(isinstance(x, complex) for x in _leaves(values))
+        exotic = any(dtype not in NATIVE_DTYPES for dtype in dtypes) or any(
+            isinstance(x, complex) for x in _leaves(values)
+        )
         lowering = lowering_for(op) if not exotic or op.is_view else None
         if types and all(type_ and type_.numel == 0 for type_ in types) and not op.is_view:
             return Updating([full(type_.shape, 0, type_.dtype) for type_ in types], {})
@@ -272,8 +274,6 @@ class Recorder(TorchDispatchMode):
 
 
 _COMPARISONS = {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge}
-_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-_DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 
 def _proxied(argument: Any) -> Any:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import gc
 import inspect
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 
 from shardwright.capture.captured import Assignment, Captured
 from shardwright.capture.draws import isolated_generators
-from shardwright.capture.frame import Frame, Place, Role, spell
+from shardwright.capture.frame import Frame, Place, Role, device_of, spell, strides_of
 from shardwright.capture.host import Symbol, Tape, hint_of, proxy, symbol_of
 from shardwright.capture.origins import Origins
 from shardwright.capture.overrides import overridden
@@ -20,14 +21,35 @@ from shardwright.capture.recorder import Recorder, type_of
 from shardwright.capture.scopes import Contents, GradientScope, ListScope
 from shardwright.errors import Error
 from shardwright.ir import Boundary, Program, Value, simplify
+from shardwright.ir.boundary import owner_of
 
 Invoke = Callable[[dict[str, Any]], Any]
 """Calls the function on arguments that are given by name."""
 
 
+_ONE_AT_A_TIME = threading.Lock()
+"""Capture changes things that all threads share: PyTorch's dispatcher, its module hooks and its generator."""
+_thread = threading.local()
+
+
+def is_capturing() -> bool:
+    return getattr(_thread, "capturing", False)
+
+
+@contextlib.contextmanager
+def _capturing() -> Iterator[None]:
+    differentiating = torch.is_grad_enabled()
+    with _ONE_AT_A_TIME, overridden(), torch.inference_mode(False), torch.set_grad_enabled(differentiating):
+        _thread.capturing = True
+        try:
+            yield
+        finally:
+            _thread.capturing = False
+
+
 def capture(frame: Frame, invoke: Invoke) -> Captured:
     """Nothing real is changed, whether this returns or raises."""
-    with overridden(), torch.inference_mode(False), torch.set_grad_enabled(frame.key[0]):
+    with _capturing():
         trace = _Trace(frame, invoke)
         captured, made = trace.run(), trace.recorder.made
         del trace
@@ -69,8 +91,7 @@ class _Trace:
             self.recorder.bind_host(fake, next(hosts))
             return fake
         self.inputs[position] = Value(type_of(real), name=name)
-        owner = name.partition("[")[2].partition("]")[0] or name.removesuffix(".grad")
-        self.recorder.memory.bind(fake, self.inputs[position], owner.rpartition(".")[0])
+        self.recorder.memory.bind(fake, self.inputs[position], owner_of(name))
         fake.requires_grad_(real.requires_grad)
         if isinstance(real, torch.nn.Parameter):
             fake._is_param = True  # type: ignore[attr-defined]
@@ -179,6 +200,7 @@ class _Trace:
                 outputs.append(final)
         inputs = [value for _, value in held] + list(recorder.host_inputs.values())
         inputs += [recorder.draws.seed] if recorder.draws.any else []
+        reals = [frame.tensors[position] for position in self.inputs] + [real for real, _, _ in recorder.constants]
         roles = [frame.roles[position] for position in self.inputs]
         gradients = [value.name for value, role in zip(inputs, roles, strict=False) if role is Role.GRADIENT]
         gradients += [name for output, name in cook.created.items() if cook.outputs[output].role is Role.GRADIENT]
@@ -190,6 +212,7 @@ class _Trace:
             tape=recorder.tape,
             tensors=tuple(self.inputs),
             constants=tuple(real for real, _, _ in recorder.constants),
+            layouts=tuple((strides_of(x), device_of(x)) for x in reals),
             numbers=tuple(symbol.position for symbol, _ in recorder.host_inputs),
             random=recorder.draws.any,
             outputs=tuple(cook.outputs),

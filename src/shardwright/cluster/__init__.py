@@ -3,7 +3,7 @@
 from shardwright.cluster.cluster import Cluster
 from shardwright.cluster.group import join, local_device
 from shardwright.cluster.hardware import COLLECTIVES, Device, Link
-from shardwright.cluster.mesh import Mesh, candidate_meshes, flat_mesh, mesh_of
+from shardwright.cluster.mesh import Mesh, candidate_meshes, flat_mesh, mesh_of, mesh_on, partial_meshes
 from shardwright.cluster.units import format_bytes, format_seconds, parse_bytes
 
 __all__ = [
@@ -19,5 +19,7 @@ __all__ = [
     "join",
     "local_device",
     "mesh_of",
+    "mesh_on",
     "parse_bytes",
+    "partial_meshes",
 ]

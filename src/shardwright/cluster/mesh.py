@@ -65,6 +65,29 @@ def mesh_of(cluster: Cluster, shape: Sequence[int]) -> Mesh:
     return _from_grid(cluster, np.reshape(_device_order(cluster), shape))
 
 
+def mesh_on(cluster: Cluster, ranks: Sequence[int], shape: Sequence[int]) -> Mesh:
+    """The mesh with just these ranks, in this order. The cluster's other ranks get no work."""
+    return _from_grid(cluster, np.reshape(ranks, shape))
+
+
+def partial_meshes(cluster: Cluster) -> list[Mesh]:
+    """Meshes that leave out what may only slow the job: all but one device, all but one host, or the slower kinds."""
+    order = sorted(range(len(cluster)), key=lambda rank: _kind(cluster.devices[rank]))
+    speeds: defaultdict[int, float] = defaultdict(float)
+    for device in cluster.devices:
+        speeds[device.host] += device.rate(torch.float32)
+    best_host = max(speeds, key=speeds.__getitem__)
+    ends = [
+        end
+        for end in range(1, len(order))
+        if _kind(cluster.devices[order[end]]) != _kind(cluster.devices[order[end - 1]])
+    ]
+    subsets = [order[:1], [rank for rank in order if cluster.devices[rank].host == best_host]]
+    subsets += [order[:end] for end in ends[-2:]]
+    distinct = dict.fromkeys(tuple(sorted(subset)) for subset in subsets if len(subset) < len(cluster))
+    return [mesh_on(cluster, ranks, [len(ranks)]) for ranks in distinct]
+
+
 def candidate_meshes(cluster: Cluster) -> list[Mesh]:
     """At most four meshes worth planning on, the flat one first. Outer axes have the slower links."""
     order = _device_order(cluster)

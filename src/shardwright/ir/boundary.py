@@ -14,3 +14,8 @@ class Boundary:
     """The name of each output that becomes state, by position."""
     gradients: frozenset[str] = frozenset()
     """The names of the state that is a gradient. Only that may be a partial sum between calls."""
+
+
+def owner_of(name: str) -> str:
+    """The module that a tensor of state belongs to: `m` for `m.bias`, `m.bias.grad` and `sgd.state[m.bias].momentum`."""
+    return (name.partition("[")[2].partition("]")[0] or name.removesuffix(".grad")).rpartition(".")[0]

@@ -83,6 +83,11 @@ class Op:
         """Whether the op checks its operands' values. No state is overwritten before the last such op has run."""
         return False
 
+    @property
+    def passes_through(self) -> bool:
+        """Whether the results are the very operands, which may be read only once the op has run."""
+        return False
+
     def flops(self, node: Node) -> float:
         return 0.0
 
@@ -119,16 +124,21 @@ class Op:
         raise NotImplementedError
 
     def result_strides(self, node: Node, operands: Sequence[Strides]) -> list[Strides]:
-        """How a library op lays out its results. A wrong guess costs a copy."""
+        """How a library op lays out its results. A wrong guess makes copying them slower."""
         return [dense_strides(type_.shape) for type_ in node.types]
 
-    @property
-    def writes_in_place(self) -> bool:
-        """Whether `evaluate_into` is there to fill memory that the caller provides."""
-        return type(self).evaluate_into is not Op.evaluate_into
-
     def evaluate_into(self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
-        raise NotImplementedError
+        """Fills memory that the caller provides. Ops override this where the library can write there directly."""
+        device = (results or operands)[0].device
+        made = self.evaluate(operands, [Type(tuple(result.shape), result.dtype) for result in results], device)
+        if not self.passes_through:
+            for result, tensor in zip(results, [made] if isinstance(made, torch.Tensor) else made, strict=True):
+                result.copy_(tensor)
+
+    @property
+    def allocates(self) -> bool:
+        """Whether `evaluate_into` holds a second copy of the results for a moment."""
+        return type(self).evaluate_into is Op.evaluate_into and not self.passes_through
 
 
 Results = torch.Tensor | Sequence[torch.Tensor]

@@ -26,6 +26,13 @@ Shape = tuple[int, ...]
 Number = bool | int | float
 
 
+NATIVE_DTYPES = frozenset(
+    {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+    | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+)
+"""The dtypes that our primitives compute with. Ops on any other run through PyTorch."""
+
+
 @dataclass(frozen=True, slots=True)
 class Type:
     shape: Shape
@@ -56,6 +63,8 @@ class Origin:
     module: str = ""
     line: str = ""
     phase: Phase = Phase.FORWARD
+    twins: tuple[int, ...] = ()
+    """In one rank's program, the mesh axes along which other ranks must get the same bits from this node."""
 
 
 @dataclass(eq=False)

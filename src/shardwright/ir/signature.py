@@ -11,6 +11,7 @@ import math
 import re
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from shardwright.ir.program import Type
 
@@ -29,6 +30,13 @@ class Signature:
     """Sets of operands in which the op is jointly linear: fed partial sums there, it gives a partial sum."""
     lookup: tuple[int, int] | None = None
     """An operand whose values are positions along a factor, and that factor. Position -1 selects nothing."""
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.sizes, self.operands, self.results))
 
     @staticmethod
     def of(

@@ -15,6 +15,7 @@ from shardwright.ir import Op, Signature, Type, Value
 class Check(Op):
     exact = True
     may_raise = True
+    passes_through = True
 
     def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
         return Signature.opaque(operands, results)

@@ -110,3 +110,17 @@ SW_INLINE int64_t sw_random_bits(int64_t key, int64_t counter) {
     // Of the thirteenth round, only the sum reaches the first word.
     return (uint32_t)((state.first + low) + (state.second + high + 3));
 }
+
+/* Deals a kernel's rows, whose number is in the first slot, evenly among the threads. */
+typedef void (*sw_rows)(char *const *table, const int64_t *slots, int64_t start, int64_t stop);
+
+__attribute__((noinline, unused)) static void sw_run_rows(sw_rows run, char *const *table, const int64_t *slots,
+                                                          int threads) {
+  const int64_t rows = slots[0];
+  if (threads == 1) {
+    run(table, slots, 0, rows);
+    return;
+  }
+#pragma omp parallel for num_threads(threads) schedule(static)
+  for (int part = 0; part < threads; part++) run(table, slots, rows * part / threads, rows * (part + 1) / threads);
+}

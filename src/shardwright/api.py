@@ -1,0 +1,119 @@
+"""The two decorators.
+
+A call goes through these stages, each a package of its own:
+
+    capture      the function, as one `Program`
+    plan         how to split it over the cluster
+    partition    this rank's share, with its collectives
+    fuse         loop nests and library calls
+    backends     machine code for the loop nests
+    runtime      memory, messages and the split state
+"""
+
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
+
+import torch
+
+from shardwright.cluster import Cluster
+from shardwright.compile.function import Function
+from shardwright.compile.planning import Planning
+from shardwright.errors import Error
+from shardwright.plan import Plan, Request
+from shardwright.plan.request import Pin
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class JitOptions(TypedDict, total=False):
+    static_argnames: str | Sequence[str]
+
+
+class ParallelizeOptions(JitOptions, total=False):
+    cluster: Cluster | str | os.PathLike[str] | None
+    memory: int | str | Sequence[int | str] | None
+    device: torch.device | str | None
+    batch: Literal["same"]
+    plan: Plan | str | os.PathLike[str] | None
+    mesh: Sequence[int] | None
+    shares: Sequence[float] | Sequence[Sequence[float]] | None
+    pin: Mapping[str, Pin]
+    strategy: Literal["auto", "data", "zero"]
+    time_limit: float
+
+
+@overload
+def jit(fn: Callable[P, R], **options: Unpack[JitOptions]) -> Function[P, R]: ...
+@overload
+def jit(**options: Unpack[JitOptions]) -> Callable[[Callable[P, R]], Function[P, R]]: ...
+def jit(fn: Any = None, **options: Any) -> Any:
+    """Compiles a function for one device. It means what the plain function means.
+
+    Modules and optimizers among the arguments are state, and are updated in place. Python numbers are inputs,
+    unless they decide a branch or a shape, or are named in `static_argnames`.
+    """
+    _check_names("jit", options, JitOptions)
+    if fn is None:
+        return functools.partial(jit, **options)
+    return Function(fn, _static(options), None, None)
+
+
+@overload
+def parallelize(fn: Callable[P, R], **options: Unpack[ParallelizeOptions]) -> Function[P, R]: ...
+@overload
+def parallelize(**options: Unpack[ParallelizeOptions]) -> Callable[[Callable[P, R]], Function[P, R]]: ...
+def parallelize(fn: Any = None, **options: Any) -> Any:
+    """Like `jit`, but splits the function over all ranks of a torchrun job. Every rank passes the same arguments.
+
+    Args:
+        cluster: The devices, or the path of a cluster file. By default the ranks are measured.
+        memory: A cap for each device, such as "20 GiB", or a list with one for each rank.
+        device: Where this rank computes. By default `cuda:LOCAL_RANK`, if there is one.
+        batch: How ranks pass the batch. With "same", each passes all of it.
+        plan: A saved plan to follow, or its path.
+        mesh: The shape of the mesh, such as (2, 8). By default the planner tries a few.
+        shares: The part of each split that each rank gets, such as (5, 3, 2), or such a list for each mesh axis.
+        pin: Maps parameters' names, or patterns of them, to the dimension to split, or to None for none.
+        strategy: "data" or "zero" for plain data parallelism or ZeRO. With "auto", the planner is free.
+        time_limit: The seconds after which planning settles for the best plan so far.
+    """
+    _check_names("parallelize", options, ParallelizeOptions)
+    if fn is None:
+        return functools.partial(parallelize, **options)
+    if options.get("batch", "same") != "same":
+        raise Error(f"batch={options['batch']!r} is not supported. Pass the same whole batch on every rank.")
+    steering = [name for name in ("memory", "mesh", "shares", "pin", "strategy") if options.get(name) is not None]
+    if options.get("plan") is not None and set(steering) - {"memory"}:
+        raise Error(f"A given plan has settled {', '.join(steering)} already. Pass one or the other.")
+    request = Request(**{name: options[name] for name in (*steering, "time_limit") if name in options})
+    planning = Planning(_loaded(Cluster, options, "cluster"), request, _loaded(Plan, options, "plan"))
+    return Function(fn, _static(options), planning, _device(options.get("device")))
+
+
+def _check_names(decorator: str, options: Mapping[str, Any], known: Any) -> None:
+    for name in options.keys() - known.__annotations__.keys():
+        raise Error(f"sw.{decorator} has no option {name!r}. It takes {', '.join(known.__annotations__)}.")
+
+
+def _static(options: Mapping[str, Any]) -> tuple[str, ...]:
+    names = options.get("static_argnames", ())
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _loaded(kind: Any, options: Mapping[str, Any], name: str) -> Any:
+    value = options.get(name)
+    if value is not None and not isinstance(value, kind | str | os.PathLike):
+        raise Error(f"{name} is an sw.{kind.__name__} or the path of its file, not {value!r}.")
+    return kind.load(value) if isinstance(value, str | os.PathLike) else value
+
+
+def _device(name: torch.device | str | None) -> torch.device | None:
+    if name is None:
+        return None
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise Error(f"device={name!r} cannot be used: {error}") from None

@@ -1,0 +1,57 @@
+"""Checks that all ranks were given the same inputs."""
+
+import zlib
+from collections.abc import Iterator
+
+from shardwright.capture import Frame, Role
+from shardwright.capture.frame import spell
+from shardwright.errors import Error
+from shardwright.runtime import ranks
+from shardwright.runtime.hollow import Hollow
+
+
+def _checksums(frame: Frame) -> Iterator[tuple[int, str]]:
+    for position, (tensor, role) in enumerate(zip(frame.tensors, frame.roles, strict=True)):
+        if role is Role.DATA and not tensor.is_meta:
+            contents = ranks.as_bytes(tensor.detach().cpu().resolve_conj().contiguous()).numpy()
+            yield position, f"{tensor.dtype}{list(tensor.shape)} with checksum {zlib.crc32(contents):08x}"  # type: ignore[arg-type]
+
+
+def _split_state(frame: Frame) -> bytes:
+    return bytes(isinstance(tensor, Hollow) for tensor in frame.tensors)
+
+
+def digest(frame: Frame, numbers: object) -> int:
+    return zlib.crc32(repr((list(_checksums(frame)), numbers)).encode() + _split_state(frame))
+
+
+def difference(frame: Frame) -> Error:
+    """Collective. Names the first input in which the ranks differ."""
+    tensors = {spell(frame.tensor_paths[position]): text for position, text in _checksums(frame)}
+    names = [spell((frame.scopes[scope][1], key)) for scope, key in frame.number_sites]
+    names += [spell(path) for path, role in zip(frame.tensor_paths, frame.roles, strict=True) if role is Role.HOST]
+    numbers: dict[str, str] = {}
+    for name, number in zip(names, frame.host_inputs(), strict=True):
+        numbers[name] = f"{numbers[name]}, {number!r}" if name in numbers else repr(number)
+    state = {
+        spell(path): "split" if isinstance(tensor, Hollow) else "whole"
+        for path, tensor, role in zip(frame.tensor_paths, frame.tensors, frame.roles, strict=True)
+        if role in (Role.STATE, Role.GRADIENT)
+    }
+    batches = "Every rank has to pass the same whole batch: take out any DistributedSampler, and seed shuffling alike."
+    advice = [
+        batches,
+        "Every rank has to pass the same numbers and hyperparameters.",
+        "Every rank needs the same state.",
+    ]
+    everyone = ranks.from_all([tensors, numbers, state])
+    for kind, way_out in enumerate(advice):
+        for rank, theirs in enumerate(everyone):
+            first, other = everyone[0][kind], theirs[kind]
+            for name in {**first, **other}:
+                if first.get(name) != other.get(name):
+                    return Error(
+                        f"The ranks were given different inputs: {name} is {first.get(name, 'absent')} on rank 0, "
+                        f"but {other.get(name, 'absent')} on rank {rank}. {way_out}"
+                    )
+    return Error("The ranks were given the same inputs in different orders.")

@@ -1,0 +1,91 @@
+"""The stages after capture and planning: partition, fuse, schedule and build."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from shardwright import cache
+from shardwright.backends import Backend, backend_for
+from shardwright.capture import Captured
+from shardwright.fuse import Call, Kernel, fuse
+from shardwright.ir import Kind, Node, Program, Strides
+from shardwright.ir.index import dense_strides
+from shardwright.partition import partition
+from shardwright.plan import Plan
+from shardwright.plan.plan import carry_out
+from shardwright.plan.replicas import redundant_nodes
+from shardwright.runtime import Schedule, schedule
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a program runs. With a `plan`, state is stored as contiguous shards."""
+
+    device: torch.device
+    plan: Plan | None = None
+    rank: int = 0
+    broadcast_replicas: bool = False
+    splits_state: bool = False
+
+
+@dataclass(frozen=True)
+class Local:
+    """One rank's share of a captured function."""
+
+    program: Program
+    schedule: Schedule
+    backend: Backend | None
+
+
+def localize(captured: Captured, target: Target) -> Local:
+    program = captured.program
+    if target.plan is not None:
+        mesh = target.plan._mesh
+        distributed = carry_out(target.plan, program, captured.boundary, target.broadcast_replicas)
+        twins: dict[Node, tuple[int, ...]] = defaultdict(tuple)
+        for axis in (axis for axis, members in enumerate(mesh.shape) if members > 1):
+            for node in redundant_nodes(distributed, axis, past_inexact=True):
+                twins[node] += (axis,)
+        program = partition(distributed, mesh, target.rank, twins)
+    inputs = [dense_strides(value.shape) for value in program.inputs]
+    for position, (strides, device) in enumerate(captured.layouts):
+        if device == target.device and not (target.splits_state and position in captured.boundary.state):
+            inputs[position] = strides
+    outputs: list[Strides] = []
+    for position, value in enumerate(program.outputs):
+        if position in program.updates:
+            outputs.append(inputs[program.updates[position]])
+        elif target.splits_state and position in captured.boundary.created:
+            outputs.append(dense_strides(value.shape))
+        else:
+            outputs.append(_without_gaps(value.shape, captured.outputs[position].strides))
+    backend = backend_for(target.device)
+    fused = fuse(program, inputs, outputs, target.device, generate=backend is not None)
+    return Local(program, schedule(fused, program.updates, outputs), backend)
+
+
+def _without_gaps(shape: Sequence[int], strides: Strides) -> Strides:
+    """Eager's strides, unless they belong to a slice or an expansion of something else."""
+    moving = [dim for dim in range(len(shape)) if shape[dim] > 1 and strides[dim]]
+    by_stride = iter(sorted(moving, key=lambda dim: -strides[dim]))
+    dense = dense_strides(shape, [next(by_stride) if dim in moving else dim for dim in range(len(shape))])
+    return strides if all(a == b or size == 1 for a, b, size in zip(strides, dense, shape, strict=True)) else dense
+
+
+def arithmetic_digest(local: Local, device: torch.device, axis: int) -> str:
+    """Equal on two ranks if what they both compute along `axis` is sure to round alike."""
+    machine = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
+    parts = []
+    for action in local.schedule.actions:
+        if isinstance(action, Kernel) and local.backend is not None:
+            if any(axis in node.origin.twins and node.op.kind is Kind.REDUCTION for node in action.nodes):
+                parts.append(local.backend.source(action))
+        elif isinstance(action, Call) and axis in action.node.origin.twins:
+            windows = [(w.shape, w.strides, w.offset) for w in action.operands + action.results]
+            parts.append(f"{action.node.op} {windows}")
+    if not any(axis in node.origin.twins for node in local.program.nodes):
+        return ""
+    compiler = local.backend.identity if local.backend else ""
+    return cache.digest(torch.__version__, machine, compiler, str(torch.get_num_threads()), *sorted(parts))

@@ -1,0 +1,119 @@
+"""The fusion pass: from one rank's program to a list of kernels and library calls over buffers."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from shardwright.fuse.grouping import Group, Grouper
+from shardwright.fuse.kernels import build_kernel
+from shardwright.fuse.layouts import choose_layout, window_of
+from shardwright.fuse.nest import Buffer, Call, Step, Window
+from shardwright.fuse.stages import stages_of
+from shardwright.fuse.storage import is_generated, readers, storage_of, viewed
+from shardwright.ir import Kind, Node, Program, Strides, Value, rewrite, simplify
+from shardwright.ir.index import dense_strides
+
+
+@dataclass(frozen=True)
+class Fused:
+    """Every buffer is an input, a constant, or written by the steps. An output may lie anywhere in them."""
+
+    inputs: tuple[Window, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Window, ...]
+
+
+def fuse(
+    program: Program,
+    input_strides: Sequence[Strides],
+    output_strides: Sequence[Strides],
+    device: torch.device,
+    generate: bool = True,
+) -> Fused:
+    """Outputs get `output_strides` where that is free. Without `generate`, each op is a call of its own."""
+    expanded = rewrite(program, lambda node, operands: node.op.expand(operands, node.types, device))
+    return _Fusion(simplify(expanded), input_strides, output_strides, generate).run()
+
+
+class _Fusion:
+    def __init__(
+        self, program: Program, input_strides: Sequence[Strides], output_strides: Sequence[Strides], generate: bool
+    ) -> None:
+        self.program, self.generate = program, generate
+        self.grouper = Grouper()
+        self.windows = {
+            value: Window.fresh(value.shape, strides, value.dtype)
+            for value, strides in zip(program.inputs, input_strides, strict=True)
+        }
+        self.constants: dict[Value, Window] = {}
+        self.wanted: dict[Value, list[tuple[Value, Strides | None]]] = defaultdict(list)
+        for output, strides in zip(program.outputs, output_strides, strict=True):
+            self.wanted[viewed(output)].append((output, strides))
+
+    def run(self) -> Fused:
+        stored = storage_of(self.program).stored
+        for node in self.program.nodes:
+            generated = self.generate and is_generated(node)
+            if node.op.kind is not Kind.VIEW and (not generated or node.result in stored):
+                self._compute(node)
+        outputs = tuple(self._window(output) for output in self.program.outputs)
+        steps = self.grouper.steps()
+        touchers: dict[Buffer, set[Group | Call]] = defaultdict(set)
+        for step in steps:
+            if isinstance(step, Call):
+                touched = step.reads + step.writes
+            else:
+                touched = [stage.store.buffer for stage in step.stages] + [b for s in step.stages for b, _ in s.loads]
+            for buffer in touched:
+                touchers[buffer].add(step)
+        kept = {window.buffer for window in outputs}
+
+        def finish(step: Group | Call) -> Step:
+            if isinstance(step, Call):
+                return step
+            written = {stage.store.buffer for stage in step.stages}
+            return build_kernel(step, {buffer for buffer in written - kept if len(touchers[buffer]) == 1})
+
+        return Fused(tuple(self.windows[value] for value in self.program.inputs), tuple(map(finish, steps)), outputs)
+
+    def _compute(self, node: Node) -> None:
+        if node.results and not node.op.effectful and all(type_.numel == 0 for type_ in node.types):
+            self.windows.update((r, Window.fresh(r.shape, dense_strides(r.shape), r.dtype)) for r in node.results)
+        elif self.generate and is_generated(node):
+            value = node.result
+            demands = [(view, None) for view, user in readers(self.program, value) if not is_generated(user)]
+            self.windows[value], stages = stages_of(
+                node, self.windows, lambda order: choose_layout(value, order, [*self.wanted[value], *demands])
+            )
+            for stage in stages:
+                self.grouper.add_stage(stage)
+        else:
+            self._call(node)
+
+    def _call(self, node: Node) -> None:
+        operands = results = tuple(self._window(operand) for operand in node.operands)
+        if not node.op.passes_through:
+            layouts = node.op.result_strides(node, [operand.strides for operand in operands])
+            results = tuple(Window.fresh(r.shape, s, r.dtype) for r, s in zip(node.results, layouts, strict=True))
+        self.windows.update(zip(node.results, results, strict=True))
+        self.grouper.add_call(Call(node, operands, results))
+
+    def _window(self, value: Value) -> Window:
+        """Where the value lies. A view that no strides can express is copied."""
+        base = viewed(value)
+        if base.number is not None:
+            constant = self.constants.setdefault(base, Window(Buffer(1, base.dtype, base.number), (), ()))
+            return Window(constant.buffer, value.shape, (0,) * value.rank)
+        window = window_of(value, self.windows)
+        if window is not None:
+            return window
+        # Copy at the first view that strides cannot express, so that those after it, such as a transpose, stay free.
+        assert value.node is not None
+        operand = value.node.operands[0]
+        if window_of(operand, self.windows) is None:
+            self._window(operand)
+        else:
+            self._compute(value.node)
+        return self._window(value)

@@ -1,0 +1,77 @@
+"""Chooses how values lie in memory, so that views cost nothing and loops run along memory."""
+
+from collections.abc import Mapping, Sequence
+
+from shardwright.fuse.nest import Window
+from shardwright.ir import Index, Kind, Strides, Value
+from shardwright.ir.index import Variable, dense_strides, over
+from shardwright.ops.views import Permute
+
+
+def window_of(value: Value, windows: Mapping[Value, Window]) -> Window | None:
+    """The value as a strided view of memory, if it is one."""
+    if value in windows:
+        return windows[value]
+    chain = [value]
+    while chain[-1] not in windows:
+        node = chain[-1].node
+        if node is None or node.op.kind is not Kind.VIEW:
+            return None
+        chain.append(node.operands[0])
+    base = windows[chain.pop()]
+    if value.type.numel == 0:
+        return Window(base.buffer, value.shape, dense_strides(value.shape))
+
+    def locate(index: list[Index]) -> Index:
+        for view in chain:
+            assert view.node is not None
+            (index,) = view.node.op.operand_indices(view.node, index)
+        return base.address(index)
+
+    loops, address = over(value.shape, locate)
+    strides = tuple(
+        address.coefficient(dim[-1]) if dim else dense
+        for dim, dense in zip(loops, dense_strides(value.shape), strict=True)
+    )
+    window = Window(base.buffer, value.shape, strides, address.offset)
+    return window if dict(window.address(index_of(loops)).terms) == dict(address.terms) else None
+
+
+def index_of(loops: Sequence[Sequence[Variable]]) -> list[Index]:
+    """The index that `over` ran, given the loops of each dimension."""
+    return [
+        Index.combine(zip(map(Index.of, dim), dense_strides([loop.size for loop in dim]), strict=True)) for dim in loops
+    ]
+
+
+def order_along(address: Index | None, loops: Sequence[Sequence[Variable]]) -> list[int]:
+    """The order of dimensions in which `address` runs through memory. Those that it ignores keep their places."""
+    steps = {dim: address.coefficient(own[-1]) for dim, own in enumerate(loops) if own and address}
+    moving = iter(sorted((dim for dim in steps if steps[dim]), key=lambda dim: -steps[dim]))
+    return [next(moving) if steps.get(dim) else dim for dim in range(len(loops))]
+
+
+def choose_layout(value: Value, natural: Sequence[int], demands: Sequence[tuple[Value, Strides | None]]) -> Window:
+    """The `natural` order of dimensions, unless another lets more of the demanded views be had without a copy.
+
+    A demand is a view of the value, and the strides that it must have, if any.
+    """
+    orders = [list(natural), list(range(value.rank))]
+    for view, strides in demands:
+        if view is value and strides is not None:
+            orders.append(sorted(range(value.rank), key=lambda dim: -strides[dim]))
+        while view is not value and view.node is not None:
+            if view.node.operands[0] is value and isinstance(view.node.op, Permute):
+                orders.append(list(view.node.op.order))
+            view = view.node.operands[0]
+    best, fewest = None, len(demands) + 1
+    for strides in dict.fromkeys(dense_strides(value.shape, order) for order in orders):
+        window = Window.fresh(value.shape, strides, value.dtype)
+        views = [(window_of(view, {value: window}), wanted) for view, wanted in demands]
+        copies = sum(view is None or (wanted is not None and not view.fills(wanted)) for view, wanted in views)
+        if copies < fewest:
+            best, fewest = window, copies
+        if copies == 0:
+            break
+    assert best is not None
+    return best

@@ -1,0 +1,74 @@
+"""Decides which values get memory. Any other is computed again, inside each loop that reads it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from shardwright.ir import Kind, Node, Program, Value
+from shardwright.ir.program import NATIVE_DTYPES
+from shardwright.ops.elementwise import COSTLY
+
+_LONGEST_FORMULA = 60
+"""Ops in one formula, which bounds the depth of recursion and the size of a loop's body."""
+
+
+@dataclass(frozen=True)
+class Storage:
+    stored: frozenset[Value]
+    sources: Mapping[Value, frozenset[Value]]
+    """The stored values that reading a value touches: itself, or those that its formula loads."""
+
+    def reads(self, node: Node) -> frozenset[Value]:
+        return frozenset().union(*(self.sources.get(operand, ()) for operand in node.operands))
+
+
+def is_generated(node: Node) -> bool:
+    """Whether a loop nest can compute the node."""
+    native = all(value.dtype in NATIVE_DTYPES for value in node.operands + node.results)
+    return native and node.op.kind not in (Kind.LIBRARY, Kind.COLLECTIVE)
+
+
+def readers(program: Program, value: Value) -> list[tuple[Value, Node]]:
+    """The nodes that read the value, directly or through views, each with the view that it reads."""
+    found = []
+    for user in program.users[value]:
+        found += readers(program, user.result) if user.op.kind is Kind.VIEW else [(value, user)]
+    return found
+
+
+def viewed(value: Value) -> Value:
+    """The value that a chain of views begins with."""
+    while value.node is not None and value.node.op.kind is Kind.VIEW:
+        value = value.node.operands[0]
+    return value
+
+
+def storage_of(program: Program) -> Storage:
+    """An element op is stored if memory is asked for, or if it is read repeatedly and costs more than a load."""
+    demanded = {viewed(output) for output in program.outputs}
+    stored = set(program.inputs)
+    sources = {value: frozenset([value]) for value in program.inputs}
+    costs: dict[Value, tuple[float, int]] = {}  # For each element: instructions, and ops.
+    for node in program.nodes:
+        loads = frozenset().union(*(sources.get(operand, ()) for operand in node.operands))
+        inlined = [costs[operand] for operand in set(node.operands) if operand in costs]
+        cost, length = sum(cost for cost, _ in inlined), 1 + sum(length for _, length in inlined)
+        inline = node.op.kind is Kind.VIEW
+        if node.op.kind is Kind.ELEMENT and is_generated(node) and node.result not in demanded:
+            type_, uses = node.result.type, readers(program, node.result)
+            cost += node.op.flops(node) / max(type_.numel, 1)
+            loaded = sum(load.type.nbytes for load in loads if load.type.numel > 1)
+            cheap = cost < COSTLY and loaded <= 1.6 * type_.nbytes
+            repeated = len(uses) > 1 or any(_repeats(view, user, type_.numel) for view, user in uses)
+            inline = (
+                all(is_generated(user) for _, user in uses) and length < _LONGEST_FORMULA and (cheap or not repeated)
+            )
+        if inline:
+            sources[node.result], costs[node.result] = loads, (cost, length)
+        else:
+            stored.update(node.results)
+            sources.update((result, frozenset([result])) for result in node.results)
+    return Storage(frozenset(stored), sources)
+
+
+def _repeats(view: Value, user: Node, numel: int) -> bool:
+    return view.type.numel > numel or (user.op.kind is Kind.ELEMENT and user.result.type.numel > view.type.numel)

@@ -1,0 +1,126 @@
+"""The cost model: a roofline for each op, and latency plus bandwidth for each collective."""
+
+import functools
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from shardwright.cluster import Cluster, Mesh
+from shardwright.fuse.storage import viewed
+from shardwright.ir import Kind, Node, Value
+from shardwright.plan.placement import Entry, Floats, Partial, Placement, Split, fractions, replaced
+from shardwright.plan.strategies import Strategy, placements
+
+_VECTOR_SLOWDOWN = 3
+"""How much slower a generated loop's instructions run than a matrix product's fused multiply-adds."""
+_LAUNCH_SECONDS = 3e-6
+_SHARED_LATENCY = 0.05
+"""The part of a link's latency that one more tensor adds to a message that is sent anyway."""
+
+
+class Work(NamedTuple):
+    """What a node costs on one device: its operations, and the bytes that it moves for each operand and result."""
+
+    flops: float
+    dtype: torch.dtype
+    traffic: tuple[int, ...]
+    launched: bool
+
+
+def work_of(node: Node, stored: Collection[Value]) -> Work:
+    library = node.op.kind is Kind.LIBRARY
+    reads = [min(x.type.nbytes, viewed(x).type.nbytes) if viewed(x) in stored else 0 for x in node.operands]
+    writes = [result.type.nbytes if result in stored else 0 for result in node.results]
+    if node.op.kind is Kind.VIEW:
+        reads = [0]
+    elif node.signature.lookup and not library:
+        reads[0] = min(reads[0], node.result.type.nbytes)
+    dtype = node.results[0].dtype if library and node.results else torch.float32
+    return Work(node.op.flops(node) * (1 if library else _VECTOR_SLOWDOWN), dtype, (*reads, *writes), any(writes))
+
+
+def collective_name(source: Entry, target: Entry) -> str | None:
+    """The collective that a change of one axis takes, or None if each device can make it alone."""
+    if source is None:
+        return "broadcast" if target is None else None
+    if isinstance(source, Partial):
+        return "all_reduce" if target is None else "reduce_scatter"
+    return "all_gather" if target is None else "all_to_all"
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def volume(source: Entry, target: Entry, members: int) -> float:
+    """The most that any member sends or receives, as a fraction of the tensor. Members talk to each other directly."""
+
+    def parts(entry: Entry) -> Floats:
+        return fractions((entry,), (members,))
+
+    have, want = parts(source), parts(target)
+    if source is None:
+        return members - 1.0
+    if isinstance(source, Partial):
+        return float(max((want.sum() - want).max(), want.max() * (members - 1)))
+    kept = have * want
+    if isinstance(target, Split) and source.factor == target.factor:
+        kept = np.maximum(
+            np.minimum(have.cumsum(), want.cumsum()) - np.maximum(have.cumsum() - have, want.cumsum() - want), 0
+        )
+    return float(max((have * want.sum() - kept).max(), (want - kept).max()))
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _largest(placement: Placement, mesh_shape: tuple[int, ...]) -> float:
+    return float(fractions(placement, mesh_shape).max())
+
+
+class Costs:
+    """Seconds on one mesh of one cluster. Vectors have an entry for each device, in the mesh's order."""
+
+    def __init__(self, cluster: Cluster, mesh: Mesh) -> None:
+        self.mesh = mesh
+        self.devices = [cluster.devices[rank] for rank in mesh.ranks]
+        self.bandwidths = np.array([device.memory_bandwidth for device in self.devices])
+        self._rates: dict[torch.dtype, Floats] = {}
+        self._seconds: dict[object, Floats] = {}
+
+    def rates(self, dtype: torch.dtype) -> Floats:
+        if dtype not in self._rates:
+            self._rates[dtype] = np.array([device.rate(dtype) for device in self.devices])
+        return self._rates[dtype]
+
+    def held(self, placement: Placement | Strategy) -> Floats:
+        return fractions(placement, self.mesh.shape)
+
+    def largest(self, placement: Placement) -> float:
+        return _largest(placement, self.mesh.shape)
+
+    def compute(self, node: Node, work: Work, strategy: Strategy) -> Floats:
+        key = (node.signature, work, strategy)
+        if key not in self._seconds:
+            operands, results = placements(node.signature, strategy)
+            moved = sum(size * self.held(where) for size, where in zip(work.traffic, operands + results, strict=True))
+            share = self.held(strategy)
+            seconds = np.maximum(work.flops * share / self.rates(work.dtype), moved / self.bandwidths)
+            self._seconds[key] = (seconds + _LAUNCH_SECONDS * work.launched) * (share > 0)
+        return self._seconds[key]
+
+    def transfer(self, nbytes: int, source: Placement, axis: int, entry: Entry) -> float:
+        """The time to change one axis of a placement, latency aside."""
+        name = collective_name(source[axis], entry)
+        seen = nbytes * self.largest(replaced(source, axis, None))
+        if name is None:
+            return seen / self._slowest_memory if isinstance(entry, Partial) else 0.0
+        return seen * volume(source[axis], entry, self.mesh.shape[axis]) * self.seconds_per_byte(name, axis)
+
+    def seconds_per_byte(self, collective: str, axis: int) -> float:
+        """What arrives is also unpacked or added up, which takes two more trips through memory."""
+        return 1 / self.mesh.links[axis].rate(collective) + 2 / self._slowest_memory
+
+    def latency(self, axis: int, shared: bool = False) -> float:
+        return self.mesh.links[axis].latency * (_SHARED_LATENCY if shared else 1)
+
+    @functools.cached_property
+    def _slowest_memory(self) -> float:
+        return float(self.bandwidths.min())

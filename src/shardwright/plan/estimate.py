@@ -1,0 +1,129 @@
+"""Predicts an ordered distributed program's time and memory on each device, by walking through it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardwright.fuse import Storage, storage_of
+from shardwright.ir import Kind, Node, Value
+from shardwright.plan.costs import Costs, work_of
+from shardwright.plan.distributed import Distributed, Move, Wait
+from shardwright.plan.placement import Floats, Partial
+
+
+@dataclass(frozen=True)
+class Life:
+    """The memory of one tensor: `sizes` on each device, from node `start` to node `stop`, both included."""
+
+    value: Value
+    start: int
+    stop: int
+    copies: float
+    sizes: Floats
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Each matrix has a row for each node and a column for each device of the mesh."""
+
+    compute: Floats
+    """Seconds of arithmetic and memory traffic."""
+    finish: Floats
+    """When the node is done."""
+    memory: Floats
+    flops: Floats
+    """For each device."""
+    lives: Sequence[Life]
+
+    @property
+    def step_time(self) -> float:
+        return float(self.finish[-1].max())
+
+    @property
+    def peak(self) -> Floats:
+        return np.asarray(self.memory.max(axis=0))
+
+
+def move_seconds(distributed: Distributed, costs: Costs, node: Node) -> list[float]:
+    """For each tensor in a bucket."""
+    assert isinstance(node.op, Move)
+    axis, where = node.op.axis, distributed.placements
+    return [
+        costs.transfer(result.type.nbytes, where[operand], axis, where[result][axis])
+        + costs.latency(axis, position > 0)
+        for position, (operand, result) in enumerate(zip(node.operands, node.results, strict=True))
+    ]
+
+
+def estimate(distributed: Distributed, costs: Costs) -> Estimate:
+    """A collective is charged in full where it is waited for, as if nothing overlapped with it."""
+    program, shape = distributed.program, costs.mesh.shape
+    storage = storage_of(program)
+    rows = (len(program.nodes) + 1, len(costs.devices))
+    compute, finish, flops = np.zeros(rows), np.zeros(rows), np.zeros(rows[1])
+    clock = np.zeros(rows[1])
+    for time, node in enumerate(program.nodes):
+        if isinstance(node.op, Wait):
+            move = node.operands[0].node
+            assert move is not None and isinstance(move.op, Move)
+            together = np.broadcast_to(clock.reshape(shape).max(axis=move.op.axis, keepdims=True), shape).ravel()
+            clock = together + sum(move_seconds(distributed, costs, move))
+        elif node in distributed.strategies and node.op.kind is not Kind.VIEW:
+            strategy = distributed.strategies[node]
+            compute[time] = costs.compute(node, work_of(node, storage.stored), strategy)
+            clock = clock + compute[time]
+            flops += node.op.flops(node) * costs.held(strategy)
+        finish[time] = clock
+    finish[-1] = clock
+    lives = _lives(distributed, costs, storage)
+    changes = np.zeros((rows[0] + 1, rows[1]))
+    for life in lives:
+        changes[life.start] += life.sizes
+        changes[life.stop + 1] -= life.sizes
+    return Estimate(compute, finish, changes[:-1].cumsum(axis=0), flops, lives)
+
+
+def _lives(distributed: Distributed, costs: Costs, storage: Storage) -> list[Life]:
+    """Mirrors the runtime: inputs and outputs last the whole call, and the rest lives until it is last read."""
+    program, where, end = distributed.program, distributed.placements, len(distributed.program.nodes)
+
+    def life(value: Value, start: int, stop: int, copies: float = 1) -> Life:
+        return Life(value, start, stop, copies, copies * value.type.nbytes * costs.held(where[value]))
+
+    born: dict[Value, int] = {}
+    last: dict[Value, int] = {}
+    same: dict[Value, Value] = {}
+    lives = [life(value, 0, end) for value in program.inputs]
+    loose: list[Life] = []
+    for time, node in enumerate(program.nodes):
+        if node.results and node.results[0] not in storage.stored:
+            continue
+        last.update((same.get(source, source), time) for source in storage.reads(node))
+        if isinstance(node.op, Wait):
+            move = node.operands[0].node
+            assert move is not None and isinstance(move.op, Move)
+            last.update((same.get(source, source), time) for source in storage.reads(move))
+            for operand, result in zip(move.operands, move.results, strict=True):
+                if isinstance(where[operand][move.op.axis], Partial):  # The other members' parts, until they are added.
+                    lives.append(life(result, born[result], time, max(costs.mesh.shape[move.op.axis] - 2, 0)))
+        if node.op.passes_through:
+            for operand, result in zip(node.operands, node.results, strict=True):
+                same.update((result, same.get(source, source)) for source in storage.sources.get(operand, ()))
+        else:
+            born.update(dict.fromkeys(node.results, time))
+            if node.op.kind is Kind.LIBRARY and node.op.allocates:
+                loose += [life(result, 0, end) for result in node.results]
+    for position, output in enumerate(program.outputs):
+        target = program.updates.get(position)
+        lives += [life(output, 0, end)] if target is None and output.number is None else []
+        for source in (same.get(source, source) for source in storage.sources.get(output, ())):
+            if source in born and np.array_equal(life(source, 0, 0).sizes, life(output, 0, 0).sizes):
+                free = 0 if target is None else last.get(program.inputs[target], 0)
+                if free <= born[source]:
+                    del born[source]  # It is written straight to where the output goes.
+                    continue
+                last[source] = max(last.get(source, 0), free)
+    lives += [life(value, start, last.get(value, start)) for value, start in born.items()]
+    # A library's own result exists for a moment, on top of memory that is reserved for the whole call.
+    return lives + sorted(loose, key=lambda life: life.sizes.max())[-1:]

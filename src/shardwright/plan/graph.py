@@ -1,0 +1,113 @@
+"""The program as the planner sees it: the nodes that have a choice to make, and the values that link them.
+
+A node that only reshapes, and one that computes from constants and positions alone, has no choice. It is a
+*follower*: it runs again, in whatever placement each of its readers asks for.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+
+from shardwright.fuse import storage_of
+from shardwright.ir import Boundary, Kind, Node, Phase, Program, Value
+from shardwright.ops.views import Broadcast, Permute, Reshape
+from shardwright.plan.placement import Placement
+from shardwright.plan.strategies import placements, strategy_giving
+
+
+@dataclass(frozen=True)
+class Use:
+    """A value is read, through a chain of followers, as operand `position` of `node` or else as that output."""
+
+    node: Node | None
+    position: int
+    through: tuple[Node, ...]
+
+    def needs(self, placement: Placement) -> Placement:
+        """The placement of the value that gives the reader `placement`."""
+        for view in self.through:
+            ((placement,), _) = placements(view.signature, strategy_giving(view.signature, placement))
+        return placement
+
+
+class Graph:
+    def __init__(self, program: Program, boundary: Boundary) -> None:
+        self.program, self.boundary = program, boundary
+        self.values = [*program.inputs, *(result for node in program.nodes for result in node.results)]
+        self.state = {program.inputs[position] for position in boundary.state}
+        self.followers: set[Node] = set()
+        self.free = {value for value in program.inputs if value not in self.state and value.rank == 0}
+        """Values that any device can make any part of, at next to no cost."""
+        for node in program.nodes:
+            inlined = node.op.kind in (Kind.VIEW, Kind.ELEMENT) and node.signature.lookup is None
+            if inlined and all(operand.number is not None or operand in self.free for operand in node.operands):
+                self.free.add(node.result)
+                self.followers.add(node)
+            elif isinstance(node.op, Reshape | Permute | Broadcast):
+                self.followers.add(node)
+        self.choosers = [node for node in program.nodes if node not in self.followers]
+        self.uses: dict[Value, list[Use]] = defaultdict(list)
+        for node in self.choosers:
+            for position, operand in enumerate(node.operands):
+                self._note(operand, node, position)
+        for position, output in enumerate(program.outputs):
+            self._note(output, None, position)
+
+    def _note(self, value: Value, node: Node | None, position: int) -> None:
+        if value.number is None and value not in self.free:
+            through = []
+            while value.node in self.followers:
+                assert value.node is not None
+                through.append(value.node)
+                value = value.node.operands[0]
+            self.uses[value].append(Use(node, position, tuple(through)))
+
+    def is_bucketed(self, value: Value) -> bool:
+        """Whether moving the value can share a message with others: it is there early, or is needed late."""
+        if value.node is None or value.node.origin.phase is Phase.OPTIMIZER:
+            return True
+        return all(use.node is None or use.node.origin.phase is Phase.OPTIMIZER for use in self.uses[value])
+
+    @cached_property
+    def stored(self) -> frozenset[Value]:
+        return storage_of(self.program).stored
+
+    @cached_property
+    def times(self) -> dict[Node, int]:
+        return {node: time for time, node in enumerate(self.program.nodes)}
+
+    @cached_property
+    def last_reads(self) -> dict[Value, int]:
+        """When each value is last needed, by its readers or by the formulas that it is inlined into."""
+        last: dict[Value, int] = {}
+        end = len(self.program.nodes)
+        for position, output in enumerate(self.program.outputs):
+            last[output] = max(last.get(output, 0), 0 if position in self.program.updates else end)
+        for time, node in reversed(list(enumerate(self.program.nodes))):
+            inlined = [last.get(result, time) for result in node.results if result not in self.stored]
+            for operand in node.operands:
+                last[operand] = max(last.get(operand, 0), time, *inlined)
+        return last
+
+    @cached_property
+    def labels(self) -> dict[Node | Value, Hashable]:
+        """Equal for the nodes and the state that play the same part in repeated layers."""
+        labels: dict[Node | Value, Hashable] = {}
+        for value in self.state:
+            readers = len(self.uses[value])
+            labels[value] = (_unnumbered(value.name), value.type, readers)
+        counts: Counter[Hashable] = Counter()
+        sizes = Counter((node.origin.module, node.origin.phase) for node in self.choosers)
+        for node in self.choosers:
+            module, phase = node.origin.module, node.origin.phase
+            kind = (phase, node.op, node.signature)
+            counts[module, kind] += 1
+            labels[node] = (_unnumbered(module), sizes[module, phase], kind, counts[module, kind])
+        return labels
+
+
+def _unnumbered(name: str) -> str:
+    """Blanks the first index in a path, which numbers the repeated block. Later ones tell the block's parts apart."""
+    return re.sub(r"\.\d+(?=\.|$|\])", ".*", name, count=1)

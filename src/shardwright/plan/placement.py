@@ -1,0 +1,194 @@
+"""Placements: how a tensor lies on a mesh.
+
+A placement has an entry for each axis of the mesh: `None` (replicated), `Partial`, or a `Split` of one factor of
+one dimension. Axes that split the same factor nest in mesh order.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwright.ir import Shape
+
+Floats = NDArray[np.float64]
+Box = tuple[tuple[int, int], ...]
+"""A start and a stop for each dimension."""
+
+
+@dataclass(frozen=True, eq=False)
+class Shares:
+    """The fraction that each device along an axis gets. Build it with `of`, which makes equal shares one object."""
+
+    fractions: tuple[float, ...]
+
+    @staticmethod
+    def of(weights: Iterable[float]) -> Shares:
+        weights = list(weights)
+        total = sum(weights)
+        normalized = weights if abs(total - 1) < 1e-5 * len(weights) else [weight / total for weight in weights]
+        return _interned(tuple(round(max(float(fraction), 0.0), 6) for fraction in normalized))
+
+    @staticmethod
+    def even(count: int) -> Shares:
+        return Shares.of([1.0] * count)
+
+    @staticmethod
+    def only(owner: int, count: int) -> Shares:
+        return Shares.of(float(member == owner) for member in range(count))
+
+    def __reduce__(self) -> Any:
+        return _interned, (self.fractions,)
+
+    @functools.cache  # noqa: B019  (shares are interned for good)
+    def bounds(self, size: int) -> tuple[int, ...]:
+        """Where each part of `size` begins, and the last ends. Rounds by largest remainder, so a part may be empty."""
+        total = sum(self.fractions)
+        quotas = [fraction / total * size for fraction in self.fractions]
+        parts = [math.floor(quota) for quota in quotas]
+        for member in sorted(range(len(parts)), key=lambda m: round(parts[m] - quotas[m], 9))[: size - sum(parts)]:
+            parts[member] += 1
+        return (0, *itertools.accumulate(parts))
+
+
+@functools.cache
+def _interned(fractions: tuple[float, ...]) -> Shares:
+    return Shares(fractions)
+
+
+ONE_DEVICE = -1
+"""The dimension of an implicit factor of size one. To split it is to put the whole tensor on one device."""
+
+
+class Split(NamedTuple):
+    """Sees `dim` as `outer` x `size` x the rest, and deals out the middle factor."""
+
+    dim: int
+    outer: int
+    size: int
+    shares: Shares
+
+    @property
+    def factor(self) -> tuple[int, int, int]:
+        return self[:3]
+
+    def clashes(self, other: Split) -> bool:
+        """Whether the two are different factors of one dimension that do not fit beside each other."""
+        if self.dim != other.dim or self.factor == other.factor:
+            return False
+        return bool(other.outer % (self.outer * self.size) and self.outer % (other.outer * other.size))
+
+
+class Partial(NamedTuple):
+    """The tensor is the `reduction` of what the devices hold."""
+
+    reduction: str = "sum"
+
+
+Entry = Split | Partial | None
+Placement = tuple[Entry, ...]
+
+
+def splits(placement: Iterable[Any]) -> list[Split]:
+    return [entry for entry in placement if isinstance(entry, Split)]
+
+
+def is_valid(placement: Placement) -> bool:
+    if len({entry for entry in placement if isinstance(entry, Partial)}) > 1:
+        return False
+    return not any(a.clashes(b) for a, b in itertools.combinations(splits(placement), 2))
+
+
+def replaced(placement: Placement, axis: int, entry: Entry) -> Placement:
+    return (*placement[:axis], entry, *placement[axis + 1 :])
+
+
+def ranges(placement: Sequence[Any], coordinates: Sequence[int]) -> dict[tuple[int, int, int], tuple[int, int]]:
+    """The part of each split factor that one device holds."""
+    held: dict[tuple[int, int, int], tuple[int, int]] = {}
+    for entry, coordinate in zip(placement, coordinates, strict=True):
+        if isinstance(entry, Split):
+            start, stop = held.get(entry.factor, (0, entry.size))
+            bounds = entry.shares.bounds(stop - start)
+            held[entry.factor] = start + bounds[coordinate], start + bounds[coordinate + 1]
+    return held
+
+
+def local_shape(shape: Shape, placement: Placement, coordinates: Sequence[int]) -> Shape:
+    local = list(shape)
+    for (dim, _, size), (start, stop) in ranges(placement, coordinates).items():
+        if dim != ONE_DEVICE:
+            local[dim] = local[dim] // size * (stop - start)
+        elif start == stop:
+            return (0,)
+    return tuple(local)
+
+
+@dataclass(frozen=True)
+class FactorView:
+    """A tensor reshaped so that each of some factors is a dimension of its own, and a shard is a box."""
+
+    shape: Shape
+    dims: dict[tuple[int, int, int], int]
+
+    @staticmethod
+    def of(shape: Shape, *placements: Placement) -> FactorView:
+        sizes: list[int] = []
+        dims = {}
+        factors = sorted({split.factor for placement in placements for split in splits(placement)})
+        for dim, extent in [(ONE_DEVICE, 1), *enumerate(shape)]:
+            done = 1
+            for factor in (factor for factor in factors if factor[0] == dim):
+                sizes += [factor[1] // done] if factor[1] > done else []
+                dims[factor] = len(sizes)
+                sizes.append(factor[2])
+                done = factor[1] * factor[2]
+            sizes += [extent // done] if extent != done else []
+        return FactorView(tuple(sizes), dims)
+
+    def box(self, placement: Placement, coordinates: Sequence[int]) -> Box:
+        held = {self.dims[factor]: part for factor, part in ranges(placement, coordinates).items()}
+        return tuple(held.get(dim, (0, size)) for dim, size in enumerate(self.shape))
+
+
+def extents(box: Box) -> Shape:
+    return tuple(max(stop - start, 0) for start, stop in box)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def fractions(placement: tuple[Any, ...], mesh_shape: Shape) -> Floats:
+    """The fraction of the whole that each device holds, in the mesh's row-major order."""
+    parts: dict[tuple[int, int, int], NDArray[np.int64]] = {}
+    for axis, entry in enumerate(placement):
+        if isinstance(entry, Split):
+            sizes = parts.get(entry.factor, np.full([1] * len(mesh_shape), entry.size))
+            dealt = np.array([np.diff(entry.shares.bounds(int(size))) for size in sizes.ravel()])
+            parts[entry.factor] = dealt.reshape(*sizes.shape[:axis], -1, *sizes.shape[axis + 1 :])
+    held = np.ones(mesh_shape)
+    for (_, _, size), sizes in parts.items():
+        held = held * sizes / size
+    return held.ravel()
+
+
+def describe(placement: Placement, shape: Shape) -> str:
+    def one(entry: Entry) -> str:
+        if entry is None:
+            return "replicated"
+        if isinstance(entry, Partial):
+            return f"partial {entry.reduction}"
+        if entry.dim == ONE_DEVICE:
+            return f"on member {entry.shares.bounds(1).index(1) - 1}"
+        sizes = [(size, len(list(run))) for size, run in itertools.groupby(np.diff(entry.shares.bounds(entry.size)))]
+        parts = "+".join(f"{count}*{size}" if count > 2 else "+".join([str(size)] * count) for size, count in sizes)
+        inner = shape[entry.dim] // (entry.outer * entry.size)
+        whole = [str(entry.outer)] * (entry.outer > 1) + [f"({parts})"] + [str(inner)] * (inner > 1)
+        return f"dim {entry.dim} as {' x '.join(whole)}"
+
+    return "; ".join(map(one, placement))

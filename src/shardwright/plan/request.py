@@ -1,0 +1,87 @@
+"""What the user asks of the planner, checked once."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+
+from shardwright.cluster import Cluster, Mesh, candidate_meshes, flat_mesh, mesh_of, parse_bytes, partial_meshes
+from shardwright.errors import Error
+from shardwright.plan.placement import Shares
+from shardwright.solve import Progress
+
+Pin = int | None | tuple[int | None, ...]
+STRATEGIES = ("auto", "data", "zero")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The fields mean what `parallelize` says of its options of the same names."""
+
+    memory: int | str | Sequence[int | str] | None = None
+    mesh: Sequence[int] | None = None
+    shares: Sequence[float] | Sequence[Sequence[float]] | None = None
+    pin: Mapping[str, Pin] = field(default_factory=dict)
+    strategy: str = "auto"
+    time_limit: float = 30.0
+    progress: Callable[[str, Progress], None] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.strategy not in STRATEGIES:
+            raise Error(f"strategy is one of {', '.join(map(repr, STRATEGIES))}, not {self.strategy!r}")
+        if not isinstance(self.time_limit, Real) or not 0 < self.time_limit < math.inf:
+            raise Error(f"time_limit is a positive number of seconds, not {self.time_limit!r}")
+        if not isinstance(self.pin, Mapping):
+            raise Error(
+                f"pin maps parameters' names to dimensions, as in {{'head.weight': 0}}, and is not {self.pin!r}"
+            )
+        for name, pin in self.pin.items():
+            if not all(dim is None or type(dim) is int for dim in (pin if isinstance(pin, tuple) else (pin,))):
+                raise Error(f"pin[{name!r}] is a dimension, None, or a tuple of those for each mesh axis, not {pin!r}")
+        self._caps()
+        self.fixed_shares()
+
+    def _caps(self) -> list[int]:
+        sizes = self.memory if isinstance(self.memory, list | tuple) else [] if self.memory is None else [self.memory]
+        return [parse_bytes(size, "memory") for size in sizes]
+
+    def limits(self, cluster: Cluster) -> list[int]:
+        """The bytes that each rank may use."""
+        caps = self._caps()
+        if isinstance(self.memory, list | tuple) and len(caps) != len(cluster):
+            raise Error(f"memory has {len(caps)} sizes, but there are {len(cluster)} ranks. Give one, or one for each.")
+        caps = (caps or [math.inf]) * (1 if len(caps) > 1 else len(cluster))  # type: ignore[list-item]
+        return [min(device.memory, cap) for device, cap in zip(cluster.devices, caps, strict=True)]
+
+    def fixed_shares(self) -> tuple[Shares, ...] | None:
+        """For each mesh axis."""
+        if self.shares is None:
+            return None
+        nested = isinstance(self.shares, Sequence) and all(isinstance(row, Sequence) for row in self.shares)
+        rows = list(self.shares) if nested else [self.shares]
+        for row in rows or [()]:
+            numbers = isinstance(row, Sequence) and all(isinstance(x, Real) and 0 <= x < math.inf for x in row)
+            if not numbers or not any(row):  # type: ignore[arg-type]
+                raise Error(f"shares are numbers, none negative and not all zero, as in (5, 3, 2), not {self.shares!r}")
+        return tuple(Shares.of(map(float, row)) for row in rows)  # type: ignore[arg-type]
+
+    def meshes(self, cluster: Cluster) -> list[Mesh]:
+        """The meshes to try."""
+        shares = self.fixed_shares()
+        if shares is not None:
+            shape = tuple(len(axis.fractions) for axis in shares)
+            if shape != tuple(self.mesh or shape) or math.prod(shape) != len(cluster):
+                wanted = f"the mesh {tuple(self.mesh)}" if self.mesh else f"{len(cluster)} ranks"
+                raise Error(f"shares of shape {shape} do not suit {wanted}. Give a list of shares for each mesh axis.")
+            meshes = [mesh_of(cluster, shape)]
+        elif self.mesh is not None:
+            meshes = [mesh_of(cluster, self.mesh)]
+        elif self.strategy != "auto":
+            meshes = [flat_mesh(cluster)]
+        else:
+            meshes = candidate_meshes(cluster) + ([] if self.pin else partial_meshes(cluster))
+        for name, pin in self.pin.items():
+            meshes = [mesh for mesh in meshes if not isinstance(pin, tuple) or len(pin) == len(mesh.shape)]
+            if not meshes:
+                raise Error(f"pin[{name!r}] = {pin!r} needs a mesh with an axis for each entry. Give one as `mesh`.")
+        return meshes

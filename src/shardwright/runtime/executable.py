@@ -1,0 +1,121 @@
+"""Runs a schedule. All that can be prepared is, so that a call is one short loop over ready closures."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardwright.backends import Backend, Launcher
+from shardwright.fuse import Call, Kernel, Window
+from shardwright.runtime.messages import Round
+from shardwright.runtime.schedule import Action, Communicate, Copy, Schedule
+
+Fetch = Callable[[], torch.Tensor]
+
+
+class Arena:
+    """The memory for intermediates. The programs of one function share it, since they never run at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        with torch.inference_mode(False):
+            self.storage = torch.empty(0, dtype=torch.uint8, device=device).untyped_storage()
+
+    def reserve(self, nbytes: int) -> None:
+        """Views of the arena stay valid, but lose their contents."""
+        if nbytes > self.storage.nbytes():
+            self.storage.resize_(0)
+            self.storage.resize_(nbytes)
+
+
+class Executable:
+    def __init__(self, schedule: Schedule, backend: Backend | None, arena: Arena) -> None:
+        self.schedule, self.arena = schedule, arena
+        self.overwriting = False
+        """Whether the last call ended, by an exception, after it had begun to overwrite its inputs."""
+        kernels = [action for action in schedule.actions if isinstance(action, Kernel)]
+        self._launchers = dict(zip(kernels, backend.build(kernels), strict=True)) if backend else {}
+        self._external: Sequence[torch.Tensor] = ()
+        self._works: dict[Round, Any] = {}
+        self._threads = 1
+        # Kernels find their memory in one table of addresses: the external tensors, and then the arena's buffers.
+        self._slots = {buffer: len(schedule.external) + n for n, buffer in enumerate(schedule.offsets)} | dict(
+            schedule.homes
+        )
+        self._offsets = np.array(list(schedule.offsets.values()), dtype=np.uint64)
+        self._table = np.zeros(len(schedule.external) + len(self._offsets), dtype=np.uint64)
+        self._runners: list[Callable[[], object]] | None = None
+
+    def __call__(self, external: Sequence[torch.Tensor]) -> None:
+        """`external` must have the schedule's shapes, strides and dtypes."""
+        self.arena.reserve(self.schedule.arena_bytes)
+        self._table[: len(external)] = [tensor.data_ptr() for tensor in external]
+        self._table[len(external) :] = self._offsets + np.uint64(self.arena.storage.data_ptr())
+        self._external, self._threads, self.overwriting = external, torch.get_num_threads(), False
+        try:
+            with torch.inference_mode(), torch.autocast(self.arena.device.type, enabled=False):
+                if self._runners is None:
+                    self._runners = [self._runner(action) for action in self.schedule.actions]
+                self._run(self._runners)
+        finally:
+            self._external = ()
+            self._works.clear()
+
+    def _run(self, runners: Sequence[Callable[[], object]]) -> None:
+        for runner in runners[: self.schedule.first_overwrite]:
+            runner()
+        self.overwriting = True
+        for runner in runners[self.schedule.first_overwrite :]:
+            runner()
+        self.overwriting = False
+
+    def _fetch(self, window: Window) -> Fetch:
+        buffer, shape, strides, offset = window.buffer, window.shape, window.strides, window.offset
+        home = self.schedule.homes.get(buffer)
+        if home is not None and all(shape):
+
+            def fetch() -> torch.Tensor:
+                tensor = self._external[home]
+                return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
+
+            return fetch
+        device = self.arena.device
+        if not all(shape):
+            view = torch.empty(shape, dtype=buffer.dtype, device=device)
+        elif buffer.constant is not None:
+            view = torch.tensor(buffer.constant, dtype=buffer.dtype, device=device).expand(shape)
+        else:
+            start = self.schedule.offsets[buffer] // buffer.dtype.itemsize + offset
+            view = torch.empty(0, dtype=buffer.dtype, device=device).set_(self.arena.storage, start, shape, strides)
+        return lambda: view
+
+    def _runner(self, action: Action) -> Callable[[], object]:
+        if isinstance(action, Kernel):
+            return self._launch(action, self._launchers[action])
+        if isinstance(action, Copy):
+            source, target = self._fetch(action.source), self._fetch(action.target)
+            return lambda: target().copy_(source())
+        call: Call = action.call if isinstance(action, Communicate) else action
+        operands, results = [*map(self._fetch, call.operands)], [*map(self._fetch, call.results)]
+        run: Callable[[Any, Any], None] = call.node.op.evaluate_into
+        if isinstance(action, Communicate):
+            run = functools.partial(self._communicate, action, self._fetch(action.staging)())
+        return lambda: run([fetch() for fetch in operands], [fetch() for fetch in results])
+
+    def _communicate(self, action: Communicate, staging: torch.Tensor, operands: Any, results: Any) -> None:
+        if action.starts:
+            self._works[action.round] = action.round.start(operands, results, staging)
+        else:
+            action.round.finish(self._works.pop(action.round), operands, results, staging)
+
+    def _launch(self, kernel: Kernel, launcher: Launcher) -> Callable[[], object]:
+        slots = np.array([kernel.row.size, *(self._slots[buffer] for buffer in launcher.buffers)], dtype=np.int64)
+        function, table, address, most = (
+            launcher.function,
+            self._table.ctypes.data,
+            slots.ctypes.data,
+            launcher.most_threads,
+        )
+        return lambda keep=slots: function(table, address, min(most, self._threads))  # type: ignore[misc]

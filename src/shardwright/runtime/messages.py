@@ -1,0 +1,132 @@
+"""Carries out an `Exchange` as one round of point-to-point messages.
+
+A large piece travels alone, and straight between its tensors where they are contiguous. The small pieces for one
+peer are packed into one message. Partial results are combined in the order of the members, so that all who combine
+the same parts get the same bits.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardwright.fuse import Window
+from shardwright.partition import Exchange
+from shardwright.partition.exchange import within
+from shardwright.plan.placement import extents
+
+_LARGE = 1 << 16
+_ALIGNMENT = 64
+_COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+
+
+@dataclass(frozen=True)
+class _Piece:
+    transfer: int
+    where: tuple[slice, ...]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    staged_at: int | None
+    """Its offset in the staging memory, or None if it is sent or received where it lies."""
+
+    def staged(self, staging: torch.Tensor) -> torch.Tensor:
+        assert self.staged_at is not None
+        nbytes = math.prod(self.shape) * self.dtype.itemsize
+        return staging[self.staged_at : self.staged_at + nbytes].view(self.dtype).view(self.shape)
+
+
+@dataclass(frozen=True)
+class _Message:
+    """Either one piece where it lies, or a stretch of the staging memory."""
+
+    rank: int
+    content: _Piece | slice
+
+
+class Round:
+    def __init__(self, exchange: Exchange, operands: Sequence[Window], results: Sequence[Window]) -> None:
+        self.exchange = exchange
+        self.staging_bytes = 0
+        self._sends: list[_Message] = []
+        self._receives: list[_Message] = []
+        self._packed: list[_Piece] = []
+        self._arriving: dict[tuple[int, int], _Piece] = {}
+        me, members = exchange.me, len(exchange.ranks)
+        for peer in ((me + step) % members for step in range(1, members)):
+            self._packed += self._plan(me, peer, operands, self._sends)
+            self._arriving |= {(piece.transfer, peer): piece for piece in self._plan(peer, me, results, self._receives)}
+
+    def _plan(self, sender: int, receiver: int, windows: Sequence[Window], messages: list[_Message]) -> list[_Piece]:
+        """Both ends cut the same pieces into the same messages, since they go by sizes alone."""
+        exchange, sending = self.exchange, sender == self.exchange.me
+        rank = exchange.ranks[receiver if sending else sender]
+        boxes = [(number, box) for number, t in enumerate(exchange.transfers) if (box := t.piece(sender, receiver))]
+        sized = [(math.prod(extents(box)) * windows[n].buffer.dtype.itemsize, n, box) for n, box in boxes]
+        small = [item for item in sized if item[0] < _LARGE]
+        pieces = []
+        for message in ([small] if small else []) + [[item] for item in sized if item[0] >= _LARGE]:
+            start = self.staging_bytes
+            for nbytes, number, box in message:
+                transfer, window = exchange.transfers[number], windows[number]
+                where = within(box, (transfer.have if sending else transfer.want)[exchange.me])
+                # Only the first of the other members' parts can land where the total is going to be.
+                free = sending or transfer.reduction is None or sender == (1 if receiver == 0 else 0)
+                direct = nbytes >= _LARGE and free and _is_contiguous(extents(box), window.strides)
+                pieces.append(
+                    _Piece(number, where, extents(box), window.buffer.dtype, None if direct else self.staging_bytes)
+                )
+                self.staging_bytes += 0 if direct else -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+            end = self.staging_bytes if message is small else start + message[0][0]
+            messages.append(_Message(rank, pieces[-1] if pieces[-1].staged_at is None else slice(start, end)))
+        return pieces
+
+    def start(
+        self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor], staging: torch.Tensor
+    ) -> list[Any]:
+        for piece in self._packed:
+            if piece.staged_at is not None:
+                piece.staged(staging).copy_(operands[piece.transfer][piece.where])
+
+        def post(call: Any, message: _Message, tensors: Sequence[torch.Tensor]) -> dist.P2POp:
+            content = message.content
+            if isinstance(content, slice):
+                return dist.P2POp(call, staging[content], message.rank)
+            return dist.P2POp(call, tensors[content.transfer][content.where].view(-1).view(torch.uint8), message.rank)
+
+        posts = [post(dist.irecv, message, results) for message in self._receives]
+        posts += [post(dist.isend, message, operands) for message in self._sends]
+        return dist.batch_isend_irecv(posts) if posts else []
+
+    def finish(
+        self,
+        works: Sequence[Any],
+        operands: Sequence[torch.Tensor],
+        results: Sequence[torch.Tensor],
+        staging: torch.Tensor,
+    ) -> None:
+        for work in works:
+            work.wait()
+        me = self.exchange.me
+        for number, (transfer, operand, result) in enumerate(
+            zip(self.exchange.transfers, operands, results, strict=True)
+        ):
+            parts = []
+            for member in range(len(self.exchange.ranks)):
+                if member == me and (box := transfer.piece(me, me)):
+                    parts.append((within(box, transfer.want[me]), operand[within(box, transfer.have[me])]))
+                elif piece := self._arriving.get((number, member)):
+                    if piece.staged_at is not None or transfer.reduction:
+                        parts.append((piece.where, result if piece.staged_at is None else piece.staged(staging)))
+            if transfer.reduction is None:
+                for where, part in parts:
+                    result[where].copy_(part)
+            else:
+                for position, (_, part) in enumerate(parts[1:]):
+                    _COMBINE[transfer.reduction](result if position else parts[0][1], part, out=result)
+
+
+def _is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return torch.empty_strided(shape, strides, device="meta").is_contiguous()

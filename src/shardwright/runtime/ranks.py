@@ -1,0 +1,107 @@
+"""How the ranks of a job stay of one mind: they compare notes, and whatever stops one stops all."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from shardwright.errors import Error
+
+T = TypeVar("T")
+
+_FIELDS = 6
+
+
+def world() -> tuple[int, int]:
+    """This rank, and the number of ranks."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+def from_all(item: T) -> list[T]:
+    items: list[Any] = [item] * world()[1]
+    if len(items) > 1:
+        dist.all_gather_object(items, item)
+    return items
+
+
+def together(work: Callable[[], tuple[T, Any]]) -> tuple[T, list[Any]]:
+    """Does `work`, which gives something to keep and something to tell. Returns the first, and what all have told.
+
+    If it fails on any rank, all raise.
+    """
+    kept, told, failure = None, None, None
+    try:
+        kept, told = work()
+    except Exception as error:
+        failure = error
+    reports = from_all((told, _describe(failure)))
+    _raise_any(failure, [problem for _, problem in reports])
+    return kept, [told for told, _ in reports]  # type: ignore[return-value]
+
+
+def roll_call(purpose: str, numbers: Sequence[int], failure: Exception | None = None) -> list[list[int]]:
+    """The one small exchange with which every collective call begins. Returns each rank's `numbers`."""
+    mine = [zlib.crc32(purpose.encode()), failure is not None, *numbers, *[0] * (_FIELDS - 2 - len(numbers))]
+    rank, size = world()
+    table = torch.tensor([mine] * size, dtype=torch.int64, device="cpu")
+    peers = [peer for peer in range(size) if peer != rank]
+    if peers and dist.get_backend() == "nccl":
+        table = table.cuda()
+    try:
+        posts = [dist.P2POp(dist.irecv, table[peer], peer) for peer in peers]
+        posts += [dist.P2POp(dist.isend, table[rank], peer) for peer in peers]
+        for work in dist.batch_isend_irecv(posts) if posts else ():
+            work.wait()
+    except RuntimeError as error:
+        raise Error(f"Rank {rank} lost contact with the others at the start of {purpose}: {error}") from error
+    rows = table.tolist()
+    if len({row[0] for row in rows}) > 1:
+        calls = ", ".join(f"rank {number} called {what}" for number, what in enumerate(from_all(purpose)))
+        raise Error(f"The ranks are out of step: {calls}. Every rank has to make the same calls, in the same order.")
+    if any(row[1] for row in rows):
+        _raise_any(failure, from_all(_describe(failure)))
+    return [row[2 : 2 + len(numbers)] for row in rows]
+
+
+def _describe(failure: Exception | None) -> str | None:
+    if failure is None:
+        return None
+    return str(failure) if isinstance(failure, Error) else f"{type(failure).__name__}: {failure}"
+
+
+def _raise_any(failure: Exception | None, problems: Sequence[str | None]) -> None:
+    if failure is not None:
+        raise failure
+    for rank, problem in enumerate(problems):
+        if problem is not None:
+            raise Error(f"On rank {rank}: {problem}")
+
+
+def relay(working: Sequence[int], tensors: Sequence[torch.Tensor], failure: Exception | None) -> None:
+    """Tells the ranks that a plan leaves idle how the step went, and gives them its results."""
+    rank, size = world()
+    idle = [peer for peer in range(size) if peer not in working]
+    problem = [_describe(failure)]
+    for peer in idle if rank == working[0] else ():
+        dist.send(torch.tensor([failure is not None], dtype=torch.uint8), peer)
+        if failure is not None:
+            dist.send_object_list(problem, peer)
+        for tensor in tensors if failure is None else ():
+            dist.send(as_bytes(tensor.contiguous()), peer)
+    if rank in idle:
+        failed = torch.zeros(1, dtype=torch.uint8)
+        dist.recv(failed, working[0])
+        if failed.item():
+            dist.recv_object_list(problem, working[0])
+            raise Error(f"On rank {working[0]}: {problem[0]}")
+        for tensor in tensors:
+            arrived = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            dist.recv(as_bytes(arrived), working[0])
+            tensor.detach().copy_(arrived)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of a contiguous tensor that any back end can carry, whatever the dtype."""
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)

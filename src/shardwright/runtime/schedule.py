@@ -1,0 +1,159 @@
+"""Gives every buffer its memory: an input's, an output's, or a place in one arena that is planned ahead."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from shardwright.fuse import Buffer, Call, Fused, Kernel, Window
+from shardwright.ir import Strides
+from shardwright.ir.index import dense_strides
+from shardwright.partition import Exchange
+from shardwright.plan.distributed import Wait
+from shardwright.runtime.messages import Round
+
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Copy:
+    source: Window
+    target: Window
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.source.buffer]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.target.buffer]
+
+
+@dataclass(frozen=True, eq=False)
+class Communicate:
+    """The start of a round of messages, or its end. Both touch all of its memory."""
+
+    call: Call
+    round: Round
+    staging: Window
+    starts: bool
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return self.call.reads
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [*self.call.writes, self.staging.buffer]
+
+
+Action = Kernel | Call | Copy | Communicate
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The caller provides the `external` tensors: the inputs, and then the outputs that are not updates."""
+
+    actions: tuple[Action, ...]
+    external: tuple[Window, ...]
+    homes: Mapping[Buffer, int]
+    """The external tensor in whose memory a buffer lies."""
+    offsets: Mapping[Buffer, int]
+    """Where in the arena any other buffer lies."""
+    lives: Mapping[Buffer, tuple[int, int]]
+    """The first and the last action that touch each buffer of the arena."""
+    arena_bytes: int
+    first_overwrite: int
+    """No action before this one changes an input."""
+
+
+def schedule(fused: Fused, updates: Mapping[int, int], output_strides: Sequence[Strides]) -> Schedule:
+    actions = _with_rounds(fused)
+    external = list(fused.inputs)
+    homes = {window.buffer: position for position, window in enumerate(external)}
+    first_write: dict[Buffer, int] = {}
+    last_write: dict[Buffer, int] = {}
+    last_read: dict[Buffer, int] = {}
+    for time, action in enumerate(actions):
+        last_read.update(dict.fromkeys(action.reads, time))
+        for buffer in action.writes if not (isinstance(action, Call) and action.node.op.passes_through) else ():
+            first_write.setdefault(buffer, time)
+            last_write[buffer] = time
+    checked = max((t for t, a in enumerate(actions) if isinstance(a, Call) and a.node.op.may_raise), default=-1)
+    overwritten = {fused.inputs[target].buffer for target in updates.values()}
+    after: dict[int, list[Copy]] = {}
+    for position, source in enumerate(fused.outputs):
+        if position in updates:
+            home = updates[position]
+        else:
+            home = len(external)
+            external.append(Window.fresh(source.shape, output_strides[position], source.buffer.dtype))
+        target = external[home]
+        homes[target.buffer] = home
+        if source == target or not all(source.shape):
+            continue
+        if source.buffer in overwritten:  # An input's old value is an output: it is saved before anything runs.
+            saved = Window.fresh(source.shape, dense_strides(source.shape), source.buffer.dtype)
+            after.setdefault(-2, []).append(Copy(source, saved))
+            source = saved
+        # An input may be overwritten once it has been read for the last time, and every check has passed.
+        free = max(last_read.get(target.buffer, -1), checked) if position in updates else -1
+        start = first_write.get(source.buffer)
+        if (
+            start is not None
+            and source.buffer not in homes
+            and source.fills(target.strides)
+            and target.fills(target.strides)
+        ):
+            writer = actions[start]
+            if free < start or (
+                free == start and isinstance(writer, Kernel) and writer.can_overwrite(target.buffer, source.buffer)
+            ):
+                homes[source.buffer] = home
+                continue
+        after.setdefault(max(free, last_write.get(source.buffer, -1)), []).append(Copy(source, target))
+    ordered: list[Action] = [*after.get(-2, ()), *after.get(-1, ())]
+    for time, action in enumerate(actions):
+        ordered += [action, *after.get(time, ())]
+    lives: dict[Buffer, tuple[int, int]] = {}
+    for time, action in enumerate(ordered):
+        for buffer in action.reads + action.writes:
+            if buffer not in homes and buffer.constant is None:
+                lives[buffer] = lives.get(buffer, (time, time))[0], time
+    offsets, size = _pack(lives)
+    inputs = set(updates.values())
+    overwrites = (t for t, a in enumerate(ordered) if any(homes.get(b) in inputs for b in a.writes) and t > checked)
+    return Schedule(tuple(ordered), tuple(external), homes, offsets, lives, size, next(overwrites, len(ordered)))
+
+
+def _with_rounds(fused: Fused) -> list[Action]:
+    actions: list[Action] = []
+    started: dict[Buffer, Communicate] = {}
+    for step in fused.steps:
+        if isinstance(step, Call) and isinstance(step.node.op, Exchange):
+            round_ = Round(step.node.op, step.operands, step.results)
+            start = Communicate(step, round_, Window.fresh((round_.staging_bytes,), (1,), torch.uint8), True)
+            started[step.results[0].buffer] = start
+            actions.append(start)
+        elif isinstance(step, Call) and isinstance(step.node.op, Wait):
+            start = started.pop(step.operands[0].buffer)
+            actions.append(Communicate(start.call, start.round, start.staging, False))
+        else:
+            actions.append(step)
+    return actions
+
+
+def _pack(lives: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
+    """Places the largest buffers first, each in the lowest gap among those that are live at the same time."""
+    buffers = sorted(lives, key=lambda buffer: -buffer.nbytes)
+    first, last = np.array([lives[buffer] for buffer in buffers], dtype=np.int64).reshape(-1, 2).T
+    low, high = np.zeros(len(buffers), dtype=np.int64), np.zeros(len(buffers), dtype=np.int64)
+    for number, buffer in enumerate(buffers):
+        size = -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
+        rivals = np.flatnonzero((first[:number] <= last[number]) & (last[:number] >= first[number]))
+        rivals = rivals[np.argsort(low[rivals], kind="stable")]
+        floors = np.concatenate([[0], np.maximum.accumulate(high[rivals])])
+        low[number] = floors[np.argmax(np.append(low[rivals] - floors[:-1] >= size, True))]
+        high[number] = low[number] + size
+    return dict(zip(buffers, low.tolist(), strict=True)), int(high.max(initial=0))
