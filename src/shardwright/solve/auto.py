@@ -38,10 +38,12 @@ def solve_auto(record: Record) -> None:
 
     size, random = SMALL_PROGRAM, np.random.default_rng(SEED)
     while record.lower_bound < math.inf:
-        regrets = None if record.closed else relaxation.regrets()
+        # A kernel with hardly more than one entry for each table would offer no choice.
+        worthwhile = not record.closed and size >= 2 * len(record.network.tables)
+        regrets = relaxation.regrets() if worthwhile else None
         neighbourhoods = Neighbourhoods(relaxation, random)
         _explore(neighbourhoods)
-        proved = regrets is None or record.closed or _solve_kernel(record, regrets, size)
+        proved = record.closed or (regrets is not None and _solve_kernel(record, regrets, size))
         neighbourhoods.polish()
         if proved or (record.gap > 0 and record.cost < math.inf):
             return

@@ -4,12 +4,12 @@ import gzip
 import io
 import json
 import math
+import os
 import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,10 @@ from shardwright.solve.problem import Edge, Floats, Problem, Usage
 FORBIDDEN = 10**18
 """The format's cost for a choice that may not be taken."""
 
-MAX_BYTES = 2**30
+MAX_BYTES = 2**29
 MAX_NODES = 1_000_000
 MAX_EDGES = 4_000_000
-MAX_NUMBERS = 100_000_000
+MAX_NUMBERS = 50_000_000
 MAX_USAGE = 2**53
 """Up to here, float64 adds whole numbers exactly."""
 
@@ -50,7 +50,7 @@ class Instance:
         return total
 
 
-def read(path: str | PathLike[str]) -> Instance:
+def read(path: str | os.PathLike[str]) -> Instance:
     """Read a file, or raise an `Error` that names it and says what is wrong, and where."""
     try:
         return _instance(_parse(_contents(path)))
@@ -62,18 +62,20 @@ def read(path: str | PathLike[str]) -> Instance:
         raise Error(f"{path}: {error}") from None
 
 
-def _contents(path: str | PathLike[str]) -> bytes:
-    """The unpacked bytes. They are measured as they arrive, so that a huge file is never held or parsed."""
+def _contents(path: str | os.PathLike[str]) -> bytes:
+    """The unpacked bytes. They are measured as they arrive, so that reading stops at the first limit."""
     chunks: list[bytes] = []
     size = commas = containers = 0
     with open(path, "rb") as file:
         stream: io.BufferedIOBase = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
+        stored = os.fstat(file.fileno()).st_size
         while chunk := stream.read(_CHUNK):
             chunks.append(chunk)
             size += len(chunk)
-            commas += chunk.count(b",")
-            containers += chunk.count(b"[") + chunk.count(b"{")
-            if size > MAX_BYTES:
+            codes = np.frombuffer(chunk, dtype=np.uint8)
+            commas += int(np.count_nonzero(codes == ord(",")))
+            containers += int(np.count_nonzero((codes == ord("[")) | (codes == ord("{"))))
+            if max(size, stored) > MAX_BYTES:
                 raise Error(f"the file holds more than {MAX_BYTES:,} bytes of text, which is the limit.")
             if commas > MAX_NUMBERS:
                 raise Error(f"the file holds more than {MAX_NUMBERS:,} numbers, which is the limit.")
