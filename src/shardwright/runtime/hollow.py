@@ -50,7 +50,8 @@ class Hollow(torch.Tensor):
         if name in ("__get__", "__set__"):
             name = getattr(function.__self__, "__name__", "")
         if name in _METADATA:
-            return super().__torch_function__(function, (), args, kwargs)
+            with torch.DisableTorchFunctionSubclass():
+                return function(*args, **(kwargs or {}))
         flat = [
             x
             for item in (*args, *(kwargs or {}).values())
