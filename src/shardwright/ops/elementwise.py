@@ -26,6 +26,8 @@ class Elementwise(Op):
     c: str = field(compare=False, default="")
     """The C formula. By default, the function of this name in the prelude."""
     c_integer: str = field(compare=False, default="")
+    triton: str = field(compare=False, default="")
+    """The Triton formula. By default, the function of this name in `backends.triton.maths`."""
     cost: int = field(compare=False, default=1)
     rounds_alike: bool = field(compare=False, default=True)
     predicate: bool = field(compare=False, default=False)
@@ -56,6 +58,8 @@ class Elementwise(Op):
         return self.cost * node.result.type.numel
 
     def source(self, target: str, dtype: torch.dtype) -> str:
+        if target == "triton":
+            return self.triton or f"maths.{self.label}({{all}})"
         if self.c_integer and not dtype.is_floating_point:
             return self.c_integer
         return self.c or f"sw_{self.label}_{'f64' if dtype == torch.float64 else 'f32'}({{all}})"
@@ -120,31 +124,37 @@ def _function(name: str, cost: int = 12) -> Elementwise:
     return Elementwise(name, getattr(torch, name), cost=cost, rounds_alike=False)
 
 
+def _operator(name: str, function: Callable[..., torch.Tensor], symbol: str, **traits: Any) -> Elementwise:
+    """An op that every target writes between its two operands."""
+    formula = f"{{0}} {symbol} {{1}}"
+    return Elementwise(name, function, formula, triton=formula, **traits)
+
+
 def _comparison(name: str, symbol: str) -> Elementwise:
-    return Elementwise(name, getattr(torch, name), f"{{0}} {symbol} {{1}}", predicate=True)
+    return _operator(name, getattr(torch, name), symbol, predicate=True)
 
 
 def _trunc_divide(x: torch.Tensor, y: torch.Tensor) -> Any:
     return torch.div(x, torch.where(y == 0, 1, y), rounding_mode="trunc")
 
 
-add = Elementwise("add", torch.add, "{0} + {1}", linear=({0, 1},))
-sub = Elementwise("sub", torch.sub, "{0} - {1}", linear=({0, 1},))
-mul = Elementwise("mul", torch.mul, "{0} * {1}", linear=({0}, {1}), neutral=1)
+add = _operator("add", torch.add, "+", linear=({0, 1},))
+sub = _operator("sub", torch.sub, "-", linear=({0, 1},))
+mul = _operator("mul", torch.mul, "*", linear=({0}, {1}), neutral=1)
 div = Elementwise("div", torch.div, "{0} / {1}", cost=3, linear=({0},), neutral=1)
 neg = Elementwise("neg", torch.neg, "-{0}", linear=({0},))
 absolute = Elementwise("abs", torch.abs, c_integer="{0} < 0 ? -{0} : {0}")
 maximum = Elementwise("maximum", torch.maximum, c_integer="{0} > {1} ? {0} : {1}")
 minimum = Elementwise("minimum", torch.minimum, c_integer="{0} < {1} ? {0} : {1}")
-select = Elementwise("where", torch.where, "{0} ? {1} : {2}", linear=({1, 2},))
+select = Elementwise("where", torch.where, "{0} ? {1} : {2}", triton="tl.where({0} != 0, {1}, {2})", linear=({1, 2},))
 sqrt = Elementwise("sqrt", torch.sqrt, cost=4)
 floor, ceil, trunc, nearest = (Elementwise(name, getattr(torch, name)) for name in ("floor", "ceil", "trunc", "round"))
 fmod = Elementwise("fmod", torch.fmod, cost=20)
 # The guards keep the processor from trapping. A zero divisor has been refused before this runs.
 quotient = Elementwise("quotient", _trunc_divide, "{1} == 0 ? {0} : {1} + 1 == 0 ? -{0} : {0} / {1}", cost=20)
-bitwise_and = Elementwise("and", torch.bitwise_and, "{0} & {1}")
-bitwise_or = Elementwise("or", torch.bitwise_or, "{0} | {1}")
-bitwise_xor = Elementwise("xor", torch.bitwise_xor, "{0} ^ {1}")
+bitwise_and = _operator("and", torch.bitwise_and, "&")
+bitwise_or = _operator("or", torch.bitwise_or, "|")
+bitwise_xor = _operator("xor", torch.bitwise_xor, "^")
 shift_left = Elementwise("shift_left", torch.bitwise_left_shift, "(uint64_t){1} < 64 ? (uint64_t){0} << {1} : 0")
 shift_right = Elementwise(
     "shift_right", torch.bitwise_right_shift, "(int64_t){0} >> ((uint64_t){1} < 64 ? (int64_t){1} : 63)"
