@@ -19,6 +19,7 @@ import torch
 
 from shardwright.cluster import Cluster
 from shardwright.compile.function import Function
+from shardwright.compile.options import KernelOptions
 from shardwright.compile.planning import Planning
 from shardwright.errors import Error
 from shardwright.plan import Plan, Request
@@ -30,6 +31,7 @@ R = TypeVar("R")
 
 class JitOptions(TypedDict, total=False):
     static_argnames: str | Sequence[str]
+    backend: Literal["c", "triton", "reference"] | None
 
 
 class ParallelizeOptions(JitOptions, total=False):
@@ -54,11 +56,14 @@ def jit(fn: Any = None, **options: Any) -> Any:
 
     Modules and optimizers among the arguments are state, and are updated in place. Python numbers are inputs,
     unless they decide a branch or a shape, or are named in `static_argnames`.
+
+    Args:
+        backend: "c", "triton", or "reference" to run each op through PyTorch. By default, the best for the device.
     """
     _check_names("jit", options, JitOptions)
     if fn is None:
         return functools.partial(jit, **options)
-    return Function(fn, _static(options), None, None)
+    return Function(fn, _static(options), None, None, _kernel_options(options))
 
 
 @overload
@@ -90,7 +95,7 @@ def parallelize(fn: Any = None, **options: Any) -> Any:
         raise Error(f"A given plan has settled {', '.join(steering)} already. Pass one or the other.")
     request = Request(**{name: options[name] for name in (*steering, "time_limit") if name in options})
     planning = Planning(_loaded(Cluster, options, "cluster"), request, _loaded(Plan, options, "plan"))
-    return Function(fn, _static(options), planning, _device(options.get("device")))
+    return Function(fn, _static(options), planning, _device(options.get("device")), _kernel_options(options))
 
 
 def _check_names(decorator: str, options: Mapping[str, Any], known: Any) -> None:
@@ -101,6 +106,10 @@ def _check_names(decorator: str, options: Mapping[str, Any], known: Any) -> None
 def _static(options: Mapping[str, Any]) -> tuple[str, ...]:
     names = options.get("static_argnames", ())
     return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _kernel_options(options: Mapping[str, Any]) -> KernelOptions:
+    return KernelOptions(options.get("backend"))
 
 
 def _loaded(kind: Any, options: Mapping[str, Any], name: str) -> Any:

@@ -1,62 +1,43 @@
-"""Picks the back end for a device, and builds kernels with it."""
+"""What a back end offers, and what the runtime offers to its kernels."""
 
-import functools
-import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 import torch
 
-from shardwright.backends.c.source import arguments_of, source_of
-from shardwright.backends.c.toolchain import Toolchain, find_toolchain
 from shardwright.fuse import Buffer, Kernel
 
-_ITERATIONS_PER_THREAD = 1 << 15
+Settings = Mapping[str, int]
+"""One way to generate a kernel, such as its block sizes. Only the back end knows what the names mean."""
 
 
-@dataclass(frozen=True)
-class Launcher:
-    """`function(table, slots, threads)` finds the address of each of `buffers` in a table, at the slots that follow
-    the number of rows. So one compiled function serves every layer, and any number of rows."""
+class Memory(Protocol):
+    """Where a kernel finds its buffers. Two that are alive at once overlap only as `Kernel.can_overwrite` allows."""
 
-    function: Callable[[int, int, int], None]
-    buffers: Sequence[Buffer]
-    most_threads: int
-
-
-@dataclass(frozen=True)
-class Backend:
-    toolchain: Toolchain
+    def flat(self, buffer: Buffer) -> Callable[[], torch.Tensor]:
+        """A function that gives the buffer as a vector. Ask it at every launch, since arguments move between calls."""
 
     @property
+    def table(self) -> int:
+        """The address of an array that holds the address of every buffer, up to date at each launch."""
+
+    def slot(self, buffer: Buffer) -> int:
+        """The buffer's position in `table`."""
+
+
+Launcher = Callable[[Memory], Callable[[], object]]
+"""Binds a built kernel to its memory, once. What it returns launches the kernel."""
+
+
+class Backend(Protocol):
+    @property
     def identity(self) -> str:
-        return self.toolchain.identity
+        """Changes with the device, the compiler, and all else besides the source that decides the machine code."""
 
-    def source(self, kernel: Kernel) -> str:
-        return source_of(kernel)
+    def candidates(self, kernel: Kernel) -> Sequence[Settings]:
+        """The settings that are worth timing, the most promising first. The first is used without tuning."""
 
-    def build(self, kernels: Sequence[Kernel]) -> list[Launcher]:
-        functions = self.toolchain.build([source_of(kernel) for kernel in kernels])
-        return [
-            Launcher(function, arguments_of(k), max(1, min(k.row.size, k.iterations // _ITERATIONS_PER_THREAD)))
-            for function, k in zip(functions, kernels, strict=True)
-        ]
+    def source(self, kernel: Kernel, settings: Settings) -> str: ...
 
-
-def backend_for(device: torch.device) -> Backend | None:
-    """None means that every op runs through PyTorch."""
-    if device.type != "cpu":
-        return None
-    toolchain = find_toolchain()
-    if toolchain is None:
-        _warn_of_no_compiler()
-    return toolchain and Backend(toolchain)
-
-
-@functools.cache
-def _warn_of_no_compiler() -> None:
-    warnings.warn(
-        "Shardwright found no working C compiler, so ops run one by one through PyTorch, which is slower. "
-        "Install gcc or clang, or name one in CC.",
-        stacklevel=2,
-    )
+    def build(self, variants: Sequence[tuple[Kernel, Settings]]) -> list[Launcher]:
+        """One launcher for each variant. They come together so that they can be compiled together."""

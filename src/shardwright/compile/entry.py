@@ -17,7 +17,7 @@ class Entry:
     def __init__(self, captured: Captured, target: Target, local: Local | None, arena: Arena) -> None:
         """A rank that the plan leaves idle has no `local` share."""
         self.captured, self.target, self.local = captured, target, local
-        self.executable = local and Executable(local.schedule, local.backend, arena)
+        self.executable = local and Executable(local.schedule, local.backend, local.settings, arena)
         self.number = -1
         """The same on all ranks, which compile together."""
         program, first = captured.program, len(captured.layouts)

@@ -19,6 +19,7 @@ from shardwright.cluster import join, local_device
 from shardwright.compile import inputs
 from shardwright.compile.entry import Entry
 from shardwright.compile.lowered import Lowered
+from shardwright.compile.options import KernelOptions
 from shardwright.compile.pipeline import Target, arithmetic_digest, localize
 from shardwright.compile.planning import Planning, shards_of
 from shardwright.errors import Error
@@ -36,12 +37,18 @@ class Function(Generic[P, R]):
     """With `planning`, the function is split over the ranks. Without, it runs on its arguments' device."""
 
     def __init__(
-        self, function: Callable[P, R], static: Sequence[str], planning: Planning | None, device: torch.device | None
+        self,
+        function: Callable[P, R],
+        static: Sequence[str],
+        planning: Planning | None,
+        device: torch.device | None,
+        options: KernelOptions,
     ) -> None:
         if not callable(function):
             raise Error(f"Only a function can be compiled, not {function!r}. Give options by keyword.")
         functools.update_wrapper(self, function, updated=())
         self._function, self._static, self._planning, self._device = function, static, planning, device
+        self._options = options
         self._name = getattr(function, "__qualname__", type(function).__name__)
         self._signature = inspect.signature(function)
         open_ended = any(p.kind is p.VAR_KEYWORD for p in self._signature.parameters.values())
@@ -128,7 +135,7 @@ class Function(Generic[P, R]):
     def _entry(self, captured: Captured, target: Target) -> Entry:
         working = target.plan is None or target.rank in target.plan._mesh.ranks
         arena = self._arenas.setdefault(target.device, Arena(target.device))
-        return Entry(captured, target, localize(captured, target) if working else None, arena)
+        return Entry(captured, target, localize(captured, target, self._options) if working else None, arena)
 
     def _check_ranks(self, planning: Planning) -> None:
         if planning.cluster is not None and len(planning.cluster) != ranks.world()[1]:
@@ -217,13 +224,13 @@ class Function(Generic[P, R]):
             captured, planning, device = self._capture(frame), self._planning, self._device_for(frame)
             shards, steady = shards_of(captured, frame), captured.steady or captured
             if planning is None:
-                return Lowered(steady, Target(device))
+                return Lowered(steady, Target(device), self._options)
             if planning.cluster is None:
                 join()
             cluster = planning.cluster_for(device)
             plan = planning.plan(steady, shards, cluster)
             rank = ranks.world()[0] if ranks.world()[0] in plan._mesh.ranks else plan._mesh.ranks[0]
-            return Lowered(steady, Target(device, plan, rank, splits_state=len(cluster) > 1))
+            return Lowered(steady, Target(device, plan, rank, splits_state=len(cluster) > 1), self._options)
 
 
 class _Method:

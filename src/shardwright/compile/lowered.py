@@ -3,9 +3,9 @@
 from functools import cached_property
 
 from shardwright.capture import Captured
+from shardwright.compile.options import KernelOptions
 from shardwright.compile.pipeline import Local, Target, localize
 from shardwright.errors import Error
-from shardwright.fuse import Kernel
 from shardwright.ir import Program
 from shardwright.plan import Plan
 
@@ -18,8 +18,8 @@ class Kernels(tuple[str, ...]):
 
 
 class Lowered:
-    def __init__(self, captured: Captured, target: Target) -> None:
-        self._captured, self._target = captured, target
+    def __init__(self, captured: Captured, target: Target, options: KernelOptions) -> None:
+        self._captured, self._target, self._options = captured, target, options
 
     @property
     def program(self) -> Program:
@@ -34,10 +34,9 @@ class Lowered:
 
     @cached_property
     def _local(self) -> Local:
-        return localize(self._captured, self._target)
+        return localize(self._captured, self._target, self._options)
 
     @cached_property
     def kernels(self) -> Kernels:
         backend = self._local.backend
-        kernels = [action for action in self._local.schedule.actions if isinstance(action, Kernel)]
-        return Kernels(backend.source(kernel) for kernel in kernels if backend)
+        return Kernels(backend.source(*variant) for variant in self._local.settings.items() if backend)

@@ -1,14 +1,15 @@
 """The stages after capture and planning: partition, fuse, schedule and build."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from shardwright import cache
-from shardwright.backends import Backend, backend_for
+from shardwright.backends import Backend, Settings, backend_for
 from shardwright.capture import Captured
+from shardwright.compile.options import KernelOptions
 from shardwright.fuse import Call, Kernel, fuse
 from shardwright.ir import Kind, Node, Program, Strides
 from shardwright.ir.index import dense_strides
@@ -37,9 +38,10 @@ class Local:
     program: Program
     schedule: Schedule
     backend: Backend | None
+    settings: Mapping[Kernel, Settings]
 
 
-def localize(captured: Captured, target: Target) -> Local:
+def localize(captured: Captured, target: Target, options: KernelOptions) -> Local:
     program = captured.program
     if target.plan is not None:
         mesh = target.plan._mesh
@@ -61,9 +63,10 @@ def localize(captured: Captured, target: Target) -> Local:
             outputs.append(dense_strides(value.shape))
         else:
             outputs.append(_without_gaps(value.shape, captured.outputs[position].strides))
-    backend = backend_for(target.device)
+    backend = backend_for(target.device, options.backend)
     fused = fuse(program, inputs, outputs, target.device, generate=backend is not None)
-    return Local(program, schedule(fused, program.updates, outputs), backend)
+    settings = {step: backend.candidates(step)[0] for step in fused.steps if backend and isinstance(step, Kernel)}
+    return Local(program, schedule(fused, program.updates, outputs), backend, settings)
 
 
 def _without_gaps(shape: Sequence[int], strides: Strides) -> Strides:
@@ -81,7 +84,8 @@ def arithmetic_digest(local: Local, device: torch.device, axis: int) -> str:
     for action in local.schedule.actions:
         if isinstance(action, Kernel) and local.backend is not None:
             if any(axis in node.origin.twins and node.op.kind is Kind.REDUCTION for node in action.nodes):
-                parts.append(local.backend.source(action))
+                settings = local.settings[action]
+                parts.append(f"{local.backend.source(action, settings)} {sorted(settings.items())}")
         elif isinstance(action, Call) and axis in action.node.origin.twins:
             windows = [(w.shape, w.strides, w.offset) for w in action.operands + action.results]
             parts.append(f"{action.node.op} {windows}")

@@ -1,14 +1,14 @@
 """Runs a schedule. All that can be prepared is, so that a call is one short loop over ready closures."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from shardwright.backends import Backend, Launcher
-from shardwright.fuse import Call, Kernel, Window
+from shardwright.backends import Backend, Settings
+from shardwright.fuse import Buffer, Call, Kernel, Window
 from shardwright.runtime.messages import Round
 from shardwright.runtime.schedule import Action, Communicate, Copy, Schedule
 
@@ -31,15 +31,15 @@ class Arena:
 
 
 class Executable:
-    def __init__(self, schedule: Schedule, backend: Backend | None, arena: Arena) -> None:
+    def __init__(
+        self, schedule: Schedule, backend: Backend | None, settings: Mapping[Kernel, Settings], arena: Arena
+    ) -> None:
         self.schedule, self.arena = schedule, arena
         self.overwriting = False
         """Whether the last call ended, by an exception, after it had begun to overwrite its inputs."""
-        kernels = [action for action in schedule.actions if isinstance(action, Kernel)]
-        self._launchers = dict(zip(kernels, backend.build(kernels), strict=True)) if backend else {}
+        self._launchers = dict(zip(settings, backend.build(list(settings.items())), strict=True)) if backend else {}
         self._external: Sequence[torch.Tensor] = ()
         self._works: dict[Round, Any] = {}
-        self._threads = 1
         # Kernels find their memory in one table of addresses: the external tensors, and then the arena's buffers.
         self._slots = {buffer: len(schedule.external) + n for n, buffer in enumerate(schedule.offsets)} | dict(
             schedule.homes
@@ -53,7 +53,7 @@ class Executable:
         self.arena.reserve(self.schedule.arena_bytes)
         self._table[: len(external)] = [tensor.data_ptr() for tensor in external]
         self._table[len(external) :] = self._offsets + np.uint64(self.arena.storage.data_ptr())
-        self._external, self._threads, self.overwriting = external, torch.get_num_threads(), False
+        self._external, self.overwriting = external, False
         try:
             with torch.inference_mode(), torch.autocast(self.arena.device.type, enabled=False):
                 if self._runners is None:
@@ -70,6 +70,16 @@ class Executable:
         for runner in runners[self.schedule.first_overwrite :]:
             runner()
         self.overwriting = False
+
+    @property
+    def table(self) -> int:
+        return self._table.ctypes.data
+
+    def slot(self, buffer: Buffer) -> int:
+        return self._slots[buffer]
+
+    def flat(self, buffer: Buffer) -> Fetch:
+        return self._fetch(Window(buffer, (buffer.size,), (1,)))
 
     def _fetch(self, window: Window) -> Fetch:
         buffer, shape, strides, offset = window.buffer, window.shape, window.strides, window.offset
@@ -93,7 +103,7 @@ class Executable:
 
     def _runner(self, action: Action) -> Callable[[], object]:
         if isinstance(action, Kernel):
-            return self._launch(action, self._launchers[action])
+            return self._launchers[action](self)
         if isinstance(action, Copy):
             source, target = self._fetch(action.source), self._fetch(action.target)
             return lambda: target().copy_(source())
@@ -109,13 +119,3 @@ class Executable:
             self._works[action.round] = action.round.start(operands, results, staging)
         else:
             action.round.finish(self._works.pop(action.round), operands, results, staging)
-
-    def _launch(self, kernel: Kernel, launcher: Launcher) -> Callable[[], object]:
-        slots = np.array([kernel.row.size, *(self._slots[buffer] for buffer in launcher.buffers)], dtype=np.int64)
-        function, table, address, most = (
-            launcher.function,
-            self._table.ctypes.data,
-            slots.ctypes.data,
-            launcher.most_threads,
-        )
-        return lambda keep=slots: function(table, address, min(most, self._threads))  # type: ignore[misc]
