@@ -1,18 +1,23 @@
-"""What there is to say about a plan, as plain data, by the model's own names."""
+"""What there is to say about a plan, as plain data, by the model's own names.
 
+Plan files store these fields by name. A field that is added later needs a default, and none can be renamed.
+"""
+
+import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from shardwright.ir import Kind, Node, Phase
+from shardwright.ir import Kind, Node, Phase, Value
 from shardwright.ir.boundary import owner_of
 from shardwright.plan.candidates import Candidate
 from shardwright.plan.costs import collective_name
-from shardwright.plan.distributed import Move, Wait
+from shardwright.plan.distributed import Distributed, Move, Wait
 from shardwright.plan.estimate import move_seconds
-from shardwright.plan.placement import describe
+from shardwright.plan.recompute import blocks_of
+from shardwright.plan.wording import WorkWords, storage_words
 
 _MOST_SAMPLES = 120
 
@@ -39,12 +44,24 @@ class Track:
 
 
 @dataclass(frozen=True)
+class Stored:
+    """A tensor of state, named from its module on. `placement` has a phrase for each mesh axis."""
+
+    name: str
+    shape: tuple[int, ...]
+    placement: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Layer:
-    """A module: how its state is stored, and how the result of its heaviest forward op is placed."""
+    """A module. `work` has a phrase for each mesh axis on how its heaviest forward op is run, if it has an op.
+
+    `state` leaves out gradients and optimizer state that are placed like their parameter.
+    """
 
     module: str
-    state: tuple[tuple[str, str], ...]
-    work: str
+    work: tuple[str, ...]
+    state: tuple[Stored, ...]
 
 
 @dataclass(frozen=True)
@@ -83,10 +100,13 @@ class Baseline:
 @dataclass(frozen=True)
 class Report:
     mesh: tuple[int, ...]
+    ranks: tuple[int, ...]
+    """The ranks on the mesh, in row-major order."""
     step_time: float
     rounds: int
     """Rounds of messages in a step, each with one bucket of collectives."""
-    recomputed: int
+    recomputed: tuple[str, ...]
+    """The blocks whose activations the backward pass computes again."""
     planning_seconds: float
     solver_seconds: float
     devices: tuple[DeviceReport, ...]
@@ -102,19 +122,20 @@ def report_of(
 ) -> Report:
     estimate, mesh = found.estimate, found.costs.mesh
     busy, peak = estimate.compute.sum(axis=0), estimate.peak
-    devices = [DeviceReport("idle", 0.0, 0.0, 0, limit, None) for limit in limits]
-    tracks: dict[tuple[float, float], tuple[int, Track]] = {}
+    devices = [DeviceReport("", 0.0, 0.0, 0, limit, None) for limit in limits]
+    tracks: dict[tuple[str, str, str], tuple[int, Track]] = {}
     for position, (rank, device) in enumerate(zip(mesh.ranks, found.costs.devices, strict=True)):
-        likeness = float(f"{busy[position]:.2e}"), float(f"{peak[position]:.2e}")
+        likeness = device.name, f"{busy[position]:.1e}", f"{peak[position]:.1e}"
         if likeness not in tracks:
             tracks[likeness] = len(tracks), _track(found, position)
         figures = float(estimate.flops[position]), float(busy[position]), round(peak[position]), limits[rank]
         devices[rank] = DeviceReport(device.name, *figures, tracks[likeness][0])
     return Report(
         mesh.shape,
+        mesh.ranks,
         estimate.step_time,
         sum(isinstance(node.op, Wait) for node in found.distributed.program.nodes),
-        found.recomputed,
+        _recomputed(found),
         planning,
         solving,
         tuple(devices),
@@ -142,50 +163,76 @@ def _track(found: Candidate, position: int) -> Track:
     return Track(tuple(busy.round(3).tolist()), tuple(phases), tuple(map(round, memory)))
 
 
-def _layers(found: Candidate) -> tuple[Layer, ...]:
-    program, where = found.distributed.program, found.distributed.placements
-    state = defaultdict(list)
-    heaviest: dict[str, Node] = {}
-    for node in found.distributed.strategies:
-        if node.origin.phase is Phase.FORWARD and node.results and node.op.kind is not Kind.VIEW:
-            rival = heaviest.setdefault(node.origin.module, node)
-            if node.op.flops(node) > rival.op.flops(rival):
-                heaviest[node.origin.module] = node
-    for value in (value for value in program.inputs if value in found.graph.state and value.rank):
-        module = owner_of(value.name)
-        name = value.name.partition("[")[2].replace("]", "") or value.name
-        state[module].append((name.removeprefix(f"{module}."), describe(where[value], value.shape)))
-
-    def work(node: Node | None) -> str:
-        return (
-            f"{node.op.name} {node.types[0]}: {describe(where[node.results[0]], node.types[0].shape)}" if node else ""
+def _recomputed(found: Candidate) -> tuple[str, ...]:
+    """A block goes by the innermost module that holds all of it, or failing that by its first and last."""
+    names = []
+    for block in blocks_of(found.graph.program)[: found.recomputed]:
+        modules = [node.origin.module for node in block if node.origin.module] or [""]
+        common = os.path.commonprefix([module.split(".") for module in modules])
+        names.append(
+            ".".join(common) if len(common) > 1 or len(set(modules)) == 1 else f"{modules[0]} to {modules[-1]}"
         )
+    return tuple(names)
 
-    heavy = [module for module, node in heaviest.items() if module in state or node.op.kind is Kind.LIBRARY]
-    return tuple(Layer(m, tuple(state.get(m, ())), work(heaviest.get(m))) for m in dict.fromkeys([*heavy, *state]))
+
+def _layers(found: Candidate) -> tuple[Layer, ...]:
+    heaviest: dict[str, Node] = {}
+    for node in found.graph.choosers:
+        computes = node.results and node.op.kind is not Kind.VIEW and not node.op.passes_through
+        rival = heaviest.get(node.origin.module)
+        if computes and node.origin.phase is Phase.FORWARD and (rival is None or _weight(node) > _weight(rival)):
+            heaviest.pop(node.origin.module, None)  # Layers are listed in the order of their heaviest ops.
+            heaviest[node.origin.module] = node
+    state, words = _state_by_module(found), WorkWords(found.graph.state)
+    work = {
+        module: words.of(node, found.choices.strategies[node])
+        for module, node in heaviest.items()
+        if module in state or node.op.kind is Kind.LIBRARY
+    }
+    return tuple(Layer(module, work.get(module, ()), tuple(state.get(module, ()))) for module in work | state)
+
+
+def _weight(node: Node) -> tuple[bool, float]:
+    return node.op.kind is Kind.LIBRARY, node.op.flops(node)
+
+
+def _state_by_module(found: Candidate) -> dict[str, list[Stored]]:
+    inputs = zip(found.graph.program.inputs, found.choices.inputs, strict=True)
+    placed = {value.name: (value, where) for value, where in inputs if value in found.graph.state and value.rank}
+    state = defaultdict(list)
+    for name, (value, where) in placed.items():
+        path = name.partition("[")[2].replace("]", "") or name  # `sgd.state[m.bias].momentum` becomes `m.bias.momentum`
+        parameter, module = placed.get(path.rpartition(".")[0]), owner_of(name)
+        if parameter is None or parameter[1] != where:
+            state[module].append(
+                Stored(path.removeprefix(f"{module}."), value.shape, storage_words(where, value.shape))
+            )
+    return {module: sorted(tensors, key=lambda x: "." in x.name) for module, tensors in state.items()}
 
 
 def _collectives(found: Candidate) -> tuple[Collective, ...]:
+    """A collective is put down to the module that makes or owns the tensor."""
     distributed, where = found.distributed, found.distributed.placements
-    totals: dict[tuple[str, int, str, str], list[float]] = defaultdict(lambda: [0, 0, 0.0])
+    moved: dict[tuple[str, int, str, str], list[tuple[int, float]]] = defaultdict(list)
     for node in distributed.program.nodes:
-        if isinstance(node.op, Move):
-            axis = node.op.axis
-            for old, new, seconds in zip(
-                node.operands, node.results, move_seconds(distributed, found.costs, node), strict=True
-            ):
-                source = old
-                while source.node is not None and source.node not in distributed.strategies:
-                    source = source.node.operands[source.node.results.index(source)]
-                origin = source.node.origin if source.node else node.origin
-                module = origin.module if source.node else owner_of(source.name)
-                total = totals[
-                    collective_name(where[old][axis], where[new][axis]) or "", axis, origin.phase.value, module
-                ]
-                total[:] = total[0] + 1, total[1] + new.type.nbytes, total[2] + seconds
+        if not isinstance(node.op, Move):
+            continue
+        axis, times = node.op.axis, move_seconds(distributed, found.costs, node)
+        for old, new, seconds in zip(node.operands, node.results, times, strict=True):
+            source = _before_moves(old, distributed)
+            module = source.node.origin.module if source.node else owner_of(source.name)
+            name = collective_name(where[old][axis], where[new][axis]) or ""
+            moved[name, axis, (source.node or node).origin.phase.value, module].append((new.type.nbytes, seconds))
     return tuple(
-        Collective(*key, int(count), int(size), float(seconds)) for key, (count, size, seconds) in totals.items()
+        Collective(*key, len(each), sum(size for size, _ in each), float(sum(seconds for _, seconds in each)))
+        for key, each in moved.items()
     )
+
+
+def _before_moves(value: Value, distributed: Distributed) -> Value:
+    while value.node is not None and value.node not in distributed.strategies:
+        value = value.node.operands[value.node.results.index(value)]
+    return value
 
 
 def _whole_ops(found: Candidate) -> tuple[WholeOp, ...]:
