@@ -3,7 +3,7 @@
 Plan files store these fields by name. A field that is added later needs a default, and none can be renamed.
 """
 
-import os
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -156,9 +156,7 @@ def _track(found: Candidate, position: int) -> Track:
     busy = np.diff(np.interp(edges, np.maximum.accumulate(times), done)) / edges[1]
     running = np.minimum(np.searchsorted(finish, edges), max(len(nodes) - 1, 0))
     running[0] = 0
-    memory = [
-        estimate.memory[start : stop + 1, position].max() for start, stop in zip(running, running[1:], strict=False)
-    ]
+    memory = [estimate.memory[start : stop + 1, position].max() for start, stop in itertools.pairwise(running)]
     phases = [nodes[node].origin.phase.value if nodes else Phase.FORWARD.value for node in running[1:]]
     return Track(tuple(busy.round(3).tolist()), tuple(phases), tuple(map(round, memory)))
 
@@ -168,10 +166,10 @@ def _recomputed(found: Candidate) -> tuple[str, ...]:
     names = []
     for block in blocks_of(found.graph.program)[: found.recomputed]:
         modules = [node.origin.module for node in block if node.origin.module] or [""]
-        common = os.path.commonprefix([module.split(".") for module in modules])
-        names.append(
-            ".".join(common) if len(common) > 1 or len(set(modules)) == 1 else f"{modules[0]} to {modules[-1]}"
-        )
+        levels = zip(*(module.split(".") for module in modules), strict=False)
+        common = [level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels)]
+        is_module = len(common) > 1 or modules[0] == modules[-1]
+        names.append(".".join(common) if is_module else f"{modules[0]} to {modules[-1]}")
     return tuple(names)
 
 

@@ -1,182 +1,89 @@
 """Plans as versioned JSON. docs/formats.md describes the format."""
 
+import contextlib
 import dataclasses
 import json
 import math
 import os
-import typing
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from shardwright.cluster import Cluster, mesh_on
+from shardwright.cluster import Cluster, Mesh, mesh_on
+from shardwright.cluster.mesh import MOST_AXES
 from shardwright.errors import Error
 from shardwright.ir import Type
-from shardwright.plan.placement import Partial, Shares, Split
+from shardwright.plan.placement import ONE_DEVICE, Partial, Placement, Shares, Split
 from shardwright.plan.plan import Decisions, Plan, suits
+from shardwright.plan.records import typed
 from shardwright.plan.report import Report
 from shardwright.plan.strategies import Linear
 
 FORMAT, VERSION = "shardwright-plan", 1
-LARGEST_FILE = 256 << 20
+LARGEST_FILE = 64 << 20
+
+T = TypeVar("T")
+Numbers = tuple[int, ...]
 
 
-def to_json(plan: Plan) -> str:
-    decisions = plan._decisions
-    shares: dict[Shares, int] = {}
-    placements: dict[Any, int] = {}
-
-    def number(placement: Any) -> int:
-        return placements.setdefault(placement, len(placements))
-
-    def entry(item: Any) -> Any:
-        if isinstance(item, Split):
-            return {"split": [*item.factor], "shares": shares.setdefault(item.shares, len(shares))}
-        return item and (
-            {"partial": item.reduction} if isinstance(item, Partial) else {"linear": sorted(item.operands)}
-        )
-
-    document = {
-        "format": FORMAT,
-        "version": VERSION,
-        "cluster": plan._cluster.to_dict(),
-        "mesh": {"shape": plan._mesh.shape, "ranks": plan._mesh.ranks},
-        "program": decisions.program,
-        "state": {
-            name: {
-                "shape": type_.shape,
-                "dtype": str(type_.dtype).removeprefix("torch."),
-                "placement": number(placement),
-            }
-            for name, (type_, placement) in decisions.state.items()
-        },
-        "work_shares": [shares.setdefault(axis, len(shares)) for axis in decisions.shares],
-        "recomputed": decisions.recomputed,
-        "budget": decisions.budget,
-        "inputs": [*map(number, decisions.inputs)],
-        "strategies": [*map(number, decisions.strategies)],
-        "held": [[value, number(placement)] for value, placement in decisions.held.items()],
-        "outputs": [*map(number, decisions.outputs)],
-        "placements": [[*map(entry, placement)] for placement in placements],
-        "shares": [each.fractions for each in shares],
-        "report": dataclasses.asdict(plan._report),
-    }
-    return "{\n" + ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in document.items()) + "\n}\n"
+@dataclass(frozen=True)
+class _Grid:
+    shape: Numbers
+    ranks: Numbers
 
 
-def from_json(text: str | bytes) -> Plan:
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise Error(f"not a plan, or a damaged one: {error}") from None
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise Error(f'not a plan: it lacks "format": "{FORMAT}"')
-    if document.get("version") != VERSION:
-        raise Error(
-            f"the plan has version {document.get('version')!r}, and this release reads version {VERSION}. Upgrade Shardwright."
-        )
-    try:
-        return _read(document)
-    except KeyError as error:
-        raise Error(f"the plan is damaged: it lacks {error}") from None
-    except (TypeError, ValueError, IndexError, AttributeError) as error:
-        raise Error(f"the plan is damaged: {error}") from None
+@dataclass(frozen=True)
+class _Tensor:
+    shape: Numbers
+    dtype: str
+    placement: int
 
 
-def _require(condition: Any, problem: str) -> None:
-    if not condition:
-        raise ValueError(problem)
+@dataclass(frozen=True)
+class _Entry:
+    """What a placement does on one axis. A `split` is a dimension (none for one device), and two of its factors."""
+
+    split: tuple[int | None, int, int] | None = None
+    shares: int = 0
+    partial: str | None = None
+    linear: Numbers | None = None
 
 
-def _typed(kind: Any, value: Any) -> Any:
-    """Builds a value of the annotated `kind` from JSON, or raises."""
-    arguments = typing.get_args(kind)
-    if dataclasses.is_dataclass(kind):
-        return kind(**{name: _typed(field, value[name]) for name, field in typing.get_type_hints(kind).items()})  # type: ignore[operator]
-    if typing.get_origin(kind) is tuple:
-        _require(isinstance(value, list), f"{value!r:.40} is not a list")
-        kinds = arguments[:1] * len(value) if arguments[-1] is ... else arguments
-        return tuple(_typed(each, item) for each, item in zip(kinds, value, strict=True))
-    if kind is float and type(value) in (int, float):
-        _require(0 <= value < math.inf, f"{value} is out of range")
-        return float(value)
-    _require(type(value) in (arguments or (kind,)), f"{value!r:.40} is not of type {getattr(kind, '__name__', kind)}")
-    return value
+@dataclass(frozen=True)
+class _Document:
+    """The keys of a file. Placements and shares are listed once each, and referred to by their positions."""
 
-
-def _read(document: dict[str, Any]) -> Plan:
-    whole_numbers = tuple[int, ...]
-    cluster = Cluster.from_dict(document["cluster"])
-    shape, ranks = (_typed(whole_numbers, document["mesh"][key]) for key in ("shape", "ranks"))
-    distinct = len(set(ranks) & set(range(len(cluster))))
-    _require(
-        0 < len(shape) <= 3 and min(shape) > 0 and math.prod(shape) == len(ranks) == distinct,
-        "the mesh does not suit the cluster",
-    )
-    weights = _typed(tuple[tuple[float, ...], ...], document["shares"])
-    _require(all(map(any, weights)), "some shares are all zero")
-    shares = dict(enumerate(map(Shares.of, weights)))
-
-    def shares_on(axis: int, number: int) -> Shares:
-        _require(len(shares[number].fractions) == shape[axis], "some shares do not suit the mesh")
-        return shares[number]
-
-    def entry(axis: int, item: Any) -> Any:
-        if item is None:
-            return None
-        if "split" in item:
-            dim, outer, size = _typed(whole_numbers, item["split"])
-            _require(outer > 0 and size > 0, "a split has an empty factor")
-            return Split(dim, outer, size, shares_on(axis, item["shares"]))
-        if "linear" in item:
-            return Linear(frozenset(_typed(whole_numbers, item["linear"])))
-        _require(item["partial"] in ("sum", "max", "min"), "a reduction is unknown")
-        return Partial(item["partial"])
-
-    _require(
-        all(len(row) == len(shape) for row in [*document["placements"], document["work_shares"]]),
-        "a placement does not suit the mesh",
-    )
-    table = {
-        n: tuple(entry(axis, item) for axis, item in enumerate(row)) for n, row in enumerate(document["placements"])
-    }
-
-    def placement(number: int) -> Any:
-        _require(not any(isinstance(item, Linear) for item in table[number]), "a tensor is placed as only an op can be")
-        return table[number]
-
-    state = {}
-    for name, item in document["state"].items():
-        type_ = Type(_typed(whole_numbers, item["shape"]), getattr(torch, item["dtype"]))
-        _require(
-            isinstance(type_.dtype, torch.dtype) and suits(type_.shape, placement(item["placement"])),
-            f"{name} is misplaced",
-        )
-        state[name] = type_, placement(item["placement"])
-    decisions = Decisions(
-        _typed(str, document["program"]),
-        state,
-        tuple(shares_on(axis, number) for axis, number in enumerate(document["work_shares"])),
-        _typed(int, document["recomputed"]),
-        _typed(float, document["budget"]),
-        tuple(map(placement, document["inputs"])),
-        tuple(table[number] for number in document["strategies"]),
-        {_typed(int, value): placement(number) for value, number in document["held"]},
-        tuple(map(placement, document["outputs"])),
-    )
-    return Plan(cluster, mesh_on(cluster, ranks, shape), decisions, _typed(Report, document["report"]))
+    cluster: dict[str, Any]
+    mesh: _Grid
+    shares: tuple[tuple[float, ...], ...]
+    placements: tuple[tuple[Any, ...], ...]
+    state: dict[str, _Tensor]
+    work_shares: Numbers
+    program: str
+    recomputed: int
+    budget: float
+    inputs: Numbers
+    strategies: Numbers
+    held: tuple[tuple[int, int], ...]
+    outputs: Numbers
+    report: Report
 
 
 def save(plan: Plan, path: str | os.PathLike[str]) -> None:
-    target = Path(path)
-    temporary = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    target = Path(os.path.realpath(path))
+    temporary = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:
         temporary.write_text(to_json(plan), encoding="utf-8")
         temporary.replace(target)
     except OSError as error:
-        temporary.unlink(missing_ok=True)
-        raise Error(f"cannot write the plan to {target}: {error.strerror}") from error
+        raise Error(f"{os.fspath(path)}: cannot write the plan: {error.strerror}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
 
 
 def load(path: str | os.PathLike[str]) -> Plan:
@@ -184,9 +91,166 @@ def load(path: str | os.PathLike[str]) -> Plan:
         with open(path, "rb") as file:
             data = file.read(LARGEST_FILE + 1)
         if len(data) > LARGEST_FILE:
-            raise Error(f"a plan has at most {LARGEST_FILE >> 20} MiB")
+            raise Error(f"is over the limit of {LARGEST_FILE >> 20} MiB for a plan")
         return from_json(data)
     except OSError as error:
-        raise Error(f"cannot read the plan {os.fspath(path)}: {error.strerror}") from error
+        raise Error(f"{os.fspath(path)}: cannot read the plan: {error.strerror}") from error
     except Error as error:
         raise Error(f"{os.fspath(path)}: {error}") from None
+
+
+def to_json(plan: Plan) -> str:
+    """One key to a line, so that `diff` shows which parts of two plans differ."""
+    members = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(_document_of(plan))}
+    return "{\n" + ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in members.items()) + "\n}\n"
+
+
+def from_json(text: str | bytes) -> Plan:
+    try:
+        members = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Error(f"not a plan, or one that is damaged or cut short: {error}") from None
+    if not isinstance(members, dict) or members.get("format") != FORMAT:
+        raise Error(f'not a plan: it lacks "format": "{FORMAT}"')
+    version = members.get("version")
+    if type(version) is int and version > VERSION:
+        raise Error(f"the plan has version {version}, and this release reads up to {VERSION}. Upgrade Shardwright.")
+    try:
+        _require(type(version) is int and version > 0, "version is not a positive whole number")
+        return _plan_of(typed(_Document, members, ""))
+    except Error as error:
+        raise Error(f"the plan is damaged: {error}") from None
+
+
+def _document_of(plan: Plan) -> _Document:
+    decisions = plan._decisions
+    shares: dict[Shares, int] = {}
+    placements: dict[tuple[Any, ...], int] = {}
+
+    def number(placement: tuple[Any, ...]) -> int:
+        return placements.setdefault(placement, len(placements))
+
+    def written(entry: Split | Partial | Linear | None) -> dict[str, Any] | None:
+        if isinstance(entry, Split):
+            dim = None if entry.dim == ONE_DEVICE else entry.dim
+            return {"split": [dim, entry.outer, entry.size], "shares": shares.setdefault(entry.shares, len(shares))}
+        if isinstance(entry, Partial):
+            return {"partial": entry.reduction}
+        return None if entry is None else {"linear": sorted(entry.operands)}
+
+    return _Document(
+        cluster=plan._cluster.to_dict(),
+        mesh=_Grid(plan._mesh.shape, plan._mesh.ranks),
+        state={
+            name: _Tensor(type_.shape, str(type_.dtype).removeprefix("torch."), number(placement))
+            for name, (type_, placement) in decisions.state.items()
+        },
+        work_shares=tuple(shares.setdefault(axis, len(shares)) for axis in decisions.shares),
+        program=decisions.program,
+        recomputed=decisions.recomputed,
+        budget=decisions.budget,
+        inputs=tuple(map(number, decisions.inputs)),
+        strategies=tuple(map(number, decisions.strategies)),
+        held=tuple((value, number(placement)) for value, placement in decisions.held.items()),
+        outputs=tuple(map(number, decisions.outputs)),
+        # The two tables are complete only now.
+        placements=tuple(tuple(map(written, placement)) for placement in placements),
+        shares=tuple(each.fractions for each in shares),
+        report=plan._report,
+    )
+
+
+def _plan_of(document: _Document) -> Plan:
+    cluster = Cluster.from_dict(document.cluster)
+    mesh = _mesh_of(document.mesh, cluster)
+    _check_report(document.report, cluster, mesh)
+    tables = _Tables(document, mesh)
+    _require(len(document.work_shares) == len(mesh.shape), "work_shares needs an entry for each axis of the mesh")
+    decisions = Decisions(
+        program=document.program,
+        state={name: tables.tensor(name, tensor) for name, tensor in document.state.items()},
+        shares=tuple(tables.shares(number, axis) for axis, number in enumerate(document.work_shares)),
+        recomputed=document.recomputed,
+        budget=document.budget,
+        inputs=tuple(map(tables.placement, document.inputs)),
+        strategies=tuple(map(tables.strategy, document.strategies)),
+        held={value: tables.placement(number) for value, number in document.held},
+        outputs=tuple(map(tables.placement, document.outputs)),
+    )
+    return Plan(cluster, mesh, decisions, document.report)
+
+
+def _mesh_of(grid: _Grid, cluster: Cluster) -> Mesh:
+    distinct = len({rank for rank in grid.ranks if rank < len(cluster)})
+    _require(0 < len(grid.shape) <= MOST_AXES, f"mesh.shape needs 1 to {MOST_AXES} axes")
+    _require(0 < math.prod(grid.shape) == len(grid.ranks) == distinct, "the mesh does not suit the cluster")
+    return mesh_on(cluster, grid.ranks, grid.shape)
+
+
+def _check_report(report: Report, cluster: Cluster, mesh: Mesh) -> None:
+    same = (report.mesh, report.ranks, len(report.devices)) == (mesh.shape, mesh.ranks, len(cluster))
+    _require(same, "the report is of another mesh or cluster")
+    for track in report.tracks:
+        _require(len(track.busy) == len(track.phases) == len(track.memory), "a track's lists differ in length")
+    for layer in report.layers:
+        phrases = [tensor.placement for tensor in layer.state] + ([layer.work] if layer.work else [])
+        _require(all(len(each) == len(mesh.shape) for each in phrases), "a layer in the report does not suit the mesh")
+
+
+class _Tables:
+    """Resolves the numbers by which a document refers to its shares and placements."""
+
+    def __init__(self, document: _Document, mesh: Mesh) -> None:
+        self._shape = mesh.shape
+        for number, fractions in enumerate(document.shares):
+            _require(abs(sum(fractions) - 1) < 0.01, f"shares[{number}] does not add up to 1")
+        self._shares = [Shares.of(fractions) for fractions in document.shares]
+        self._rows = [self._row(row, f"placements[{number}]") for number, row in enumerate(document.placements)]
+
+    def shares(self, number: int, axis: int) -> Shares:
+        shares = _item(self._shares, number, "shares")
+        _require(len(shares.fractions) == self._shape[axis], f"shares[{number}] does not suit axis {axis} of the mesh")
+        return shares
+
+    def strategy(self, number: int) -> tuple[Any, ...]:
+        return _item(self._rows, number, "placements")
+
+    def placement(self, number: int) -> Placement:
+        row = self.strategy(number)
+        _require(not any(isinstance(entry, Linear) for entry in row), f"placements[{number}] cannot place a tensor")
+        return row
+
+    def tensor(self, name: str, tensor: _Tensor) -> tuple[Type, Placement]:
+        dtype, placement = vars(torch).get(tensor.dtype), self.placement(tensor.placement)
+        if not isinstance(dtype, torch.dtype):
+            raise Error(f"the dtype of {name!r} is unknown")
+        _require(suits(tensor.shape, placement), f"the placement of {name!r} does not suit its shape")
+        return Type(tensor.shape, dtype), placement
+
+    def _row(self, row: tuple[Any, ...], where: str) -> tuple[Any, ...]:
+        _require(len(row) == len(self._shape), f"{where} needs an entry for each axis of the mesh")
+        return tuple(self._entry(item, axis, f"{where}[{axis}]") for axis, item in enumerate(row))
+
+    def _entry(self, item: Any, axis: int, where: str) -> Split | Partial | Linear | None:
+        if item is None:
+            return None
+        entry: _Entry = typed(_Entry, item, where)
+        if entry.split is not None:
+            dim, outer, size = entry.split
+            _require(outer * size > 0, f"{where} splits an empty factor")
+            return Split(ONE_DEVICE if dim is None else dim, outer, size, self.shares(entry.shares, axis))
+        if entry.linear is not None:
+            return Linear(frozenset(entry.linear))
+        if entry.partial not in ("sum", "max", "min"):
+            raise Error(f"{where} is not a known kind of placement")
+        return Partial(entry.partial)
+
+
+def _item(table: Sequence[T], number: int, name: str) -> T:
+    _require(number < len(table), f"{name}[{number}] is referred to, but missing")
+    return table[number]
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise Error(problem)
