@@ -1,0 +1,5 @@
+"""The `shardwright` command. Each subcommand is a module with a `run`, imported only once it is chosen."""
+
+from shardwright.command.launch import main
+
+__all__ = ["main"]

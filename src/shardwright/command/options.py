@@ -1,0 +1,84 @@
+"""The command's flags. This imports nothing heavy, so that help and mistakes are answered at once."""
+
+import argparse
+import math
+import re
+from importlib import metadata
+from pathlib import Path
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="shardwright",
+        description="Plan how a PyTorch training step is split over a cluster.",
+        allow_abbrev=False,
+    )
+    top.add_argument("--version", action="version", version=f"%(prog)s {metadata.version('shardwright')}")
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, purpose, add_flags in [
+        ("plan", "predict whether a model's training step fits a cluster, and how fast it is", _plan_flags),
+        ("profile", "measure the ranks of a torchrun job, and write a cluster file", _profile_flags),
+        ("solve", "solve a sharding problem in the IOPDDL format", _solve_flags),
+        ("cache", "show or clear the cache of kernels and plans", _cache_flags),
+    ]:
+        description = f"{purpose[0].upper()}{purpose[1:]}."
+        add_flags(commands.add_parser(name, help=purpose, description=description, allow_abbrev=False))
+    return top
+
+
+def _plan_flags(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The step is forward, backward, gradient clipping and AdamW. No weights are loaded."
+    add = parser.add_argument
+    add("--model", required=True, metavar="NAME_OR_CONFIG", help="a Hugging Face name, a folder or a config.json")
+    add("--cluster", required=True, type=Path, metavar="FILE", help="a cluster file")
+    add("--batch", required=True, type=_count, metavar="N", help="rows in a step, over all devices")
+    add("--seq", type=_count, metavar="N", help="tokens in a row, for language models")
+    add("--dtype", choices=["float32", "bfloat16"], default="float32", help="of the model (default: %(default)s)")
+    add("--memory", metavar="SIZE", help="a cap for each device, such as 20GiB")
+    add("--mesh", type=_shape, metavar="SHAPE", help="such as 4x8 (default: the planner chooses)")
+    add("--time-limit", type=_seconds, metavar="S", help="seconds after which the best plan so far will do")
+    add("--explain", action="store_true", help="print the plan layer by layer")
+    add("--html", type=Path, metavar="FILE", help="write the explanation as a page, with timelines")
+    add("--save", type=Path, metavar="FILE", help="write the plan, for sw.parallelize(plan=FILE)")
+
+
+def _profile_flags(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Example: torchrun --nproc-per-node 4 -m shardwright profile cluster.toml"
+    parser.add_argument("file", type=Path, metavar="FILE", help="the cluster file, which rank 0 writes")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="what to measure (default: the GPU, if there is one)")
+
+
+def _solve_flags(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The last line of output lists the choices. Ctrl-C gives the best so far."
+    parser.add_argument("file", type=Path, metavar="FILE", help="JSON, plain or gzipped")
+    parser.add_argument(
+        "--time-limit", type=_seconds, default=60, metavar="S", help="seconds, reading included (default: %(default)s)"
+    )
+
+
+def _cache_flags(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "SHARDWRIGHT_CACHE sets the folder."
+    parser.add_argument("--clear", action="store_true", help="delete the entries, and no other file in the folder")
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"\d{1,9}", text.strip()) or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 999999999")
+    return int(text)
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(_count, re.split("[xX,]", text)))
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 8 or 4x8") from None
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+    return seconds

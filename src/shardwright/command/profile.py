@@ -1,0 +1,20 @@
+"""`shardwright profile`: measures the ranks of a job, and has rank 0 write the cluster file."""
+
+from argparse import Namespace
+
+import torch.distributed as dist
+
+from shardwright.cluster import Cluster, local_device
+from shardwright.errors import Error
+
+
+def run(options: Namespace) -> None:
+    if options.device == "cuda" and local_device().type != "cuda":
+        raise Error("--device is cuda, but there is no GPU for this rank.")
+    cluster = Cluster.measure(device="cpu" if options.device == "cpu" else None)
+    if dist.is_initialized() and dist.get_rank() != 0:
+        return
+    cluster.save(options.file)
+    print(f"{cluster}\nWrote {options.file}")
+    if not dist.is_initialized():
+        print(f"To measure several devices: torchrun --nproc-per-node N -m shardwright profile {options.file}")
