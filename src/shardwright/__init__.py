@@ -1,9 +1,33 @@
 """Shardwright: a compiler that splits a PyTorch training step over unequal devices, and fuses each one's share."""
 
-from shardwright.api import jit, parallelize
-from shardwright.cluster import Cluster
-from shardwright.errors import Error
-from shardwright.plan import Plan
-from shardwright.runtime.state import gather
+import importlib
+from typing import TYPE_CHECKING
 
 __all__ = ["Cluster", "Error", "Plan", "gather", "jit", "parallelize"]
+
+# A name is imported when it is first used, so that `shardwright --help` does not wait for PyTorch.
+_HOMES = {
+    "Cluster": "shardwright.cluster",
+    "Error": "shardwright.errors",
+    "Plan": "shardwright.plan",
+    "gather": "shardwright.runtime.state",
+    "jit": "shardwright.api",
+    "parallelize": "shardwright.api",
+}
+
+if TYPE_CHECKING:
+    from shardwright.api import jit, parallelize
+    from shardwright.cluster import Cluster
+    from shardwright.errors import Error
+    from shardwright.plan import Plan
+    from shardwright.runtime.state import gather
+else:
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'shardwright' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+        return globals()[name]
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
