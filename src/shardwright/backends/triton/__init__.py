@@ -1,0 +1,5 @@
+"""Loop nests as Triton kernels. Importing this package imports Triton."""
+
+from shardwright.backends.triton.backend import TritonBackend
+
+__all__ = ["TritonBackend"]

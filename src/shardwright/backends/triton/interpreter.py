@@ -1,0 +1,76 @@
+"""Runs a kernel on CPU tensors, in Triton's interpreter.
+
+`TRITON_INTERPRET` is of no use here: it counts only if set before Triton is imported, which PyTorch may have done,
+and then nothing in the process can be compiled. So a kernel is handed to the interpreter directly, with a copy of
+`maths` in which PyTorch stands in for what the interpreter lacks (libdevice), gets wrong (rounding to bfloat16), or
+does one element at a time (reductions with a combining function of our own).
+"""
+
+import functools
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+
+from shardwright.backends.triton import maths
+
+
+def interpreted(kernel: Any) -> Callable[..., None]:
+    """`run(grid, *arguments)` for a function that is decorated with `triton.jit`."""
+    function = InterpretedFunction(_with_globals(kernel.fn, kernel.fn.__globals__ | {"maths": _portable_maths()}))
+
+    def run(grid: tuple[int, ...], *arguments: object) -> None:
+        with np.errstate(all="ignore"):  # Lanes that are masked off compute on anything.
+            function[grid](*arguments)
+
+    return run
+
+
+@functools.cache
+def _portable_maths() -> types.ModuleType:
+    module = types.ModuleType(maths.__name__)
+    members = vars(module)
+    for name, member in vars(maths).items():
+        if getattr(member, "__module__", None) == maths.libdevice.__name__:
+            members[name] = functools.partial(_apply, getattr(torch, name))
+        else:
+            members[name] = _with_globals(member.fn, members) if hasattr(member, "fn") else member
+    members["fmod"] = operator.mod  # The interpreter's is exact, where PyTorch's overflows.
+    members["convert"] = _convert
+    members["reduce_sum"] = lambda x, axis: _apply(lambda tile: tile.sum(axis, keepdim=True, dtype=tile.dtype), x)
+    members["reduce_max"] = lambda x, axis: _apply(lambda tile: tile.amax(axis, keepdim=True), x)
+    members["reduce_min"] = lambda x, axis: _apply(lambda tile: tile.amin(axis, keepdim=True), x)
+    return module
+
+
+def _with_globals(function: Any, names: dict[str, Any]) -> types.FunctionType:
+    return types.FunctionType(function.__code__, names)
+
+
+def _apply(function: Callable[..., torch.Tensor], *tiles: Any) -> Any:
+    return _tile(function(*map(_tensor, tiles)), tiles[0].dtype, any(tile.shape for tile in tiles))
+
+
+def _convert(x: Any, dtype: Any) -> Any:
+    if tl.bfloat16 not in (dtype, x.dtype):
+        return x.to(dtype)
+    # The interpreter keeps a bfloat16 as its bits.
+    tensor = (
+        _tensor(x).bfloat16().view(torch.uint16) if dtype == tl.bfloat16 else _tensor(x).view(torch.bfloat16).float()
+    )
+    return _tile(tensor, dtype, bool(x.shape))
+
+
+def _tensor(tile: Any) -> torch.Tensor:
+    return torch.from_numpy(tile.handle.data.copy())
+
+
+def _tile(tensor: torch.Tensor, dtype: Any, is_block: bool) -> Any:
+    return tl.tensor(
+        TensorHandle(tensor.numpy(), dtype), tl.block_type(dtype, list(tensor.shape)) if is_block else dtype
+    )

@@ -1,0 +1,50 @@
+"""What the Triton tests share: the devices, running a kernel on given tensors, and compiling one for an H100."""
+
+import types
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+
+from shardwright.backends.triton import TritonBackend, compiler
+from shardwright.backends.triton.source import parameters_of, source_of
+from shardwright.backends.triton.tiling import tile
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+
+
+def run(kernel, tensors, device, settings=None):
+    """Runs the kernel with `tensors` in some of its buffers. Returns the contents of those that it writes."""
+    backend = TritonBackend(torch.device(device))
+    tensors = {buffer: torch.zeros(buffer.size, dtype=buffer.dtype) for buffer in kernel.writes} | tensors
+    moved = {buffer: tensor.to(device) for buffer, tensor in tensors.items()}
+    [launcher] = backend.build([(kernel, settings or backend.candidates(kernel)[0])])
+    launcher(types.SimpleNamespace(flat=lambda buffer: lambda: moved[buffer]))()
+    return {buffer: moved[buffer].cpu() for buffer in kernel.writes}
+
+
+def compile_for_h100(kernel, settings):
+    """With what Triton's launcher would find out about the arguments: which are multiples of 16."""
+    tiling = tile(kernel, settings)
+    signature = {name: mangle_type(torch.empty(0, dtype=b.dtype)) for b, name in parameters_of(tiling).items()}
+    aligned = range(len(signature) + (kernel.row.size % 16 == 0))
+    source = ASTSource(
+        compiler.load(source_of(tiling)),
+        signature | {"rows": "i64" if kernel.row.size >= 2**31 else "i32"},
+        attrs={(position,): [["tt.divisibility", 16]] for position in aligned},
+    )
+    with compiler.through_our_cache():
+        options = compiler.EXACT | {"num_warps": settings["warps"]}
+        return triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
+
+
+def kernels_of(function, *arguments):
+    """The kernels of a compiled function, each with its settings."""
+    return function.lower(*arguments)._local.settings
