@@ -18,6 +18,7 @@ _DECOMPOSED = """
     smooth_l1_loss_backward softplus softplus_backward threshold xlogy celu softshrink frac isposinf isneginf
     pixel_shuffle pixel_unshuffle _prelu_kernel _prelu_kernel_backward _fused_rms_norm_backward _weight_norm_interface
     _unsafe_index _unsafe_index_put alias_copy expand_copy t_copy transpose_copy squeeze_copy unsqueeze_copy
+    cudnn_batch_norm cudnn_batch_norm_backward
 """.split()  # noqa: SIM905
 
 _RENAMED = {"normal_": "normal_functional", "__ilshift__": "__lshift__", "__irshift__": "__rshift__"}
