@@ -12,11 +12,18 @@ from shardwright.errors import Error
 T = TypeVar("T")
 
 _FIELDS = 6
+_HOST = torch.device("cpu")
 
 
 def world() -> tuple[int, int]:
     """This rank, and the number of ranks."""
     return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+def carrier(device: torch.device) -> torch.device:
+    """Where a tensor of `device` has to be to travel. A group that was started with NCCL alone carries no others."""
+    only_gpus = world()[1] > 1 and dist.get_backend() == "nccl"
+    return torch.device("cuda", torch.cuda.current_device()) if only_gpus and device.type == "cpu" else device
 
 
 def from_all(item: T) -> list[T]:
@@ -45,10 +52,8 @@ def roll_call(purpose: str, numbers: Sequence[int], failure: Exception | None = 
     """The one small exchange with which every collective call begins. Returns each rank's `numbers`."""
     mine = [zlib.crc32(purpose.encode()), failure is not None, *numbers, *[0] * (_FIELDS - 2 - len(numbers))]
     rank, size = world()
-    table = torch.tensor([mine] * size, dtype=torch.int64, device="cpu")
+    table = torch.tensor([mine] * size, dtype=torch.int64, device=carrier(_HOST))
     peers = [peer for peer in range(size) if peer != rank]
-    if peers and dist.get_backend() == "nccl":
-        table = table.cuda()
     try:
         posts = [dist.P2POp(dist.irecv, table[peer], peer) for peer in peers]
         posts += [dist.P2POp(dist.isend, table[rank], peer) for peer in peers]
@@ -85,13 +90,13 @@ def relay(working: Sequence[int], tensors: Sequence[torch.Tensor], failure: Exce
     idle = [peer for peer in range(size) if peer not in working]
     problem = [_describe(failure)]
     for peer in idle if rank == working[0] else ():
-        dist.send(torch.tensor([failure is not None], dtype=torch.uint8), peer)
+        dist.send(torch.tensor([failure is not None], dtype=torch.uint8, device=carrier(_HOST)), peer)
         if failure is not None:
             dist.send_object_list(problem, peer)
         for tensor in tensors if failure is None else ():
             dist.send(as_bytes(tensor.contiguous()), peer)
     if rank in idle:
-        failed = torch.zeros(1, dtype=torch.uint8)
+        failed = torch.zeros(1, dtype=torch.uint8, device=carrier(_HOST))
         dist.recv(failed, working[0])
         if failed.item():
             dist.recv_object_list(problem, working[0])

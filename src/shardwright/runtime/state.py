@@ -13,7 +13,7 @@ from shardwright.errors import Error
 from shardwright.partition.exchange import within
 from shardwright.plan.placement import FactorView, Partial, Placement, extents, local_shape
 from shardwright.runtime.hollow import Hollow, Shard, fill_in, hollow_out
-from shardwright.runtime.ranks import as_bytes, from_all, roll_call, world
+from shardwright.runtime.ranks import as_bytes, carrier, from_all, roll_call, world
 
 
 def _region(whole: torch.Tensor, placement: Placement, coordinates: Sequence[int]) -> torch.Tensor:
@@ -27,9 +27,9 @@ def split(tensor: torch.Tensor, name: str, mesh: Mesh, placement: Placement, dev
     rank, size = world()
     with torch.inference_mode(False), torch.no_grad():
         whole = (
-            tensor.detach().contiguous()
+            tensor.detach().to(carrier(tensor.device)).contiguous()
             if rank == 0
-            else torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            else torch.empty(tensor.shape, dtype=tensor.dtype, device=carrier(tensor.device))
         )
         if size > 1 and whole.numel():
             dist.broadcast(as_bytes(whole), 0)
@@ -46,7 +46,7 @@ def split(tensor: torch.Tensor, name: str, mesh: Mesh, placement: Placement, dev
 def assemble(tensor: Hollow) -> torch.Tensor:
     """Collective. The whole tensor, contiguous, with the same bits on every rank."""
     shard, (rank, size) = tensor.shard, world()
-    whole = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    whole = torch.zeros(tensor.shape, dtype=tensor.dtype, device=carrier(tensor.device))
     view = FactorView.of(tuple(tensor.shape), shard.placement)
     for holder, at in zip(shard.mesh.ranks, itertools.product(*map(range, shard.mesh.shape)), strict=True):
         shape = extents(view.box(shard.placement, at))
@@ -57,7 +57,7 @@ def assemble(tensor: Hollow) -> torch.Tensor:
             dist.broadcast(as_bytes(piece), holder)
         region = _region(whole, shard.placement, at)
         region.add_(piece) if Partial() in shard.placement else region.copy_(piece)
-    return whole
+    return whole.to(tensor.device)
 
 
 def require_valid(shard: Shard) -> None:
