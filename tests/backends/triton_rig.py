@@ -16,6 +16,8 @@ from shardwright.backends.triton import TritonBackend, compiler
 from shardwright.backends.triton.source import parameters_of, source_of
 from shardwright.backends.triton.tiling import tile
 
+H100 = GPUTarget("cuda", 90, 32)
+
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 
@@ -42,7 +44,7 @@ def compile_for_h100(kernel, settings):
     )
     with compiler.through_our_cache():
         options = compiler.EXACT | {"num_warps": settings["warps"]}
-        return triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
+        return triton.compile(source, target=H100, options=options)
 
 
 def kernels_of(function, *arguments):
