@@ -22,6 +22,7 @@ from shardwright.capture.scopes import Contents, GradientScope, ListScope
 from shardwright.errors import Error
 from shardwright.ir import Boundary, Program, Value, simplify
 from shardwright.ir.boundary import owner_of
+from shardwright.ir.garbage import rare_collections
 
 Invoke = Callable[[dict[str, Any]], Any]
 """Calls the function on arguments that are given by name."""
@@ -47,6 +48,7 @@ def _capturing() -> Iterator[None]:
             _thread.capturing = False
 
 
+@rare_collections()
 def capture(frame: Frame, invoke: Invoke) -> Captured:
     """Nothing real is changed, whether this returns or raises."""
     with _capturing():

@@ -84,7 +84,7 @@ class Planning:
                 return plan
         pinned = None
         if home is not None:
-            pinned = Pinned(home._mesh, placed, home._decisions.shares)
+            pinned = Pinned(home._mesh, placed, home._decisions.shares, home._decisions.recomputed)
         elif shards:
             pinned = Pinned(next(iter(shards.values())).mesh, placed)
         request = self.request if pinned is None else dataclasses.replace(self.request, pin={}, shares=None)

@@ -9,7 +9,7 @@ import torch
 
 from shardwright.cluster import Cluster, Mesh
 from shardwright.fuse.storage import viewed
-from shardwright.ir import Kind, Node, Value
+from shardwright.ir import Kind, Node, Signature, Value
 from shardwright.plan.placement import Entry, Floats, Partial, Placement, Split, fractions, replaced
 from shardwright.plan.strategies import Strategy, placements
 
@@ -96,10 +96,10 @@ class Costs:
     def largest(self, placement: Placement) -> float:
         return _largest(placement, self.mesh.shape)
 
-    def compute(self, node: Node, work: Work, strategy: Strategy) -> Floats:
-        key = (node.signature, work, strategy)
+    def compute(self, signature: Signature, work: Work, strategy: Strategy) -> Floats:
+        key = (signature, work, strategy)
         if key not in self._seconds:
-            operands, results = placements(node.signature, strategy)
+            operands, results = placements(signature, strategy)
             moved = sum(size * self.held(where) for size, where in zip(work.traffic, operands + results, strict=True))
             share = self.held(strategy)
             seconds = np.maximum(work.flops * share / self.rates(work.dtype), moved / self.bandwidths)

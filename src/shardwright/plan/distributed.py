@@ -1,6 +1,6 @@
 """The distributed program: still over whole tensors, but with every change of placement made explicit."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -57,6 +57,13 @@ class Wait(_Relocation):
     passes_through: ClassVar[bool] = True
 
 
+def move_of(wait: Node) -> tuple[Node, int]:
+    """The `Move` that a `Wait` ends, and its axis."""
+    move = wait.operands[0].node
+    assert move is not None and isinstance(move.op, Move)
+    return move, move.op.axis
+
+
 @dataclass(frozen=True)
 class Distributed:
     program: Program
@@ -64,6 +71,8 @@ class Distributed:
     """Of every value but the literals."""
     strategies: Mapping[Node, Strategy]
     """Of every node but the relocations."""
+    stored: Collection[Value]
+    """The values that are expected to take memory."""
 
     def __str__(self) -> str:
         return format_program(self.program, lambda value: f" {{{describe(self.placements[value], value.shape)}}}")
@@ -76,6 +85,7 @@ class Builder:
     nodes: list[Node] = field(default_factory=list)
     placements: dict[Value, Placement] = field(default_factory=dict)
     strategies: dict[Node, Strategy] = field(default_factory=dict)
+    stored: set[Value] = field(default_factory=set)
 
     def emit(
         self, op: Op, operands: Sequence[Value], types: Sequence[Type], places: Sequence[Placement], origin: Origin
@@ -99,11 +109,13 @@ class Builder:
         else:
             made = self.emit(node.op, operands, node.types, [source.placements[r] for r in node.results], node.origin)
         new.update(zip(node.results, made.results, strict=True))
+        self.stored.update(new[result] for result in node.results if result in source.stored)
         return made
 
     def finish(self, like: Program, outputs: Sequence[Value]) -> Distributed:
         effects = [node for node in self.nodes if node.op.effectful and not isinstance(node.op, Move)]
-        return Distributed(Program.of(like.inputs, outputs, like.updates, effects), self.placements, self.strategies)
+        program = Program.of(like.inputs, outputs, like.updates, effects)
+        return Distributed(program, self.placements, self.strategies, self.stored)
 
 
 def distribute(graph: Graph, choices: Choices, routes: Routes) -> Distributed:
@@ -132,6 +144,7 @@ class _Distribution:
                 node.results, self.builder.run(node, operands, strategy).results, gives, strict=True
             ):
                 held = self.choices.held.get(old, given)
+                self.builder.stored.update([new] if old in self.graph.stored else [])
                 self.passing[old, origin.phase] = {given: new}
                 self.lasting[old] = {held: self.convert(old, {given: new}, held, origin, old in self.graph.stored)}
         wanted = zip(self.graph.program.outputs, self.choices.outputs, strict=True)

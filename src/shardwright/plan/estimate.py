@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from shardwright.fuse import Storage, storage_of
 from shardwright.ir import Kind, Node, Value
 from shardwright.plan.costs import Costs, work_of
-from shardwright.plan.distributed import Distributed, Move, Wait
+from shardwright.plan.distributed import Distributed, Move, Wait, move_of
 from shardwright.plan.placement import Floats, Partial
 
 
@@ -40,7 +41,7 @@ class Estimate:
     def step_time(self) -> float:
         return float(self.finish[-1].max())
 
-    @property
+    @cached_property
     def peak(self) -> Floats:
         return np.asarray(self.memory.max(axis=0))
 
@@ -65,13 +66,12 @@ def estimate(distributed: Distributed, costs: Costs) -> Estimate:
     clock = np.zeros(rows[1])
     for time, node in enumerate(program.nodes):
         if isinstance(node.op, Wait):
-            move = node.operands[0].node
-            assert move is not None and isinstance(move.op, Move)
-            together = np.broadcast_to(clock.reshape(shape).max(axis=move.op.axis, keepdims=True), shape).ravel()
+            move, axis = move_of(node)
+            together = np.broadcast_to(clock.reshape(shape).max(axis=axis, keepdims=True), shape).ravel()
             clock = together + sum(move_seconds(distributed, costs, move))
         elif node in distributed.strategies and node.op.kind is not Kind.VIEW:
             strategy = distributed.strategies[node]
-            compute[time] = costs.compute(node, work_of(node, storage.stored), strategy)
+            compute[time] = costs.compute(node.signature, work_of(node, storage.stored), strategy)
             clock = clock + compute[time]
             flops += node.op.flops(node) * costs.held(strategy)
         finish[time] = clock
@@ -101,12 +101,11 @@ def _lives(distributed: Distributed, costs: Costs, storage: Storage) -> list[Lif
             continue
         last.update((same.get(source, source), time) for source in storage.reads(node))
         if isinstance(node.op, Wait):
-            move = node.operands[0].node
-            assert move is not None and isinstance(move.op, Move)
+            move, axis = move_of(node)
             last.update((same.get(source, source), time) for source in storage.reads(move))
             for operand, result in zip(move.operands, move.results, strict=True):
-                if isinstance(where[operand][move.op.axis], Partial):  # The other members' parts, until they are added.
-                    lives.append(life(result, born[result], time, max(costs.mesh.shape[move.op.axis] - 2, 0)))
+                if isinstance(where[operand][axis], Partial):  # The other members' parts, until they are added.
+                    lives.append(life(result, born[result], time, max(costs.mesh.shape[axis] - 2, 0)))
         if node.op.passes_through:
             for operand, result in zip(node.operands, node.results, strict=True):
                 same.update((result, same.get(source, source)) for source in storage.sources.get(operand, ()))

@@ -6,12 +6,12 @@ A node that only reshapes, and one that computes from constants and positions al
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from shardwright.fuse import storage_of
-from shardwright.ir import Boundary, Kind, Node, Phase, Program, Value
+from shardwright.ir import Boundary, Kind, Node, Phase, Program, Signature, Value
 from shardwright.ops.views import Broadcast, Permute, Reshape
 from shardwright.plan.placement import Placement
 from shardwright.plan.strategies import placements, strategy_giving
@@ -23,13 +23,14 @@ class Use:
 
     node: Node | None
     position: int
-    through: tuple[Node, ...]
+    through: tuple[Signature, ...]
 
-    def needs(self, placement: Placement) -> Placement:
-        """The placement of the value that gives the reader `placement`."""
-        for view in self.through:
-            ((placement,), _) = placements(view.signature, strategy_giving(view.signature, placement))
-        return placement
+
+def needed_through(views: Sequence[Signature], placement: Placement) -> Placement:
+    """The placement of a value that gives `placement` to the last of a chain of its views, listed from the last."""
+    for view in views:
+        ((placement,), _) = placements(view, strategy_giving(view, placement))
+    return placement
 
 
 class Graph:
@@ -60,7 +61,7 @@ class Graph:
             through = []
             while value.node in self.followers:
                 assert value.node is not None
-                through.append(value.node)
+                through.append(value.node.signature)
                 value = value.node.operands[0]
             self.uses[value].append(Use(node, position, tuple(through)))
 

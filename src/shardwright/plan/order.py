@@ -6,7 +6,6 @@ as a budget of memory allows, and only after that does the program wait.
 
 import heapq
 from collections import deque
-from collections.abc import Collection
 
 from shardwright.ir import Node, Value
 from shardwright.plan.costs import Costs
@@ -17,14 +16,14 @@ _LATENCIES_PER_BUCKET = 8
 """A bucket is full when sending it takes this many times the link's latency."""
 
 
-def order(distributed: Distributed, costs: Costs, stored: Collection[Value], budget: float) -> Distributed:
+def order(distributed: Distributed, costs: Costs, budget: float) -> Distributed:
     """`budget` bounds the bytes that each device holds early, for collectives and for work that runs ahead."""
-    return _Ordering(distributed, costs, stored, budget).run()
+    return _Ordering(distributed, costs, budget).run()
 
 
 class _Ordering:
-    def __init__(self, source: Distributed, costs: Costs, stored: Collection[Value], budget: float) -> None:
-        self.source, self.costs, self.stored, self.budget = source, costs, stored, budget
+    def __init__(self, source: Distributed, costs: Costs, budget: float) -> None:
+        self.source, self.costs, self.budget = source, costs, budget
         program = source.program
         self.builder = Builder(placements={value: source.placements[value] for value in program.inputs})
         self.new: dict[Value, Value] = {}
@@ -61,9 +60,10 @@ class _Ordering:
         return self.builder.finish(self.source.program, [self.new.get(x, x) for x in self.source.program.outputs])
 
     def bytes_of(self, node: Node) -> float:
-        values = node.results + (node.operands if isinstance(node.op, Move) else ())
+        moves = isinstance(node.op, Move)
+        values = node.results + node.operands if moves else [x for x in node.results if x in self.source.stored]
         where = self.source.placements
-        return sum(x.type.nbytes * self.costs.largest(where[x]) for x in values if x in self.stored)
+        return sum(x.type.nbytes * self.costs.largest(where[x]) for x in values if x in where)
 
     def release(self, node: Node) -> None:
         for result in node.results:

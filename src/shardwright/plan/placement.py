@@ -11,13 +11,14 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.ir import Shape
 
+T = TypeVar("T")
 Floats = NDArray[np.float64]
 Box = tuple[tuple[int, int], ...]
 """A start and a stop for each dimension."""
@@ -106,7 +107,7 @@ def is_valid(placement: Placement) -> bool:
     return not any(a.clashes(b) for a, b in itertools.combinations(splits(placement), 2))
 
 
-def replaced(placement: Placement, axis: int, entry: Entry) -> Placement:
+def replaced(placement: tuple[T, ...], axis: int, entry: T) -> tuple[T, ...]:
     return (*placement[:axis], entry, *placement[axis + 1 :])
 
 

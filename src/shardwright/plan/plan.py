@@ -11,7 +11,6 @@ from typing import Any
 from shardwright import cache
 from shardwright.cluster import Cluster, Mesh
 from shardwright.errors import Error
-from shardwright.fuse import storage_of
 from shardwright.ir import Boundary, Node, Program, Shape, Type
 from shardwright.ir.printer import format_program
 from shardwright.plan.candidates import Candidate
@@ -177,4 +176,4 @@ def carry_out(plan: Plan, program: Program, boundary: Boundary, broadcast_replic
     distributed = distribute(graph, decisions.bind(graph), Routes(costs))
     if broadcast_replicas:
         distributed = with_broadcasts(distributed, plan._mesh.shape)
-    return order(distributed, costs, storage_of(distributed.program).stored, decisions.budget)
+    return order(distributed, costs, decisions.budget)

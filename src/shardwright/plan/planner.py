@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +13,14 @@ import numpy as np
 from shardwright import cache
 from shardwright.cluster import Cluster, Mesh, flat_mesh, format_bytes
 from shardwright.errors import Error
-from shardwright.ir import Boundary, Kind, Program
-from shardwright.plan.candidates import Candidate, Search, Variants, best
-from shardwright.plan.placement import Placement, Shares
+from shardwright.ir import Boundary, Kind, Program, Value
+from shardwright.ir.garbage import rare_collections
+from shardwright.plan.candidates import Candidate, Variants, best
+from shardwright.plan.placement import Floats, Placement, Shares
 from shardwright.plan.plan import Decisions, Plan, fingerprint
 from shardwright.plan.report import Baseline, report_of
 from shardwright.plan.request import Request
+from shardwright.plan.search import USABLE, Search
 from shardwright.plan.serialization import from_json, to_json
 
 
@@ -29,6 +32,8 @@ class Pinned:
     placements: Mapping[str, Placement]
     shares: tuple[Shares, ...] | None = None
     """How to deal out the work, if that has been settled too."""
+    recomputed: int = 0
+    """The number of blocks that a like program had to recompute."""
 
 
 def make_plan(
@@ -52,6 +57,7 @@ def _code_version() -> str:
     return cache.digest(*(file.read_bytes() for file in sorted(package.rglob("*.py"))))
 
 
+@rare_collections()
 def _search(
     program: Program, boundary: Boundary, identity: str, cluster: Cluster, request: Request, pinned: Pinned | None
 ) -> Plan:
@@ -62,49 +68,72 @@ def _search(
     searches = [Search(variants, cluster, mesh, request, deadline) for mesh in meshes]
     if pinned and pinned.shares:
         searches[0].by_speed = pinned.shares
-    state = sum(program.inputs[position].type.nbytes for position in boundary.state)
-    flops = sum(node.op.flops(node) for node in program.nodes if node.op.kind is Kind.LIBRARY)
-    found: Candidate | None = None
-    # Meshes that follow the topology come first, so that the others can often be ruled out by their time.
-    for search in sorted(searches, key=lambda search: (-len(search.mesh.ranks), abs(len(search.mesh.shape) - 2))):
-        bound = found.estimate.step_time if found and found.fits else np.inf
-        hopeless = state > search.limits.sum() or flops / search.rates.sum() > bound
-        if found is None or not (hopeless or (found.fits and time.monotonic() > deadline)):
-            found = best(found, search.run(bound))
-    assert found is not None
-    if not found.fits:
-        found = best(found, next(search for search in searches if search.costs is found.costs).smallest())
-    if not found.fits:
-        raise _does_not_fit(found)
+    found = _best_of(searches, pinned.recomputed if pinned else 0)
     baselines = []
     for strategy in ("data", "zero") if pinned is None and len(cluster) > 1 else ():
         plain = dataclasses.replace(request, strategy=strategy, pin={}, mesh=None, shares=None)
-        search = Search(variants, cluster, flat_mesh(cluster), plain, deadline)
-        other = found if request.strategy == strategy else search.unlimited(search.by_speed)
-        if strategy == "zero" and not other.fits:
-            other = search.limited(0, search.by_speed, search.by_memory)
+        other = found if plain == request else _baseline(Search(variants, cluster, flat_mesh(cluster), plain, deadline))
         baselines.append(Baseline(strategy, other.estimate.step_time, int(other.estimate.peak.max()), other.fits))
     solving = sum(search.solve_seconds for search in searches)
     report = report_of(found, request.limits(cluster), baselines, time.monotonic() - started, solving)
     return Plan(cluster, found.costs.mesh, Decisions.of(found, identity), report)
 
 
+def _best_of(searches: Sequence[Search], recomputed: int) -> Candidate:
+    program, boundary = searches[0].variants.program, searches[0].variants.boundary
+    state = sum(program.inputs[position].type.nbytes for position in boundary.state)
+    flops = sum(node.op.flops(node) for node in program.nodes if node.op.kind is Kind.LIBRARY)
+
+    def promise(search: Search) -> tuple[bool, int]:
+        """Two axes suit most clusters, and a good plan found early rules others out. Three take longest to search."""
+        axes = len(search.mesh.shape)
+        return axes == 3, -len(search.mesh.ranks) - axes
+
+    found: Candidate | None = None
+    for search in sorted(searches, key=promise):
+        bound = found.estimate.step_time if found and found.fits else math.inf
+        hopeless = state > search.limits.sum() or flops / search.rates.sum() > bound
+        if found is None or not (hopeless or (found.fits and time.monotonic() > search.deadline)):
+            found = best(found, search.run(bound, recomputed))
+    assert found is not None
+    if not found.fits:
+        found = best(found, min(searches, key=promise).smallest())
+    if not found.fits:
+        raise _does_not_fit(found)
+    return found
+
+
+def _baseline(search: Search) -> Candidate:
+    fastest = search.unlimited(search.by_speed)
+    return (
+        fastest
+        if fastest.fits or search.request.strategy == "data"
+        else search.limited(0, search.by_speed, search.by_memory)
+    )
+
+
 def _does_not_fit(closest: Candidate) -> Error:
-    peak, limits = closest.estimate.peak, closest.limits
-    worst = int(np.argmax(peak / limits))
-    at = int(closest.estimate.memory[:, worst].argmax())
-    live = sorted(
-        (life for life in closest.estimate.lives if life.start <= at <= life.stop), key=lambda x: -x.sizes[worst]
-    )
-    lines = []
-    for life in live[:5]:
-        node = life.value.node
-        name = life.value.name if node is None else f"{node.op.name} in the {node.origin.phase} of {node.origin.module}"
-        lines.append(f"  {format_bytes(int(life.sizes[worst]))}: {name.removesuffix(' of ')}, {life.value.type}")
+    estimate, limits = closest.estimate, closest.limits / USABLE
+    worst = int(np.argmax(estimate.peak / limits))
+    at = int(estimate.memory[:, worst].argmax())
+    live = sorted((life for life in estimate.lives if life.start <= at <= life.stop), key=lambda x: -x.sizes[worst])
+    lines = [f"  {format_bytes(int(life.sizes[worst]))}: {_called(life.value)}, {life.value.type}" for life in live[:5]]
+
+    def listed(sizes: Floats) -> str:
+        return " or ".join(dict.fromkeys(format_bytes(round(size)) for size in sizes))
+
     # A little is added, so that the figure still suffices once it is rounded for print.
-    least = ", ".join(dict.fromkeys(format_bytes(int(limit * closest.pressure * 1.01)) for limit in limits))
     return Error(
-        f"No plan fits in memory. The least that would do is {least} a device, where there is "
-        f"{', '.join(dict.fromkeys(format_bytes(int(limit)) for limit in limits))}. Use a smaller batch, or more "
-        f"devices. The largest tensors on rank {closest.costs.mesh.ranks[worst]} at its peak:\n" + "\n".join(lines)
+        f"No plan fits in memory. The least that would do is {listed(limits * closest.pressure * 1.01)} a device, "
+        f"where there is {listed(limits)}. Use a smaller batch, or more devices. "
+        f"The largest tensors on rank {closest.costs.mesh.ranks[worst]} at its peak:\n" + "\n".join(lines)
     )
+
+
+def _called(value: Value) -> str:
+    if value.node is None:
+        return value.name
+    if value.node.op.kind is Kind.COLLECTIVE:
+        return f"a copy of {_called(value.node.operands[value.node.results.index(value)]).removeprefix('a copy of ')}"
+    origin = value.node.origin
+    return f"{value.node.op.name} in {origin.module or origin.line} ({origin.phase})"
