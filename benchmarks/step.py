@@ -23,15 +23,18 @@ from benchmarks.systems import SYSTEMS
 from benchmarks.workloads import WORKLOADS
 
 _ROOT = Path(__file__).resolve().parent.parent
+_CACHES = ("SHARDWRIGHT_CACHE", "TORCHINDUCTOR_CACHE_DIR")
 
 
-def run(job: Job) -> dict[str, Record]:
+def run(job: Job, cold: bool = False) -> dict[str, Record]:
     """Launch the ranks and wait for them. They meet through a file, so no port is opened to the outside."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="step-benchmark-")))
         (folder / "job").write_bytes(pickle.dumps(job))
         prefixes = stack.enter_context(emulate(CLUSTERS[job.cluster]))
         command = [sys.executable, "-m", "benchmarks.rank", str(folder)]
+        if cold:
+            command = ["env", *(f"{name}={folder / name}" for name in _CACHES), *command]
         _wait([stack.enter_context(running([*words, *command, str(n)], cwd=_ROOT)) for n, words in enumerate(prefixes)])
         return pickle.loads((folder / "records").read_bytes())
 
@@ -51,8 +54,8 @@ def _default_systems(cluster: str) -> list[str]:
     """Leaves out those that would only repeat another: weighting on equal ranks, and any splitting on one."""
     speeds = CLUSTERS[cluster].speeds
     if len(speeds) == 1:
-        return [REFERENCE, "shardwright"]
-    return [name for name in SYSTEMS if name != "weighted" or len(set(speeds)) > 1]
+        return [REFERENCE, "compile", "shardwright"]
+    return [name for name in SYSTEMS if name != "compile" and (name != "weighted" or len(set(speeds)) > 1)]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -62,6 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--systems", choices=SYSTEMS, nargs="+", help=f"{REFERENCE} always runs, as the reference")
     parser.add_argument("--steps", type=int, default=10, help="timed steps of each system (default: %(default)s)")
     parser.add_argument("--warmup", type=int, default=3, help="untimed steps before those (default: %(default)s)")
+    parser.add_argument("--cold", action="store_true", help="start with empty caches, so that warm-up times compiling")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every step's time and loss here")
     options = parser.parse_args(argv)
     if options.steps < 2 or options.warmup < 0:
@@ -72,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     console = Console()
     console.print(f"Running {job.warmup + job.steps} steps each of {', '.join(job.systems)}", highlight=False)
     try:
-        records = run(job)
+        records = run(job, options.cold)
     except BenchmarkError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -33,6 +34,14 @@ def eager(workload: Workload, speeds: Sequence[float]) -> Step:
         return lambda: None
     model = workload.model()
     return partial(train_step, model, workload.optimizer(model, fused=True), workload.batch())
+
+
+def compiled(workload: Workload, speeds: Sequence[float]) -> Step:
+    """As `eager`, with the model under `torch.compile`. Fused AdamW is faster than a compiled one."""
+    if dist.get_rank() != speeds.index(max(speeds)):
+        return lambda: None
+    model = workload.model()
+    return partial(train_step, torch.compile(model), workload.optimizer(model, fused=True), workload.batch())
 
 
 def ddp(workload: Workload, speeds: Sequence[float]) -> Step:
@@ -70,6 +79,7 @@ def shardwright(workload: Workload, speeds: Sequence[float]) -> Step:
 
 SYSTEMS: dict[str, System] = {
     "eager": eager,
+    "compile": compiled,
     "ddp": ddp,
     "weighted": weighted_ddp,
     "fsdp2": fsdp2,

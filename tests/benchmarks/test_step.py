@@ -24,7 +24,7 @@ SMALL = {
     "vgg": Workload(partial(VGG, channels=(4, 8), hidden=16, image=8), partial(image_batch, rows=7, image=8)),
     "moe": Workload(partial(MixtureOfExperts, width=16, layers=1, heads=2, hidden=8, vocabulary=32), TOKENS),
 }
-PEERS = {name: system for name, system in SYSTEMS.items() if name != "shardwright"}
+PEERS = {name: system for name, system in SYSTEMS.items() if name not in ("shardwright", "compile")}
 
 needs_two_cores = pytest.mark.skipif(
     sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="pins ranks to two cores"

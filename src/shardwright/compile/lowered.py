@@ -6,15 +6,22 @@ from shardwright.capture import Captured
 from shardwright.compile.options import KernelOptions
 from shardwright.compile.pipeline import Local, Target, localize
 from shardwright.errors import Error
+from shardwright.fuse.printer import format_kernel
 from shardwright.ir import Program
 from shardwright.plan import Plan
+from shardwright.runtime import Arena, Executable
+from shardwright.runtime.printer import buffer_names, format_schedule
+from shardwright.runtime.profile import Profile, profile
 
 
 class Kernels(tuple[str, ...]):
-    """The source of each kernel that one rank launches, in order."""
+    """The source of each kernel that one rank launches, in order. As text, each follows its loop nest."""
+
+    nests: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return "\n".join(self)
+        pairs = enumerate(zip(self.nests, self, strict=True))
+        return "\n".join(f"==== kernel {number}\n{nest}\n\n{source}" for number, (nest, source) in pairs)
 
 
 class Lowered:
@@ -38,5 +45,18 @@ class Lowered:
 
     @cached_property
     def kernels(self) -> Kernels:
-        backend = self._local.backend
-        return Kernels(backend.source(*variant) for variant in self._local.settings.items() if backend)
+        local = self._local
+        names = buffer_names(local.schedule, [value.name for value in self.program.inputs])
+        kernels = Kernels(local.backend.source(*variant) for variant in local.settings.items() if local.backend)
+        kernels.nests = tuple(format_kernel(kernel, names.__getitem__) for kernel in local.settings)
+        return kernels
+
+    @cached_property
+    def schedule(self) -> str:
+        """This rank's launches, collectives, waits, allocations and frees in order, with the live bytes."""
+        return format_schedule(self._local.schedule, [value.name for value in self.program.inputs])
+
+    def profile(self) -> Profile:
+        """Builds this rank's share and times each kernel and library call, on made-up data of the step's size."""
+        local = self._local
+        return profile(Executable(local.schedule, local.backend, local.settings, Arena(self._target.device)))

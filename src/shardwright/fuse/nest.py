@@ -64,6 +64,11 @@ class Scalar:
         found = [atom.scalar for atom in self.index.atoms() if isinstance(atom, Lookup)] if self.index else []
         return (*self.arguments, *(scalar for scalar in found if isinstance(scalar, Scalar)))
 
+    @cached_property
+    def varies_with(self) -> frozenset[Variable]:
+        own = [atom for atom in self.index.atoms() if isinstance(atom, Variable)] if self.index else []
+        return frozenset(own).union(*(needed.varies_with for needed in self.needs))
+
 
 def in_order(roots: Iterable[Scalar]) -> list[Scalar]:
     """All the scalars behind `roots`, each after those that it needs."""
@@ -117,6 +122,8 @@ class Kernel:
     passes: tuple[Pass, ...]
     scratch: tuple[Buffer, ...]
     nodes: tuple[Node, ...]
+    refusals: tuple[str, ...] = ()
+    """Why the kernel was not merged with those before it that make or share its inputs."""
 
     @cached_property
     def writes(self) -> list[Buffer]:
@@ -131,6 +138,27 @@ class Kernel:
     @property
     def iterations(self) -> int:
         return self.row.size * sum(math.prod(loop.size for loop in pass_.loops) for pass_ in self.passes)
+
+    @property
+    def flops(self) -> float:
+        """Counted as the planner counts them, so a function such as `exp` is worth several."""
+        total = 0.0
+        for pass_ in self.passes:
+            for scalar in pass_.scalars:
+                total += getattr(scalar.op, "cost", 0) * math.prod(loop.size for loop in scalar.varies_with)
+            count = self.row.size * math.prod(loop.size for loop in pass_.loops)
+            total += count * sum(store.reduction is not None for store in pass_.stores)
+        return total
+
+    @property
+    def traffic(self) -> int:
+        """The bytes that are read and written, if whatever is read twice is found in the cache."""
+        loads = dict.fromkeys(load for pass_ in self.passes for load in pass_.loads)
+        read = dict.fromkeys((buffer for buffer in self.reads if buffer not in self.writes), 0)
+        for buffer, address in loads:
+            if buffer in read:
+                read[buffer] += math.prod(atom.size for atom, _ in address.terms) * buffer.dtype.itemsize
+        return sum(min(size, b.nbytes) for b, size in read.items()) + sum(buffer.nbytes for buffer in self.writes)
 
     def can_overwrite(self, old: Buffer, new: Buffer) -> bool:
         """Whether `new` may share the memory of `old`: each element is read only just before it is written."""

@@ -1,7 +1,8 @@
 """Runs a schedule. All that can be prepared is, so that a call is one short loop over ready closures."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,26 +51,30 @@ class Executable:
 
     def __call__(self, external: Sequence[torch.Tensor]) -> None:
         """`external` must have the schedule's shapes, strides and dtypes."""
+        self.overwriting = False
+        with self.bound(external) as runners:
+            for runner in runners[: self.schedule.first_overwrite]:
+                runner()
+            self.overwriting = True
+            for runner in runners[self.schedule.first_overwrite :]:
+                runner()
+            self.overwriting = False
+
+    @contextlib.contextmanager
+    def bound(self, external: Sequence[torch.Tensor]) -> Iterator[Sequence[Callable[[], object]]]:
+        """A function for each action, which runs it on `external` and the arena."""
         self.arena.reserve(self.schedule.arena_bytes)
         self._table[: len(external)] = [tensor.data_ptr() for tensor in external]
         self._table[len(external) :] = self._offsets + np.uint64(self.arena.storage.data_ptr())
-        self._external, self.overwriting = external, False
+        self._external = external
         try:
             with torch.inference_mode(), torch.autocast(self.arena.device.type, enabled=False):
                 if self._runners is None:
                     self._runners = [self._runner(action) for action in self.schedule.actions]
-                self._run(self._runners)
+                yield self._runners
         finally:
             self._external = ()
             self._works.clear()
-
-    def _run(self, runners: Sequence[Callable[[], object]]) -> None:
-        for runner in runners[: self.schedule.first_overwrite]:
-            runner()
-        self.overwriting = True
-        for runner in runners[self.schedule.first_overwrite :]:
-            runner()
-        self.overwriting = False
 
     @property
     def table(self) -> int:

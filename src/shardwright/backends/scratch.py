@@ -1,0 +1,42 @@
+"""Memory with made-up contents, on which kernels are timed without touching anything of the user's."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from shardwright.fuse import Buffer, Kernel
+
+_PATTERN = 4099
+"""The period of the made-up numbers. They come from no generator, whose state is the user's."""
+
+
+def made_up(buffer: Buffer, device: torch.device) -> torch.Tensor:
+    """Small positive floats, on which no arithmetic is unusually slow, or else zeros, which are valid indices."""
+    if not buffer.dtype.is_floating_point:
+        return torch.zeros(buffer.size, dtype=buffer.dtype, device=device)
+    pattern = (torch.arange(min(buffer.size, _PATTERN), device=device) * 1009 % _PATTERN + 1) / (32 * _PATTERN)
+    return pattern.to(buffer.dtype).repeat(-(-buffer.size // _PATTERN))[: buffer.size]
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+class Scratch:
+    """A `Memory` for one kernel."""
+
+    def __init__(self, kernel: Kernel, device: torch.device) -> None:
+        self._tensors = {buffer: made_up(buffer, device) for buffer in dict.fromkeys(kernel.reads + kernel.writes)}
+        self._table = np.array([tensor.data_ptr() for tensor in self._tensors.values()], dtype=np.uint64)
+
+    def flat(self, buffer: Buffer) -> Callable[[], torch.Tensor]:
+        return lambda: self._tensors[buffer]
+
+    @property
+    def table(self) -> int:
+        return self._table.ctypes.data
+
+    def slot(self, buffer: Buffer) -> int:
+        return list(self._tensors).index(buffer)
