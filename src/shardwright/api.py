@@ -32,6 +32,7 @@ R = TypeVar("R")
 class JitOptions(TypedDict, total=False):
     static_argnames: str | Sequence[str]
     backend: Literal["c", "triton", "reference"] | None
+    unfused: str | Sequence[str]
 
 
 class ParallelizeOptions(JitOptions, total=False):
@@ -59,11 +60,12 @@ def jit(fn: Any = None, **options: Any) -> Any:
 
     Args:
         backend: "c", "triton", or "reference" to run each op through PyTorch. By default, the best for the device.
+        unfused: Ops to run through PyTorch, by their names in `lower(...).program`. It helps to find a faulty kernel.
     """
     _check_names("jit", options, JitOptions)
     if fn is None:
         return functools.partial(jit, **options)
-    return Function(fn, _static(options), None, None, _kernel_options(options))
+    return Function(fn, _names(options, "static_argnames"), None, None, _kernel_options(options))
 
 
 @overload
@@ -95,7 +97,7 @@ def parallelize(fn: Any = None, **options: Any) -> Any:
         raise Error(f"A given plan has settled {', '.join(steering)} already. Pass one or the other.")
     request = Request(**{name: options[name] for name in (*steering, "time_limit") if name in options})
     planning = Planning(_loaded(Cluster, options, "cluster"), request, _loaded(Plan, options, "plan"))
-    return Function(fn, _static(options), planning, _device(options.get("device")), _kernel_options(options))
+    return Function(fn, _names(options, "static_argnames"), planning, _device(options.get("device")), _kernel_options(options))
 
 
 def _check_names(decorator: str, options: Mapping[str, Any], known: Any) -> None:
@@ -103,13 +105,13 @@ def _check_names(decorator: str, options: Mapping[str, Any], known: Any) -> None
         raise Error(f"sw.{decorator} has no option {name!r}. It takes {', '.join(known.__annotations__)}.")
 
 
-def _static(options: Mapping[str, Any]) -> tuple[str, ...]:
-    names = options.get("static_argnames", ())
+def _names(options: Mapping[str, Any], option: str) -> tuple[str, ...]:
+    names = options.get(option, ())
     return (names,) if isinstance(names, str) else tuple(names)
 
 
 def _kernel_options(options: Mapping[str, Any]) -> KernelOptions:
-    return KernelOptions(options.get("backend"))
+    return KernelOptions(options.get("backend"), frozenset(_names(options, "unfused")))
 
 
 def _loaded(kind: Any, options: Mapping[str, Any], name: str) -> Any:

@@ -9,6 +9,7 @@ from shardwright.errors import Error
 @dataclass(frozen=True)
 class KernelOptions:
     backend: str | None = None
+    unfused: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         if self.backend is not None and self.backend not in BACKENDS:

@@ -1,7 +1,8 @@
 """The stages after capture and planning: partition, fuse, schedule and build."""
 
+import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from shardwright.backends import Backend, Settings, backend_for
 from shardwright.capture import Captured
 from shardwright.compile.options import KernelOptions
 from shardwright.fuse import Call, Kernel, fuse
+from shardwright.fuse.storage import is_generated
 from shardwright.ir import Kind, Node, Program, Strides
 from shardwright.ir.index import dense_strides
 from shardwright.partition import partition
@@ -64,9 +66,17 @@ def localize(captured: Captured, target: Target, options: KernelOptions) -> Loca
         else:
             outputs.append(_without_gaps(value.shape, captured.outputs[position].strides))
     backend = backend_for(target.device, options.backend)
-    fused = fuse(program, inputs, outputs, target.device, generate=backend is not None)
+    fused = fuse(program, inputs, outputs, target.device, _generated(program, backend, options))
     settings = {step: backend.candidates(step)[0] for step in fused.steps if backend and isinstance(step, Kernel)}
     return Local(program, schedule(fused, program.updates, outputs), backend, settings)
+
+
+def _generated(program: Program, backend: Backend | None, options: KernelOptions) -> Callable[[Node], bool]:
+    """Tells the nodes that become loop nests from those that run through PyTorch."""
+    present = {node.op.name for node in program.nodes if node.op.kind is not Kind.VIEW}
+    for name in sorted(options.unfused - present):
+        warnings.warn(f"unfused has {name!r}, but the step's ops are {', '.join(sorted(present))}.", stacklevel=2)
+    return lambda node: backend is not None and is_generated(node) and node.op.name not in options.unfused & present
 
 
 def _without_gaps(shape: Sequence[int], strides: Strides) -> Strides:

@@ -1,7 +1,7 @@
 """The fusion pass: from one rank's program to a list of kernels and library calls over buffers."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -30,18 +30,18 @@ def fuse(
     input_strides: Sequence[Strides],
     output_strides: Sequence[Strides],
     device: torch.device,
-    generate: bool = True,
+    generated: Callable[[Node], bool] = is_generated,
 ) -> Fused:
-    """Outputs get `output_strides` where that is free. Without `generate`, each op is a call of its own."""
+    """Outputs get `output_strides` where that is free. A node that is not `generated` is a call of its own."""
     expanded = rewrite(program, lambda node, operands: node.op.expand(operands, node.types, device))
-    return _Fusion(simplify(expanded), input_strides, output_strides, generate).run()
+    return _Fusion(simplify(expanded), input_strides, output_strides, generated).run()
 
 
 class _Fusion:
     def __init__(
-        self, program: Program, input_strides: Sequence[Strides], output_strides: Sequence[Strides], generate: bool
+        self, program: Program, input_strides: Sequence[Strides], output_strides: Sequence[Strides], generated: Callable[[Node], bool],
     ) -> None:
-        self.program, self.generate = program, generate
+        self.program, self.generated = program, generated
         self.grouper = Grouper()
         self.windows = {
             value: Window.fresh(value.shape, strides, value.dtype)
@@ -53,37 +53,31 @@ class _Fusion:
             self.wanted[viewed(output)].append((output, strides))
 
     def run(self) -> Fused:
-        stored = storage_of(self.program).stored
+        stored = storage_of(self.program, self.generated).stored
         for node in self.program.nodes:
-            generated = self.generate and is_generated(node)
-            if node.op.kind is not Kind.VIEW and (not generated or node.result in stored):
+            if node.op.kind is not Kind.VIEW and (not self.generated(node) or node.result in stored):
                 self._compute(node)
         outputs = tuple(self._window(output) for output in self.program.outputs)
         steps = self.grouper.steps()
         touchers: dict[Buffer, set[Group | Call]] = defaultdict(set)
         for step in steps:
-            if isinstance(step, Call):
-                touched = step.reads + step.writes
-            else:
-                touched = [stage.store.buffer for stage in step.stages] + [b for s in step.stages for b, _ in s.loads]
-            for buffer in touched:
+            for buffer in step.reads + step.writes:
                 touchers[buffer].add(step)
         kept = {window.buffer for window in outputs}
 
         def finish(step: Group | Call) -> Step:
             if isinstance(step, Call):
                 return step
-            written = {stage.store.buffer for stage in step.stages}
-            return build_kernel(step, {buffer for buffer in written - kept if len(touchers[buffer]) == 1})
+            return build_kernel(step, {buffer for buffer in set(step.writes) - kept if len(touchers[buffer]) == 1})
 
         return Fused(tuple(self.windows[value] for value in self.program.inputs), tuple(map(finish, steps)), outputs)
 
     def _compute(self, node: Node) -> None:
         if node.results and not node.op.effectful and all(type_.numel == 0 for type_ in node.types):
             self.windows.update((r, Window.fresh(r.shape, dense_strides(r.shape), r.dtype)) for r in node.results)
-        elif self.generate and is_generated(node):
+        elif self.generated(node):
             value = node.result
-            demands = [(view, None) for view, user in readers(self.program, value) if not is_generated(user)]
+            demands = [(view, None) for view, user in readers(self.program, value) if not self.generated(user)]
             self.windows[value], stages = stages_of(
                 node, self.windows, lambda order: choose_layout(value, order, [*self.wanted[value], *demands])
             )

@@ -5,61 +5,29 @@ row writes. Elementwise chains, normalizations and siblings that read one input 
 """
 
 import itertools
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from shardwright.fuse.nest import Buffer, Call
+from shardwright.fuse.rows import common_rows, objection
 from shardwright.fuse.stages import Stage
-from shardwright.ir import Index, Kind
-
-_MOST_STAGES = 24
-_SMALL = 1 << 13
-"""Iterations below which a stage needs no threads."""
-_FEWEST_ROWS = 4
+from shardwright.ir import Kind, Node
 
 
 @dataclass(eq=False)
 class Group:
-    stages: list[Stage] = field(default_factory=list)
-    rows: int = 0
+    stages: list[Stage]
+    rows: int
+    refusals: dict["Group | Call", str] = field(default_factory=dict)
 
+    @property
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys(buffer for stage in self.stages for buffer, _ in stage.loads))
 
-def _local_rows(stage: Stage, buffer: Buffer, address: Index) -> int:
-    """The most rows for which each row of the stage stays within the same row of the buffer."""
-    rows, width, reach = 1, buffer.size, address.largest
-    for loop in stage.loops:
-        if address.coefficient(loop) * loop.size != width:
-            break
-        width //= loop.size
-        reach -= (loop.size - 1) * width
-        if reach >= width:
-            break
-        rows *= loop.size
-    return rows
-
-
-def _can_deal(stage: Stage, rows: int) -> bool:
-    """Whether `rows` is some leading loops and a divisor of the next."""
-    for loop in stage.loops:
-        if loop.size % rows == 0:
-            return True
-        if rows % loop.size:
-            return False
-        rows //= loop.size
-    return rows == 1
-
-
-def _common_rows(stages: Sequence[Stage]) -> int:
-    written = {stage.store.buffer for stage in stages}
-    loads = [(stage, buffer, address) for stage in stages for buffer, address in stage.loads if buffer in written]
-    shared = {buffer for _, buffer, _ in loads}
-    stores = [(stage, stage.store.buffer, stage.store.address) for stage in stages if stage.store.buffer in shared]
-    most = math.gcd(*(stage.rows for stage in stages), *itertools.starmap(_local_rows, loads + stores))
-    small = [divisor for divisor in range(1, math.isqrt(most) + 1) if most % divisor == 0]
-    divisors = [most // divisor for divisor in small] + small[::-1]
-    return next(rows for rows in divisors if all(_can_deal(stage, rows) for stage in stages))
+    @property
+    def writes(self) -> list[Buffer]:
+        return list(dict.fromkeys(stage.store.buffer for stage in self.stages))
 
 
 class Grouper:
@@ -68,69 +36,84 @@ class Grouper:
     def __init__(self) -> None:
         self._clock = itertools.count()
         self._times: dict[Group | Call, int] = {}
-        self._writers: dict[Buffer, list[Group | Call]] = defaultdict(list)
-        self._readers: dict[Buffer, list[Group | Call]] = defaultdict(list)
-        self._last_collective = -1
+        self._writers: dict[Buffer, dict[Group | Call, None]] = defaultdict(dict)
+        self._readers: dict[Buffer, dict[Group | Call, None]] = defaultdict(dict)
+        self._last_call = self._last_collective = -1
 
     def steps(self) -> list[Group | Call]:
         return sorted(self._times, key=self._times.__getitem__)
 
     def add_call(self, call: Call) -> None:
-        self._times[call] = next(self._clock)
+        self._last_call = self._enter(call, next(self._clock))
         if call.node.op.kind is Kind.COLLECTIVE:
-            self._last_collective = self._times[call]
-        self._note(call, call.reads, call.writes)
+            self._last_collective = self._last_call
 
     def add_stage(self, stage: Stage) -> None:
-        reads = list(dict.fromkeys(buffer for buffer, _ in stage.loads))
-        sources = [writer for buffer in reads for writer in self._writers[buffer]]
-        ready = max((self._times[source] for source in sources), default=-1)
-        for group in dict.fromkeys(self._candidates(stage, reads, sources)):
-            # The stage can join a group where that stands, if its inputs are ready by then. Or else the group can
-            # come down to the stage, if nothing in between needs it.
-            in_time = ready <= self._times[group]
-            if in_time or (group in sources and self._can_sink(group)):
-                rows = self._rows_with(group, stage)
-                if rows:
-                    self._times[group] = self._times[group] if in_time else next(self._clock)
-                    break
-        else:
-            group, rows = Group(), stage.rows
-            self._times[group] = next(self._clock)
-        group.stages.append(stage)
-        group.rows = rows
-        self._note(group, reads, [stage.store.buffer])
+        """The stage begins as a group of its own, which merges with the makers of its inputs and then its siblings."""
+        group = Group([stage], stage.rows)
+        sources = self._latest_first(writer for buffer in group.reads for writer in self._writers[buffer])
+        large = [buffer for buffer in group.reads if 4 * buffer.size >= stage.iterations > 1]
+        siblings = [reader for buffer in large for reader in list(self._readers[buffer])[-2:]]
+        siblings += list(self._writers[stage.store.buffer])[-1:]
+        self._enter(group, next(self._clock))
+        for other in dict.fromkeys([*sources, *self._latest_first(siblings)]):
+            if isinstance(other, Group):
+                group = self._merge(other, group, may_sink=other in sources)
+            elif other in sources:
+                group.refusals[other] = f"{_describe(other.node)} is not a loop nest"
 
-    def _note(self, step: Group | Call, reads: Iterable[Buffer], writes: Iterable[Buffer]) -> None:
-        for table, buffers in ((self._readers, reads), (self._writers, writes)):
+    def _latest_first(self, steps: Iterable[Group | Call]) -> list[Group | Call]:
+        return sorted(dict.fromkeys(steps), key=lambda step: -self._times[step])
+
+    def _enter(self, step: Group | Call, time: int) -> int:
+        self._times[step] = time
+        for table, buffers in ((self._readers, step.reads), (self._writers, step.writes)):
             for buffer in buffers:
-                if step not in table[buffer][-1:]:
-                    table[buffer].append(step)
+                table[buffer][step] = None
+        return time
 
-    def _candidates(self, stage: Stage, reads: Sequence[Buffer], sources: Sequence[Group | Call]) -> Iterator[Group]:
-        """The producers of the stage's inputs, latest first, and then its siblings.
+    def _leave(self, group: Group) -> None:
+        del self._times[group]
+        for table, buffers in ((self._readers, group.reads), (self._writers, group.writes)):
+            for buffer in buffers:
+                del table[buffer][group]
 
-        Only groups of the stage's own phase count, or a value would be kept where it was to be computed again.
-        """
-        large = [buffer for buffer in reads if 4 * buffer.size >= stage.iterations > 1]
-        siblings = self._writers[stage.store.buffer][-1:] + [r for buffer in large for r in self._readers[buffer][-2:]]
-        for steps in (sources, siblings):
-            for step in sorted(steps, key=lambda step: -self._times[step]):
-                if isinstance(step, Group) and step.stages[-1].node.origin.phase == stage.node.origin.phase:
-                    yield step
+    def _merge(self, other: Group, group: Group, may_sink: bool) -> Group:
+        """The group that now holds the stages of `group`."""
+        first, second = sorted((other, group), key=self._times.__getitem__)
+        time, rows = self._meeting_time(first, second, may_sink), 0
+        # Across a library call, a value would be kept where the later phase meant to compute it again.
+        phases = first.stages[-1].node.origin.phase, second.stages[0].node.origin.phase
+        if phases[0] != phases[1] and self._times[first] < self._last_call:
+            reason: str | None = f"it belongs to the {other.stages[-1].node.origin.phase} pass, with calls in between"
+        elif time is None:
+            reason = "another step has to run between the two"
+        else:
+            rows = common_rows(first.stages + second.stages)
+            reason = objection(first.stages, second.stages, rows)
+        if reason is not None or time is None:
+            group.refusals[other] = f"{_describe(other.stages[-1].node)}: {reason}"
+            return group
+        self._leave(first)
+        self._leave(second)
+        first.stages += second.stages
+        first.rows = rows
+        first.refusals = {s: why for s, why in (first.refusals | second.refusals).items() if s not in (first, second)}
+        self._enter(first, time)
+        return first
 
-    def _can_sink(self, group: Group) -> bool:
-        readers = (reader for stage in group.stages for reader in self._readers[stage.store.buffer])
-        return self._times[group] > self._last_collective and all(reader is group for reader in readers)
+    def _meeting_time(self, first: Group, second: Group, may_sink: bool) -> int | None:
+        """The second can come up to the first if its inputs are ready by then. Or else the first can come down to
+        the second, if nothing in between needs it."""
+        early, late = self._times[first], self._times[second]
+        writers = (writer for buffer in second.reads for writer in self._writers[buffer])
+        if not any(early < self._times[writer] < late for writer in writers):
+            return early
+        readers = (reader for buffer in first.writes for reader in self._readers[buffer])
+        if may_sink and early > self._last_collective and not any(early < self._times[r] < late for r in readers):
+            return late
+        return None
 
-    def _rows_with(self, group: Group, stage: Stage) -> int:
-        """The rows of the group with the stage added, or 0 if the two are better left apart."""
-        stages = [*group.stages, stage]
-        if len(stages) > _MOST_STAGES:
-            return 0
-        rows = _common_rows(stages)
-        starved = any(s.iterations > _SMALL and rows < min(s.rows, _FEWEST_ROWS) for s in stages)
-        # A row that is a single element is vectorised across rows, which takes all stages to be of that kind.
-        flat = [len(s.loops) == 1 and s.iterations > _SMALL and s.iterations < 8 * rows for s in stages]
-        scalar = any(flat) and not all(s.iterations == rows and len(s.loops) == 1 for s in stages)
-        return 0 if starved or (scalar and max(s.iterations for s in stages) < 8 * rows) else rows
+
+def _describe(node: Node) -> str:
+    return node.op.name + (f" at {node.origin.line}" if node.origin.line else "")

@@ -1,6 +1,6 @@
 """Decides which values get memory. Any other is computed again, inside each loop that reads it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from shardwright.ir import Kind, Node, Program, Value
@@ -9,6 +9,8 @@ from shardwright.ops.elementwise import COSTLY
 
 _LONGEST_FORMULA = 60
 """Ops in one formula, which bounds the depth of recursion and the size of a loop's body."""
+_WIDE_SPREAD = 4
+_LOOKUP_COST = 4
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ def viewed(value: Value) -> Value:
     return value
 
 
-def storage_of(program: Program) -> Storage:
+def storage_of(program: Program, generated: Callable[[Node], bool] = is_generated) -> Storage:
     """An element op is stored if memory is asked for, or if it is read repeatedly and costs more than a load."""
     demanded = {viewed(output) for output in program.outputs}
     stored = set(program.inputs)
@@ -53,15 +55,16 @@ def storage_of(program: Program) -> Storage:
         inlined = [costs[operand] for operand in set(node.operands) if operand in costs]
         cost, length = sum(cost for cost, _ in inlined), 1 + sum(length for _, length in inlined)
         inline = node.op.kind is Kind.VIEW
-        if node.op.kind is Kind.ELEMENT and is_generated(node) and node.result not in demanded:
+        if node.op.kind is Kind.ELEMENT and generated(node) and node.result not in demanded:
             type_, uses = node.result.type, readers(program, node.result)
-            cost += node.op.flops(node) / max(type_.numel, 1)
+            cost += node.op.flops(node) / max(type_.numel, 1) + (_LOOKUP_COST if node.signature.lookup else 0)
             loaded = sum(load.type.nbytes for load in loads if load.type.numel > 1)
             cheap = cost < COSTLY and loaded <= 1.6 * type_.nbytes
-            repeated = len(uses) > 1 or any(_repeats(view, user, type_.numel) for view, user in uses)
-            inline = (
-                all(is_generated(user) for _, user in uses) and length < _LONGEST_FORMULA and (cheap or not repeated)
-            )
+            spread = max((_spread(view, user) / max(type_.numel, 1) for view, user in uses), default=1)
+            # A value that is broadcast widely is small beside its readers. Only a single number costs them nothing.
+            cheap &= spread < _WIDE_SPREAD or cost <= 1 or type_.numel == 1
+            repeated = len(uses) > 1 or spread > 1
+            inline = all(generated(user) for _, user in uses) and length < _LONGEST_FORMULA and (cheap or not repeated)
         if inline:
             sources[node.result], costs[node.result] = loads, (cost, length)
         else:
@@ -70,5 +73,6 @@ def storage_of(program: Program) -> Storage:
     return Storage(frozenset(stored), sources)
 
 
-def _repeats(view: Value, user: Node, numel: int) -> bool:
-    return view.type.numel > numel or (user.op.kind is Kind.ELEMENT and user.result.type.numel > view.type.numel)
+def _spread(view: Value, user: Node) -> int:
+    """How many times the user reads an element of the view, in all."""
+    return max(view.type.numel, user.result.type.numel if user.op.kind is Kind.ELEMENT else 0)

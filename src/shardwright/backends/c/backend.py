@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from shardwright.backends.backend import Launcher, Memory, Settings
+from shardwright.backends.c import space
 from shardwright.backends.c.source import arguments_of, source_of
 from shardwright.backends.c.toolchain import KernelFunction, Toolchain
 from shardwright.fuse import Kernel
@@ -24,10 +25,10 @@ class CBackend:
         return self.toolchain.identity
 
     def candidates(self, kernel: Kernel) -> Sequence[Settings]:
-        return [{}]
+        return space.candidates(kernel)
 
     def source(self, kernel: Kernel, settings: Settings) -> str:
-        return source_of(kernel)
+        return source_of(kernel, settings)
 
     def build(self, variants: Sequence[tuple[Kernel, Settings]]) -> list[Launcher]:
         functions = self.toolchain.build([self.source(*variant) for variant in variants])

@@ -1,0 +1,47 @@
+"""The ways to generate and launch a kernel in C. None of them changes a bit of its results.
+
+| Setting | Meaning |
+|---|---|
+| `across_rows` | Unroll all that a row does, and vectorise the loop over rows. |
+| `tile_rows`, `tile_columns` | Walk the rows and the one loop within them in tiles of this size. |
+| `width` | Elements to a vector. By default the compiler takes the machine's widest. |
+| `threads` | The most threads to use. |
+"""
+
+import math
+
+from shardwright.backends.backend import Settings
+from shardwright.fuse import Kernel, Scalar
+from shardwright.ir.index import Variable
+
+_LONGEST_UNROLLED = 8
+_CACHE_LINE = 64
+_TILES = ((64, 128), (32, 256), (16, 512), (32, 32))
+_MOST_TILES = 4
+
+
+def candidates(kernel: Kernel) -> list[Settings]:
+    """The most promising comes first."""
+    lengths = [math.prod(loop.size for loop in pass_.loops) for pass_ in kernel.passes]
+    if max(lengths, default=1) == 1:
+        return [{"across_rows": 1}]
+    if max(lengths) <= _LONGEST_UNROLLED and kernel.row.size > _LONGEST_UNROLLED:
+        return [{"across_rows": 1}, {}]
+    if _transposes(kernel):
+        return [*({"tile_rows": rows, "tile_columns": columns} for rows, columns in _TILES), {}]
+    return [{}]
+
+
+def runs_across_rows(scalar: Scalar, loop: Variable) -> bool:
+    """Whether the scalar is a load that each step of the loop takes to another cache line."""
+    if scalar.buffer is None or scalar.index is None or scalar.needs:
+        return False
+    return scalar.index.coefficient(loop) * scalar.dtype.itemsize >= _CACHE_LINE
+
+
+def _transposes(kernel: Kernel) -> bool:
+    """Whether the kernel is one plain loop within its rows, with a few loads that run across them."""
+    pass_ = kernel.passes[0]
+    if len(kernel.passes) > 1 or kernel.scratch or len(pass_.loops) > 1 or any(s.reduction for s in pass_.stores):
+        return False
+    return 0 < sum(runs_across_rows(scalar, pass_.loops[0]) for scalar in pass_.scalars) <= _MOST_TILES
