@@ -104,8 +104,13 @@ def _randint(out: Type, *args: Any, key: Value, **_: Any) -> Any:
 
 
 @lowers(aten.bernoulli)
-def _bernoulli(out: Type, x: Value, p: Operand | None = None, *, key: Value, **_: Any) -> Value:
-    return chance(key, counters(out.shape), x if p is None else p)
+def _bernoulli(out: Type, x: Value, p: Operand = 0.5, *, key: Value, **_: Any) -> Value:
+    return chance(key, counters(out.shape), p)
+
+
+@lowers(aten.bernoulli.default)
+def _bernoulli_of(out: Type, x: Value, *, key: Value, **_: Any) -> Value:
+    return chance(key, counters(out.shape), x)
 
 
 # Gives a draw's key as a tensor, for an op whose backward pass has to draw the same numbers.
