@@ -22,7 +22,8 @@ from shardwright.backends.triton import maths
 
 def interpreted(kernel: Any) -> Callable[..., None]:
     """`run(grid, *arguments)` for a function that is decorated with `triton.jit`."""
-    function = InterpretedFunction(_with_globals(kernel.fn, kernel.fn.__globals__ | {"maths": _portable_maths()}))
+    names = kernel.fn.__globals__ | {"maths": _portable_maths(), "range": _range}
+    function = InterpretedFunction(_with_globals(kernel.fn, names))
 
     def run(grid: tuple[int, ...], *arguments: object) -> None:
         with np.errstate(all="ignore"):  # Lanes that are masked off compute on anything.
@@ -46,6 +47,11 @@ def _portable_maths() -> types.ModuleType:
     members["reduce_max"] = lambda x, axis: _apply(lambda tile: tile.amax(axis, keepdim=True), x)
     members["reduce_min"] = lambda x, axis: _apply(lambda tile: tile.amin(axis, keepdim=True), x)
     return module
+
+
+def _range(*bounds: Any) -> range:
+    """Triton 3.6 cannot turn its own scalars into integers under NumPy 2.4."""
+    return range(*(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds))
 
 
 def _with_globals(function: Any, names: dict[str, Any]) -> types.FunctionType:
