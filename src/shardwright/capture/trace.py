@@ -43,7 +43,9 @@ def _capturing() -> Iterator[None]:
     with _ONE_AT_A_TIME, overridden(), torch.inference_mode(False), torch.set_grad_enabled(differentiating):
         _thread.capturing = True
         try:
-            yield
+            # Autograd would differentiate CUDA tensors on a thread of its own, out of sight of the caller's stack.
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
         finally:
             _thread.capturing = False
 
