@@ -34,6 +34,10 @@ class Backend(Protocol):
     def identity(self) -> str:
         """Changes with the device, the compiler, and all else besides the source that decides the machine code."""
 
+    @property
+    def workers(self) -> int:
+        """The rows that keep the device busy. A constant, since it decides the order in which sums are added."""
+
     def candidates(self, kernel: Kernel) -> Sequence[Settings]:
         """The settings that are worth timing, the most promising first. The first is used without tuning."""
 

@@ -66,7 +66,8 @@ def localize(captured: Captured, target: Target, options: KernelOptions) -> Loca
         else:
             outputs.append(_without_gaps(value.shape, captured.outputs[position].strides))
     backend = backend_for(target.device, options.backend)
-    fused = fuse(program, inputs, outputs, target.device, _generated(program, backend, options))
+    generated = _generated(program, backend, options)
+    fused = fuse(program, inputs, outputs, target.device, generated, backend.workers if backend else 1)
     settings = {step: backend.candidates(step)[0] for step in fused.steps if backend and isinstance(step, Kernel)}
     return Local(program, schedule(fused, program.updates, outputs), backend, settings)
 

@@ -31,18 +31,27 @@ def fuse(
     output_strides: Sequence[Strides],
     device: torch.device,
     generated: Callable[[Node], bool] = is_generated,
+    workers: int = 1,
 ) -> Fused:
-    """Outputs get `output_strides` where that is free. A node that is not `generated` is a call of its own."""
+    """Outputs get `output_strides` where that is free. A node that is not `generated` is a call of its own.
+
+    No large loop nest is left with fewer rows than there are `workers` for the sake of fusing it.
+    """
     expanded = rewrite(program, lambda node, operands: node.op.expand(operands, node.types, device))
-    return _Fusion(simplify(expanded), input_strides, output_strides, generated).run()
+    return _Fusion(simplify(expanded), input_strides, output_strides, generated, workers).run()
 
 
 class _Fusion:
     def __init__(
-        self, program: Program, input_strides: Sequence[Strides], output_strides: Sequence[Strides], generated: Callable[[Node], bool],
+        self,
+        program: Program,
+        input_strides: Sequence[Strides],
+        output_strides: Sequence[Strides],
+        generated: Callable[[Node], bool],
+        workers: int,
     ) -> None:
-        self.program, self.generated = program, generated
-        self.grouper = Grouper()
+        self.program, self.generated, self.workers = program, generated, workers
+        self.grouper = Grouper(workers)
         self.windows = {
             value: Window.fresh(value.shape, strides, value.dtype)
             for value, strides in zip(program.inputs, input_strides, strict=True)
@@ -79,7 +88,10 @@ class _Fusion:
             value = node.result
             demands = [(view, None) for view, user in readers(self.program, value) if not self.generated(user)]
             self.windows[value], stages = stages_of(
-                node, self.windows, lambda order: choose_layout(value, order, [*self.wanted[value], *demands])
+                node,
+                self.windows,
+                lambda order: choose_layout(value, order, [*self.wanted[value], *demands]),
+                self.workers,
             )
             for stage in stages:
                 self.grouper.add_stage(stage)

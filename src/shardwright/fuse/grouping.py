@@ -33,7 +33,8 @@ class Group:
 class Grouper:
     """Takes stages and calls in an order that works, and keeps it working: no merge can make a cycle."""
 
-    def __init__(self) -> None:
+    def __init__(self, workers: int) -> None:
+        self._workers = workers
         self._clock = itertools.count()
         self._times: dict[Group | Call, int] = {}
         self._writers: dict[Buffer, dict[Group | Call, None]] = defaultdict(dict)
@@ -90,7 +91,7 @@ class Grouper:
             reason = "another step has to run between the two"
         else:
             rows = common_rows(first.stages + second.stages)
-            reason = objection(first.stages, second.stages, rows)
+            reason = objection(first.stages, second.stages, rows, self._workers)
         if reason is not None or time is None:
             group.refusals[other] = f"{_describe(other.stages[-1].node)}: {reason}"
             return group

@@ -136,6 +136,10 @@ class Kernel:
         return [buffer for buffer in dict.fromkeys(loaded) if buffer not in self.scratch]
 
     @property
+    def arguments(self) -> list[Buffer]:
+        return list(dict.fromkeys(self.reads + self.writes))
+
+    @property
     def iterations(self) -> int:
         return self.row.size * sum(math.prod(loop.size for loop in pass_.loops) for pass_ in self.passes)
 

@@ -11,7 +11,6 @@ from shardwright.ir import Index
 _MOST_STAGES = 24
 _SMALL = 1 << 13
 """Iterations below which a stage needs no threads, and a row stays in the nearest caches."""
-_FEWEST_ROWS = 4
 _SHORTEST_LOOP = 8
 
 
@@ -52,12 +51,12 @@ def _can_deal(stage: Stage, rows: int) -> bool:
     return rows == 1
 
 
-def objection(first: Sequence[Stage], second: Sequence[Stage], rows: int) -> str | None:
+def objection(first: Sequence[Stage], second: Sequence[Stage], rows: int, workers: int) -> str | None:
     """Why two groups of stages are better left apart than run in `rows` rows, if they are."""
     stages = [*first, *second]
     if len(stages) > _MOST_STAGES:
         return f"a kernel holds at most {_MOST_STAGES} results"
-    if any(stage.iterations > _SMALL and rows < min(stage.rows, _FEWEST_ROWS) for stage in stages):
+    if any(stage.iterations > _SMALL and rows < min(stage.rows, workers) for stage in stages):
         return "each row needs the results of other rows, so no work would be left to share among threads"
     lesser, greater = sorted((first, second), key=_longest)
     if 8 * _longest(lesser) <= _longest(greater) and _longest(greater) > _SMALL * rows < _SMALL * common_rows(greater):

@@ -18,7 +18,6 @@ from shardwright.ops.views import Concatenate
 _COLUMN_BLOCK = 32
 """Rows that a column sum adds up in one go. Summing in blocks bounds the error, and gives threads their work."""
 _FLAT_BLOCK = 1 << 14
-_ENOUGH_ROWS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +56,7 @@ class Stage:
 
 
 def stages_of(
-    node: Node, windows: Mapping[Value, Window], lay_out: Callable[[Sequence[int]], Window]
+    node: Node, windows: Mapping[Value, Window], lay_out: Callable[[Sequence[int]], Window], workers: int
 ) -> tuple[Window, list[Stage]]:
     """The stages that compute a node's result. `lay_out` is told the order of dimensions that would suit them."""
     op = node.op
@@ -80,7 +79,7 @@ def stages_of(
         store = Store(window.buffer, window.address(index), value, op.reduction if isinstance(op, Reduce) else None)
         if isinstance(op, Reduce):
             stages += _reduction(
-                Stage(tuple(loop for dim in order_along(lead, dims) for loop in dims[dim]), store, node)
+                Stage(tuple(loop for dim in order_along(lead, dims) for loop in dims[dim]), store, node), workers
             )
         elif part.type.numel:
             loops = sorted((loop for dim in dims for loop in dim), key=lambda loop: -store.address.coefficient(loop))
@@ -118,7 +117,7 @@ def _collapse(stage: Stage) -> Stage:
     return stage.substitute(loops, variables | {run[-1]: Index.of(loop) for run, loop in zip(runs, loops, strict=True)})
 
 
-def _reduction(stage: Stage) -> list[Stage]:
+def _reduction(stage: Stage, workers: int) -> list[Stage]:
     """Orders a reduction's loops, given in memory order, and sums a long one in blocks.
 
     The order of additions depends on these loops alone, and not on the number of threads.
@@ -131,7 +130,7 @@ def _reduction(stage: Stage) -> list[Stage]:
     columns = [kept.pop()] if kept and kept[-1] == stage.loops[-1] else []
     stage = Stage((*kept, *reduced, *columns), stage.store, stage.node)
     block, count = _COLUMN_BLOCK if columns else _FLAT_BLOCK, math.prod(loop.size for loop in reduced)
-    if count <= 2 * block or (not columns and stage.rows >= _ENOUGH_ROWS):
+    if count <= 2 * block or (not columns and stage.rows >= 2 * workers):
         return [stage]
     inner: list[Variable] = []
     while reduced[-1].size <= block:
@@ -157,4 +156,4 @@ def _reduction(stage: Stage) -> list[Stage]:
     pieces = [piece([outer], within, Index.of(outer))]
     pieces += [piece([], Variable("within", rest), Index((), blocks))] if rest else []
     final = replace(stage.store, value=Formulas({}).load(partial, partial_address(Index.of(every))))
-    return pieces + _reduction(Stage(tuple(loop for loop in spread if loop.size > 1), final, stage.node))
+    return pieces + _reduction(Stage(tuple(loop for loop in spread if loop.size > 1), final, stage.node), workers)

@@ -9,7 +9,7 @@ import torch
 
 from shardwright.backends.backend import Launcher, Memory, Settings
 from shardwright.backends.c import space
-from shardwright.backends.c.source import arguments_of, source_of
+from shardwright.backends.c.source import source_of
 from shardwright.backends.c.toolchain import KernelFunction, Toolchain
 from shardwright.fuse import Kernel
 
@@ -19,6 +19,7 @@ _ITERATIONS_PER_THREAD = 1 << 15
 @dataclass(frozen=True)
 class CBackend:
     toolchain: Toolchain
+    workers = 4
 
     @property
     def identity(self) -> str:
@@ -37,6 +38,6 @@ class CBackend:
 
 def _bind(function: KernelFunction, kernel: Kernel, memory: Memory) -> Callable[[], None]:
     """The number of rows and the buffers' slots are arguments, so one function serves every layer and batch size."""
-    slots = np.array([kernel.row.size, *map(memory.slot, arguments_of(kernel))], dtype=np.int64).ctypes
+    slots = np.array([kernel.row.size, *map(memory.slot, kernel.arguments)], dtype=np.int64).ctypes
     table, most = memory.table, max(1, min(kernel.row.size, kernel.iterations // _ITERATIONS_PER_THREAD))
     return lambda: function(table, slots, min(most, torch.get_num_threads()))

@@ -18,7 +18,7 @@ from shardwright.backends.c.expressions import (
     scalar_text,
     to_memory,
 )
-from shardwright.fuse import Buffer, Kernel, Pass, Scalar, Store
+from shardwright.fuse import Kernel, Pass, Scalar, Store
 from shardwright.ir.index import Variable
 from shardwright.ops.elementwise import COMBINE, identity
 
@@ -28,10 +28,6 @@ _BEFORE_ROWS = -2
 _IN_ROW = -1
 
 Levels = dict[int, list[Scalar]]
-
-
-def arguments_of(kernel: Kernel) -> list[Buffer]:
-    return list(dict.fromkeys(kernel.reads + kernel.writes))
 
 
 def source_of(kernel: Kernel, settings: Settings) -> str:
@@ -44,7 +40,7 @@ class _Writer:
         self.kernel, self.settings = kernel, settings
         self.lines: list[str] = []
         self.depth = 0
-        self.names: dict[Hashable, str] = {buffer: f"b{n}" for n, buffer in enumerate(arguments_of(kernel))}
+        self.names: dict[Hashable, str] = {buffer: f"b{n}" for n, buffer in enumerate(kernel.arguments)}
         self.names.update((buffer, f"s{n}") for n, buffer in enumerate(kernel.scratch))
 
     def line(self, text: str) -> None:
@@ -68,7 +64,7 @@ class _Writer:
         with self.block(
             "static void KERNEL_rows(char *const *table, const int64_t *slots, int64_t start, int64_t stop)"
         ):
-            for slot, buffer in enumerate(arguments_of(kernel), 1):
+            for slot, buffer in enumerate(kernel.arguments, 1):
                 pointer = f"{memory_type(buffer.dtype)} *"
                 self.line(f"{pointer}{self.names[buffer]} = ({pointer})table[slots[{slot}]];")
             for pass_levels in levels:

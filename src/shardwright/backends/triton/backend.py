@@ -23,6 +23,8 @@ class TritonBackend:
     """Only `identity` and `build` need the device to exist."""
 
     device: torch.device
+    workers = 128
+    """About the number of multiprocessors in a large GPU."""
 
     def __post_init__(self) -> None:
         if self.device.type not in ("cpu", "cuda") or (self.device.type == "cuda" and torch.version.hip):

@@ -12,7 +12,6 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import torch
 
-from shardwright.backends.c.source import arguments_of
 from shardwright.backends.triton.expressions import formula_text, from_memory, index_text, number_text, to_memory
 from shardwright.backends.triton.tiling import Sweep, Tiling
 from shardwright.fuse import Buffer, Scalar, Store
@@ -30,7 +29,7 @@ from shardwright.backends.triton import maths
 
 def parameters_of(tiling: Tiling) -> dict[Buffer, str]:
     """The buffers that the kernel takes, with their names. The number of rows comes after them."""
-    names = {buffer: f"b{number}" for number, buffer in enumerate(arguments_of(tiling.kernel))}
+    names = {buffer: f"b{number}" for number, buffer in enumerate(tiling.kernel.arguments)}
     return names | {buffer: f"workspace{number}" for number, buffer in enumerate(tiling.workspace)}
 
 
@@ -162,14 +161,10 @@ class _Writer:
 
     def define(self, sweep: Sweep, scalars: Sequence[Scalar], unknown: Sequence[Variable]) -> list[Scalar]:
         """Writes the scalars that vary with none of the `unknown` loops, and returns the others."""
-        left: dict[Scalar, None] = {}
         for scalar in scalars:
-            atoms = scalar.index.atoms() if scalar.index else []
-            if any(loop in atoms for loop in unknown) or any(needed in left for needed in scalar.needs):
-                left[scalar] = None
-            else:
+            if scalar.varies_with.isdisjoint(unknown):
                 self.names[scalar] = self.code.name(self.scalar_text(sweep, scalar))
-        return list(left)
+        return [scalar for scalar in scalars if not scalar.varies_with.isdisjoint(unknown)]
 
     def scalar_text(self, sweep: Sweep, scalar: Scalar) -> str:
         if scalar.number is not None:
