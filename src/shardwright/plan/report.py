@@ -16,10 +16,11 @@ from shardwright.plan.candidates import Candidate
 from shardwright.plan.costs import collective_name
 from shardwright.plan.distributed import Distributed, Move, Wait
 from shardwright.plan.estimate import move_seconds
+from shardwright.plan.placement import Floats
 from shardwright.plan.recompute import blocks_of
 from shardwright.plan.wording import WorkWords, storage_words
 
-_MOST_SAMPLES = 120
+_SLICES = 120
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class DeviceReport:
 
 @dataclass(frozen=True)
 class Track:
-    """A step in equal slices of time: the part of each that is spent computing, its phase, and the most memory."""
+    """A step in equal slices of time: the part of each that is spent computing, its main phase, and the most memory."""
 
     busy: tuple[float, ...]
     phases: tuple[str, ...]
@@ -150,15 +151,22 @@ def report_of(
 def _track(found: Candidate, position: int) -> Track:
     estimate, nodes = found.estimate, found.distributed.program.nodes
     compute, finish = estimate.compute[:, position], estimate.finish[:, position]
-    edges = np.linspace(0, estimate.step_time or 1, _MOST_SAMPLES + 1)
-    times = np.stack([finish - compute, finish], axis=1).ravel()
-    done = np.stack([compute.cumsum() - compute, compute.cumsum()], axis=1).ravel()
-    busy = np.diff(np.interp(edges, np.maximum.accumulate(times), done)) / edges[1]
-    running = np.minimum(np.searchsorted(finish, edges), max(len(nodes) - 1, 0))
-    running[0] = 0
-    memory = [estimate.memory[start : stop + 1, position].max() for start, stop in itertools.pairwise(running)]
-    phases = [nodes[node].origin.phase.value if nodes else Phase.FORWARD.value for node in running[1:]]
-    return Track(tuple(busy.round(3).tolist()), tuple(phases), tuple(map(round, memory)))
+    edges = np.linspace(0, estimate.step_time or 1, _SLICES + 1)
+    starts_and_ends = np.maximum.accumulate(np.stack([finish - compute, finish], axis=1).ravel())
+
+    def busy_with(phase: Phase) -> Floats:
+        own = compute * [*(node.origin.phase is phase for node in nodes), False]
+        done = np.stack([own.cumsum() - own, own.cumsum()], axis=1).ravel()
+        return np.asarray(np.diff(np.interp(edges, starts_and_ends, done)) / edges[1])
+
+    phases = list(Phase)
+    busy = np.array([busy_with(phase) for phase in phases])
+    running = [0, *np.searchsorted(finish[:-1], edges[1:-1]), len(nodes)]
+    return Track(
+        tuple(busy.sum(axis=0).clip(0, 1).round(3).tolist()),
+        tuple(phases[busiest].value for busiest in busy.argmax(axis=0)),
+        tuple(round(estimate.memory[first : last + 1, position].max()) for first, last in itertools.pairwise(running)),
+    )
 
 
 def _recomputed(found: Candidate) -> tuple[str, ...]:

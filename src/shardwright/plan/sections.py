@@ -52,7 +52,7 @@ def printable(text: str) -> str:
 
 
 def headline(report: Report) -> str:
-    mesh = f" on a {' x '.join(map(str, report.mesh))} mesh" if len(report.mesh) > 1 else ""
+    mesh = f" on a mesh of {' x '.join(map(str, report.mesh))}" if len(report.mesh) > 1 else ""
     ranks = counted(len(report.devices), "rank")
     return f"Plan for {ranks}{mesh}: a step is predicted to take {format_seconds(report.step_time)}"
 
@@ -65,7 +65,7 @@ def devices(report: Report) -> Table:
         memory = f"{format_bytes(device.peak_memory)} of {format_bytes(device.limit)}"
         figures = f"{100 * device.flops / total:.3g}%", format_seconds(device.busy), memory
         alike[("(idle)", "0%", "", "") if device.track is None else (device.name, *figures)].append(rank)
-    header = "Rank", "Device", "Share of work", "Computing", "Predicted peak memory"
+    header = "Rank", "Device", "Work per rank", "Computing", "Predicted peak memory"
     return Table(header, tuple((spans(ranks), *row) for row, ranks in alike.items()), words=2)
 
 
