@@ -76,7 +76,7 @@ def _plain_attention(
 ) -> torch.Tensor:
     """Attention as products and a softmax: for a mask that is learned, and for operands that broadcast."""
     dtype = query.dtype
-    query, key, value = (x.to(torch.promote_types(dtype, torch.float32)) for x in (query, key, value))
+    query, key, value = (x if dtype == torch.float64 else x.float() for x in (query, key, value))
     if grouped:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scores = query @ key.mT * scale
