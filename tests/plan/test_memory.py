@@ -84,7 +84,7 @@ def test_pressure_splits_the_optimizer_and_then_gathers_parameters_twice():
 
     sizes = (3, 2, 128, 4)
     loose = plan(sizes, strategy="zero")
-    tight = plan(sizes, strategy="zero", memory=int(0.5 * max(loose.plan.peak_memory)))
+    tight = plan(sizes, strategy="zero", memory=int(0.56 * max(loose.plan.peak_memory)))
     assert None not in loose.stored("up_proj.weight].exp_avg") + tight.stored("up_proj.weight")
     assert gathers(loose) == 8, "two matrices in each of four layers"
     assert gathers(tight) > 8
@@ -93,9 +93,9 @@ def test_pressure_splits_the_optimizer_and_then_gathers_parameters_twice():
 
 def test_state_is_shared_by_memory_while_work_is_shared_by_speed():
     found = plan((30, 2, 256, 2), memory=[17 * MIB, 30 * MIB, 30 * MIB])
-    moments = [entry.shares.fractions[0] for entry in found.stored("proj.weight].exp_avg")]
+    moments = [entry.shares.fractions[0] for entry in found.stored("up_proj.weight].exp_avg")]
     assert found.plan.flops[0] / sum(found.plan.flops) > 0.4
-    assert sum(moments) / len(moments) < 0.3
+    assert max(moments) < 0.3
 
 
 def test_when_nothing_fits_the_error_gives_the_least_that_would():

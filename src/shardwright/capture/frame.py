@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from shardwright.capture.code import is_library, names_in, unwrapped
 from shardwright.capture.host import hint_of
 from shardwright.capture.scopes import CellScope, GradientScope, ListScope, Scope
 from shardwright.ir import Number, Strides
@@ -106,7 +107,9 @@ class Frame:
         self._key: list[Any] = [*_modes()]
         self._seen: dict[int, int] = {}
         self._tensor_positions: dict[int, int] = {}
-        self._names: set[str] = set()
+        self._names = {"forward", "__call__"}
+        self._classes: set[tuple[type, bool]] = set()
+        self._home = getattr(unwrapped(function), "__globals__", {})
         self._postponed: list[tuple[Any, Path, Place]] = []
         self._opaque: list[tuple[Any, Path, Place, set[str]]] = []
 
@@ -167,6 +170,8 @@ class Frame:
             key += value.shape, value.dtype.str, value.tobytes()
         elif isinstance(value, type | types.BuiltinFunctionType):
             key.append(value)
+            if isinstance(value, type):
+                self._note_class(value, False)
         elif id(value) in self._seen:
             key += "again", self._seen[id(value)]
         else:
@@ -176,6 +181,7 @@ class Frame:
 
     def _visit_object(self, value: Any, path: Path, place: Place) -> None:
         self._key.append(type(value))
+        self._note_class(type(value), False)
         if isinstance(value, torch.nn.Module):
             self._visit_scope(Scope(vars(value)), path, Place.MODULE)
         elif isinstance(value, torch.optim.Optimizer):
@@ -186,6 +192,9 @@ class Frame:
             self._visit_scope(Scope(value), path, place)
         elif isinstance(value, types.FunctionType | types.MethodType | functools.partial):
             self._visit_callable(value, place)
+        elif callable(value) and unwrapped(value) is not value:  # A compiled function, say.
+            self._key.append(_Identity(value))
+            self._visit(unwrapped(value), path, place, (0, None))
         elif not hasattr(value, "__dict__"):
             self._key.append(_Identity(value))
         elif _is_record(value):
@@ -194,7 +203,9 @@ class Frame:
                 self._visit_scope(Scope(value), path, place)
         else:
             self._key.append(_Identity(value))
-            self._opaque.append((value, path, place, set()))
+            if not (isinstance(value, types.ModuleType) and is_library(value.__name__)):
+                self._opaque.append((value, path, place, set()))
+                self._note_class(type(value), True)
 
     def _visit_scope(self, scope: Scope, path: Path, place: Place, keys: Iterable[Hashable] | None = None) -> None:
         """Registers the scope, and visits what it holds under `keys`, or else under every key."""
@@ -265,19 +276,15 @@ class Frame:
             self._key.append(_Identity(function))
             self._visit(function.keywords, "", Place.AMBIENT, (0, None))
             function = function.func
-        if isinstance(function, torch.nn.Module):
+        if not isinstance(function, types.FunctionType):
             self._visit(function, "", place, (0, None))
             return
-        if not isinstance(function, types.FunctionType):
+        if function.__globals__ is not self._home:
             self._key.append(_Identity(function))
+            if getattr(unwrapped(function), "__globals__", None) is self._home:
+                self._visit(unwrapped(function), "", place, (0, None))
             return
-        home = getattr(_unwrapped(self.function), "__globals__", None)
-        if function.__globals__ is not home:
-            self._key.append(_Identity(function))
-            if function is self.function and function is not _unwrapped(function):
-                self._visit_callable(_unwrapped(function), place)
-            return
-        names = _names_in(function.__code__)
+        names = names_in(function.__code__)
         self._names.update(names)
         self._key += function.__code__, _Identity(function.__defaults__)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -291,17 +298,34 @@ class Frame:
             unfinished = False
             for thing, path, place, done in self._opaque:
                 wanted = sorted(self._names - done)
-                if not wanted or (isinstance(thing, types.ModuleType) and _is_library(thing)):
-                    continue
-                unfinished = True
                 done.update(wanted)
-                attributes = vars(thing)
-                scope = Scope(attributes, wanted if isinstance(thing, types.ModuleType) else None)
-                self._visit_scope(scope, path, place, [name for name in wanted if name in attributes])
-                for method in (getattr(type(thing), name, None) for name in wanted):
-                    method = _unwrapped(method.fget if isinstance(method, property) else method)
-                    if isinstance(method, types.FunctionType):
-                        self._names.update(_names_in(method.__code__))
+                unfinished = unfinished or bool(wanted)
+                if wanted and isinstance(thing, type):
+                    self._visit_class(thing, wanted)
+                elif wanted:
+                    attributes = vars(thing)
+                    scope = Scope(attributes, wanted if isinstance(thing, types.ModuleType) else None)
+                    self._visit_scope(scope, path, place, [name for name in wanted if name in attributes])
+
+    def _note_class(self, kind: type, methods_count: bool) -> None:
+        """Has the named attributes of the user's own classes visited. With `methods_count`, those of any class."""
+        if (kind, methods_count) not in self._classes:
+            self._classes.add((kind, methods_count))
+            for base in kind.__mro__[:-1]:
+                if methods_count or not is_library(base.__module__):
+                    self._opaque.append((base, base.__name__, Place.AMBIENT, set()))
+
+    def _visit_class(self, kind: type, names: Iterable[str]) -> None:
+        attributes = vars(kind)
+        for name in (name for name in names if name in attributes):
+            value, method = attributes[name], unwrapped(attributes[name])
+            if isinstance(method, types.FunctionType):
+                self._names.update(names_in(method.__code__))
+                self._visit(method, name, Place.AMBIENT, (0, None))
+            elif type(value) in _PLAIN or self.is_number(value):
+                self._key += name, repr(value)
+            else:
+                self._key += name, _Identity(value)
 
 
 _COUNTERS = ("step", "mu_product", "eta", "mu")
@@ -331,24 +355,3 @@ def _is_record(value: Any) -> bool:
         or isinstance(value, UserDict | types.SimpleNamespace)
         or type(value) in pytree.SUPPORTED_NODES
     )
-
-
-def _is_library(module: types.ModuleType) -> bool:
-    file = getattr(module, "__file__", None) or "site-packages"
-    return "site-packages" in file or file.startswith(types.__file__.removesuffix("types.py"))
-
-
-def _unwrapped(function: Any) -> Any:
-    while isinstance(function, types.MethodType | functools.partial) or (
-        isinstance(function, types.FunctionType) and hasattr(function, "__wrapped__")
-    ):
-        function = getattr(function, "__func__", None) or getattr(function, "func", None) or function.__wrapped__
-    return function
-
-
-@functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    nested = [
-        name for constant in code.co_consts if isinstance(constant, types.CodeType) for name in _names_in(constant)
-    ]
-    return tuple(dict.fromkeys([*code.co_names, *nested]))

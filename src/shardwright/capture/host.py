@@ -81,8 +81,8 @@ _NATIVE_METHODS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("truediv", "float_truediv", "int_truediv"), operator.truediv),
     **dict.fromkeys(("floordiv", "int_floordiv"), operator.floordiv),
     **dict.fromkeys(("pow", "float_pow", "pow_by_natural"), operator.pow),
-    **{"neg": operator.neg, "sym_not": operator.not_, "sym_and": operator.and_, "sym_or": operator.or_},
-    **{"sym_min": min, "sym_max": max, "sym_float": float, "ceil": math.ceil, "floor": math.floor},
+    "neg": operator.neg, "sym_not": operator.not_, "sym_and": operator.and_, "sym_or": operator.or_,
+    "sym_min": min, "sym_max": max, "sym_float": float, "ceil": math.ceil, "floor": math.floor,
 }
 _NATIVE_GUARDS = {"bool_", "int_", "maybe_as_int", "expect_true", "statically_known_true"}
 

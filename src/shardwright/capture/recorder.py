@@ -123,8 +123,7 @@ class Recorder(TorchDispatchMode):
         tensors = [leaf for leaf in _leaves([args, kwargs]) if isinstance(leaf, torch.Tensor)]
         storages = [self.memory.storage(tensor) for tensor in tensors]
         if op is aten._local_scalar_dense.default:
-            number = symbol_of(_item(storages[0]))
-            return self.tape.guard(number) if isinstance(number, Symbol) else number
+            return _item(storages[0])
         owner = storages[0].owner if storages and storages[0] else ""
         origin, since = self.origins.current(owner), next_serial()
         values = _each(self._operand, args), _each(self._operand, kwargs)

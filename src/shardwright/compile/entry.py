@@ -10,7 +10,7 @@ from shardwright.capture.captured import Call
 from shardwright.compile.pipeline import Local, Target
 from shardwright.errors import Error
 from shardwright.runtime import Arena, Executable, ranks, state
-from shardwright.runtime.hollow import Hollow, Shard, hollow_out, placeholder, watch
+from shardwright.runtime.hollow import ADVICE, Hollow, Shard, hollow_out, placeholder, watch
 
 
 class Entry:
@@ -49,6 +49,8 @@ class Entry:
         for tensor, value in zip(tensors, self.captured.program.inputs, strict=False):
             if isinstance(tensor, Hollow):
                 state.require_valid(tensor.shard)
+                if not self.target.splits_state:
+                    raise Error(f"{tensor.shard.name} {ADVICE} Or compile with sw.parallelize, and not sw.jit.")
             elif tensor.is_meta:
                 raise Error(f"{value.name} is on the meta device, so the step can be lowered but not run.")
         if self._updated:

@@ -21,8 +21,8 @@ def _split_state(frame: Frame) -> bytes:
     return bytes(isinstance(tensor, Hollow) for tensor in frame.tensors)
 
 
-def digest(frame: Frame, numbers: object) -> int:
-    return zlib.crc32(repr((list(_checksums(frame)), numbers)).encode() + _split_state(frame))
+def digest(frame: Frame) -> int:
+    return zlib.crc32(repr((list(_checksums(frame)), frame.host_inputs())).encode() + _split_state(frame))
 
 
 def difference(frame: Frame) -> Error:

@@ -3,16 +3,19 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import cast
 
 import torch
 from rich.console import Console
 
 from shardwright.capture import Captured, Frame
-from shardwright.cluster import Cluster, format_seconds
+from shardwright.cluster import Cluster, Mesh, format_bytes, format_seconds
 from shardwright.errors import Error
 from shardwright.plan import Pinned, Plan, Request, make_plan
+from shardwright.plan.placement import Placement
 from shardwright.plan.plan import fingerprint, state_types
 from shardwright.runtime import ranks
 from shardwright.runtime.hollow import Hollow, Shard
@@ -44,60 +47,97 @@ class Planning:
         """Collective, if no cluster was given."""
         return self.cluster or measured(device, ranks.world()[1])
 
+    def check_ranks(self) -> None:
+        if self.cluster is not None and len(self.cluster) != ranks.world()[1]:
+            what = "plan" if self.given else "cluster"
+            raise Error(
+                f"The {what} describes {len(self.cluster)} devices, but the number of ranks is {ranks.world()[1]}. "
+                f"Start one rank for each device with torchrun, or leave the {what} out to have the ranks measured."
+            )
+
+    def by_first_rank(self, decide: Callable[[], Plan]) -> Plan:
+        """Collective. Rank 0 decides, and the others take over its plans, whatever they may have found themselves."""
+        _, told = ranks.together(lambda: (None, (decide(), self.plans) if ranks.world()[0] == 0 else None))
+        plan, self.plans = told[0]
+        return cast(Plan, plan)
+
     def plan(self, captured: Captured, shards: Mapping[str, Shard], cluster: Cluster) -> Plan:
         if len({shard.mesh for shard in shards.values()}) > 1:
-            raise Error(
-                "The state was split over different meshes, by different functions. Call sw.gather on it first."
-            )
-        steady = captured.steady
+            raise Error("Different functions split this state over different meshes. Call sw.gather on it first.")
+        steady = captured.steady or captured
         if self.given is not None:
-            _check_fit(self.given, steady or captured)
-        home = (
-            self._plan_one(steady, shards, cluster, self._home(steady, shards))
-            if steady
-            else self._home(captured, shards)
-        )
+            _check_fit(self.given, steady)
+        home = self._home(steady, shards)
+        if steady is not captured:
+            home = self._plan_one(steady, shards, cluster, home)
         return self._plan_one(captured, shards, cluster, home)
+
+    def is_exceeded(self, needs: Sequence[int], cluster: Cluster, last_chance: bool) -> bool:
+        """Whether some rank needs more bytes than it may use."""
+        for rank, (need, limit) in enumerate(zip(needs, self.request.limits(cluster), strict=True)):
+            if need > limit and last_chance:
+                raise Error(
+                    f"The step needs {format_bytes(need)} on rank {rank}, which may use {format_bytes(limit)}. "
+                    "Use a smaller batch, or more devices."
+                )
+            if need > limit:
+                return True
+        return False
+
+    def tighten(self, plan: Plan, captured: Captured, needs: Sequence[int]) -> Plan:
+        """Collective. Replaces a plan by one that leaves room for the bytes that it failed to predict."""
+        limits = self.request.limits(plan._cluster)
+        errors = [max(need - predicted, 0) for need, predicted in zip(needs, plan.peak_memory, strict=True)]
+        request = dataclasses.replace(self.request, memory=[max(a - b, 1) for a, b in zip(limits, errors, strict=True)])
+
+        def decide() -> Plan:
+            self.plans.remove(plan)
+            return self._make(captured, plan._cluster, request, _pinned_by(plan, {}))
+
+        return self.by_first_rank(decide)
 
     def _home(self, captured: Captured, shards: Mapping[str, Shard]) -> Plan | None:
         """The first plan that was made for this state."""
         types = state_types(captured.program, captured.boundary)
+        placed = {name: shard.placement for name, shard in shards.items()}
         for plan in self.plans:
             known = plan._decisions.state
             shared = types.keys() & known.keys()
-            if shared and all(types[name] == known[name][0] for name in shared) and _agrees(plan, shards):
+            agrees = all(_agrees(plan, shard.mesh, placed) for shard in itertools.islice(shards.values(), 1))
+            if shared and agrees and all(types[name] == known[name][0] for name in shared):
                 return plan
         return None
 
     def _plan_one(self, captured: Captured, shards: Mapping[str, Shard], cluster: Cluster, home: Plan | None) -> Plan:
+        placed = {name: shard.placement for name, shard in shards.items()}
+        pinned = _pinned_by(home, placed) if home else None
+        if pinned is None and shards:
+            pinned = Pinned(next(iter(shards.values())).mesh, placed)
         identity = fingerprint(captured.program, captured.boundary)
-        placed = {name: placement for name, (_, placement) in home._decisions.state.items()} if home else {}
-        placed |= {name: shard.placement for name, shard in shards.items()}
         for plan in self.plans:
-            same = all(placed.get(name, where) == where for name, (_, where) in plan._decisions.state.items())
-            if (
-                plan._decisions.program == identity
-                and same
-                and _agrees(plan, shards)
-                and (not home or home._mesh == plan._mesh)
+            if plan._decisions.program == identity and (
+                pinned is None or _agrees(plan, pinned.mesh, pinned.placements)
             ):
                 return plan
-        pinned = None
-        if home is not None:
-            pinned = Pinned(home._mesh, placed, home._decisions.shares, home._decisions.recomputed)
-        elif shards:
-            pinned = Pinned(next(iter(shards.values())).mesh, placed)
-        request = self.request if pinned is None else dataclasses.replace(self.request, pin={}, shares=None)
-        with showing_progress(request) as request:
-            self.plans.append(make_plan(captured.program, captured.boundary, cluster, request, pinned))
+        return self._make(captured, cluster, self.request, pinned)
+
+    def _make(self, captured: Captured, cluster: Cluster, request: Request, pinned: Pinned | None) -> Plan:
+        if pinned is not None:
+            request = dataclasses.replace(request, pin={}, shares=None)
+        with _showing_progress(request) as watched:
+            self.plans.append(make_plan(captured.program, captured.boundary, cluster, watched, pinned))
         return self.plans[-1]
 
 
-def _agrees(plan: Plan, shards: Mapping[str, Shard]) -> bool:
-    known = plan._decisions.state
-    return all(
-        s.mesh == plan._mesh and (name not in known or known[name][1] == s.placement) for name, s in shards.items()
-    )
+def _pinned_by(plan: Plan, placed: Mapping[str, Placement]) -> Pinned:
+    decisions = plan._decisions
+    placements = {name: placement for name, (_, placement) in decisions.state.items()} | dict(placed)
+    return Pinned(plan._mesh, placements, decisions.shares, decisions.recomputed)
+
+
+def _agrees(plan: Plan, mesh: Mesh, placed: Mapping[str, Placement]) -> bool:
+    state = plan._decisions.state.items()
+    return plan._mesh == mesh and all(placed.get(name, placement) == placement for name, (_, placement) in state)
 
 
 def _check_fit(plan: Plan, captured: Captured) -> None:
@@ -114,7 +154,7 @@ def _check_fit(plan: Plan, captured: Captured) -> None:
 
 
 @contextlib.contextmanager
-def showing_progress(request: Request) -> Iterator[Request]:
+def _showing_progress(request: Request) -> Iterator[Request]:
     """On a terminal, shows where the solver stands."""
     if not sys.stderr.isatty() or ranks.world()[0]:
         yield request

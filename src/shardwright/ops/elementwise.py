@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from shardwright.ir import Kind, Node, Op, Signature, Type, Value, literal
@@ -134,6 +135,14 @@ def _comparison(name: str, symbol: str) -> Elementwise:
     return _operator(name, getattr(torch, name), symbol, predicate=True)
 
 
+def _exact_sqrt(x: torch.Tensor) -> torch.Tensor:
+    """PyTorch's own is not correctly rounded on a CPU, so replicas on different back ends would drift apart."""
+    if not x.is_cpu:
+        return torch.sqrt(x)
+    with np.errstate(invalid="ignore"):
+        return torch.as_tensor(np.sqrt(x.detach().numpy()))
+
+
 def _trunc_divide(x: torch.Tensor, y: torch.Tensor) -> Any:
     return torch.div(x, torch.where(y == 0, 1, y), rounding_mode="trunc")
 
@@ -147,7 +156,7 @@ absolute = Elementwise("abs", torch.abs, c_integer="{0} < 0 ? -{0} : {0}")
 maximum = Elementwise("maximum", torch.maximum, c_integer="{0} > {1} ? {0} : {1}")
 minimum = Elementwise("minimum", torch.minimum, c_integer="{0} < {1} ? {0} : {1}")
 select = Elementwise("where", torch.where, "{0} ? {1} : {2}", triton="tl.where({0} != 0, {1}, {2})", linear=({1, 2},))
-sqrt = Elementwise("sqrt", torch.sqrt, cost=4)
+sqrt = Elementwise("sqrt", _exact_sqrt, cost=4)
 floor, ceil, trunc, nearest = (Elementwise(name, getattr(torch, name)) for name in ("floor", "ceil", "trunc", "round"))
 fmod = Elementwise("fmod", torch.fmod, cost=20)
 # The guards keep the processor from trapping. A zero divisor has been refused before this runs.

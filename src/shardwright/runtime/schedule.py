@@ -67,6 +67,13 @@ class Schedule:
     first_overwrite: int
     """No action before this one changes an input."""
 
+    @property
+    def peak_bytes(self) -> int:
+        """Includes the results that a library makes in its own memory, before they are copied into the arena."""
+        calls = [action for action in self.actions if isinstance(action, Call) and action.node.op.allocates]
+        loose = max((sum(buffer.nbytes for buffer in call.writes) for call in calls), default=0)
+        return sum(window.buffer.nbytes for window in self.external) + self.arena_bytes + loose
+
 
 def schedule(fused: Fused, updates: Mapping[int, int], output_strides: Sequence[Strides]) -> Schedule:
     actions = _with_rounds(fused)

@@ -1,0 +1,140 @@
+"""Makes the program for a call that no earlier one serves: alone, or together with the other ranks."""
+
+import dataclasses
+import zlib
+from collections.abc import Hashable
+
+import torch
+
+from shardwright.capture import Captured, Frame, Role, capture
+from shardwright.capture.trace import Invoke
+from shardwright.cluster import Cluster, join, local_device
+from shardwright.compile.entry import Entry
+from shardwright.compile.lowered import Lowered
+from shardwright.compile.options import KernelOptions
+from shardwright.compile.pipeline import Target, arithmetic_digest, localize
+from shardwright.compile.planning import Planning, shards_of
+from shardwright.errors import Error
+from shardwright.ir.garbage import rare_collections
+from shardwright.plan import Plan
+from shardwright.plan.plan import fingerprint
+from shardwright.runtime import Arena, ranks
+
+MOST_PROGRAMS = 64
+_TIGHTENINGS = 2
+
+
+class Compiler:
+    """With `planning`, programs are split over the ranks. Without, they run on their arguments' device."""
+
+    def __init__(
+        self, name: str, invoke: Invoke, planning: Planning | None, device: torch.device | None, options: KernelOptions
+    ) -> None:
+        self.name, self.planning = name, planning
+        self._invoke, self._device, self._options = invoke, device, options
+        self._captures: list[Captured] = []
+        self._arenas: dict[torch.device, Arena] = {}
+
+    def lower(self, frame: Frame) -> Lowered:
+        captured, device = self._capture(frame), self._device_for(frame)
+        shards, steady = shards_of(captured, frame), captured.steady or captured
+        if self.planning is None:
+            return Lowered(steady, Target(device), self._options)
+        if self.planning.cluster is None:
+            join()
+        cluster, (rank, _) = self.planning.cluster_for(device), ranks.world()
+        plan = self.planning.plan(steady, shards, cluster)
+        rank = rank if rank in plan._mesh.ranks else plan._mesh.ranks[0]
+        return Lowered(steady, Target(device, plan, rank, splits_state=len(cluster) > 1), self._options)
+
+    @rare_collections()
+    def alone(self, frame: Frame) -> Entry:
+        planning, device = self.planning, self._device_for(frame)
+        if planning is not None:
+            planning.check_ranks()
+        captured = self._capture(frame)
+        moves = any(
+            x.device != device for x, role in zip(frame.tensors, frame.roles, strict=True) if role is Role.STATE
+        )
+        if planning is None or not (moves or planning.cluster or planning.request.memory is not None):
+            return self._entry(captured, Target(device))
+        cluster = planning.cluster_for(device)
+        plan = planning.plan(captured, shards_of(captured, frame), cluster)
+        return self._within_memory(captured, Target(device, plan, splits_state=moves), cluster)
+
+    @rare_collections()
+    def together(self, frame: Frame) -> Entry:
+        """All capture, rank 0 plans, and all build. Each of these ends with the ranks comparing notes."""
+        planning, device, (rank, _) = self.planning, self._device_for(frame), ranks.world()
+        assert planning is not None
+
+        def trace() -> tuple[Captured, Hashable]:
+            planning.check_ranks()
+            captured = self._capture(frame)
+            constants = [zlib.crc32(ranks.as_bytes(x.cpu().contiguous()).numpy().data) for x in captured.constants]
+            return captured, (fingerprint(captured.program, captured.boundary), *constants, planning.cluster is None)
+
+        captured, traced = ranks.together(trace)
+        for other in (number for number, told in enumerate(traced) if told != traced[0]):
+            raise Error(
+                f"{self.name} computes something else on rank {other} than on rank 0. Every rank needs the same "
+                "model, options and constants, and no code in the step may depend on the rank."
+            )
+        cluster, shards = planning.cluster_for(device), shards_of(captured, frame)
+        plan = planning.by_first_rank(lambda: planning.plan(captured, shards, cluster))
+        return self._within_memory(captured, Target(device, plan, rank, splits_state=True), cluster)
+
+    def _within_memory(self, captured: Captured, target: Target, cluster: Cluster) -> Entry:
+        """A plan's memory is a prediction. If a built program needs more than a rank may use, this plans again."""
+        planning = self.planning
+        assert planning is not None
+        for attempt in range(_TIGHTENINGS + 1):
+            entry, needs = self._build(captured, target)
+            if not planning.is_exceeded(needs, cluster, last_chance=attempt == _TIGHTENINGS):
+                break
+            target = dataclasses.replace(target, plan=planning.tighten(_plan_of(target), captured, needs))
+        return entry
+
+    def _build(self, captured: Captured, target: Target) -> tuple[Entry, list[int]]:
+        """Builds this rank's share. Also gives the bytes that each rank needs."""
+        mesh = _plan_of(target)._mesh
+        axes = range(len(mesh.shape))
+
+        def build() -> tuple[Entry, tuple[int, list[str]]]:
+            entry = self._entry(captured, target)
+            if entry.local is None:
+                return entry, (0, [])
+            return entry, (
+                entry.local.schedule.peak_bytes,
+                [arithmetic_digest(entry.local, target.device, a) for a in axes],
+            )
+
+        entry, told = ranks.together(build)
+        needs, digests = zip(*told, strict=True)
+        alike = all(digests[rank][a] == digests[mesh.group(rank, a)[0]][a] for rank in mesh.ranks for a in axes)
+        if alike or target.broadcast_replicas:
+            return entry, list(needs)
+        return self._build(captured, dataclasses.replace(target, broadcast_replicas=True))
+
+    def _capture(self, frame: Frame) -> Captured:
+        for captured in self._captures:
+            if captured.key == frame.key and captured.tape.replay(frame.host_inputs()) is not None:
+                return captured
+        captured = capture(frame, self._invoke)
+        self._captures = [captured, *filter(None, [captured.steady]), *self._captures][:MOST_PROGRAMS]
+        return captured
+
+    def _device_for(self, frame: Frame) -> torch.device:
+        if self.planning is not None and (self._device or local_device().type == "cuda"):
+            return self._device or local_device()
+        return next((x.device for x in frame.tensors if x.device.type not in ("cpu", "meta")), torch.device("cpu"))
+
+    def _entry(self, captured: Captured, target: Target) -> Entry:
+        working = target.plan is None or target.rank in target.plan._mesh.ranks
+        arena = self._arenas.setdefault(target.device, Arena(target.device))
+        return Entry(captured, target, localize(captured, target, self._options) if working else None, arena)
+
+
+def _plan_of(target: Target) -> Plan:
+    assert target.plan is not None
+    return target.plan
