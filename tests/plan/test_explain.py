@@ -140,6 +140,13 @@ def test_whole_ops_recomputed_blocks_and_baselines_that_do_not_fit_are_listed(da
     assert "peak memory 1 TiB, which does not fit" in text
 
 
+def test_blocks_that_the_planner_recomputes_go_by_their_module_names():
+    free = plan_of(Stack(depth=6), (64, 16), cluster=cluster([1]))
+    tight = plan_of(Stack(depth=6), (64, 16), cluster=cluster([1]), memory=int(0.7 * free.peak_memory[0]))
+    assert "Recomputed" not in free.explain()
+    assert re.search(r"these again: layers\.0(-\d)?$", tight.explain())
+
+
 def test_control_characters_in_names_are_spelled_out():
     text = plan_of(Stack(depth=1, head="a\x1b[2J\nb"), strategy="data").explain()
     assert r"a\x1b[2J\nb" in text

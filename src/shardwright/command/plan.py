@@ -1,5 +1,6 @@
 """`shardwright plan`: plans a model's training step for a cluster, without weights or devices."""
 
+import logging
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -31,6 +32,8 @@ def run(options: Namespace) -> None:
     size = sum(parameter.numel() for parameter in model.parameters())
     shape = " x ".join(map(str, next(iter(batch.values())).shape))
     print(f"Planning {type(model).__name__}: {size:,} parameters, {options.dtype}, batch {shape}", file=sys.stderr)
+    # PyTorch logs a traceback before it raises over an op that it cannot trace. The error below says it once.
+    logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
     try:
         plan = step.lower(model, torch.optim.AdamW(model.parameters()), batch).plan
     except Error:
