@@ -113,7 +113,7 @@ class Recorder(TorchDispatchMode):
         tensor.item = functools.partial(_item, storage)  # type: ignore[method-assign]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is torch.ops.prim.device.default or op.namespace == "profiler":
+        if op is torch.ops.prim.device.default or op is aten.promote_types.default or op.namespace == "profiler":
             return op(*args, **(kwargs or {}))
         if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
             return self._lift(args[0], fresh=True)
