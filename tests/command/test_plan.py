@@ -15,6 +15,7 @@ from shardwright.command.models import workload
 CLUSTERS = Path(__file__).parents[2] / "examples" / "clusters"
 SMALL = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 LLAMA = {"model_type": "llama", "vocab_size": 64, **SMALL}
+MIXTRAL = {**LLAMA, "model_type": "mixtral", "num_key_value_heads": 2}
 BERT = {"model_type": "bert", "vocab_size": 64, "max_position_embeddings": 16, **SMALL}
 T5 = {"model_type": "t5", "vocab_size": 64, "d_model": 16, "d_ff": 32, "d_kv": 8, "num_layers": 1, "num_heads": 2}
 RESNET = {"model_type": "resnet", "embedding_size": 4, "hidden_sizes": [8], "depths": [1], "layer_type": "basic"}
@@ -49,8 +50,9 @@ def test_a_plan_is_explained_drawn_and_saved(plan, tmp_path):
         (BERT, ["--seq", 8], "BertForMaskedLM"),
         ({**T5, "decoder_start_token_id": 0}, ["--seq", 8], "T5ForConditionalGeneration"),
         (RESNET, [], "ResNetForImageClassification"),
+        (MIXTRAL, ["--seq", 8, "--dtype", "bfloat16"], "MixtralForCausalLM"),
     ],
-    ids=["masked", "seq2seq", "images"],
+    ids=["masked", "seq2seq", "images", "experts"],
 )
 def test_other_kinds_of_model_are_planned(plan, config, flags, built):
     status, out, err = plan(config, *flags, "--mesh", "2")
