@@ -79,6 +79,35 @@ def test_rows_that_do_not_fit_registers_go_through_a_bounded_workspace():
     assert compile_for_h100(*variant).asm["cubin"]
 
 
+def memory_operations(kernel, settings):
+    """In order, as one letter each: load, barrier, store. The interpreter has one thread, so it needs no barrier."""
+    return "".join(re.findall(r"tl\.(?:debug_)?([lbs])(?:oad|arrier|tore)\(", GPU.source(kernel, settings)))
+
+
+def test_threads_meet_between_writing_a_workspace_and_reading_it():
+    [kernel] = kernels_for(lambda x: x.softmax(1), (9, 21))
+    assert re.fullmatch("l+sbl+sb", memory_operations(kernel, {"rows": 1, "block": 16, "warps": 4}))
+    assert memory_operations(kernel, {"rows": 1, "block": 32, "warps": 4}) == "ls"
+
+
+def test_threads_meet_before_inputs_are_overwritten():
+    def update(x, y):
+        y.add_(x)
+        x.sub_(y)
+
+    [variant] = kernels_for(update, (99,), (99,)).items()
+    assert memory_operations(*variant) == "llbss"
+
+
+def test_a_large_step_gives_every_multiprocessor_work():
+    with torch.device("meta"):
+        model = workloads.llama(width=4096, layers=1, heads=32, key_value_heads=8, hidden=14336, vocabulary=128256)
+    kernels = step_kernels(model.bfloat16(), workloads.token_batch(4, 2048))
+    large = [tile(kernel, settings) for kernel, settings in kernels.items() if kernel.iterations > 1 << 19]
+    assert len(large) > 20
+    assert min(math.prod(tiling.grid) for tiling in large) >= 128
+
+
 @on_each_device
 def test_a_program_reuses_its_workspace_for_further_rows(device, monkeypatch):
     monkeypatch.setattr("shardwright.backends.triton.tiling._MOST_PROGRAMS_WITH_WORKSPACE", 2)

@@ -47,7 +47,7 @@ PATTERNS = {
         (19,),
         (19,),
     ),
-    "rms_norm": (lambda x, weight: F.rms_norm(x, (16,), weight, 1e-5), (96, 16), (16,)),
+    "rms_norm": (lambda x, weight: F.rms_norm(x, (8,), weight, 1e-5), (96, 8), (8,)),
     "group_norm": (lambda x, weight, bias: F.group_norm(x, 2, weight, bias), (3, 6, 5), (6,), (6,)),
     "batch_norm": (batch_norm, (3, 3, 5, 6), (6,), (6,)),
     "masked_softmax": (masked_softmax, (2, 7, 7)),

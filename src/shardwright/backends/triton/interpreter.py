@@ -6,18 +6,24 @@ and then nothing in the process can be compiled. So a kernel is handed to the in
 does one element at a time (reductions with a combining function of our own).
 """
 
+import contextlib
+import dataclasses
 import functools
 import operator
+import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interpreter_builder
 
 from shardwright.backends.triton import maths
+
+_ONE_AT_A_TIME = threading.Lock()
+"""While it runs, the interpreter replaces the functions of `triton.language`."""
 
 
 def interpreted(kernel: Any) -> Callable[..., None]:
@@ -26,10 +32,21 @@ def interpreted(kernel: Any) -> Callable[..., None]:
     function = InterpretedFunction(_with_globals(kernel.fn, names))
 
     def run(grid: tuple[int, ...], *arguments: object) -> None:
-        with np.errstate(all="ignore"):  # Lanes that are masked off compute on anything.
+        with _ONE_AT_A_TIME, _without_overflow_checks(), np.errstate(all="ignore"):  # Masked lanes hold anything.
             function[grid](*arguments)
 
     return run
+
+
+@contextlib.contextmanager
+def _without_overflow_checks() -> Iterator[None]:
+    """They take most of the interpreter's time, and report nothing outside its debug mode."""
+    options = interpreter_builder.options
+    interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
+    try:
+        yield
+    finally:
+        interpreter_builder.options = options
 
 
 @functools.cache

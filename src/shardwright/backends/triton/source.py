@@ -81,7 +81,7 @@ class _Writer:
         with code.block(f"def kernel({', '.join(self.parameters.values())}, rows)"):
             if tiling.workspace:
                 code.line(f"slot = {self.lanes(0, tiling.rows, 'tl.program_id(0)')}")
-                groups = f"(rows + {tiling.rows - 1}) // {tiling.rows}"
+                groups = f"(rows + {tiling.rows - 1}) // {tiling.rows}" if tiling.rows > 1 else "rows"
                 with code.block(f"for group in range(tl.program_id(0), {groups}, tl.num_programs(0))"):
                     self.rows("group")
                     code.line("tl.debug_barrier()")  # The next rows use the same workspace.
@@ -106,7 +106,8 @@ class _Writer:
             text += f"[{', '.join(':' if other == axis else 'None' for other in range(self.rank))}]"
         if self.tiling.wide:
             text, number = f"{text}.to(tl.int64)", number and f"tl.cast({number}, tl.int64)"
-        return f"{number} * {block} + {text}" if number else text
+        start = number if block == 1 or not number else f"{number} * {block}"
+        return f"{start} + {text}" if start else text
 
     def axis(self, sweep: Sweep, loop: Variable) -> int:
         return self.rank - len(sweep.pass_.loops) + sweep.pass_.loops.index(loop)

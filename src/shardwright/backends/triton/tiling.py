@@ -154,11 +154,13 @@ def reduced_loops(pass_: Pass, store: Store) -> list[Variable]:
 
 
 def _blocks(pass_: Pass, elements: int) -> dict[Variable, int]:
-    """Deals `elements` among the loops: a little to each along which memory runs, then from the innermost out."""
+    """Deals `elements` among the loops: a few to each along which memory runs, then a few to each that is reduced, so
+    that a column sum's tiles are tall and many, and the rest from the innermost loop outwards."""
     indices, loops = indices_of(pass_), pass_.loops[::-1]
     along_memory = [loop for loop in loops if any(index.coefficient(loop) == 1 for index in indices)]
+    reduced = [loop for loop in loops if any(loop in reduced_loops(pass_, store) for store in pass_.stores)]
     blocks = dict.fromkeys(pass_.loops, 1)
-    for chosen, most in ((along_memory, COALESCED), (loops, elements)):
+    for chosen, most in ((along_memory + reduced, COALESCED), (loops, elements)):
         for loop in chosen:
             blocks[loop] = min(padded(loop.size), most, elements * blocks[loop] // math.prod(blocks.values()))
     return blocks
