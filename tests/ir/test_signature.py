@@ -25,6 +25,10 @@ def test_the_size_of_an_inner_factor_is_inferred_from_a_later_operand():
     assert [signature.sizes[factor] for factor in signature.splittable] == [2]
 
 
+def test_a_shard_may_have_one_head():
+    assert Signature.parse("(h d), h -> (h d)", types((6,), (1,)), types((6,))).sizes == (6,)
+
+
 def test_an_ellipsis_broadcasts_from_the_right():
     signature = Signature.parse("... k, ... k -> ...", types((2, 1, 4), (3, 4)), types((2, 3)))
     assert signature.operands == (((0,), (), (1,)), ((2,), (1,)))

@@ -17,5 +17,5 @@ class Boundary:
 
 
 def owner_of(name: str) -> str:
-    """The module that a tensor of state belongs to: `m` for `m.bias`, `m.bias.grad` and `sgd.state[m.bias].momentum`."""
+    """The module that owns a tensor of state: `m` for `m.bias`, `m.bias.grad` and `sgd.state[m.bias].momentum`."""
     return (name.partition("[")[2].partition("]")[0] or name.removesuffix(".grad")).rpartition(".")[0]

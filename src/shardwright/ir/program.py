@@ -115,7 +115,7 @@ _serials = itertools.count()
 class Node:
     """One use of an op. Its `origin` is filled in by `stamp` once the formula that it belongs to is built."""
 
-    def __init__(self, op: Op, operands: Iterable[Value], types: Iterable[Type], origin: Origin = Origin()) -> None:  # noqa: B008
+    def __init__(self, op: Op, operands: Iterable[Value], types: Iterable[Type], origin: Origin = Origin()) -> None:
         self.op = op
         self.operands = tuple(operands)
         self.results = tuple(Value(type_, self) for type_ in types)

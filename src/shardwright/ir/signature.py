@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from shardwright.ir.program import Type
@@ -30,6 +30,8 @@ class Signature:
     """Sets of operands in which the op is jointly linear: fed partial sums there, it gives a partial sum."""
     lookup: tuple[int, int] | None = None
     """An operand whose values are positions along a factor, and that factor. Position -1 selects nothing."""
+    names: tuple[str, ...] = field(default=(), compare=False)
+    """What each factor is called, for messages."""
 
     def __hash__(self) -> int:
         return self._hash
@@ -54,7 +56,7 @@ class Signature:
             [(size, name if isinstance(name, list) else [name]) for size, name in zip(type_.shape, names, strict=True)]
             for type_, names in (*operands, *results)
         ]
-        known = _infer_sizes([dim for tensor in tensors for dim in tensor if dim[0] != 1], dict(sizes or {}))
+        known = _infer_sizes([dim for tensor in tensors for dim in tensor], dict(sizes or {}))
         numbers = {name: number for number, name in enumerate(name for name in known if known[name] != 1)}
         dims = tuple(
             tuple(tuple(numbers[name] for name in names if size != 1 and name in numbers) for size, names in tensor)
@@ -68,6 +70,7 @@ class Signature:
             reduction=reduction,
             linear=tuple(map(frozenset, linear)),
             lookup=(lookup[0], numbers[lookup[1]]) if lookup and lookup[1] in numbers else None,
+            names=tuple(name if isinstance(name, str) else "..." for name in numbers),
         )
 
     @staticmethod
@@ -92,6 +95,7 @@ class Signature:
             for token in tokens:
                 if token == "...":
                     names.extend(range(-spare, 0))
+                    unsplit.update(range(-spare, 0) if token in unsplit else ())
                 elif token == "*":
                     private = [object() for _ in range(spare)]
                     unsplit.update(private)
@@ -120,6 +124,9 @@ class Signature:
 
 
 def _infer_sizes(dims: list[tuple[int, list[Hashable]]], known: dict[Hashable, int]) -> dict[Hashable, int]:
+    """A dimension of size one may be broadcast, so it tells a factor's size only where nothing else does."""
+    ones = [name for size, names in dims if size == 1 for name in names]
+    dims = [dim for dim in dims if dim[0] != 1]
     while dims:
         unresolved = []
         for size, names in dims:
@@ -132,6 +139,9 @@ def _infer_sizes(dims: list[tuple[int, list[Hashable]]], known: dict[Hashable, i
             elif unknown or product != size:
                 raise ValueError(f"a dimension of size {size} cannot be {names}, given the sizes {known}")
         if len(unresolved) == len(dims):
-            raise ValueError(f"the shapes do not tell the sizes of {dims[0][1]}")
+            single = [name for name in ones if name not in known and any(name in names for _, names in dims)]
+            if not single:
+                raise ValueError(f"the shapes do not tell the sizes of {dims[0][1]}")
+            known[single[0]] = 1
         dims = unresolved
     return known
