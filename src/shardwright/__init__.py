@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["Cluster", "Error", "Plan", "gather", "jit", "parallelize"]
+__all__ = ["Cluster", "Error", "Plan", "gather", "jit", "parallelize", "register_op"]
 
 # A name is imported when it is first used, so that `shardwright --help` does not wait for PyTorch.
 _HOMES = {
@@ -13,10 +13,12 @@ _HOMES = {
     "gather": "shardwright.runtime.state",
     "jit": "shardwright.api",
     "parallelize": "shardwright.api",
+    "register_op": "shardwright.capture.registration",
 }
 
 if TYPE_CHECKING:
     from shardwright.api import jit, parallelize
+    from shardwright.capture.registration import register_op
     from shardwright.cluster import Cluster
     from shardwright.errors import Error
     from shardwright.plan import Plan

@@ -9,6 +9,7 @@ from shardwright.ops import elementwise as e
 from shardwright.ops import library, views
 from shardwright.ops.attention import Attention, AttentionGradient
 from shardwright.ops.checks import check_divisor
+from shardwright.ops.custom import Custom, Declaration
 from shardwright.ops.indexing import gather, scatter_sum
 from shardwright.ops.lowering import aten, lowering_for
 from shardwright.ops.random import counters, random_bits
@@ -177,9 +178,19 @@ def _library():
     aten_case(aten.scatter.value, reals(3, 4), 1, picks(4, 2, 2), 0.5)
     aten_case(aten.hypot.default, reals(3, 4), reals(4))
     aten_case(aten.polar.default, reals(3, 4), reals(3, 4))
+    aten_case(aten.view_as_real.default, aten_case(aten.view_as_complex.default, reals(3, 2, 2)))
     aten_case(aten.linalg_cross.default, reals(2, 3), reals(2, 3))
 
 
+def _custom():
+    def build(x, y):
+        call = library.call(aten.kron.default, [x, y], {}, [Type((6,), x.dtype)])
+        return Custom(call.op, Declaration("a, b -> (a b)", "", "sum", 1), ())(call.result.type, x, y)
+
+    case("custom", build, reals(2), reals(3))
+
+
+_custom()
 _elementwise()
 _views()
 _reductions_and_lookups()

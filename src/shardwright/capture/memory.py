@@ -4,6 +4,7 @@ A storage holds one value, its base. Any other tensor on that storage is a chain
 it gives the storage a new base, and a view of an older base is taken again when it is next read.
 """
 
+import functools
 from dataclasses import dataclass, field
 
 import torch
@@ -13,10 +14,17 @@ from shardwright.capture.origins import user_line
 from shardwright.errors import Error
 from shardwright.ir import Node, Number, Strides, Type, Value
 from shardwright.ir.index import dense_strides, memory_order
+from shardwright.ops import library
+from shardwright.ops.elementwise import neg
+from shardwright.ops.lowering import aten
 from shardwright.ops.strided import Strided, StridedWrite
-from shardwright.ops.views import View, overwrite, permute, reshape
+from shardwright.ops.views import Broadcast, View, full, overwrite, permute, reshape, take_slice
 
 _Geometry = tuple[tuple[int, ...], Strides, int, torch.dtype]
+_INVERSES = {
+    aten.view_as_real.default: aten.view_as_complex.default,
+    aten.view_as_complex.default: aten.view_as_real.default,
+}
 
 
 def _geometry(tensor: torch.Tensor) -> _Geometry:
@@ -48,17 +56,23 @@ class Memory:
         storage, geometry = self.storage(tensor), _geometry(tensor)
         if storage is None:
             handle = tensor.untyped_storage()
-            storage = self._storages[handle._cdata] = Storage(value, geometry, handle, owner)
+            storage = self._storages[handle._cdata] = Storage(_resolved(value, tensor), geometry, handle, owner)
         elif geometry != storage.geometry:
             storage.views[geometry] = value, storage.base
         return storage
 
     def read(self, tensor: torch.Tensor) -> Value:
+        return _resolved(self.stored(tensor), tensor)
+
+    def stored(self, tensor: torch.Tensor) -> Value:
+        """The elements as they lie in memory, before any conjugation or negation that the tensor has pending."""
         storage, geometry = self.storage(tensor), _geometry(tensor)
         if storage is None:
             raise Error(f"{user_line()}: this tensor was traced in another capture, and has no value here.")
         if geometry == storage.geometry:
             return storage.base
+        if tensor.numel() == 0:
+            return full(tensor.shape, 0, tensor.dtype)
         if geometry not in storage.views:
             storage.views[geometry] = _strided(storage, geometry), storage.base
         view, base = storage.views[geometry]
@@ -67,22 +81,46 @@ class Memory:
             storage.views[geometry] = view, storage.base
         return view
 
-    def write(self, tensor: torch.Tensor, value: Value) -> Storage:
-        storage = self.storage(tensor)
+    def write(self, tensor: torch.Tensor, value: Value, uniform: bool = False) -> Storage:
+        """Only a `uniform` value, whose elements are all equal, may be written to an expanded tensor."""
+        storage, geometry = self.storage(tensor), _geometry(tensor)
         assert storage is not None
-        if storage.base.type.numel == 0 < tensor.numel():  # An empty `out=` argument, which the op has resized.
-            storage.base, storage.geometry = value, _geometry(tensor)
-        view = self.read(tensor)
-        if all(isinstance(node.op, View) for node in _chain(view, storage.base)):
-            storage.base = overwrite(storage.base, view, value)
+        if tensor.numel() == 0:
+            return storage
+        self.resize(tensor)
+        view, value = self.stored(tensor), _resolved(value, tensor)
+        if _repeated(geometry) and not uniform:
+            raise Error(f"{user_line()}: this writes to an expanded tensor, whose elements share memory. Clone it.")
+        chain = _chain(view, storage.base)
+        if not chain or (all(map(_is_invertible, chain)) and not _repeated(storage.geometry)):
+            storage.base = functools.reduce(_write_back, chain, value)
         else:
-            flat, order = _flat(storage, _geometry(tensor))
-            _, strides, offset, _ = _geometry(tensor)
-            written = StridedWrite(strides, offset)(flat.type, flat, value)
+            flat, order = _flat(storage, geometry)
+            for dim in _repeated(geometry):
+                value = take_slice(value, dim, 0, 1)
+            written = StridedWrite(geometry[1], geometry[2])(flat.type, flat, value)
             laid_out = reshape(written, [storage.base.shape[dim] for dim in order])
             storage.base = permute(laid_out, [order.index(dim) for dim in range(len(order))])
         storage.host = None
         return storage
+
+    def resize(self, tensor: torch.Tensor) -> None:
+        """Follows a tensor that has grown from nothing, as an empty `out=` argument does."""
+        storage = self.storage(tensor)
+        if storage is not None and storage.base.type.numel == 0:
+            storage.base, storage.geometry = full(tensor.shape, 0, tensor.dtype), _geometry(tensor)
+
+
+def _resolved(value: Value, tensor: torch.Tensor) -> Value:
+    """Carries out what `tensor` has pending. Doing so twice gives `value` again."""
+    if tensor.is_conj():
+        value = library.call(aten.conj_physical.default, [value], {}, [value.type]).result
+    return neg(value) if tensor.is_neg() else value
+
+
+def _repeated(geometry: _Geometry) -> list[int]:
+    """The dimensions along which all elements are one and the same."""
+    return [dim for dim, (size, stride) in enumerate(zip(*geometry[:2], strict=True)) if size > 1 and stride == 0]
 
 
 def _chain(view: Value, base: Value) -> list[Node]:
@@ -92,6 +130,19 @@ def _chain(view: Value, base: Value) -> list[Node]:
         chain.append(view.node)
         view = view.node.operands[0]
     return chain
+
+
+def _is_invertible(node: Node) -> bool:
+    if isinstance(node.op, library.Aten):
+        return node.op.overload in _INVERSES
+    return isinstance(node.op, View) and not isinstance(node.op, Broadcast)
+
+
+def _write_back(contents: Value, node: Node) -> Value:
+    """The operand of an invertible view, as it is after the view has been overwritten with `contents`."""
+    if isinstance(node.op, library.Aten):
+        return library.call(_INVERSES[node.op.overload], [contents], {}, [node.operands[0].type]).result
+    return overwrite(node.operands[0], node.result, contents)
 
 
 def _replay(view: Value, old: Value, new: Value) -> Value:

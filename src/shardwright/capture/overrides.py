@@ -61,7 +61,8 @@ def _attention(
     query, key, value, *masks = (tensor[(None,) * (4 - tensor.dim())] for tensor in tensors)
     draw = torch.ops.shardwright.draw(query.device) if dropout_p else None
     arguments = query, key, value, masks[0] if masks else None, draw, is_causal, scale, dropout_p
-    return torch.ops.shardwright.attention(*arguments)[0].view(shape)  # type: ignore[no-any-return]
+    output: torch.Tensor = torch.ops.shardwright.attention(*arguments)[0]
+    return output.view(shape)
 
 
 def _plain_attention(

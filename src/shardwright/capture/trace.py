@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from shardwright.capture.arguments import type_of
 from shardwright.capture.captured import Assignment, Captured
 from shardwright.capture.draws import isolated_generators
 from shardwright.capture.frame import Frame, Place, Role, device_of, spell, strides_of
@@ -17,7 +18,7 @@ from shardwright.capture.host import Symbol, Tape, hint_of, proxy, symbol_of
 from shardwright.capture.origins import Origins
 from shardwright.capture.overrides import overridden
 from shardwright.capture.recipes import Cook, number_recipe
-from shardwright.capture.recorder import Recorder, type_of
+from shardwright.capture.recorder import Recorder
 from shardwright.capture.scopes import Contents, GradientScope, ListScope
 from shardwright.errors import Error
 from shardwright.ir import Boundary, Program, Value, simplify

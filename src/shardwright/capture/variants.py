@@ -1,35 +1,26 @@
-"""What PyTorch knows about its ops: which arguments they overwrite, their pure variants and their decompositions."""
+"""What an op's schema tells: which arguments it overwrites, which take numbers as data, and its pure variant."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions
 
-aten = torch.ops.aten
-
-_DECOMPOSED = """
-    addr aminmax binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits elu_backward
-    eye glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh_backward
-    huber_loss huber_loss_backward leaky_relu_backward log_sigmoid_backward log_sigmoid_forward logsumexp mish
-    mish_backward mse_loss mse_loss_backward nan_to_num nansum native_dropout_backward roll smooth_l1_loss
-    smooth_l1_loss_backward softplus softplus_backward threshold xlogy celu softshrink frac isposinf isneginf
-    pixel_shuffle pixel_unshuffle _prelu_kernel _prelu_kernel_backward _fused_rms_norm_backward _weight_norm_interface
-    _unsafe_index _unsafe_index_put alias_copy expand_copy t_copy transpose_copy squeeze_copy unsqueeze_copy
-    cudnn_batch_norm cudnn_batch_norm_backward
-""".split()  # noqa: SIM905
+from shardwright.ops.lowering import aten
 
 _RENAMED = {"normal_": "normal_functional", "__ilshift__": "__lshift__", "__irshift__": "__rshift__"}
+_STRUCTURAL = {aten.arange, aten.range, aten.linalg_vector_norm, aten.var, aten.std, aten.var_mean, aten.std_mean}
+"""Ops whose numbers decide a shape or a formula."""
 
 
 @dataclass(frozen=True)
 class Traits:
-    written: tuple[tuple[int, str], ...]
-    """The position and name of each argument that the op overwrites."""
+    targets: tuple[tuple[int, str], ...]
+    """The position and name of each argument to which an in-place or `out=` op writes the results of `pure`."""
     pure: Any
-    """The overload that computes the same without overwriting, or None if there is none."""
+    """The overload that returns those results. It is the op itself if there are no targets."""
+    updated: tuple[tuple[int, str], ...]
+    """The arguments that even `pure` overwrites, such as running statistics."""
     numeric: frozenset[int | str]
     """The arguments, by position and by name, that take a number as data and not as a size or an option."""
     random: bool
@@ -38,14 +29,21 @@ class Traits:
 @functools.cache
 def traits(op: Any) -> Traits:
     arguments = list(enumerate(op._schema.arguments))
-    written = tuple((position, a.name) for position, a in arguments if a.alias_info and a.alias_info.is_write)
+    pure = (_pure_variant(op) if op._schema.is_mutable else None) or op
+    updated = _written(pure)
     numeric = [(position, a.name) for position, a in arguments if "Tensor" in str(a.type) or "number" in str(a.type)]
     return Traits(
-        written,
-        _pure_variant(op) if written else op,
-        frozenset(key for pair in numeric for key in pair),
-        torch.Tag.nondeterministic_seeded in op.tags,
+        targets=tuple(argument for argument in _written(op) if argument not in updated),
+        pure=pure,
+        updated=updated,
+        numeric=frozenset(key for pair in numeric for key in pair if op.overloadpacket not in _STRUCTURAL),
+        random=torch.Tag.nondeterministic_seeded in op.tags,
     )
+
+
+def _written(op: Any) -> tuple[tuple[int, str], ...]:
+    arguments = enumerate(op._schema.arguments)
+    return tuple((position, a.name) for position, a in arguments if a.alias_info and a.alias_info.is_write)
 
 
 def _inputs(op: Any) -> list[str]:
@@ -53,22 +51,17 @@ def _inputs(op: Any) -> list[str]:
 
 
 def _pure_variant(op: Any) -> Any:
+    """Only PyTorch's own ops are known to follow its naming, so that `add_` computes what `add` does."""
     name = op.overloadpacket.__name__
-    packet = getattr(getattr(torch.ops, op.namespace), _RENAMED.get(name, name.removesuffix("_")), None)
+    packet = getattr(aten, _RENAMED.get(name, name.removesuffix("_")), None) if op.namespace == "aten" else None
     candidates = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    pure = [candidate for candidate in candidates if not candidate._schema.is_mutable]
+    pure = [
+        candidate
+        for candidate in candidates
+        if len(candidate._schema.returns) == len(_written(op)) - len(_written(candidate)) > 0
+        and set(_written(candidate)) < set(_written(op))
+    ]
     exact = [candidate for candidate in pure if _inputs(candidate) == _inputs(op)]
     # A factory's `out=` variant lacks the options that `out` implies.
     longer = [candidate for candidate in pure if _inputs(candidate)[: len(_inputs(op))] == _inputs(op)]
     return next(iter(exact + longer), None)
-
-
-@functools.cache
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    table = core_aten_decompositions()
-    return {op: table[op] for op in table if op.namespace == "aten" and op.overloadpacket.__name__ in _DECOMPOSED}
-
-
-def decomposition_for(op: Any) -> Callable[..., Any] | None:
-    """PyTorch's own rewriting of the op, where that comes down to ops which we can split and fuse."""
-    return _decompositions().get(op)

@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from shardwright.ir import Value
 from shardwright.ops import elementwise as e
 from shardwright.ops.elementwise import add, mul, square, sub, where
@@ -35,6 +37,12 @@ def _hardtanh(x: Value, low: Operand = -1, high: Operand = 1) -> Value:
 @pointwise(aten.elu)
 def _elu(x: Value, alpha: Operand = 1, scale: Operand = 1, input_scale: Operand = 1) -> Value:
     return mul(where(e.gt(x, 0), x, mul(e.expm1(mul(x, input_scale)), alpha)), scale)
+
+
+@pointwise(aten.hardsigmoid_backward)
+def _hardsigmoid_backward(gradient: Value, x: Value) -> Value:
+    """PyTorch's slope is rounded to float32, whatever the dtype."""
+    return where(e.lt(e.absolute(x), 3), mul(gradient, e.cast(e.cast(1 / 6, torch.float32), x.dtype)), 0)
 
 
 @pointwise(aten.tanh_backward)

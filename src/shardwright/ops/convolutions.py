@@ -46,10 +46,10 @@ class _Convolution(Op):
         image, weight, features = self._by_role([*operands, absent])
         geometry = self.stride, self.padding, self.dilation, False, [0], image.shape[1] // weight.shape[1]
         if features is absent:
-            return aten.convolution(image, weight, None, *geometry)  # type: ignore[no-any-return]
+            return torch.convolution(image, weight, None, *geometry)
         wanted = [image is absent, weight is absent, False]
-        gradients = aten.convolution_backward(features, image, weight, None, *geometry, wanted)
-        return gradients[wanted.index(True)]  # type: ignore[no-any-return]
+        gradients: Sequence[torch.Tensor] = aten.convolution_backward(features, image, weight, None, *geometry, wanted)
+        return gradients[wanted.index(True)]
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def _geometry(x: Value, *lists: Sequence[int]) -> list[tuple[int, ...]]:
 @lowers(aten.convolution)
 def _convolution(out: Type, x: Value, weight: Value, bias: Value | None, *options: Any) -> Any:
     stride, padding, dilation, transposed, output_padding, _ = options
-    if x.type.numel == 0 or any(output_padding):
+    if x.type.numel == 0 or any(output_padding) or not x.dtype.is_floating_point:
         return NotImplemented
     op = ConvolutionImageGradient if transposed else Convolution
     y = op(*_geometry(x, stride, padding, dilation))(out, x, weight)

@@ -1,6 +1,7 @@
 """Ops that run as PyTorch's own kernels. Those with a signature here can be split; any other runs whole."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ class Slot:
 
     position: int
     number: bool = False
+    overwritten: bool = False
 
     def __repr__(self) -> str:
         return f"${self.position}"
@@ -35,7 +37,10 @@ DEVICE = _Device()
 
 @dataclass(frozen=True)
 class Aten(Op):
-    """A call of a PyTorch op that changes no argument. With `seeded`, the last operand seeds PyTorch's generator."""
+    """A call of a PyTorch op. With `seeded`, the last operand seeds PyTorch's generator.
+
+    Where the op overwrites an argument, it is given a copy, which becomes one more result.
+    """
 
     overload: Any
     args: tuple[Any, ...]
@@ -45,6 +50,7 @@ class Aten(Op):
     seeded: bool
     present: tuple[bool, ...]
     """Which of the op's results are tensors, and not None."""
+    overwrites: bool
 
     @property
     def name(self) -> str:
@@ -55,7 +61,7 @@ class Aten(Op):
 
     @property
     def effectful(self) -> bool:
-        return not self.present
+        return not self.present and not self.overwrites
 
     @property
     def may_raise(self) -> bool:
@@ -66,9 +72,11 @@ class Aten(Op):
 
     def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
         describe = _descriptions.get(self.overload.overloadpacket)
+        if self.seeded or self.overwrites:
+            return Signature.opaque(operands, results)
         if describe is not None:
             return describe(self, operands, results)
-        if torch.Tag.pointwise in self.overload.tags and len(results) == 1 and not self.seeded:
+        if len(results) == 1 and (torch.Tag.pointwise in self.overload.tags or self.overload in _POINTWISE):
             return aligned_signature(operands, results[0])
         return Signature.opaque(operands, results)
 
@@ -81,7 +89,14 @@ class Aten(Op):
         return super().result_strides(node, operands)
 
     def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> Any:
+        if self.overload.is_view:  # A view may need strides and an alignment that our own layout lacks.
+            operands = [x.clone(memory_format=torch.contiguous_format) for x in operands]
+        copies = []
+
         def fill(argument: Any) -> Any:
+            if isinstance(argument, Slot) and argument.overwritten:
+                copies.append(operands[argument.position].clone(memory_format=torch.contiguous_format))
+                return copies[-1]
             if isinstance(argument, Slot):
                 return operands[argument.position].item() if argument.number else operands[argument.position]
             if isinstance(argument, tuple):
@@ -89,38 +104,56 @@ class Aten(Op):
             return device if argument is DEVICE else argument
 
         args, kwargs = fill(self.args), {name: fill(value) for name, value in self.kwargs}
-        if self.seeded:
-            generator = torch.default_generator
-            if device.type == "cuda":
-                generator = torch.cuda.default_generators[device.index]
-            saved = generator.get_state()
-            generator.manual_seed(int(operands[-1]))
-            try:
-                results = self.overload(*args, **kwargs)
-            finally:
-                generator.set_state(saved)
-        else:
-            results = self.overload(*args, **kwargs)
-        results = results if isinstance(results, tuple | list) else [results]
-        return [result for result, present in zip(results, self.present, strict=False) if present]
+        with _seeded(device, int(operands[-1])) if self.seeded else contextlib.nullcontext():
+            results = _flattened(self.overload(*args, **kwargs))
+        return [result for result, present in zip(results, self.present, strict=False) if present] + copies
 
 
-def call(overload: Any, args: Any, kwargs: Any, types: Sequence[Type | None], key: Value | None = None) -> Node:
-    """The node that calls `overload` on arguments that have `Value`s in place of tensors."""
+def _flattened(results: Any) -> list[Any]:
+    return [x for part in results for x in _flattened(part)] if isinstance(results, tuple | list) else [results]
+
+
+@contextlib.contextmanager
+def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    saved = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(saved)
+
+
+def call(
+    overload: Any,
+    args: Any,
+    kwargs: Any,
+    types: Sequence[Type | None],
+    key: Value | None = None,
+    changed: Collection[int | str] = (),
+) -> Node:
+    """The node that calls `overload` on arguments that have `Value`s in place of tensors.
+
+    `changed` has the positions and names of the arguments that it overwrites.
+    """
     operands: list[Value] = []
+    copies: list[Type] = []
 
-    def template(argument: Any) -> Any:
+    def template(argument: Any, overwritten: bool) -> Any:
         if isinstance(argument, Value):
             operands.append(argument)
-            return Slot(len(operands) - 1, argument.weak)
+            copies.extend([argument.type] if overwritten else [])
+            return Slot(len(operands) - 1, argument.weak, overwritten)
         if isinstance(argument, tuple | list):
-            return tuple(template(item) for item in argument)
+            return tuple(template(item, overwritten) for item in argument)
         return DEVICE if isinstance(argument, torch.device) else argument
 
-    positional, named = template(args), tuple((name, template(value)) for name, value in kwargs.items())
+    positional = tuple(template(argument, position in changed) for position, argument in enumerate(args))
+    named = tuple((name, template(argument, name in changed)) for name, argument in kwargs.items())
     spelling = ", ".join([*map(repr, positional), *(f"{name}={value!r}" for name, value in named)])
-    op = Aten(overload, positional, named, spelling, key is not None, tuple(type_ is not None for type_ in types))
-    return Node(op, operands + ([key] if key else []), [type_ for type_ in types if type_])
+    present = tuple(type_ is not None for type_ in types)
+    op = Aten(overload, positional, named, spelling, key is not None, present, bool(copies))
+    return Node(op, operands + ([key] if key else []), [*filter(None, types), *copies])
 
 
 Description = Callable[[Aten, tuple[Type, ...], tuple[Type, ...]], Signature]
@@ -154,6 +187,9 @@ def _spatial(rank: int) -> Description:
     return lambda op, operands, results: _except_along(range(-rank, 0), operands, results)
 
 
+_POINTWISE = {aten.complex.default, aten.polar.default, aten._conj_physical.default, aten._to_copy.default}
+_POINTWISE |= {aten.copy.default, aten.fill.Scalar, aten.fill.Tensor, aten.floor_divide.default}
+"""PyTorch does not tag these as pointwise."""
 _POOLS = {
     getattr(aten, name.format(rank) + suffix): _spatial(rank)
     for name in ("max_pool{}d_with_indices", "avg_pool{}d", "_adaptive_avg_pool{}d", "adaptive_max_pool{}d")
@@ -172,4 +208,10 @@ _descriptions: dict[Any, Description] = {
     **dict.fromkeys([aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp], _along(1)),
     **dict.fromkeys([aten.sort, aten.scatter, aten.flip], _along(1)),
     aten.topk: _along(2),
+    aten.view_as_real: lambda op, operands, results: Signature.parse(
+        "... -> ... pair", operands, results, whole="pair"
+    ),
+    aten.view_as_complex: lambda op, operands, results: Signature.parse(
+        "... pair -> ...", operands, results, whole="pair"
+    ),
 }

@@ -14,7 +14,7 @@ from shardwright.ops import elementwise as e
 from shardwright.ops.elementwise import add, cast, mul, sub, widen
 from shardwright.ops.lowering import Updating, aten, lowers
 from shardwright.ops.reductions import count, mean, moments, reduce, total
-from shardwright.ops.views import along, reshape
+from shardwright.ops.views import along, full, reshape
 
 Types = Sequence[Any]
 """The type of each result, or None for a gradient that was not asked for."""
@@ -117,7 +117,7 @@ def _rms_norm(out: Types, x: Value, shape: Sequence[int], weight: Value | None, 
     return _affine(mul(x, scale), weight, None, shape), scale
 
 
-@lowers(aten.native_batch_norm, aten._native_batch_norm_legit.default)
+@lowers(aten.native_batch_norm, aten._native_batch_norm_legit.default, aten.cudnn_batch_norm, aten.miopen_batch_norm)
 def _batch_norm(
     out: Types,
     x: Value,
@@ -140,7 +140,8 @@ def _batch_norm(
     else:
         centre, scale = running[0], e.rsqrt(add(running[1], eps))
     y = _affine(mul(sub(x, centre), scale), weight, bias, centre.shape)
-    return Updating([y, reshape(centre, x.shape[1:2]), reshape(scale, x.shape[1:2])], updates)
+    workspace = [full(type_.shape, 0, type_.dtype) for type_ in out[3:]]
+    return Updating([y, reshape(centre, x.shape[1:2]), reshape(scale, x.shape[1:2]), *workspace], updates)
 
 
 @lowers(aten.native_batch_norm_backward)
@@ -168,6 +169,13 @@ def _batch_norm_backward(
         size = count(x, dims)
         gradient = sub(sub(gradient, e.div(for_bias, size)), mul(normal, e.div(for_weight, size)))
     return _shaped(out, [mul(gradient, _affine(scale, weight, None, scale.shape)), for_weight, for_bias])
+
+
+@lowers(aten.cudnn_batch_norm_backward, aten.miopen_batch_norm_backward)
+def _library_batch_norm_backward(out: Types, x: Value, gradient: Value, *args: Any) -> Any:
+    """The GPU libraries' own backward pass, which PyTorch uses only in training."""
+    weight, running_mean, running_variance, centre, scale, eps = args[:6]
+    return _batch_norm_backward(out, gradient, x, weight, running_mean, running_variance, centre, scale, True, eps, ())
 
 
 def _grouped(x: Value, batch: int, channels: int, area: int, groups: int) -> Value:

@@ -21,7 +21,8 @@ def pointwise(*ops: Any) -> Callable[[F], F]:
     def register(formula: F) -> F:
         def lowering(out: Type, *args: Any, **kwargs: Any) -> Any:
             def prepare(argument: Any) -> Any:
-                if isinstance(argument, Value) and not argument.weak:
+                # A scalar is not narrowed on the way: a loss scale of 65536 would overflow float16.
+                if isinstance(argument, Value) and argument.rank:
                     argument = cast(argument, out.dtype)
                 return cast(argument, working(out.dtype)) if isinstance(argument, Operand) else argument
 

@@ -13,9 +13,9 @@ import torch
 from shardwright.ir import Type, Value
 from shardwright.ops import elementwise as e
 from shardwright.ops.creation import iota
-from shardwright.ops.elementwise import Elementwise, cast, working
+from shardwright.ops.elementwise import Elementwise, cast, widen, working
 from shardwright.ops.lowering import Operand, aten, lowers
-from shardwright.ops.views import reshape
+from shardwright.ops.views import full, reshape
 
 _WORD = 0xFFFFFFFF
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -111,6 +111,14 @@ def _bernoulli(out: Type, x: Value, p: Operand = 0.5, *, key: Value, **_: Any) -
 @lowers(aten.bernoulli.default)
 def _bernoulli_of(out: Type, x: Value, *, key: Value, **_: Any) -> Value:
     return chance(key, counters(out.shape), x)
+
+
+@lowers(aten.native_dropout)
+def _dropout(out: Sequence[Type], x: Value, p: float, train: bool | None, *, key: Value) -> tuple[Value, Value]:
+    if train is False:
+        return x, full(x.shape, True, torch.bool)
+    kept = chance(key, counters(x.shape), 1 - p)
+    return e.mul(e.mul(widen(x), cast(kept, working(x.dtype))), 1 / (1 - p) if p < 1 else 0), kept
 
 
 # Gives a draw's key as a tensor, for an op whose backward pass has to draw the same numbers.

@@ -108,11 +108,6 @@ class Broadcast(View):
             return x
         return None if unbroadcast(x) is x else self(types[0], unbroadcast(x))
 
-    def write_back(self, operand: Value, result: Value) -> Value:
-        for dim, size in enumerate(operand.shape or (1,) * result.rank):
-            result = take_slice(result, dim, 0, size)
-        return reshape(result, operand.shape)
-
 
 @dataclass(frozen=True)
 class Slice(View):
@@ -264,9 +259,10 @@ def concatenate(parts: Sequence[Value], dim: int) -> Value:
 def overwrite(base: Value, view: Value, contents: Value) -> Value:
     """`base` as it is after `view`, a chain of views of it, has been overwritten with `contents`."""
     while view is not base:
-        assert view.node is not None and isinstance(view.node.op, View)
-        operand = view.node.operands[0]
-        view, contents = operand, view.node.op.write_back(operand, contents)
+        node = view.node
+        assert node is not None and isinstance(node.op, View)
+        view = node.operands[0]
+        contents = node.op.write_back(view, contents)
     return contents
 
 
@@ -281,6 +277,8 @@ def overwrite(base: Value, view: Value, contents: Value) -> Value:
     aten.clone,
     aten.lift_fresh,
     aten.lift_fresh_copy,
+    aten._conj,
+    aten._neg_view,
 )
 def _reshape(out: Type, x: Value, *_: Any, **__: Any) -> Value:
     return reshape(x, out.shape)
@@ -325,7 +323,7 @@ def _split(out: Sequence[Type], x: Value, sizes: Any, dim: int = 0) -> list[Valu
 
 
 @lowers(aten.slice_scatter)
-def _slice_scatter(out: Type, x: Value, source: Value, *where: Any, **keywords: Any) -> Any:
+def _slice_scatter(out: Type, x: Value, source: Value, *where: Any) -> Any:
     return overwrite(x, _slice(None, x, *where), source) if x.dtype == source.dtype else NotImplemented
 
 
