@@ -1,0 +1,90 @@
+"""The corners of PyTorch's semantics, and what is refused because it cannot be kept."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import shardwright as sw
+from shardwright.ir import Kind, Program, Value, interpret
+from shardwright.ops.lowering import lowering_for
+from tests.ops.cases import reals, type_of
+from tests.ops.corners import GROUPS
+from tests.ops.trials import BREADTH, check
+
+
+@pytest.mark.parametrize("backend", ["c", "reference"])
+@pytest.mark.parametrize("group", GROUPS)
+def test_corners(group, backend):
+    trials = group()
+    assert [trial.label for trial in trials if trial.expected is None] == []
+    check(trials if backend == "reference" or len(trials) <= 10 * BREADTH else trials[::7], backend)
+
+
+def test_a_number_that_decides_a_shape_is_guarded():
+    ramp = sw.jit(lambda stop, step: torch.arange(0, stop, step), backend="reference")
+    for stop, step in [(3, 1), (5, 1), (5, 2), (1.0, 0.25), (2.0, 0.25)]:
+        assert torch.equal(ramp(stop, step), torch.arange(0, stop, step))
+
+
+@pytest.mark.parametrize(
+    ("function", "args"),
+    [
+        (lambda z, w: torch.view_as_real((z.conj() * w).exp() + 1j), [reals(4, 6) * (1 + 2j), reals(6)]),
+        (lambda x: torch.view_as_complex(x).to(torch.complex64).abs(), [reals(4, 3, 2)]),
+        (lambda x: torch.polar(x, x) / torch.complex(x, x), [reals(4, 6)]),
+        (lambda x, y: torch._foreach_lerp_([x], [y], 0.5), [reals(4, 6), reals(4, 6)]),
+        (lambda x, order: (torch.linalg.vector_norm(x, order, 1), x.std(1, correction=order)), [reals(4, 6), 3]),
+        (lambda x: (F.instance_norm(x), F.rms_norm(x, [6])), [reals(4, 3, 6)]),
+    ],
+)
+def test_these_do_not_run_whole(function, args):
+    program = sw.jit(function).lower(*args).program
+    assert program.nodes
+    assert [node for node in program.nodes if node.op.kind is Kind.LIBRARY and not node.signature.splittable] == []
+
+
+@pytest.mark.parametrize("library", ["cudnn", "miopen"])
+def test_a_gpu_librarys_batch_norm_means_what_the_native_one_means(library):
+    forward, backward = (getattr(torch.ops.aten, f"{library}_batch_norm{end}") for end in ("", "_backward"))
+
+    def by_library(x, gradient, weight, bias, *running):
+        y, *saved = forward(x, weight, bias, *running, True, 0.1, 1e-5)
+        return y, *backward(x, gradient, weight, *running, *saved[:2], 1e-5, *saved[2:]), *running
+
+    def native(x, gradient, weight, bias, *running):
+        y, *saved = torch.native_batch_norm(x, weight, bias, *running, True, 0.1, 1e-5)
+        gradients = torch.ops.aten.native_batch_norm_backward(
+            gradient, x, weight, *running, *saved, True, 1e-5, [True] * 3
+        )
+        return y, *gradients, *running
+
+    args = [reals(4, 3, 2, 2), reals(4, 3, 2, 2), reals(3), reals(3), reals(3), reals(3).abs()]
+    expected = native(*(x.clone() for x in args))
+    torch.testing.assert_close(sw.jit(by_library, backend="reference")(*args), expected)
+
+
+@pytest.mark.parametrize("eps", [None, 0.1])
+def test_the_gpus_fused_rms_norm(eps):
+    x, weight = reals(2, 3, 4), reals(3, 4)
+    inputs, lowering = [Value(type_of(x)), Value(type_of(weight))], lowering_for(torch.ops.aten._fused_rms_norm.default)
+    program = Program.of(inputs, lowering(None, inputs[0], [3, 4], inputs[1], eps))
+    torch.testing.assert_close(interpret(program, [x, weight]), torch.ops.aten._fused_rms_norm(x, [3, 4], weight, eps))
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "message"),
+    [
+        (lambda x: x[0].expand(2, 4).add_(x[:2]), sw.Error, "test_corners.py.*expanded tensor"),
+        (lambda x: x.clone().resize_(20).sum(), sw.Error, "test_corners.py.*lies in memory"),
+        (lambda x: x.clone().set_(x), sw.Error, "other memory"),
+        (lambda x: x.to_sparse(), sw.Error, "test_corners.py"),
+        (lambda x: F.embedding(x.long().abs(), x.requires_grad_(), sparse=True).sum().backward(), sw.Error, "sparse"),
+        (lambda x: torch.rand(3, generator=torch.default_generator), sw.Error, "its own generator"),
+        (lambda x: x[x.long() + 3], IndexError, "out of range"),
+        (lambda x: 1 // x.long(), RuntimeError, "ZeroDivisionError"),
+        (lambda x: torch._foreach_add([x, x], [x]), RuntimeError, "length|same number"),
+    ],
+)
+def test_refusals(function, error, message):
+    with pytest.raises(error, match=message):
+        sw.jit(function, backend="reference")(reals(3, 4))
