@@ -82,7 +82,7 @@ def parallelize(fn: Any = None, **options: Any) -> Any:
         batch: How ranks pass the batch. With "same", each passes all of it.
         plan: A saved plan to follow, or its path.
         mesh: The shape of the mesh, such as (2, 8). By default the planner tries a few.
-        shares: The part of each split that each rank gets, such as (5, 3, 2), or such a list for each mesh axis.
+        shares: Each rank's part of every split, such as (5, 3, 2), or such a list for each mesh axis.
         pin: Maps parameters' names, or patterns of them, to the dimension to split, or to None for none.
         strategy: "data" or "zero" for plain data parallelism or ZeRO. With "auto", the planner is free.
         time_limit: The seconds after which planning settles for the best plan so far.
@@ -97,7 +97,9 @@ def parallelize(fn: Any = None, **options: Any) -> Any:
         raise Error(f"A given plan has settled {', '.join(steering)} already. Pass one or the other.")
     request = Request(**{name: options[name] for name in (*steering, "time_limit") if name in options})
     planning = Planning(_loaded(Cluster, options, "cluster"), request, _loaded(Plan, options, "plan"))
-    return Function(fn, _names(options, "static_argnames"), planning, _device(options.get("device")), _kernel_options(options))
+    return Function(
+        fn, _names(options, "static_argnames"), planning, _device(options.get("device")), _kernel_options(options)
+    )
 
 
 def _check_names(decorator: str, options: Mapping[str, Any], known: Any) -> None:

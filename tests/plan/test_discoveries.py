@@ -1,6 +1,7 @@
 """The planner knows no kind of parallelism by name. On a cluster where one is best it finds that one, and it trains."""
 
 import copy
+import itertools
 from dataclasses import dataclass, field
 
 import pytest
@@ -21,7 +22,7 @@ from tests.oracle import assert_same, cluster, no_narrowing, state_of
 class Regressor(nn.Module):
     def __init__(self, *widths):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(a, b, bias=False) for a, b in zip(widths, widths[1:], strict=False))
+        self.layers = nn.ModuleList(nn.Linear(a, b, bias=False) for a, b in itertools.pairwise(widths))
 
     def forward(self, x):
         for layer in self.layers:

@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -40,10 +40,11 @@ class Tape:
         if not any(isinstance(operand, Symbol) for operand in operands):
             return function(*operands)  # type: ignore[no-any-return]
         symbols = [x if isinstance(x, Symbol) else self._append(repr(x), _Entry(None, (), x)) for x in operands]
-        key = (function, *(symbol.position for symbol in symbols))
+        positions = tuple(symbol.position for symbol in symbols)
+        key = (function, positions)
         if key in self._known:
             return self._known[key]
-        return self._append(key, _Entry(function, key[1:], function(*(symbol.hint for symbol in symbols))))
+        return self._append(key, _Entry(function, positions, function(*(symbol.hint for symbol in symbols))))
 
     def _append(self, key: Hashable, entry: _Entry) -> Symbol:
         if key not in self._known:
@@ -81,8 +82,15 @@ _NATIVE_METHODS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("truediv", "float_truediv", "int_truediv"), operator.truediv),
     **dict.fromkeys(("floordiv", "int_floordiv"), operator.floordiv),
     **dict.fromkeys(("pow", "float_pow", "pow_by_natural"), operator.pow),
-    "neg": operator.neg, "sym_not": operator.not_, "sym_and": operator.and_, "sym_or": operator.or_,
-    "sym_min": min, "sym_max": max, "sym_float": float, "ceil": math.ceil, "floor": math.floor,
+    "neg": operator.neg,
+    "sym_not": operator.not_,
+    "sym_and": operator.and_,
+    "sym_or": operator.or_,
+    "sym_min": min,
+    "sym_max": max,
+    "sym_float": float,
+    "ceil": math.ceil,
+    "floor": math.floor,
 }
 _NATIVE_GUARDS = {"bool_", "int_", "maybe_as_int", "expect_true", "statically_known_true"}
 
@@ -137,7 +145,7 @@ def proxy(x: Symbol | Number) -> Any:
     if not isinstance(x, Symbol):
         return x
     kind = {float: _Float, int: _Int}.get(type(x.hint))
-    return kind(x) if kind else x.tape.guard(x)
+    return cast(Any, kind)(x) if kind else x.tape.guard(x)
 
 
 class _Proxy:
@@ -149,7 +157,7 @@ class _Proxy:
         return getattr(self.node.tape.guard(self.node), name)
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return bool(proxy(self.node.tape.apply(bool, self.node)))
 
     def __deepcopy__(self, memo: Any) -> _Proxy:
         return self
@@ -181,10 +189,10 @@ for _conversion in (int, float, hash, str, format, divmod):
 
 
 # Claiming the plain class makes `isinstance(lr, float)` hold, as it does in eager code.
-class _Float(_Proxy, torch.SymFloat):  # type: ignore[misc]
+class _Float(_Proxy, torch.SymFloat):
     __class__ = float  # type: ignore[assignment]
 
 
-class _Int(_Proxy, torch.SymInt):  # type: ignore[misc]
+class _Int(_Proxy, torch.SymInt):
     __class__ = int  # type: ignore[assignment]
     __index__ = _guarded(int)

@@ -170,9 +170,10 @@ class _Trace:
                     continue
                 grew = grew or place is not Place.ARGUMENT
                 if self.repeated or (isinstance(scope, ListScope) and key not in old):
+                    what = spell(path if isinstance(scope, ListScope) else (path, key))
                     raise Error(
-                        f"{_title(self.frame)} changes {spell(path) if isinstance(scope, ListScope) else spell((path, key))}"
-                        " on every call, but its Python runs only once. Return the value, or keep it in a tensor."
+                        f"{_title(self.frame)} changes {what} on every call, but its Python runs only once. "
+                        "Return the value, or keep it in a tensor."
                     )
         return assignments, grew
 

@@ -1,6 +1,6 @@
 """One compiled program of a function, and how a call's tensors get into it and out of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ class Entry:
     def __init__(self, captured: Captured, target: Target, local: Local | None, arena: Arena) -> None:
         """A rank that the plan leaves idle has no `local` share."""
         self.captured, self.target, self.local = captured, target, local
-        self.executable = local and Executable(local.schedule, local.backend, local.settings, arena)
+        self.executable = Executable(local.schedule, local.backend, local.settings, arena) if local else None
         self.number = -1
         """The same on all ranks, which compile together."""
         program, first = captured.program, len(captured.layouts)
@@ -38,9 +38,12 @@ class Entry:
         plan = self.target.plan
         for position in self._split:
             tensor = frame.tensors[self.captured.tensors[position]]
-            if isinstance(tensor, Hollow) and plan is not None:
-                if tensor.shard.placement != plan._decisions.inputs[position] or tensor.shard.mesh != plan._mesh:
-                    return False
+            if (
+                plan
+                and isinstance(tensor, Hollow)
+                and not tensor.shard.lies(plan._mesh, plan._decisions.inputs[position])
+            ):
+                return False
         return True
 
     def check(self, frame: Frame) -> None:
@@ -133,7 +136,7 @@ class Entry:
             shape = captured.program.outputs[position].shape
             return hollow_out(placeholder(shape, tensor.dtype, output.device).detach(), shard, output.strides)
         tensor = tensor.to(output.device)
-        return _Detached.apply([tensor], _ANCHOR) if output.requires_grad else tensor  # type: ignore[no-any-return]
+        return _with_refusing_graph([tensor], _ANCHOR) if output.requires_grad else tensor
 
 
 class _Detached(torch.autograd.Function):
@@ -148,6 +151,7 @@ class _Detached(torch.autograd.Function):
         raise Error("backward() cannot go through the result of a compiled function. Call it inside the function.")
 
 
+_with_refusing_graph: Callable[..., torch.Tensor] = _Detached.apply
 _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
 
 

@@ -118,7 +118,7 @@ class Function(Generic[P, R]):
             if any(answer[0] != mark for answer in answers):
                 raise inputs.difference(frame)
             if entry is not None and all(answer[1] == entry.number for answer in answers):
-                return entry.run(frame, numbers, answers[0][2])
+                return entry.run(frame, cast(Any, numbers), answers[0][2])
             self._remember(self._compiler.together(frame))
             compiled = True
 

@@ -37,7 +37,7 @@ class Planning:
     """The steady step is planned freely. Every other program then takes the state as that plan places it."""
 
     def __init__(self, cluster: Cluster | None, request: Request, given: Plan | None) -> None:
-        self.cluster = cluster or (given and given._cluster)
+        self.cluster = given._cluster if given else cluster
         self.request, self.given = request, given
         self.plans: list[Plan] = [given] if given else []
         if given and cluster and len(cluster) != len(given._cluster):

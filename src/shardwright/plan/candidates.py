@@ -20,6 +20,8 @@ class Variants:
 
     def __init__(self, program: Program, boundary: Boundary, pinned: Mapping[str, Placement]) -> None:
         self.program, self.boundary, self.pinned = program, boundary, pinned
+        self.evaluation_seconds = 0.0
+        """How long the latest candidate took to build and walk through."""
         self.graph = functools.cache(self._graph)
         self.factors = functools.cache(self._factors)
 

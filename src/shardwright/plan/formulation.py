@@ -169,7 +169,8 @@ class Formulation:
     def _link(self, value: Value, uses: Sequence[Use]) -> None:
         """Adds the conversions between a value and its readers, and the memory that it takes."""
         graph, given = self.graph, self._given[value]
-        shared, direct = [], []
+        shared: list[tuple[Use, _End]] = []
+        direct: list[tuple[Use, _End]] = []
         for use in uses:
             # The optimizer wants state as it is stored, whatever copy the model works on.
             as_stored = value.node is None and (use.node is None or use.node.origin.phase is Phase.OPTIMIZER)
@@ -222,4 +223,4 @@ class Formulation:
 
     def _list_bytes(self, options: Options, nbytes: int) -> Floats:
         held = np.array([self.costs.held(placement) for placement in options])
-        return nbytes * np.stack([held[:, members].max(axis=1) for members in self._classes], axis=1)
+        return np.stack([nbytes * held[:, members].max(axis=1) for members in self._classes], axis=1)

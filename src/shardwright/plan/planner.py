@@ -68,12 +68,11 @@ def _search(
     searches = [Search(variants, cluster, mesh, request, deadline) for mesh in meshes]
     if pinned and pinned.shares:
         searches[0].by_speed = pinned.shares
-    found = _best_of(searches, pinned.recomputed if pinned else 0)
     baselines = []
     for strategy in ("data", "zero") if pinned is None and len(cluster) > 1 else ():
         plain = dataclasses.replace(request, strategy=strategy, pin={}, mesh=None, shares=None)
-        other = found if plain == request else _baseline(Search(variants, cluster, flat_mesh(cluster), plain, deadline))
-        baselines.append(Baseline(strategy, other.estimate.step_time, int(other.estimate.peak.max()), other.fits))
+        baselines.append(_baseline(Search(variants, cluster, flat_mesh(cluster), plain, deadline)))
+    found = _best_of(searches, pinned.recomputed if pinned else 0)
     solving = sum(search.solve_seconds for search in searches)
     report = report_of(found, request.limits(cluster), baselines, time.monotonic() - started, solving)
     return Plan(cluster, found.costs.mesh, Decisions.of(found, identity), report)
@@ -93,7 +92,7 @@ def _best_of(searches: Sequence[Search], recomputed: int) -> Candidate:
     for search in sorted(searches, key=promise):
         bound = found.estimate.step_time if found and found.fits else math.inf
         hopeless = state > search.limits.sum() or flops / search.rates.sum() > bound
-        if found is None or not (hopeless or (found.fits and time.monotonic() > search.deadline)):
+        if found is None or not (hopeless or (found.fits and search.out_of_time)):
             found = best(found, search.run(bound, recomputed))
     assert found is not None
     if not found.fits:
@@ -103,13 +102,13 @@ def _best_of(searches: Sequence[Search], recomputed: int) -> Candidate:
     return found
 
 
-def _baseline(search: Search) -> Candidate:
-    fastest = search.unlimited(search.by_speed)
-    return (
-        fastest
-        if fastest.fits or search.request.strategy == "data"
-        else search.limited(0, search.by_speed, search.by_memory)
-    )
+def _baseline(search: Search) -> Baseline:
+    """Both deal rows by speed. ZeRO may store even shards, which are the cheapest to gather."""
+    strategy, even = search.request.strategy, (Shares.even(len(search.mesh.ranks)),)
+    found = search.unlimited(search.by_speed, even)
+    if strategy == "zero" and not found.fits:
+        found = search.limited(0, search.by_speed, even)
+    return Baseline(strategy, found.estimate.step_time, int(found.estimate.peak.max()), found.fits)
 
 
 def _does_not_fit(closest: Candidate) -> Error:

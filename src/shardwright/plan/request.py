@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Real
+from typing import Any
 
 from shardwright.cluster import Cluster, Mesh, candidate_meshes, flat_mesh, mesh_of, parse_bytes, partial_meshes
 from shardwright.errors import Error
@@ -29,7 +29,7 @@ class Request:
     def __post_init__(self) -> None:
         if self.strategy not in STRATEGIES:
             raise Error(f"strategy is one of {', '.join(map(repr, STRATEGIES))}, not {self.strategy!r}")
-        if not isinstance(self.time_limit, Real) or not 0 < self.time_limit < math.inf:
+        if not isinstance(self.time_limit, int | float) or not 0 < self.time_limit < math.inf:
             raise Error(f"time_limit is a positive number of seconds, not {self.time_limit!r}")
         if not isinstance(self.pin, Mapping):
             raise Error(
@@ -42,15 +42,16 @@ class Request:
         self.fixed_shares()
 
     def _caps(self) -> list[int]:
-        sizes = self.memory if isinstance(self.memory, list | tuple) else [] if self.memory is None else [self.memory]
-        return [parse_bytes(size, "memory") for size in sizes]
+        sizes: Any = self.memory if isinstance(self.memory, list | tuple) else [self.memory]
+        return [] if self.memory is None else [parse_bytes(size, "memory") for size in sizes]
 
     def limits(self, cluster: Cluster) -> list[int]:
         """The bytes that each rank may use."""
         caps = self._caps()
-        if isinstance(self.memory, list | tuple) and len(caps) != len(cluster):
+        if not isinstance(self.memory, list | tuple):
+            return [min([device.memory, *caps]) for device in cluster.devices]
+        if len(caps) != len(cluster):
             raise Error(f"memory has {len(caps)} sizes, but there are {len(cluster)} ranks. Give one, or one for each.")
-        caps = (caps or [math.inf]) * (1 if len(caps) > 1 else len(cluster))  # type: ignore[list-item]
         return [min(device.memory, cap) for device, cap in zip(cluster.devices, caps, strict=True)]
 
     def fixed_shares(self) -> tuple[Shares, ...] | None:
@@ -58,12 +59,12 @@ class Request:
         if self.shares is None:
             return None
         nested = isinstance(self.shares, Sequence) and all(isinstance(row, Sequence) for row in self.shares)
-        rows = list(self.shares) if nested else [self.shares]
+        rows: list[Any] = list(self.shares) if nested else [self.shares]
         for row in rows or [()]:
-            numbers = isinstance(row, Sequence) and all(isinstance(x, Real) and 0 <= x < math.inf for x in row)
-            if not numbers or not any(row):  # type: ignore[arg-type]
+            numbers = isinstance(row, Sequence) and all(isinstance(x, int | float) and 0 <= x < math.inf for x in row)
+            if not numbers or not any(row):
                 raise Error(f"shares are numbers, none negative and not all zero, as in (5, 3, 2), not {self.shares!r}")
-        return tuple(Shares.of(map(float, row)) for row in rows)  # type: ignore[arg-type]
+        return tuple(Shares.of(map(float, row)) for row in rows)
 
     def meshes(self, cluster: Cluster) -> list[Mesh]:
         """The meshes to try."""

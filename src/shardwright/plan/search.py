@@ -56,6 +56,11 @@ class Search:
         self.rates = self.costs.rates(heaviest.results[0].dtype if heaviest else torch.float32)
         self.by_speed, self.by_memory = self._by(self.rates), self._by(self.limits)
 
+    @property
+    def out_of_time(self) -> bool:
+        """Whether another round, with its few evaluations, would end after the deadline."""
+        return time.monotonic() + _ROUNDS * self.variants.evaluation_seconds > self.deadline
+
     def run(self, bound: float, recomputed: int = 0) -> Candidate | None:
         """The best candidate on this mesh, or None if it has no hope of taking less than `bound` seconds.
 
@@ -72,9 +77,9 @@ class Search:
             found = best(found, *self._under_pressure(found.estimate.step_time))
         return self._share_out(self.improve(found))
 
-    def unlimited(self, compute: PerAxis) -> Candidate:
+    def unlimited(self, compute: PerAxis, state: PerAxis) -> Candidate:
         """The fastest program, whatever memory it takes."""
-        formulation = self._formulate(0, compute, compute, limited=False)
+        formulation = self._formulate(0, compute, state, limited=False)
         return self.evaluate(0, formulation.choices(self._solve(formulation.problem(self.limits)).choices), self.ample)
 
     def limited(self, recomputed: int, compute: PerAxis, state: PerAxis) -> Candidate:
@@ -123,19 +128,20 @@ class Search:
             for axis in uneven:
                 current, compute[axis] = self._rebalance(current, axis, compute[axis])
             found = best(found, current)
-            if not _gains(found, before) or time.monotonic() > self.deadline:
+            if not _gains(found, before) or self.out_of_time:
                 break
             if found.tight:
                 current = self.limited(found.recomputed, tuple(compute), self.by_memory)
             else:
-                current = self.unlimited(tuple(compute))
+                current = self.unlimited(tuple(compute), tuple(compute))
             found = best(found, current)
         return found
 
     def evaluate(self, recomputed: int, choices: Choices, budget: float) -> Candidate:
-        graph = self.variants.graph(recomputed)
+        graph, started = self.variants.graph(recomputed), time.monotonic()
         ordered = order(distribute(graph, choices, self.routes), self.costs, budget)
         predicted = estimate(ordered, self.costs)
+        self.variants.evaluation_seconds = time.monotonic() - started
         return Candidate(graph, self.costs, recomputed, choices, budget, ordered, predicted, self.limits)
 
     def _by(self, amounts: Floats) -> PerAxis:
@@ -173,7 +179,7 @@ class Search:
             if blocks and not (tried[0].fits and tried[0].estimate.step_time < 1.05 * fastest):
                 tried[blocks] = self.limited(blocks, compute, self.by_memory)
                 low, high = 0, blocks
-                while high - low > max(1, blocks // 4) and tried[high].fits and time.monotonic() < self.deadline:
+                while high - low > max(1, blocks // 4) and tried[high].fits and not self.out_of_time:
                     middle = (low + high) // 2
                     tried[middle] = self.limited(middle, compute, self.by_memory)
                     low, high = (low, middle) if tried[middle].badness < tried[high].badness else (middle, high)

@@ -38,6 +38,9 @@ class Shard:
     name: str
     valid: bool = True
 
+    def lies(self, mesh: Mesh, placement: Placement) -> bool:
+        return self.placement == placement and (self.mesh is mesh or self.mesh == mesh)
+
 
 class Hollow(torch.Tensor):
     shard: Shard

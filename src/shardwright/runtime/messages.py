@@ -117,9 +117,10 @@ class Round:
             for member in range(len(self.exchange.ranks)):
                 if member == me and (box := transfer.piece(me, me)):
                     parts.append((within(box, transfer.want[me]), operand[within(box, transfer.have[me])]))
-                elif piece := self._arriving.get((number, member)):
-                    if piece.staged_at is not None or transfer.reduction:
-                        parts.append((piece.where, result if piece.staged_at is None else piece.staged(staging)))
+                elif (piece := self._arriving.get((number, member))) and piece.staged_at is not None:
+                    parts.append((piece.where, piece.staged(staging)))
+                elif piece and transfer.reduction:
+                    parts.append((piece.where, result))
             if transfer.reduction is None:
                 for where, part in parts:
                     result[where].copy_(part)
