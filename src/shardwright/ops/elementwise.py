@@ -140,7 +140,8 @@ def _exact_sqrt(x: torch.Tensor) -> torch.Tensor:
     if not x.is_cpu:
         return torch.sqrt(x)
     with np.errstate(invalid="ignore"):
-        return torch.as_tensor(np.sqrt(x.detach().numpy()))
+        # A copy, since memory that NumPy has seen can never be resized, and an arena has to grow.
+        return torch.as_tensor(np.sqrt(x.detach().clone().numpy()))
 
 
 def _trunc_divide(x: torch.Tensor, y: torch.Tensor) -> Any:
