@@ -12,9 +12,11 @@ from tests.ops.corners import GROUPS
 from tests.ops.trials import BREADTH, check
 
 
-@pytest.mark.parametrize("backend", ["c", "reference"])
+@pytest.mark.parametrize("backend", ["reference", "c", "triton"])
 @pytest.mark.parametrize("group", GROUPS)
 def test_corners(group, backend):
+    if backend == "triton":
+        pytest.importorskip("triton")
     trials = group()
     assert [trial.label for trial in trials if trial.expected is None] == []
     check(trials if backend == "reference" or len(trials) <= 10 * BREADTH else trials[::7], backend)

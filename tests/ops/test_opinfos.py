@@ -18,9 +18,11 @@ def trials_for(names):
     return [trial for name in names for trial in trials_of(name, 5 * BREADTH)]
 
 
-@pytest.mark.parametrize(("backend", "stride"), [("reference", 1), ("c", 3)])
+@pytest.mark.parametrize(("backend", "stride"), [("reference", 1), ("c", 2), ("triton", 7)])
 @pytest.mark.parametrize("names", BATCHES, ids=lambda names: f"{names[0]} to {names[-1]}")
 def test_samples(names, backend, stride):
+    if backend == "triton":
+        pytest.importorskip("triton")
     assert all(trials_for([name]) for name in names)
     check(trials_for(names)[::stride], backend)
 
