@@ -143,6 +143,7 @@ def without_samples():
         Trial("alias", aten.alias, (x,), backward=True),
         Trial("weight norm", torch._weight_norm, (x, reals(3, 1)), backward=True),
         Trial("indexing", lambda x, i: x[:, i], (x, picks(4, 2, 5)), backward=True),
+        Trial("bags", lambda i, x: F.embedding_bag(i.T, x), (picks(3, 2, 5), x), backward=True),
         Trial("pixel labels", F.nll_loss, (reals(2, 3, 2, 2), picks(3, 2, 2, 2)), backward=True),
         *named(
             ignored_labels=(F.cross_entropy, x, torch.full((3,), -100)),

@@ -52,6 +52,15 @@ def tally(x: Tensor, count: Tensor) -> Tensor:
 tally.register_fake(lambda x, count: torch.empty_like(x))
 
 
+@torch.library.custom_op("declared::memory", mutates_args=())
+def memory(x: Tensor) -> Tensor:
+    """Reads its argument as a native kernel would."""
+    return x.as_strided([x.numel()], [1]).clone()
+
+
+memory.register_fake(lambda x: x.new_empty(x.numel()))
+
+
 @pytest.fixture(autouse=True)
 def no_declarations(monkeypatch):
     monkeypatch.setattr(custom, "_declarations", {})
@@ -148,6 +157,14 @@ def test_refusals(op, signature, example, options, message):
     with pytest.raises(sw.Error, match=message):
         sw.register_op(op, signature, example, **options)
     assert not custom._declarations
+
+
+def test_an_op_finds_its_arguments_laid_out_as_in_eager():
+    def layouts(x):
+        return memory(x.T.contiguous()), memory(x.T * 2), memory(x.T.contiguous().T), memory(x[:, ::2].clone())
+
+    x = reals(3, 4)
+    torch.testing.assert_close(sw.jit(layouts)(x), layouts(x))
 
 
 def test_an_op_that_overwrites_an_argument_runs_whole():

@@ -29,7 +29,7 @@ from shardwright.ops.lowering import aten
 
 class Recorder(TorchDispatchMode):
     def __init__(self, tape: Tape, origins: Origins) -> None:
-        super().__init__()
+        TorchDispatchMode.__init__(self)
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
         self.tape, self.origins = tape, origins
         self.memory, self.draws = Memory(), Draws()

@@ -10,6 +10,7 @@ from torch.utils._mode_utils import no_dispatch
 from shardwright.capture.arguments import leaves, tensors_in, type_of
 from shardwright.capture.decompositions import decomposition_for
 from shardwright.capture.draws import Draws
+from shardwright.capture.host import Symbol
 from shardwright.capture.inference import infer
 from shardwright.capture.memory import Memory
 from shardwright.capture.origins import user_line
@@ -17,6 +18,7 @@ from shardwright.capture.registration import options_of
 from shardwright.capture.variants import traits
 from shardwright.errors import Error
 from shardwright.ir import Node, Type, Value
+from shardwright.ir.index import dense_strides, memory_order
 from shardwright.ir.program import NATIVE_DTYPES
 from shardwright.ops import custom, library
 from shardwright.ops.elementwise import cast
@@ -101,7 +103,8 @@ class Translator:
         if parts is not NotImplemented:
             return [None if part is None else self.memory.read(part) for part in leaves(parts)], []
         changed = [key for pair in traits(op).updated for key in pair]
-        node = library.call(op, call.positional, call.named, types, key, changed)
+        operands = [x for x in leaves([call.args, call.kwargs]) if isinstance(x, torch.Tensor | Symbol)]
+        node = library.call(op, call.positional, call.named, types, key, changed, [*map(_order_of, operands)])
         if op.namespace != "aten":
             node = custom.declared(node, options_of(op, call.args, call.kwargs))
         self.effects.extend([node] if node.op.effectful else [])
@@ -132,6 +135,14 @@ def _may_be_wider(call: Call, targets: Sequence[torch.Tensor]) -> bool:
     in_place = bool(call.args) and call.args[0] is targets[0]
     uniform = all(x.dtype == targets[0].dtype for x in tensors_in(call.args))
     return not (in_place and uniform) or call.op.overloadpacket in _COMPARISONS
+
+
+def _order_of(operand: torch.Tensor | Symbol) -> library.Order:
+    if isinstance(operand, Symbol):
+        return None
+    order = range(operand.dim()) if operand.is_contiguous() else memory_order(operand.stride())
+    steps = zip(operand.shape, operand.stride(), dense_strides(operand.shape, order), strict=True)
+    return tuple(order) if all(size == 1 or step == dense for size, step, dense in steps) else None
 
 
 def _is_native(leaf: Any) -> bool:

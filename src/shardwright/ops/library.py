@@ -1,6 +1,7 @@
 """Ops that run as PyTorch's own kernels. Those with a signature here can be split; any other runs whole."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +35,9 @@ class _Device:
 
 DEVICE = _Device()
 
+Order = tuple[int, ...] | None
+"""The dimensions of a tensor with no gaps, from outermost to innermost in memory. None for any other operand."""
+
 
 @dataclass(frozen=True)
 class Aten(Op):
@@ -51,6 +55,8 @@ class Aten(Op):
     present: tuple[bool, ...]
     """Which of the op's results are tensors, and not None."""
     overwrites: bool
+    orders: tuple[Order, ...]
+    """How each operand lay in memory in eager PyTorch. A kernel that we know nothing of may rely on it."""
 
     @property
     def name(self) -> str:
@@ -76,7 +82,7 @@ class Aten(Op):
             return Signature.opaque(operands, results)
         if describe is not None:
             return describe(self, operands, results)
-        if len(results) == 1 and (torch.Tag.pointwise in self.overload.tags or self.overload in _POINTWISE):
+        if len(results) == 1 and _is_pointwise(self.overload):
             return aligned_signature(operands, results[0])
         return Signature.opaque(operands, results)
 
@@ -91,11 +97,13 @@ class Aten(Op):
     def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> Any:
         if self.overload.is_view:  # A view may need strides and an alignment that our own layout lacks.
             operands = [x.clone(memory_format=torch.contiguous_format) for x in operands]
+        elif self.orders:
+            operands = [_laid_out(x, order) for x, order in itertools.zip_longest(operands, self.orders)]
         copies = []
 
         def fill(argument: Any) -> Any:
             if isinstance(argument, Slot) and argument.overwritten:
-                copies.append(operands[argument.position].clone(memory_format=torch.contiguous_format))
+                copies.append(operands[argument.position].clone())
                 return copies[-1]
             if isinstance(argument, Slot):
                 return operands[argument.position].item() if argument.number else operands[argument.position]
@@ -107,6 +115,16 @@ class Aten(Op):
         with _seeded(device, int(operands[-1])) if self.seeded else contextlib.nullcontext():
             results = _flattened(self.overload(*args, **kwargs))
         return [result for result, present in zip(results, self.present, strict=False) if present] + copies
+
+
+def _is_pointwise(overload: Any) -> bool:
+    return torch.Tag.pointwise in overload.tags or overload in _POINTWISE
+
+
+def _laid_out(x: torch.Tensor, order: Order) -> torch.Tensor:
+    if order is None:
+        return x
+    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
 def _flattened(results: Any) -> list[Any]:
@@ -131,6 +149,7 @@ def call(
     types: Sequence[Type | None],
     key: Value | None = None,
     changed: Collection[int | str] = (),
+    orders: Sequence[Order] = (),
 ) -> Node:
     """The node that calls `overload` on arguments that have `Value`s in place of tensors.
 
@@ -152,7 +171,9 @@ def call(
     named = tuple((name, template(argument, name in changed)) for name, argument in kwargs.items())
     spelling = ", ".join([*map(repr, positional), *(f"{name}={value!r}" for name, value in named)])
     present = tuple(type_ is not None for type_ in types)
-    op = Aten(overload, positional, named, spelling, key is not None, present, bool(copies))
+    any_layout = overload.namespace == "aten" and (_is_pointwise(overload) or overload.overloadpacket in _descriptions)
+    orders = () if any_layout else tuple(orders)
+    op = Aten(overload, positional, named, spelling, key is not None, present, bool(copies), orders)
     return Node(op, operands + ([key] if key else []), [*filter(None, types), *copies])
 
 
