@@ -38,7 +38,8 @@ def test_a_hosts_devices_share_its_network_connection():
     assert (across.rate("all_gather"), across.latency) == (8e9 / 4, 20e-6)
     assert (within.rate("all_gather"), within.latency) == (100e9, 1e-6)
     # On one axis, each of a host's four devices has four of its seven peers on the other host.
-    assert flat_mesh(cluster).links[0].rate("all_gather") == pytest.approx(8e9 / (4 * 4 / 7))
+    assert flat_mesh(cluster).links[0].rate("all_to_all") == pytest.approx(8e9 / (4 * 4 / 7))
+    assert flat_mesh(cluster).links[0].rate("all_gather") == 8e9, "a ring leaves each host once"
 
 
 def test_the_slowest_hop_is_found_for_each_collective():

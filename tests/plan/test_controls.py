@@ -103,7 +103,7 @@ def test_a_device_that_would_only_slow_the_job_gets_nothing():
 def test_the_mesh_follows_the_topology():
     host = {"count": 4, "devices": 4, "flops": "10 MFLOPS", "memory": "1 GiB", "memory_bandwidth": "1 GB/s"}
     host["link"] = {"bandwidth": "100 MB/s", "latency": "1 ns"}
-    hardware = sw.Cluster.from_dict({"hosts": [host], "network": {"bandwidth": "4 MB/s", "latency": "1 ns"}})
+    hardware = sw.Cluster.from_dict({"hosts": [host], "network": {"bandwidth": "1.5 MB/s", "latency": "1 ns"}})
     found = Found(sw.parallelize(train_step, cluster=hardware), *arguments(512, (64, 256, 64)))
     assert found.plan._mesh.shape[0] == 4 and len(found.plan._mesh.shape) > 1
     assert found.plan.step_time < 0.9 * min(baseline.step_time for baseline in found.plan._report.baselines)

@@ -16,6 +16,8 @@ from shardwright.cluster.hardware import COLLECTIVES, Device, Link
 from shardwright.errors import Error
 
 MOST_AXES = 3
+RINGS = ("all_gather", "reduce_scatter")
+"""The collectives that the library can send round a ring."""
 
 
 @dataclass(frozen=True)
@@ -151,22 +153,28 @@ def _from_grid(cluster: Cluster, grid: NDArray[np.int_]) -> Mesh:
 def _effective_link(cluster: Cluster, groups: list[list[int]]) -> Link:
     """The slowest hop when all the groups of an axis run a collective at once.
 
-    A device sends equally to each of its peers, so the part of its bytes that leaves its host is the part of its peers
-    that are elsewhere. Those parts add up on the host's one network connection.
+    With direct messages, a device sends equally to each of its peers, so the part of its bytes that leaves its host is
+    the part of its peers that are elsewhere. A ring leaves each host once. Those parts add up on the host's one network
+    connection.
     """
     peers = len(groups[0]) - 1
     if peers == 0:
         return Link(min(device.memory_bandwidth for device in cluster.devices), latency=0.0)
     inside: set[Link] = set()
-    leaving: defaultdict[int, int] = defaultdict(int)
+    direct: defaultdict[int, float] = defaultdict(float)
+    rings: defaultdict[int, float] = defaultdict(float)
     for group in groups:
         for host, members in Counter(cluster.devices[rank].host for rank in group).items():
             if members > 1:
                 inside.add(host_link(cluster, host))
-            leaving[host] += members * (len(group) - members)
-    hops = [(link, 1.0) for link in inside]
-    if sharers := max(leaving.values()) / peers:
-        hops.append((network_link(cluster), sharers))
-    rates = {name: min(link.rate(name) / sharers for link, sharers in hops) for name in COLLECTIVES}
+            direct[host] += members * (len(group) - members) / peers
+            rings[host] += members < len(group)
+    hops = [(link, 1.0, 1.0) for link in inside]
+    if max(rings.values()):
+        hops.append((network_link(cluster), max(direct.values()), max(rings.values())))
+    rates = {
+        name: min(link.rate(name) / (ringed if name in RINGS else sharers) for link, sharers, ringed in hops)
+        for name in COLLECTIVES
+    }
     bandwidth = rates[COLLECTIVES[0]] if len(set(rates.values())) == 1 else tuple(rates.items())
-    return Link(bandwidth, latency=max(link.latency for link, _ in hops))
+    return Link(bandwidth, latency=max(link.latency for link, *_ in hops))

@@ -16,9 +16,11 @@ from shardwright.compile.pipeline import Target, arithmetic_digest, localize
 from shardwright.compile.planning import Planning, shards_of
 from shardwright.errors import Error
 from shardwright.ir.garbage import rare_collections
+from shardwright.partition import Exchange
 from shardwright.plan import Plan
 from shardwright.plan.plan import fingerprint
 from shardwright.runtime import Arena, ranks
+from shardwright.runtime.padded import create_groups
 
 MOST_PROGRAMS = 64
 _TIGHTENINGS = 2
@@ -100,17 +102,17 @@ class Compiler:
         mesh = _plan_of(target)._mesh
         axes = range(len(mesh.shape))
 
-        def build() -> tuple[Entry, tuple[int, list[str]]]:
+        def build() -> tuple[Entry, tuple[int, list[str], set[tuple[int, ...]]]]:
             entry = self._entry(captured, target)
-            if entry.local is None:
-                return entry, (0, [])
-            return entry, (
-                entry.local.schedule.peak_bytes,
-                [arithmetic_digest(entry.local, target.device, a) for a in axes],
-            )
+            local = entry.local
+            if local is None:
+                return entry, (0, [], set())
+            rings = {node.op.ranks for node in local.program.nodes if isinstance(node.op, Exchange) and node.op.padded}
+            return entry, (local.schedule.peak_bytes, [arithmetic_digest(local, target.device, a) for a in axes], rings)
 
         entry, told = ranks.together(build)
-        needs, digests = zip(*told, strict=True)
+        needs, digests, rings = zip(*told, strict=True)
+        create_groups(set().union(*rings))
         alike = all(digests[rank][a] == digests[mesh.group(rank, a)[0]][a] for rank in mesh.ranks for a in axes)
         if alike or target.broadcast_replicas:
             return entry, list(needs)

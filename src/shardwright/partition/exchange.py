@@ -41,9 +41,10 @@ class Exchange(Op):
     ranks: tuple[int, ...]
     me: int
     transfers: tuple[Transfer, ...]
+    padded: bool
 
     def __str__(self) -> str:
-        return f"{'+'.join(dict.fromkeys(transfer.name for transfer in self.transfers))}[ranks={list(self.ranks)}]"
+        return f"{'+'.join(dict.fromkeys(transfer.name for transfer in self.transfers))}[ranks={list(self.ranks)}{', padded' * self.padded}]"
 
     def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
         for transfer, operand, result in zip(self.transfers, operands, results, strict=True):

@@ -43,7 +43,7 @@ class _Partition:
             if isinstance(node.op, Keep):
                 results: Sequence[Value] = [self.keep(node, node.op, operands[0], types[0])]
             elif isinstance(node.op, Move):
-                effects.append(self.exchange(node, node.op.axis, operands))
+                effects.append(self.exchange(node, node.op, operands))
                 results = effects[-1].results
             elif isinstance(node.op, Wait):
                 effects.append(Node(node.op, operands, [operand.type for operand in operands], node.origin))
@@ -103,7 +103,8 @@ class _Partition:
                 x = Concatenate(dim)(x.type, x) if isinstance(op, KeepCopy) else x
         return reshape(x, type_.shape)
 
-    def exchange(self, node: Node, axis: int, operands: Sequence[Value]) -> Node:
+    def exchange(self, node: Node, op: Move, operands: Sequence[Value]) -> Node:
+        axis = op.axis
         members = [(*self.at[:axis], member, *self.at[axis + 1 :]) for member in range(self.mesh.shape[axis])]
         me, transfers, boxed, types = self.at[axis], [], [], []
         for old, new, operand in zip(node.operands, node.results, operands, strict=True):
@@ -121,4 +122,6 @@ class _Partition:
             held = extents(have[me])
             boxed.append(reshape(operand, held) if math.prod(held) else full(held, 0, new.dtype))
             types.append(Type(extents(want[me]), new.dtype))
-        return Node(Exchange(self.mesh.group(self.rank, axis), me, tuple(transfers)), boxed, types, node.origin)
+        return Node(
+            Exchange(self.mesh.group(self.rank, axis), me, tuple(transfers), op.padded), boxed, types, node.origin
+        )

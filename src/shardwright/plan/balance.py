@@ -14,7 +14,7 @@ from scipy.sparse import coo_array
 
 from shardwright.ir import Kind, Node
 from shardwright.plan.candidates import Candidate
-from shardwright.plan.costs import Costs, collective_name, work_of
+from shardwright.plan.costs import Costs, volume, work_of
 from shardwright.plan.distributed import Move, Wait, move_of
 from shardwright.plan.placement import ONE_DEVICE, Floats, Placement, Shares, Split, replaced
 
@@ -124,14 +124,15 @@ class _Balance:
         if axis != self.axis:
             objective["largest", before] += self.costs.transfer(nbytes, whole, axis, target[axis]) / self.unit
             return
-        name = collective_name(source[axis], target[axis])
-        assert name is not None
-        seconds = nbytes * self.costs.largest(whole) * self.costs.seconds_per_byte(name, axis) / self.unit
-        for part in (before, after):
-            if name == "all_to_all":
-                objective["largest", part] += seconds * (1 - 1 / self.members) / 2
-            else:
-                objective["volume", part] += seconds
+        # As things stand, the time is so much for each unit of volume. The route is taken to stay the same.
+        seconds = self.costs.transfer(nbytes, source, axis, target[axis]) / self.unit
+        sent = volume(source[axis], target[axis], self.members)
+        if before and after:
+            whole_seconds = nbytes * self.costs.largest(whole) * self.costs.direct(axis) / self.unit
+            for part in (before, after):
+                objective["largest", part] += whole_seconds * (1 - 1 / self.members) / 2
+        elif sent:
+            objective["volume", before or after] += seconds / sent
 
     def add_memory(self) -> None:
         estimate = self.candidate.estimate

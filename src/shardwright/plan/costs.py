@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from shardwright.cluster import Cluster, Mesh
+from shardwright.cluster.mesh import RINGS
 from shardwright.fuse.storage import viewed
 from shardwright.ir import Kind, Node, Signature, Value
 from shardwright.plan.placement import Entry, Floats, Partial, Placement, Split, fractions, replaced
@@ -83,6 +84,7 @@ class Costs:
         self.devices = [cluster.devices[rank] for rank in mesh.ranks]
         self.bandwidths = np.array([device.memory_bandwidth for device in self.devices])
         self._rates: dict[torch.dtype, Floats] = {}
+        self._is_padded: dict[tuple[Entry, Entry, int], bool] = {}
         self._seconds: dict[object, Floats] = {}
 
     def rates(self, dtype: torch.dtype) -> Floats:
@@ -112,11 +114,31 @@ class Costs:
         seen = nbytes * self.largest(replaced(source, axis, None))
         if name is None:
             return seen / self._slowest_memory if isinstance(entry, Partial) else 0.0
-        return seen * volume(source[axis], entry, self.mesh.shape[axis]) * self.seconds_per_byte(name, axis)
+        members, padded = self.mesh.shape[axis], self.is_padded(source[axis], entry, axis)
+        return seen * (
+            self._padded(source[axis], entry, axis)
+            if padded
+            else volume(source[axis], entry, members) * self.direct(axis)
+        )
 
-    def seconds_per_byte(self, collective: str, axis: int) -> float:
-        """What arrives is also unpacked or added up, which takes two more trips through memory."""
-        return 1 / self.mesh.links[axis].rate(collective) + 2 / self._slowest_memory
+    def direct(self, axis: int) -> float:
+        """The seconds for a byte in direct messages. Unpacking or adding it takes two more trips through memory."""
+        return 1 / self.mesh.links[axis].rate("all_to_all") + 2 / self._slowest_memory
+
+    def is_padded(self, source: Entry, target: Entry, axis: int) -> bool:
+        """Whether the library's own collective, on parts that are padded to the largest, beats direct messages."""
+        key = (source, target, axis)
+        if key not in self._is_padded:
+            ringed = collective_name(source, target) in RINGS and source not in (Partial("max"), Partial("min"))
+            direct = volume(source, target, self.mesh.shape[axis]) * self.direct(axis) if ringed else 0
+            self._is_padded[key] = ringed and self._padded(source, target, axis) < direct
+        return self._is_padded[key]
+
+    def _padded(self, source: Entry, target: Entry, axis: int) -> float:
+        """The seconds for each byte of the tensor. All parts pass through staging memory, on top of the ring's work."""
+        members, name = self.mesh.shape[axis], "all_gather" if target is None else "reduce_scatter"
+        largest = _largest((target or source,), (members,))
+        return largest * ((members - 1) / self.mesh.links[axis].rate(name) + 4 * members / self._slowest_memory)
 
     def latency(self, axis: int, shared: bool = False) -> float:
         return self.mesh.links[axis].latency * (_SHARED_LATENCY if shared else 1)

@@ -46,6 +46,8 @@ class Move(_Relocation):
     kind: ClassVar[Kind] = Kind.COLLECTIVE
     effectful: ClassVar[bool] = True
     axis: int
+    padded: bool = False
+    """Whether it runs as one of the library's collectives, and not as direct messages."""
 
 
 @dataclass(frozen=True)
@@ -182,7 +184,7 @@ class _Distribution:
         source = min(at_hand, key=lambda start: route(value.type, bucketed, start, need)[0])
         for target in route(value.type, bucketed, source, need)[1]:
             axis = next(axis for axis, entry in enumerate(target) if entry != source[axis])
-            op: Op = Move(axis)
+            op: Op = Move(axis, self.routes.costs.is_padded(source[axis], target[axis], axis))
             if collective_name(source[axis], target[axis]) is None:
                 op = KeepCopy(axis) if copy and target == need and isinstance(target[axis], Split) else Keep(axis)
             at_hand[target] = self.builder.emit(op, [at_hand[source]], [value.type], [target], origin).result

@@ -1,8 +1,8 @@
 """Predicts an ordered distributed program's time and memory on each device, by walking through it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -84,44 +84,56 @@ def estimate(distributed: Distributed, costs: Costs) -> Estimate:
     return Estimate(compute, finish, changes[:-1].cumsum(axis=0), flops, lives)
 
 
+def _sized(distributed: Distributed, costs: Costs, value: Value, start: int, stop: int, copies: float = 1) -> Life:
+    return Life(value, start, stop, copies, copies * value.type.nbytes * costs.held(distributed.placements[value]))
+
+
+def _staging(distributed: Distributed, costs: Costs, move: Node, start: int, stop: int) -> Iterator[Life]:
+    """The memory in which a bucket's parts wait to be unpacked or added up."""
+    assert isinstance(move.op, Move)
+    axis, members, where = move.op.axis, costs.mesh.shape[move.op.axis], distributed.placements
+    for operand, result in zip(move.operands, move.results, strict=True):
+        if move.op.padded:
+            whole, part = (result, operand) if where[result][axis] is None else (operand, result)
+            largest = costs.largest(where[part]) / costs.largest(where[whole])
+            yield _sized(distributed, costs, whole, start, stop, (members + 1) * largest)
+        elif isinstance(where[operand][axis], Partial):
+            yield _sized(distributed, costs, result, start, stop, members - 2)
+
+
 def _lives(distributed: Distributed, costs: Costs, storage: Storage) -> list[Life]:
     """Mirrors the runtime: inputs and outputs last the whole call, and the rest lives until it is last read."""
-    program, where, end = distributed.program, distributed.placements, len(distributed.program.nodes)
-
-    def life(value: Value, start: int, stop: int, copies: float = 1) -> Life:
-        return Life(value, start, stop, copies, copies * value.type.nbytes * costs.held(where[value]))
-
+    program, end = distributed.program, len(distributed.program.nodes)
+    life = partial(_sized, distributed, costs)
     born: dict[Value, int] = {}
     last: dict[Value, int] = {}
-    same: dict[Value, Value] = {}
+    same: dict[Value, Value] = {}  # For the result of an op that passes its operand through.
     lives = [life(value, 0, end) for value in program.inputs]
     loose: list[Life] = []
     for time, node in enumerate(program.nodes):
         if node.results and node.results[0] not in storage.stored:
             continue
-        last.update((same.get(source, source), time) for source in storage.reads(node))
+        reads = storage.reads(node)
         if isinstance(node.op, Wait):
-            move, axis = move_of(node)
-            last.update((same.get(source, source), time) for source in storage.reads(move))
-            for operand, result in zip(move.operands, move.results, strict=True):
-                if isinstance(where[operand][axis], Partial):  # The other members' parts, until they are added.
-                    lives.append(life(result, born[result], time, max(costs.mesh.shape[axis] - 2, 0)))
+            move, _ = move_of(node)
+            reads |= storage.reads(move)
+            lives += _staging(distributed, costs, move, born[move.results[0]], time)
+        last.update((same.get(source, source), time) for source in reads)
         if node.op.passes_through:
             for operand, result in zip(node.operands, node.results, strict=True):
                 same.update((result, same.get(source, source)) for source in storage.sources.get(operand, ()))
         else:
             born.update(dict.fromkeys(node.results, time))
-            if node.op.kind is Kind.LIBRARY and node.op.allocates:
-                loose += [life(result, 0, end) for result in node.results]
+        if node.op.kind is Kind.LIBRARY and node.op.allocates:
+            loose += [life(result, 0, end) for result in node.results]
     for position, output in enumerate(program.outputs):
         target = program.updates.get(position)
+        free = 0 if target is None else last.get(program.inputs[target], 0)
         lives += [life(output, 0, end)] if target is None and output.number is None else []
-        for source in (same.get(source, source) for source in storage.sources.get(output, ())):
-            if source in born and np.array_equal(life(source, 0, 0).sizes, life(output, 0, 0).sizes):
-                free = 0 if target is None else last.get(program.inputs[target], 0)
-                if free <= born[source]:
-                    del born[source]  # It is written straight to where the output goes.
-                    continue
+        for source in {same.get(source, source) for source in storage.sources.get(output, ())} & born.keys():
+            if free <= born[source] and np.array_equal(life(source, 0, 0).sizes, life(output, 0, 0).sizes):
+                del born[source]  # It is written straight to where the output goes.
+            else:
                 last[source] = max(last.get(source, 0), free)
     lives += [life(value, start, last.get(value, start)) for value, start in born.items()]
     # A library's own result exists for a moment, on top of memory that is reserved for the whole call.

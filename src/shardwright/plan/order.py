@@ -6,6 +6,7 @@ as a budget of memory allows, and only after that does the program wait.
 
 import heapq
 from collections import deque
+from collections.abc import Hashable
 
 from shardwright.ir import Node, Value
 from shardwright.plan.costs import Costs
@@ -30,8 +31,8 @@ class _Ordering:
         self.positions = {node: position for position, node in enumerate(program.nodes)}
         self.missing = {node: len({x for x in node.operands if x.node}) for node in program.nodes}
         self.ready = [position for node, position in self.positions.items() if not self.missing[node]]
-        self.open: dict[int, list[Node]] = {}
-        self.open_bytes: dict[int, float] = {}
+        self.open: dict[Hashable, list[Node]] = {}
+        self.open_bytes: dict[Hashable, float] = {}
         self.flying: deque[tuple[list[Node], Node]] = deque()
         self.early: dict[Node, float] = {}
         self.held = 0.0
@@ -50,7 +51,7 @@ class _Ordering:
             self.early[node] = size
             self.held += size
             if isinstance(node.op, Move):
-                self.enqueue(node, node.op.axis, size)
+                self.enqueue(node, node.op, size)
             else:
                 self.builder.copy(node, self.source, self.new)
                 self.release(node)
@@ -72,26 +73,27 @@ class _Ordering:
                 if not self.missing[user]:
                     heapq.heappush(self.ready, self.positions[user])
 
-    def enqueue(self, node: Node, axis: int, size: float) -> None:
-        self.open.setdefault(axis, []).append(node)
-        self.open_bytes[axis] = self.open_bytes.get(axis, 0) + size
-        link = self.costs.mesh.links[axis]
-        if self.open_bytes[axis] >= 2 * max(
-            _SMALLEST_BUCKET, _LATENCIES_PER_BUCKET * link.latency * link.rate("all_reduce")
-        ):
-            self.launch(axis)
+    def enqueue(self, node: Node, op: Move, size: float) -> None:
+        """Direct messages carry anything. A padded collective is of one kind and one dtype."""
+        gathers = self.source.placements[node.result][op.axis] is None
+        key = (op, gathers, node.result.dtype) if op.padded else op
+        self.open.setdefault(key, []).append(node)
+        self.open_bytes[key] = self.open_bytes.get(key, 0) + size
+        full = _LATENCIES_PER_BUCKET * self.costs.latency(op.axis) / self.costs.direct(op.axis)
+        if self.open_bytes[key] >= 2 * max(_SMALLEST_BUCKET, full):  # The sizes count operands and results.
+            self.launch(key)
 
-    def launch(self, axis: int) -> None:
-        moves = self.open.pop(axis)
-        del self.open_bytes[axis]
+    def launch(self, key: Hashable) -> None:
+        moves = self.open.pop(key)
+        del self.open_bytes[key]
         operands = [self.new.get(move.operands[0], move.operands[0]) for move in moves]
         places = [self.source.placements[move.result] for move in moves]
-        bucket = self.builder.emit(Move(axis), operands, [move.result.type for move in moves], places, moves[0].origin)
-        self.flying.append((moves, bucket))
+        types = [move.result.type for move in moves]
+        self.flying.append((moves, self.builder.emit(moves[0].op, operands, types, places, moves[0].origin)))
 
     def wait(self) -> None:
-        for axis in list(self.open):
-            self.launch(axis)
+        for key in list(self.open):
+            self.launch(key)
         moves, bucket = self.flying.popleft()
         places = [self.builder.placements[result] for result in bucket.results]
         wait = self.builder.emit(Wait(), bucket.results, bucket.types, places, bucket.origin)

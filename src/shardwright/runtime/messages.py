@@ -17,6 +17,7 @@ from shardwright.fuse import Window
 from shardwright.partition import Exchange
 from shardwright.partition.exchange import within
 from shardwright.plan.placement import extents
+from shardwright.runtime.padded import PaddedRound
 
 _LARGE = 1 << 16
 _ALIGNMENT = 64
@@ -46,7 +47,7 @@ class _Message:
     content: _Piece | slice
 
 
-class Round:
+class DirectRound:
     def __init__(self, exchange: Exchange, operands: Sequence[Window], results: Sequence[Window]) -> None:
         self.exchange = exchange
         self.staging_bytes = 0
@@ -127,6 +128,15 @@ class Round:
             else:
                 for position, (_, part) in enumerate(parts[1:]):
                     _COMBINE[transfer.reduction](result if position else parts[0][1], part, out=result)
+
+
+Round = DirectRound | PaddedRound
+
+
+def round_for(exchange: Exchange, operands: Sequence[Window], results: Sequence[Window]) -> Round:
+    return (
+        PaddedRound(exchange, results[0].buffer.dtype) if exchange.padded else DirectRound(exchange, operands, results)
+    )
 
 
 def _is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:

@@ -11,7 +11,7 @@ from shardwright.ir import Strides
 from shardwright.ir.index import dense_strides
 from shardwright.partition import Exchange
 from shardwright.plan.distributed import Wait
-from shardwright.runtime.messages import Round
+from shardwright.runtime.messages import Round, round_for
 
 ALIGNMENT = 64
 
@@ -139,7 +139,7 @@ def _with_rounds(fused: Fused) -> list[Action]:
     started: dict[Buffer, Communicate] = {}
     for step in fused.steps:
         if isinstance(step, Call) and isinstance(step.node.op, Exchange):
-            round_ = Round(step.node.op, step.operands, step.results)
+            round_ = round_for(step.node.op, step.operands, step.results)
             start = Communicate(step, round_, Window.fresh((round_.staging_bytes,), (1,), torch.uint8), True)
             started[step.results[0].buffer] = start
             actions.append(start)

@@ -1,0 +1,105 @@
+"""Every collective gives the right bits on real ranks, by direct messages and padded, with uneven and empty shards."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import shardwright as sw
+from benchmarks.workloads import train_step
+from shardwright.fuse import Window
+from shardwright.partition import Exchange, Transfer
+from shardwright.partition.exchange import within
+from shardwright.plan.distributed import Move
+from shardwright.plan.placement import FactorView, Partial, Shares, Split, extents
+from shardwright.runtime.messages import round_for
+from shardwright.runtime.padded import create_groups
+from tests.oracle import assert_same, state_of
+from tests.plan.test_discoveries import Found, Regressor, rows
+
+ORDER = (2, 0, 1)
+"""Members need not be in the order of their ranks."""
+SHAPES = [(7, 5), (300, 210)]
+"""Small pieces are packed together, and large ones travel alone."""
+
+
+def entry(name, shape):
+    rows, columns = Split(0, 1, shape[0], Shares.of([5, 0, 2])), Split(1, 1, shape[1], Shares.of([1, 3, 2]))
+    return {"whole": None, "sum": Partial(), "max": Partial("max"), "rows": rows, "columns": columns}[name]
+
+
+def contribution(shape, member):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(member))
+
+
+def exchange_on_rank(source, target, padded):
+    me, transfers, operands, expected = ORDER.index(dist.get_rank()), [], [], []
+    for shape in SHAPES:
+        places = (entry(source, shape),), (entry(target, shape),)
+        view = FactorView.of(shape, *places)
+        have, want = (tuple(view.box(place, [member]) for member in range(3)) for place in places)
+        reduction = source if source in ("sum", "max") else None
+        parts = [contribution(shape, member if reduction else 0) for member in range(3)]
+        whole = {"sum": parts[0] + parts[1] + parts[2], "max": torch.stack(parts).amax(0), None: parts[0]}[reduction]
+        transfers.append(Transfer("test", have, want, reduction))
+        operands.append(parts[me][within(have[me], view.box((), ()))])  # Columns are strided.
+        expected.append(whole[within(want[me], view.box((), ()))])
+    results = [torch.full(extents(transfer.want[me]), torch.nan) for transfer in transfers]
+    windows = ([Window.fresh(tuple(x.shape), x.stride(), x.dtype) for x in side] for side in (operands, results))
+    round_ = round_for(Exchange(ORDER, me, tuple(transfers), padded), *windows)
+    create_groups([ORDER])
+    staging = torch.full((round_.staging_bytes,), 255, dtype=torch.uint8)
+    round_.finish(round_.start(operands, results, staging), operands, results, staging)
+    # The library adds in an order of its own. Each element has one owner, so no replicas can differ by it.
+    tolerance = 1e-6 if padded and source == "sum" else 0
+    torch.testing.assert_close(results, expected, rtol=tolerance, atol=tolerance)
+    return sum(result.numel() for result in results)
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "padded"),
+    [
+        *((split, "whole", padded) for split in ("rows", "columns") for padded in (False, True)),
+        *(("sum", split, padded) for split in ("rows", "columns") for padded in (False, True)),
+        ("rows", "columns", False),
+        ("columns", "rows", False),
+        ("sum", "whole", False),
+        ("max", "whole", False),
+        ("max", "rows", False),
+    ],
+)
+def test_collectives(ranks, source, target, padded):
+    copies = 3 if target == "whole" else 1
+    assert sum(ranks(3).run(exchange_on_rank, source, target, padded)) == copies * (7 * 5 + 300 * 210)
+
+
+def set_up(ring_rate, **options):
+    host = {"devices": 4, "flops": ["5 MFLOPS", "4 MFLOPS"] * 2, "memory": "1 GiB", "memory_bandwidth": "100 MB/s"}
+    rates = {"all_to_all": "4 MB/s", "all_gather": ring_rate, "reduce_scatter": ring_rate}
+    cluster = sw.Cluster.from_dict({"hosts": [host | {"link": {"bandwidth": rates, "latency": "1 us"}}]})
+    torch.manual_seed(0)
+    model = Regressor(18, 30, 18).double()
+    step = sw.parallelize(train_step, cluster=cluster, strategy="zero", backend="reference", **options)
+    return step, model, torch.optim.AdamW(model.parameters()), rows(50, 18)
+
+
+def padded_moves(*args, **options):
+    nodes = Found(*set_up(*args, **options)).distributed.program.nodes
+    return {node.op.padded for node in nodes if isinstance(node.op, Move) and node.results[0].type.numel > 1}
+
+
+def test_a_collective_is_padded_where_that_is_cheaper():
+    assert padded_moves("4 MB/s") == {False}
+    assert padded_moves("40 MB/s") == padded_moves("40 MB/s", mesh=(2, 2)) == {True}
+
+
+def train(compiled):
+    step, *arguments = set_up("40 MB/s", mesh=(2, 2))
+    for _ in range(3):
+        (step if compiled else train_step)(*arguments)
+    sw.gather(*arguments[:2])
+    return state_of(*arguments[:2])
+
+
+def test_padded_collectives_train_on_the_groups_of_a_mesh(ranks):
+    for state in ranks(4).run(train, True):
+        assert_same(state, train(False))
