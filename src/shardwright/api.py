@@ -33,6 +33,7 @@ class JitOptions(TypedDict, total=False):
     static_argnames: str | Sequence[str]
     backend: Literal["c", "triton", "reference"] | None
     unfused: str | Sequence[str]
+    tune: float
 
 
 class ParallelizeOptions(JitOptions, total=False):
@@ -61,6 +62,7 @@ def jit(fn: Any = None, **options: Any) -> Any:
     Args:
         backend: "c", "triton", or "reference" to run each op through PyTorch. By default, the best for the device.
         unfused: Ops to run through PyTorch, by their names in `lower(...).program`. It helps to find a faulty kernel.
+        tune: The seconds to spend on timing kernels and library routes, once. With 0, nothing depends on timings.
     """
     _check_names("jit", options, JitOptions)
     if fn is None:
@@ -113,7 +115,9 @@ def _names(options: Mapping[str, Any], option: str) -> tuple[str, ...]:
 
 
 def _kernel_options(options: Mapping[str, Any]) -> KernelOptions:
-    return KernelOptions(options.get("backend"), frozenset(_names(options, "unfused")))
+    return KernelOptions(
+        options.get("backend"), frozenset(_names(options, "unfused")), options.get("tune", KernelOptions.tune)
+    )
 
 
 def _loaded(kind: Any, options: Mapping[str, Any], name: str) -> Any:

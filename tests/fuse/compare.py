@@ -1,5 +1,6 @@
 """Runs a function compiled and eagerly, and compares the two."""
 
+import contextlib
 import copy
 
 import torch
@@ -11,6 +12,16 @@ def random(*shape, dtype=torch.float64, grad=False):
     """Distinct values of mixed sign."""
 
     return torch.randn(shape, dtype=torch.float64).to(dtype).requires_grad_(grad)
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def with_gradients(function):

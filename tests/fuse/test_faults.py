@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
-from tests.fuse.compare import random, same_as_eager
+from tests.fuse.compare import random, same_as_eager, threads
 
 
 def shift_down(x):
@@ -35,19 +35,12 @@ def keep_the_old_value(x):
     return old, old.T + x
 
 
-@pytest.fixture
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize(
     "function", [shift_down, shift_left, transpose, subtract_first_row, normalize, keep_the_old_value]
 )
-def test_no_kernel_overwrites_what_it_still_needs(function, two_threads):
-    same_as_eager(function, random(520, 520))
+def test_no_kernel_overwrites_what_it_still_needs(function):
+    with threads(2):
+        same_as_eager(function, random(520, 520))
 
 
 def test_two_inputs_can_swap():

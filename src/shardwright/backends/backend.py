@@ -5,7 +5,8 @@ from typing import Protocol
 
 import torch
 
-from shardwright.fuse import Buffer, Kernel
+from shardwright.fuse import Buffer, Call, Kernel
+from shardwright.ir import Op
 
 Settings = Mapping[str, int]
 """One way to generate a kernel, such as its block sizes. Only the back end knows what the names mean."""
@@ -40,6 +41,9 @@ class Backend(Protocol):
 
     def candidates(self, kernel: Kernel) -> Sequence[Settings]:
         """The settings that are worth timing, the most promising first. The first is used without tuning."""
+
+    def routes(self, call: Call) -> Sequence[Op]:
+        """The back end's own ways to do what a library call does, on the same memory."""
 
     def source(self, kernel: Kernel, settings: Settings) -> str: ...
 

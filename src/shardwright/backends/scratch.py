@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from shardwright.fuse import Buffer, Kernel
+from shardwright.fuse import Buffer, Step, Window
 
 _PATTERN = 4099
 """The period of the made-up numbers. They come from no generator, whose state is the user's."""
@@ -25,14 +25,17 @@ def wait_for(device: torch.device) -> None:
 
 
 class Scratch:
-    """A `Memory` for one kernel."""
+    """A `Memory` for one kernel or call."""
 
-    def __init__(self, kernel: Kernel, device: torch.device) -> None:
-        self._tensors = {buffer: made_up(buffer, device) for buffer in dict.fromkeys(kernel.reads + kernel.writes)}
+    def __init__(self, step: Step, device: torch.device) -> None:
+        self._tensors = {buffer: made_up(buffer, device) for buffer in dict.fromkeys(step.reads + step.writes)}
         self._table = np.array([tensor.data_ptr() for tensor in self._tensors.values()], dtype=np.uint64)
 
     def flat(self, buffer: Buffer) -> Callable[[], torch.Tensor]:
         return lambda: self._tensors[buffer]
+
+    def view(self, window: Window) -> torch.Tensor:
+        return self._tensors[window.buffer].as_strided(window.shape, window.strides, window.offset)
 
     @property
     def table(self) -> int:

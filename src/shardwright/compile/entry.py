@@ -17,7 +17,7 @@ class Entry:
     def __init__(self, captured: Captured, target: Target, local: Local | None, arena: Arena) -> None:
         """A rank that the plan leaves idle has no `local` share."""
         self.captured, self.target, self.local = captured, target, local
-        self.executable = Executable(local.schedule, local.backend, local.settings, arena) if local else None
+        self.executable = Executable(local.schedule, local.backend, local.choices, arena) if local else None
         self.number = -1
         """The same on all ranks, which compile together."""
         program, first = captured.program, len(captured.layouts)

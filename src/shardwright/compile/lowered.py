@@ -41,22 +41,24 @@ class Lowered:
 
     @cached_property
     def _local(self) -> Local:
-        return localize(self._captured, self._target, self._options)
+        return localize(self._captured, self._target, self._options, measures=False)
 
     @cached_property
     def kernels(self) -> Kernels:
         local = self._local
         names = buffer_names(local.schedule, [value.name for value in self.program.inputs])
-        kernels = Kernels(local.backend.source(*variant) for variant in local.settings.items() if local.backend)
-        kernels.nests = tuple(format_kernel(kernel, names.__getitem__) for kernel in local.settings)
+        kernels = Kernels(local.backend.source(*variant) for variant in local.choices.settings.items() if local.backend)
+        kernels.nests = tuple(format_kernel(kernel, names.__getitem__) for kernel in local.choices.settings)
         return kernels
 
     @cached_property
     def schedule(self) -> str:
         """This rank's launches, collectives, waits, allocations and frees in order, with the live bytes."""
-        return format_schedule(self._local.schedule, [value.name for value in self.program.inputs])
+        return format_schedule(
+            self._local.schedule, self._local.choices.routes, [value.name for value in self.program.inputs]
+        )
 
     def profile(self) -> Profile:
         """Builds this rank's share and times each kernel and library call, on made-up data of the step's size."""
-        local = self._local
-        return profile(Executable(local.schedule, local.backend, local.settings, Arena(self._target.device)))
+        local = localize(self._captured, self._target, self._options)
+        return profile(Executable(local.schedule, local.backend, local.choices, Arena(self._target.device)))

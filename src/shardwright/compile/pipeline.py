@@ -2,13 +2,13 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from shardwright import cache
-from shardwright.backends import Backend, Settings, backend_for
+from shardwright.backends import Backend, Budget, Choices, backend_for, tune
 from shardwright.capture import Captured
 from shardwright.compile.options import KernelOptions
 from shardwright.fuse import Call, Kernel, fuse
@@ -20,6 +20,10 @@ from shardwright.plan import Plan
 from shardwright.plan.plan import carry_out
 from shardwright.plan.replicas import redundant_nodes
 from shardwright.runtime import Schedule, schedule
+from shardwright.runtime.ordering import order_for_memory
+
+_SPARE_BYTES = 128 << 20
+"""The scratch memory that tuning may take, unless the arena, which is not allocated yet, is larger."""
 
 
 @dataclass(frozen=True)
@@ -40,10 +44,11 @@ class Local:
     program: Program
     schedule: Schedule
     backend: Backend | None
-    settings: Mapping[Kernel, Settings]
+    choices: Choices
 
 
-def localize(captured: Captured, target: Target, options: KernelOptions) -> Local:
+def localize(captured: Captured, target: Target, options: KernelOptions, measures: bool = True) -> Local:
+    """Without `measures`, nothing is run, and only what the cache holds is tuned."""
     program = captured.program
     if target.plan is not None:
         mesh = target.plan._mesh
@@ -68,8 +73,11 @@ def localize(captured: Captured, target: Target, options: KernelOptions) -> Loca
     backend = backend_for(target.device, options.backend)
     generated = _generated(program, backend, options)
     fused = fuse(program, inputs, outputs, target.device, generated, backend.workers if backend else 1)
-    settings = {step: backend.candidates(step)[0] for step in fused.steps if backend and isinstance(step, Kernel)}
-    return Local(program, schedule(fused, program.updates, outputs), backend, settings)
+    if target.plan is None:  # A plan has chosen the order already, and predicts its memory from it.
+        fused = order_for_memory(fused, program.updates)
+    scheduled = schedule(fused, program.updates, outputs)
+    budget = Budget(options.tune, max(scheduled.arena_bytes, _SPARE_BYTES), measures)
+    return Local(program, scheduled, backend, tune(fused.steps, backend, target.device, budget))
 
 
 def _generated(program: Program, backend: Backend | None, options: KernelOptions) -> Callable[[Node], bool]:
@@ -95,11 +103,11 @@ def arithmetic_digest(local: Local, device: torch.device, axis: int) -> str:
     for action in local.schedule.actions:
         if isinstance(action, Kernel) and local.backend is not None:
             if any(axis in node.origin.twins and node.op.kind is Kind.REDUCTION for node in action.nodes):
-                settings = local.settings[action]
+                settings = local.choices.settings[action]
                 parts.append(f"{local.backend.source(action, settings)} {sorted(settings.items())}")
         elif isinstance(action, Call) and axis in action.node.origin.twins:
             windows = [(w.shape, w.strides, w.offset) for w in action.operands + action.results]
-            parts.append(f"{action.node.op} {windows}")
+            parts.append(f"{local.choices.routes.get(action, action.node.op)} {windows}")
     if not any(axis in node.origin.twins for node in local.program.nodes):
         return ""
     compiler = local.backend.identity if local.backend else ""

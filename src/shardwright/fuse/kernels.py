@@ -55,7 +55,9 @@ class _Dealt:
             # Splitting a reduction's innermost loop would change its order, and a short loop vectorises badly.
             if len(parts[-1]) == 1 or (self.stage.store.reduction is None and nest[-1].size >= _SHORTEST_SPLIT):
                 finer = {self.row: Index.of(self.row)} | dict(zip(self.loops, index_of(parts), strict=True))
-                self.variables = {old: at.substitute(finer, lambda scalar: scalar) for old, at in self.variables.items()}
+                self.variables = {
+                    old: at.substitute(finer, lambda scalar: scalar) for old, at in self.variables.items()
+                }
                 self.loops = nest
                 return
 

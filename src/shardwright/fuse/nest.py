@@ -38,6 +38,12 @@ class Window:
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         return Window(Buffer(span if all(shape) else 0, dtype), shape, strides)
 
+    @property
+    def nbytes(self) -> int:
+        """What is repeated along a stride of zero counts once."""
+        sizes = (size for size, stride in zip(self.shape, self.strides, strict=True) if stride or not size)
+        return math.prod(sizes) * self.buffer.dtype.itemsize
+
     def address(self, index: Sequence[Index]) -> Index:
         return Index.combine(zip(index, self.strides, strict=True), self.offset)
 
@@ -188,6 +194,14 @@ class Call:
     @property
     def writes(self) -> list[Buffer]:
         return [window.buffer for window in self.results]
+
+    @property
+    def flops(self) -> float:
+        return self.node.op.flops(self.node)
+
+    @property
+    def traffic(self) -> int:
+        return sum(window.nbytes for window in self.operands + self.results)
 
 
 Step = Kernel | Call

@@ -22,6 +22,13 @@ class Storage:
     def reads(self, node: Node) -> frozenset[Value]:
         return frozenset().union(*(self.sources.get(operand, ()) for operand in node.operands))
 
+    def overwritable(self, node: Node) -> list[Value]:
+        """The values whose memory the node's result can take, if the node is the last to read them."""
+        if node.op.kind is not Kind.ELEMENT or not is_generated(node) or node.signature.lookup:
+            return []
+        result = node.result
+        return [x for x in self.reads(node) if (x.type.numel, x.dtype) == (result.type.numel, result.dtype)]
+
 
 def is_generated(node: Node) -> bool:
     """Whether a loop nest can compute the node."""

@@ -127,6 +127,10 @@ class Op:
         """How a library op lays out its results. A wrong guess makes copying them slower."""
         return [dense_strides(type_.shape) for type_ in node.types]
 
+    def routes(self, node: Node) -> Sequence[Op]:
+        """Other ways to fill the same memory with the same results, up to rounding, for the tuner to time."""
+        return ()
+
     def evaluate_into(self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
         """Fills memory that the caller provides. Ops override this where the library can write there directly."""
         device = (results or operands)[0].device

@@ -2,7 +2,7 @@
 
 The library's fused kernel serves where there is one. Otherwise, and always with dropout, since a library cannot
 draw from our generator, each shard is expanded into products and a softmax, and the backward pass computes the
-scores again.
+scores again. That is also the faster route for few keys, where the scores take at most twice the room of the query.
 """
 
 import math
@@ -26,6 +26,7 @@ from shardwright.ops.views import reshape, transpose
 
 _INPUTS = "b (h g) q d, b h k d, b h k e"
 _OUTPUTS = "b (h g) q e, b (h g) q"
+_MOST_KEYS = 256
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ class _Attention(Op):
         return Signature.parse(text.format(extras), operands, results, whole=whole, sizes={"h": operands[1].shape[1]})
 
     def _fused(self, operands: Sequence[Value | torch.Tensor], device: torch.device) -> bool:
-        return device.type == "cpu" and not self.dropout and operands[0].shape[-1] == operands[2].shape[-1]
+        short = operands[0].dtype == torch.float32 and operands[1].shape[-2] <= 2 * operands[1].shape[-1] <= _MOST_KEYS
+        return device.type == "cpu" and not (self.dropout or short) and operands[0].shape[-1] == operands[2].shape[-1]
 
     def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> Any:
         inputs = [Value(Type(tuple(operand.shape), operand.dtype)) for operand in operands]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -25,6 +25,12 @@ class _Convolution(Op):
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
+    layout: torch.memory_format | None = field(default=None, kw_only=True)
+    """The format in which the library gets the operands. By default, as they come."""
+
+    def __str__(self) -> str:
+        layout = f", {str(self.layout).removeprefix('torch.')}" if self.layout else ""
+        return f"{self.name}[stride={self.stride}, padding={self.padding}, dilation={self.dilation}{layout}]"
 
     def _by_role(self, items: Sequence[Any]) -> list[Any]:
         return [items[self.roles.index(role)] for role in (_IMAGE, _WEIGHT, _FEATURES)]
@@ -39,9 +45,24 @@ class _Convolution(Op):
         return float(2 * features.type.numel * math.prod(weight.shape[1:]))
 
     def result_strides(self, node: Node, operands: Sequence[Strides]) -> list[Strides]:
-        return [image_strides(node.result, node.operands, operands)]
+        if self.layout is None:
+            return [image_strides(node.result, node.operands, operands)]
+        # A weight's gradient is small, and is wanted in the weight's own layout.
+        return [dense_strides(node.result.shape, None if self.roles[2] == _WEIGHT else (0, 2, 3, 1))]
+
+    def expand(self, operands: Sequence[Value], types: Sequence[Type], device: torch.device) -> Sequence[Value] | None:
+        """oneDNN takes channels-last images as they are, but reorders any others, and so do the pools that follow."""
+        if device.type != "cpu" or types[0].dtype != torch.float32 or len(types[0].shape) != 4:
+            return None
+        return [replace(self, layout=torch.channels_last)(types[0], *operands)]
+
+    def routes(self, node: Node) -> Sequence[Op]:
+        layouts = (torch.contiguous_format, torch.channels_last) if node.result.rank == 4 else ()
+        return [replace(self, layout=layout) for layout in layouts if layout != self.layout]
 
     def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> torch.Tensor:
+        if self.layout is not None:
+            operands = [operand.contiguous(memory_format=self.layout) for operand in operands]
         absent = operands[0].new_empty(1).expand(types[0].shape)
         image, weight, features = self._by_role([*operands, absent])
         geometry = self.stride, self.padding, self.dilation, False, [0], image.shape[1] // weight.shape[1]

@@ -135,6 +135,11 @@ def _lives(distributed: Distributed, costs: Costs, storage: Storage) -> list[Lif
                 del born[source]  # It is written straight to where the output goes.
             else:
                 last[source] = max(last.get(source, 0), free)
+    for value, start in born.items():
+        dying = [old for old in storage.overwritable(program.nodes[start]) if old in born and last.get(old) == start]
+        dying = [old for old in dying if np.array_equal(life(old, 0, 0).sizes, life(value, 0, 0).sizes)]
+        if dying:
+            last[min(dying, key=born.__getitem__)] = start - 1
     lives += [life(value, start, last.get(value, start)) for value, start in born.items()]
     # A library's own result exists for a moment, on top of memory that is reserved for the whole call.
     return lives + sorted(loose, key=lambda life: life.sizes.max())[-1:]

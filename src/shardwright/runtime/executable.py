@@ -1,19 +1,22 @@
 """Runs a schedule. All that can be prepared is, so that a call is one short loop over ready closures."""
 
 import contextlib
+import ctypes
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import mmap
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from shardwright.backends import Backend, Settings
+from shardwright.backends import Backend, Choices
 from shardwright.fuse import Buffer, Call, Kernel, Window
 from shardwright.runtime.messages import Round
 from shardwright.runtime.schedule import Action, Communicate, Copy, Schedule
 
 Fetch = Callable[[], torch.Tensor]
+_HUGE_PAGE = 2 << 20
 
 
 class Arena:
@@ -27,17 +30,29 @@ class Arena:
     def reserve(self, nbytes: int) -> None:
         """Views of the arena stay valid, but lose their contents."""
         if nbytes > self.storage.nbytes():
-            self.storage.resize_(0)
+            self.release()
             self.storage.resize_(nbytes)
+            if self.device.type == "cpu":
+                _ask_for_huge_pages(self.storage.data_ptr(), nbytes)
+
+    def release(self) -> None:
+        self.storage.resize_(0)
+
+
+def _ask_for_huge_pages(address: int, nbytes: int) -> None:
+    """They spare most misses of the address translation cache. It is only advice, so a refusal is of no account."""
+    if hasattr(mmap, "MADV_HUGEPAGE") and nbytes >= _HUGE_PAGE:
+        skipped = -address % mmap.PAGESIZE
+        pages = (nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(pages), mmap.MADV_HUGEPAGE)
 
 
 class Executable:
-    def __init__(
-        self, schedule: Schedule, backend: Backend | None, settings: Mapping[Kernel, Settings], arena: Arena
-    ) -> None:
-        self.schedule, self.arena = schedule, arena
+    def __init__(self, schedule: Schedule, backend: Backend | None, choices: Choices, arena: Arena) -> None:
+        self.schedule, self.choices, self.arena = schedule, choices, arena
         self.overwriting = False
         """Whether the last call ended, by an exception, after it had begun to overwrite its inputs."""
+        settings = choices.settings
         self._launchers = dict(zip(settings, backend.build(list(settings.items())), strict=True)) if backend else {}
         self._external: Sequence[torch.Tensor] = ()
         self._works: dict[Round, Any] = {}
@@ -114,7 +129,7 @@ class Executable:
             return lambda: target().copy_(source())
         call: Call = action.call if isinstance(action, Communicate) else action
         operands, results = [*map(self._fetch, call.operands)], [*map(self._fetch, call.results)]
-        run: Callable[[Any, Any], None] = call.node.op.evaluate_into
+        run: Callable[[Any, Any], None] = self.choices.routes.get(call, call.node.op).evaluate_into
         if isinstance(action, Communicate):
             run = functools.partial(self._communicate, action, self._fetch(action.staging)())
         return lambda: run([fetch() for fetch in operands], [fetch() for fetch in results])

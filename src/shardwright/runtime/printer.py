@@ -1,11 +1,11 @@
 """Schedules as text."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from shardwright.cluster.units import format_bytes
 from shardwright.fuse import Buffer, Call, Kernel
-from shardwright.ir import Type
+from shardwright.ir import Op, Type
 from shardwright.runtime.schedule import Action, Copy, Schedule
 
 
@@ -21,7 +21,7 @@ def buffer_names(schedule: Schedule, inputs: Sequence[str]) -> dict[Buffer, str]
     )
 
 
-def action_labels(schedule: Schedule) -> list[str]:
+def action_labels(schedule: Schedule, routes: Mapping[Call, Op]) -> list[str]:
     """What each action does, in a few words. Kernels are numbered in the order of their launches."""
     kernels = (action for action in schedule.actions if isinstance(action, Kernel))
     numbers = {kernel: number for number, kernel in enumerate(kernels)}
@@ -32,13 +32,14 @@ def action_labels(schedule: Schedule) -> list[str]:
         if isinstance(action, Copy):
             return "copy"
         if isinstance(action, Call):
-            return f"call {action.node.op.name}"
+            route = routes.get(action, action.node.op)
+            return f"call {action.node.op.name}" + (f" as {route}" if route != action.node.op else "")
         return f"{'start' if action.starts else 'wait for'} {action.call.node.op}"
 
     return [label(action) for action in schedule.actions]
 
 
-def format_schedule(schedule: Schedule, inputs: Sequence[str]) -> str:
+def format_schedule(schedule: Schedule, routes: Mapping[Call, Op], inputs: Sequence[str]) -> str:
     """One line for each action, with the bytes of the arena that are live while it runs."""
     names = buffer_names(schedule, inputs)
     born, freed = defaultdict(list), defaultdict(list)
@@ -48,7 +49,7 @@ def format_schedule(schedule: Schedule, inputs: Sequence[str]) -> str:
     given = sum(window.buffer.nbytes for window in schedule.external)
     lines = [f"inputs and outputs: {format_bytes(given)}; arena: {format_bytes(schedule.arena_bytes)}"]
     live: dict[Buffer, int] = {}
-    for time, (action, label) in enumerate(zip(schedule.actions, action_labels(schedule), strict=True)):
+    for time, (action, label) in enumerate(zip(schedule.actions, action_labels(schedule, routes), strict=True)):
         for buffer in born[time]:
             live[buffer] = schedule.offsets[buffer]
             lines.append(f"{'':12}allocate {names[buffer]}: {Type((buffer.size,), buffer.dtype)} at {live[buffer]}")

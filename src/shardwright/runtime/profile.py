@@ -1,13 +1,12 @@
 """Times each action of a schedule, on made-up data."""
 
-import math
 import time
 from dataclasses import dataclass
 from statistics import median
 
 from shardwright.backends.scratch import made_up, wait_for
 from shardwright.cluster.units import format_seconds
-from shardwright.fuse import Call, Kernel, Window
+from shardwright.fuse import Call, Kernel
 from shardwright.runtime.executable import Executable
 from shardwright.runtime.printer import action_labels
 from shardwright.runtime.schedule import Action, Communicate, Copy
@@ -64,22 +63,13 @@ def profile(executable: Executable) -> Profile:
                         raise
                 for buffer in action.writes:  # What was never written must not pass for indices.
                     executable.flat(buffer)().zero_()
-    rows = zip(schedule.actions, action_labels(schedule), readings, strict=True)
+    rows = zip(schedule.actions, action_labels(schedule, executable.choices.routes), readings, strict=True)
     return Profile(_timing(action, label, median(seconds[-_ROUNDS:])) for action, label, seconds in rows if seconds)
 
 
 def _timing(action: Action, label: str, seconds: float) -> Timing:
     if isinstance(action, Copy):
-        return Timing(label, "", seconds, 0, _touched(action.source) + _touched(action.target))
-    if isinstance(action, Kernel):
-        origin, flops, traffic = action.nodes[-1].origin, action.flops, action.traffic
-    else:
-        assert isinstance(action, Call)
-        origin, flops = action.node.origin, action.node.op.flops(action.node)
-        traffic = sum(map(_touched, action.operands + action.results))
-    return Timing(label, f"{origin.phase} {origin.module or origin.line}", seconds, flops, traffic)
-
-
-def _touched(window: Window) -> int:
-    sizes = (size for size, stride in zip(window.shape, window.strides, strict=True) if stride or not size)
-    return math.prod(sizes) * window.buffer.dtype.itemsize
+        return Timing(label, "", seconds, 0, action.source.nbytes + action.target.nbytes)
+    assert not isinstance(action, Communicate)
+    origin = (action.nodes[-1] if isinstance(action, Kernel) else action.node).origin
+    return Timing(label, f"{origin.phase} {origin.module or origin.line}", seconds, action.flops, action.traffic)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from shardwright.fuse import Buffer, Call, Fused, Kernel, Window
@@ -12,8 +11,7 @@ from shardwright.ir.index import dense_strides
 from shardwright.partition import Exchange
 from shardwright.plan.distributed import Wait
 from shardwright.runtime.messages import Round, round_for
-
-ALIGNMENT = 64
+from shardwright.runtime.packing import pack
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +126,7 @@ def schedule(fused: Fused, updates: Mapping[int, int], output_strides: Sequence[
         for buffer in action.reads + action.writes:
             if buffer not in homes and buffer.constant is None:
                 lives[buffer] = lives.get(buffer, (time, time))[0], time
-    offsets, size = _pack(lives)
+    offsets, size = pack(lives, {time: action for time, action in enumerate(ordered) if isinstance(action, Kernel)})
     inputs = set(updates.values())
     overwrites = (t for t, a in enumerate(ordered) if any(homes.get(b) in inputs for b in a.writes) and t > checked)
     return Schedule(tuple(ordered), tuple(external), homes, offsets, lives, size, next(overwrites, len(ordered)))
@@ -149,18 +147,3 @@ def _with_rounds(fused: Fused) -> list[Action]:
         else:
             actions.append(step)
     return actions
-
-
-def _pack(lives: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
-    """Places the largest buffers first, each in the lowest gap among those that are live at the same time."""
-    buffers = sorted(lives, key=lambda buffer: -buffer.nbytes)
-    first, last = np.array([lives[buffer] for buffer in buffers], dtype=np.int64).reshape(-1, 2).T
-    low, high = np.zeros(len(buffers), dtype=np.int64), np.zeros(len(buffers), dtype=np.int64)
-    for number, buffer in enumerate(buffers):
-        size = -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
-        rivals = np.flatnonzero((first[:number] <= last[number]) & (last[:number] >= first[number]))
-        rivals = rivals[np.argsort(low[rivals], kind="stable")]
-        floors = np.concatenate([[0], np.maximum.accumulate(high[rivals])])
-        low[number] = floors[np.argmax(np.append(low[rivals] - floors[:-1] >= size, True))]
-        high[number] = low[number] + size
-    return dict(zip(buffers, low.tolist(), strict=True)), int(high.max(initial=0))

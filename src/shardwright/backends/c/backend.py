@@ -9,11 +9,11 @@ import torch
 
 from shardwright.backends.backend import Launcher, Memory, Settings
 from shardwright.backends.c import space
+from shardwright.backends.c.product import product_routes
 from shardwright.backends.c.source import source_of
 from shardwright.backends.c.toolchain import KernelFunction, Toolchain
-from shardwright.fuse import Kernel
-
-_ITERATIONS_PER_THREAD = 1 << 15
+from shardwright.fuse import Call, Kernel
+from shardwright.ir import Op
 
 
 @dataclass(frozen=True)
@@ -26,18 +26,21 @@ class CBackend:
         return self.toolchain.identity
 
     def candidates(self, kernel: Kernel) -> Sequence[Settings]:
-        return space.candidates(kernel)
+        return space.candidates(kernel, 16 if "__AVX512F__" in self.toolchain.macros else 8, torch.get_num_threads())
+
+    def routes(self, call: Call) -> Sequence[Op]:
+        return product_routes(call, self.toolchain)
 
     def source(self, kernel: Kernel, settings: Settings) -> str:
         return source_of(kernel, settings)
 
     def build(self, variants: Sequence[tuple[Kernel, Settings]]) -> list[Launcher]:
         functions = self.toolchain.build([self.source(*variant) for variant in variants])
-        return [functools.partial(_bind, f, kernel) for f, (kernel, _) in zip(functions, variants, strict=True)]
+        return [functools.partial(_bind, f, *variant) for f, variant in zip(functions, variants, strict=True)]
 
 
-def _bind(function: KernelFunction, kernel: Kernel, memory: Memory) -> Callable[[], None]:
+def _bind(function: KernelFunction, kernel: Kernel, settings: Settings, memory: Memory) -> Callable[[], None]:
     """The number of rows and the buffers' slots are arguments, so one function serves every layer and batch size."""
     slots = np.array([kernel.row.size, *map(memory.slot, kernel.arguments)], dtype=np.int64).ctypes
-    table, most = memory.table, max(1, min(kernel.row.size, kernel.iterations // _ITERATIONS_PER_THREAD))
+    table, most = memory.table, settings.get("threads") or space.usual_threads(kernel)
     return lambda: function(table, slots, min(most, torch.get_num_threads()))

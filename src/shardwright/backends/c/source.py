@@ -98,7 +98,8 @@ class _Writer:
                 self.line(f"const int64_t right = left + {width} < {loop.size} ? left + {width} : {loop.size};")
                 staged = [scalar for scalar in levels[0] if space.runs_across_rows(scalar, loop)]
                 for number, scalar in enumerate(staged):
-                    self.line(f"{register_type(scalar.dtype)} tile{number}[{width}][{height}];")
+                    # The spare column keeps the compiler from loading whole rows of the tile to pick one element.
+                    self.line(f"{register_type(scalar.dtype)} tile{number}[{width}][{height + 1}];")
                     with self.block(columns), self.vector_loop(rows):
                         self.line(f"tile{number}[{loop.name} - left][row - top] = {scalar_text(scalar, self.names)};")
                     self.names[scalar] = f"tile{number}[{loop.name} - left][row - top]"

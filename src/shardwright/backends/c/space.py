@@ -14,14 +14,26 @@ from shardwright.backends.backend import Settings
 from shardwright.fuse import Kernel, Scalar
 from shardwright.ir.index import Variable
 
+_ITERATIONS_PER_THREAD = 1 << 15
 _LONGEST_UNROLLED = 8
 _CACHE_LINE = 64
-_TILES = ((64, 128), (32, 256), (16, 512), (32, 32))
+_TILES = ((16, 1024), (32, 512), (64, 256), (32, 32))
 _MOST_TILES = 4
 
 
-def candidates(kernel: Kernel) -> list[Settings]:
-    """The most promising comes first."""
+def candidates(kernel: Kernel, widest: int, threads: int) -> list[Settings]:
+    """The most promising way to walk the loops, then the others, and then its neighbours in width and threads."""
+    first, *others = _walks(kernel)
+    usual = min(usual_threads(kernel), threads)
+    counts = sorted({1, max(usual // 2, 1), min(4 * usual, threads, kernel.row.size)} - {usual})
+    return [first, *others, *({**first, "threads": count} for count in counts), {**first, "width": widest // 2}]
+
+
+def usual_threads(kernel: Kernel) -> int:
+    return max(1, min(kernel.row.size, kernel.iterations // _ITERATIONS_PER_THREAD))
+
+
+def _walks(kernel: Kernel) -> list[Settings]:
     lengths = [math.prod(loop.size for loop in pass_.loops) for pass_ in kernel.passes]
     if max(lengths, default=1) == 1:
         return [{"across_rows": 1}]

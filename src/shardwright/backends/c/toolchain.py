@@ -35,6 +35,7 @@ PRELUDE = "\n".join(f'#line 1 "{name}"\n{Path(__file__).with_name(name).read_tex
 _REQUIRED_FLAGS = (
     "-std=gnu11",
     "-O2",
+    "-fpeel-loops",  # Unrolls the loop over a reduction's lanes, which then stay in registers.
     "-fPIC",
     "-fno-trapping-math",  # Both sides of a `?:` may be computed, which is what lets it vectorise.
     "-fno-math-errno",

@@ -15,7 +15,8 @@ from shardwright.backends.triton.interpreter import interpreted
 from shardwright.backends.triton.source import parameters_of, source_of
 from shardwright.backends.triton.tiling import Tiling, tile
 from shardwright.errors import Error
-from shardwright.fuse import Buffer, Kernel
+from shardwright.fuse import Buffer, Call, Kernel
+from shardwright.ir import Op
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,9 @@ class TritonBackend:
     def candidates(self, kernel: Kernel) -> Sequence[Settings]:
         """Timing the interpreter would say nothing, so it gets no choice."""
         return space.candidates(kernel)[: None if self.device.type == "cuda" else 1]
+
+    def routes(self, call: Call) -> Sequence[Op]:
+        return []
 
     def source(self, kernel: Kernel, settings: Settings) -> str:
         return source_of(tile(kernel, settings))

@@ -1,0 +1,158 @@
+"""Chooses each kernel's settings and each library call's route, by timing the candidates on scratch memory.
+
+What was measured is cached for each step on its own, with the seconds that it took. Those seconds count against the
+budget whenever the step is met again. So a second process measures nothing, and a larger budget goes on from where
+the smaller one stopped.
+"""
+
+import functools
+import json
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from shardwright import cache
+from shardwright.backends.backend import Backend, Settings
+from shardwright.backends.scratch import Scratch, wait_for
+from shardwright.fuse import Call, Kernel, Step
+from shardwright.ir import Kind, Op
+
+_WORTH_TUNING = 5e-4
+"""Estimated seconds, for all of a step's launches together."""
+_NOMINAL_FLOPS, _NOMINAL_BANDWIDTH = 50e9, 10e9
+_MOST_ROUNDS, _FEWEST_ROUNDS, _SECONDS_OF_ROUNDS = 7, 2, 0.05
+_CLEAR_GAIN = 0.98
+"""A candidate must take less than this part of the default's time, or the default stays."""
+
+
+@dataclass(frozen=True)
+class Choices:
+    """A call that has no route here runs through its own op."""
+
+    settings: Mapping[Kernel, Settings]
+    routes: Mapping[Call, Op]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """With no `seconds`, the defaults are taken whatever the cache holds. Without `measures`, only the cache counts."""
+
+    seconds: float
+    scratch_bytes: int
+    measures: bool
+
+
+Candidate = Settings | Op
+T = TypeVar("T")
+
+
+def tune(steps: Sequence[Step], backend: Backend | None, device: torch.device, budget: Budget) -> Choices:
+    if backend is None:
+        return Choices({}, {})
+    settings = {step: backend.candidates(step)[0] for step in steps if isinstance(step, Kernel)}
+    routes: dict[Call, Op] = {}
+    alike: dict[str, list[Step]] = defaultdict(list)
+    for step in steps if budget.seconds else ():
+        if _estimate(step) * len(steps) >= _WORTH_TUNING and _is_free(step) and len(_candidates(step, backend)) > 1:
+            alike[_key(step, backend, device)].append(step)
+    costs = {key: _estimate(group[0]) * len(group) for key, group in alike.items()}
+    keys = sorted((key for key in alike if costs[key] >= _WORTH_TUNING), key=lambda key: -costs[key])
+    records = {key: json.loads(cache.load("tuning", key) or '{"seconds": 0, "ratios": {}}') for key in keys}
+    spent = sum(record["seconds"] for record in records.values())
+    for key, record in records.items():
+        step = alike[key][0]
+        default, *others = _candidates(step, backend)
+        untried = [candidate for candidate in others if str(candidate) not in record["ratios"]]
+        fits = sum(buffer.nbytes for buffer in {*step.reads, *step.writes}) <= budget.scratch_bytes
+        if untried and fits and budget.measures and spent < budget.seconds:
+            start = time.perf_counter()
+            record["ratios"] |= _measure(step, default, untried, backend, device)
+            seconds = time.perf_counter() - start
+            record["seconds"], spent = record["seconds"] + seconds, spent + seconds
+            cache.store("tuning", key, json.dumps(record).encode())
+        ratios = [_CLEAR_GAIN, *(record["ratios"].get(str(candidate)) or math.inf for candidate in others)]
+        best = [default, *others][ratios.index(min(ratios))]
+        if isinstance(best, Op):
+            routes.update((call, best) for call in alike[key] if isinstance(call, Call))
+        else:
+            settings.update((kernel, best) for kernel in alike[key] if isinstance(kernel, Kernel))
+    return Choices(settings, routes)
+
+
+def _candidates(step: Step, backend: Backend) -> Sequence[Candidate]:
+    if isinstance(step, Kernel):
+        return backend.candidates(step)
+    return [step.node.op, *step.node.op.routes(step.node), *backend.routes(step)]
+
+
+def _is_free(step: Step) -> bool:
+    """What other ranks must round alike is left untuned, since their timings might choose otherwise."""
+    if isinstance(step, Call):
+        return not step.node.origin.twins
+    return not any(node.origin.twins and node.op.kind is Kind.REDUCTION for node in step.nodes)
+
+
+def _estimate(step: Step) -> float:
+    """Seconds on a nominal device, which is enough to tell what costs most."""
+    return step.flops / _NOMINAL_FLOPS + step.traffic / _NOMINAL_BANDWIDTH
+
+
+def _key(step: Step, backend: Backend, device: torch.device) -> str:
+    if isinstance(step, Kernel):
+        what = f"{backend.source(step, backend.candidates(step)[0])} {step.row.size}"
+    else:
+        what = f"{step.node.op} {[(w.shape, w.strides, w.buffer.dtype) for w in step.operands + step.results]}"
+    return cache.digest(what, backend.identity, device.type, torch.__version__, str(torch.get_num_threads()))
+
+
+def _measure(
+    step: Step, default: Candidate, others: Sequence[Candidate], backend: Backend, device: torch.device
+) -> dict[str, float | None]:
+    """Each candidate's time as a part of the default's, or None if it fails. They take turns, and their best counts."""
+    candidates = [default, *others]
+    with torch.inference_mode(), torch.autocast(device.type, enabled=False):
+        scratch = _attempt(functools.partial(Scratch, step, device))
+        runs = _prepare(step, candidates, backend, scratch) if scratch else [None]
+        best, start = [math.inf] * len(candidates), time.perf_counter()
+        for finished in range(_MOST_ROUNDS):
+            if finished >= _FEWEST_ROUNDS and time.perf_counter() - start > _SECONDS_OF_ROUNDS:
+                break
+            for position, run in enumerate(runs):
+                seconds = run and _attempt(functools.partial(_time, run, device))
+                runs[position], best[position] = (run, min(best[position], seconds)) if seconds else (None, math.inf)
+    ratios = (seconds / best[0] if max(seconds, best[0]) < math.inf else None for seconds in best[1:])
+    return dict(zip(map(str, others), ratios, strict=True))
+
+
+def _prepare(
+    step: Step, candidates: Sequence[Candidate], backend: Backend, scratch: Scratch
+) -> list[Callable[[], object] | None]:
+    if isinstance(step, Call):
+        operands, results = ([scratch.view(window) for window in side] for side in (step.operands, step.results))
+        return [functools.partial(op.evaluate_into, operands, results) for op in candidates if isinstance(op, Op)]
+    variants = [(step, settings) for settings in candidates if not isinstance(settings, Op)]
+    together = _attempt(lambda: [launcher(scratch) for launcher in backend.build(variants)])
+    if together is not None or len(variants) == 1:
+        return list(together or [None])
+    return [_prepare(step, [candidate], backend, scratch)[0] for candidate in candidates]
+
+
+def _time(run: Callable[[], object], device: torch.device) -> float:
+    wait_for(device)
+    start = time.perf_counter()
+    run()
+    wait_for(device)
+    return time.perf_counter() - start
+
+
+def _attempt(action: Callable[[], T]) -> T | None:
+    """Compilers, drivers and libraries each refuse in their own way, and any refusal only rules out a candidate."""
+    try:
+        return action()
+    except Exception:
+        return None

@@ -1,0 +1,106 @@
+"""Order and memory: what is live when, what is overwritten, and how it is shown."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import shardwright as sw
+from benchmarks.workloads import train_step
+from tests.fuse.compare import actions, random, same_as_eager
+
+WIDTH = 128
+
+
+class Stack(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(6))
+
+    def forward(self, x, labels):
+        for layer in self.layers:
+            x = layer(x).tanh()
+        return {"loss": F.cross_entropy(x, labels)}
+
+
+@pytest.fixture
+def training():
+    model = Stack()
+    return model, torch.optim.AdamW(model.parameters()), {"x": torch.randn(4, WIDTH), "labels": torch.arange(4)}
+
+
+def test_a_kernel_overwrites_what_dies_in_it():
+    lowered = same_as_eager(lambda x, w: (x @ w).tanh() @ w, random(64, 32), random(32, 32))
+    assert lowered._local.schedule.arena_bytes == 64 * 32 * 8
+
+
+def test_it_spares_what_it_reads_elsewhere():
+    lowered = same_as_eager(lambda x: ((y := x @ x) + y.T) @ x, random(32, 32))
+    assert lowered._local.schedule.arena_bytes == 2 * 32 * 32 * 8
+
+
+def test_each_gradient_is_consumed_before_the_next_is_made(training):
+    lowered = sw.jit(train_step).lower(*training)
+    assert lowered._local.schedule.arena_bytes < 2 * WIDTH * WIDTH * 4
+    assert "copy" not in actions(lowered)
+
+
+def test_buffers_that_are_live_together_do_not_overlap(training):
+    schedule = sw.jit(train_step).lower(*training)._local.schedule
+    for first, second in itertools.permutations(schedule.lives, 2):
+        (born, dies), (start, stop) = schedule.lives[first], schedule.lives[second]
+        if born <= start <= dies and 0 <= schedule.offsets[second] - schedule.offsets[first] < first.nbytes:
+            assert start == dies and schedule.actions[start].can_overwrite(first, second)
+        assert stop < len(schedule.actions)
+
+
+def test_a_steady_step_allocates_next_to_nothing(training):
+    step = sw.jit(train_step)
+    for _ in range(2):
+        step(*training)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step(*training)
+    assert sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) < 1024
+
+
+def test_a_failed_check_leaves_the_state_alone():
+    def update(weight, gradient, table, picks):
+        weight -= gradient @ gradient
+        return table[picks]
+
+    weight = random(8, 8)
+    before = weight.clone()
+    with pytest.raises(IndexError):
+        sw.jit(update)(weight, random(8, 8), random(4), torch.tensor([1, 4]))
+    assert torch.equal(weight, before)
+
+
+def test_the_schedule_reads_in_order_with_the_live_bytes():
+    lowered = sw.jit(lambda x, w: (x.exp() @ w).sum(1)).lower(torch.empty(32, 16), torch.empty(16, 8))
+    assert [" ".join(line.split()) for line in lowered.schedule.splitlines()[1:]] == [
+        "allocate t0: float32[512] at 0",
+        "2 KiB kernel 0 (x) -> (t0)",
+        "allocate t1: float32[256] at 2048",
+        "3 KiB call matmul (t0, w) -> (t1)",
+        "free t0",
+        "1 KiB kernel 1 (t1) -> (output0)",
+        "free t1",
+    ]
+    assert "output0[row] += t1[8 * row + i0]" in str(lowered.kernels)
+    assert lowered.kernels[1] in str(lowered.kernels)
+
+
+def test_a_profile_counts_work_and_traffic_and_changes_nothing():
+    def update(x, w):
+        x.copy_((x @ w) * x)
+
+    x = torch.randn(32, 16)
+    before = x.clone()
+    profile = sw.jit(update).lower(x, torch.randn(16, 16)).profile()
+    assert [(timing.name, timing.flops, timing.bytes) for timing in profile] == [
+        ("call matmul", 2 * 32 * 16 * 16, 4 * (512 + 256 + 512)),
+        ("kernel 0", 512, 4 * 3 * 512),
+    ]
+    assert "GFLOP/s" in str(profile)
+    assert torch.equal(x, before)
