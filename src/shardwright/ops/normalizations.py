@@ -195,4 +195,9 @@ def _group_norm_backward(
 ) -> Any:
     x, gradient = _grouped(x, *sizes[:4]), _grouped(gradient, *sizes[:4])
     centre, scale = (reshape(cast(value, x.dtype), (*x.shape[:2], 1, 1)) for value in (centre, scale))
-    return _backward(out, gradient, mul(sub(x, centre), scale), scale, weight, [2, 3], (1, *x.shape[1:3], 1))
+    normal, shape, size = mul(sub(x, centre), scale), (1, *x.shape[1:3], 1), count(x, [2, 3])
+    # The weight is constant over each channel's area, so two sums over the area serve all three gradients.
+    sums = total(mul(gradient, normal), [3]), total(gradient, [3])
+    slope, shift = (e.div(total(_affine(part, weight, None, shape), [2]), size) for part in sums)
+    centred = sub(sub(_affine(gradient, weight, None, shape), shift), mul(normal, slope))
+    return _shaped(out, [mul(centred, scale), *(total(part, [0]) for part in sums)])
