@@ -69,7 +69,7 @@ def test_sums_do_not_depend_on_the_number_of_threads():
     [
         lambda x, w: F.gelu(x + w),
         lambda x, w: F.layer_norm(x, w.shape, w),
-        lambda x, w: F.dropout(x.masked_fill(w > 1, -torch.inf).softmax(-1), 0.1),
+        lambda x, w: F.dropout((x * w).masked_fill(w > 1, -torch.inf).softmax(-1), 0.1),
         lambda x, w: F.silu(x.bfloat16()).float() * w,
     ],
 )
@@ -78,14 +78,16 @@ def test_loops_vectorise(function, tmp_path):
     if "__clang__" in toolchain.macros:
         pytest.skip("reads gcc's report")
     inputs = [random(*shape, dtype=torch.float32, grad=grad) for *shape, grad in [(96, 256, False), (96, 256, True)]]
-    source = sw.jit(with_gradients(function)).lower(*inputs, random(256, dtype=torch.float32, grad=True)).kernels[0]
+    lowered = sw.jit(with_gradients(function)).lower(*inputs, random(256, dtype=torch.float32, grad=True))
+    source = max(lowered.kernels, key=len)
     command = [*toolchain.command, *toolchain.flags, "-fopt-info-vec", "-c", "-o", tmp_path / "k.o", "-x", "c", "-"]
     text = f'{PRELUDE}\n#line 1 "kernel.c"\n{source}'
     report = subprocess.run(command, input=text, capture_output=True, text=True, check=True).stderr
     vectorised = {int(line) for line in re.findall(r"kernel\.c:(\d+):\d+: optimized: loop vectorized", report)}
     loops = list(re.finditer(r"#pragma omp simd\n.*< (\d+);.*\n[^}]*}", source))
+    loops = [loop for loop in loops if int(loop[1]) >= 32 and "const" in loop[0]]  # Those that only fill are stores.
     assert loops
-    for loop in (loop for loop in loops if int(loop[1]) >= 32):
+    for loop in loops:
         first = source.count("\n", 0, loop.start()) + 1
         assert vectorised & {*range(first, first + loop[0].count("\n") + 1)}, loop[0]
 
@@ -103,7 +105,9 @@ def test_layers_and_batch_sizes_share_a_kernel():
 
 
 @pytest.mark.parametrize("swapped", [False, True])
-@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (1, 101, 259, 17), (1, 5, 515, 262), (7, 13, 8, 35), (1, 200, 70, 300)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1, 1), (1, 101, 259, 17), (1, 5, 515, 262), (7, 13, 8, 35), (1, 200, 70, 300)]
+)
 def test_our_matrix_product(shape, swapped):
     count, rows, terms, columns = shape
     product = Product(swapped, find_toolchain())

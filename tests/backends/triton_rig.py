@@ -49,4 +49,4 @@ def compile_for_h100(kernel, settings):
 
 def kernels_of(function, *arguments):
     """The kernels of a compiled function, each with its settings."""
-    return function.lower(*arguments)._local.settings
+    return function.lower(*arguments)._local.choices.settings

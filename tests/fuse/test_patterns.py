@@ -142,6 +142,25 @@ def test_excluding_an_op_that_is_not_there_warns():
         same_as_eager(lambda x: x.exp(), random(5), unfused=["epx"])
 
 
+@pytest.mark.parametrize(("keys", "route"), [(24, "call matmul"), (40, "call attention")])
+def test_attention_over_few_keys_is_products_and_one_softmax(keys, route):
+    def attend(*inputs):
+        return F.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
+
+    shapes = (2, 4, keys, 16), (2, 2, keys, 16), (2, 2, keys, 16)
+    inputs = [random(*shape, dtype=torch.float32, grad=True) for shape in shapes]
+    cotangent = random(*shapes[0], dtype=torch.float32)
+    done = actions(same_as_eager(with_gradients(attend), cotangent, *inputs, tolerance=1e-4))
+    assert route in done
+    assert done.count("kernel") == (2 if route == "call matmul" else 0)
+
+
+def test_group_norm_and_its_gradients_read_the_input_in_one_kernel():
+    inputs = random(8, 12, 20, 20), random(8, 12, 20, 20, grad=True), random(12, grad=True), random(12, grad=True)
+    lowered = same_as_eager(with_gradients(lambda x, *affine: F.group_norm(x, 3, *affine)), *inputs)
+    assert passes_over(lowered, "inputs.0") == 1
+
+
 def test_a_mask_is_made_once_for_all_heads():
     def attend(scores, lengths):
         return (scores + torch.where(torch.arange(64) < lengths[:, None, None, None], 0, -1e9)).softmax(-1)

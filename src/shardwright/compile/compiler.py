@@ -134,6 +134,7 @@ class Compiler:
     def _entry(self, captured: Captured, target: Target) -> Entry:
         working = target.plan is None or target.rank in target.plan._mesh.ranks
         arena = self._arenas.setdefault(target.device, Arena(target.device))
+        arena.release()  # Tuning has the use of that memory meanwhile.
         return Entry(captured, target, localize(captured, target, self._options) if working else None, arena)
 
 
