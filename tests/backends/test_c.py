@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 import shardwright as sw
 from shardwright.backends import choice
+from shardwright.backends.c import space
 from shardwright.backends.c.product import Product
 from shardwright.backends.c.toolchain import PRELUDE, find_toolchain
 from shardwright.backends.scratch import Scratch
@@ -48,7 +49,8 @@ def test_every_setting_gives_the_same_bits_and_stays_in_bounds(name):
     local = same_as_eager(function, random(*shape, dtype=torch.float32), tolerance=1e-4)._local
     kernel = next(iter(local.choices.settings))
     with threads(3):
-        first, *others = (run_guarded(local.backend, kernel, each) for each in local.backend.candidates(kernel))
+        candidates = space.candidates(kernel, widest=16, threads=3)
+        first, *others = (run_guarded(local.backend, kernel, settings) for settings in candidates)
     assert len(others) >= 2
     assert not first.isnan().all()
     for other in others:
@@ -69,7 +71,7 @@ def test_sums_do_not_depend_on_the_number_of_threads():
     [
         lambda x, w: F.gelu(x + w),
         lambda x, w: F.layer_norm(x, w.shape, w),
-        lambda x, w: F.dropout((x * w).masked_fill(w > 1, -torch.inf).softmax(-1), 0.1),
+        lambda x, w: F.dropout(x.masked_fill(w > 1, -torch.inf).softmax(-1), 0.1),
         lambda x, w: F.silu(x.bfloat16()).float() * w,
     ],
 )
@@ -78,16 +80,14 @@ def test_loops_vectorise(function, tmp_path):
     if "__clang__" in toolchain.macros:
         pytest.skip("reads gcc's report")
     inputs = [random(*shape, dtype=torch.float32, grad=grad) for *shape, grad in [(96, 256, False), (96, 256, True)]]
-    lowered = sw.jit(with_gradients(function)).lower(*inputs, random(256, dtype=torch.float32, grad=True))
-    source = max(lowered.kernels, key=len)
+    source = sw.jit(with_gradients(function)).lower(*inputs, random(256, dtype=torch.float32, grad=True)).kernels[0]
     command = [*toolchain.command, *toolchain.flags, "-fopt-info-vec", "-c", "-o", tmp_path / "k.o", "-x", "c", "-"]
     text = f'{PRELUDE}\n#line 1 "kernel.c"\n{source}'
     report = subprocess.run(command, input=text, capture_output=True, text=True, check=True).stderr
     vectorised = {int(line) for line in re.findall(r"kernel\.c:(\d+):\d+: optimized: loop vectorized", report)}
     loops = list(re.finditer(r"#pragma omp simd\n.*< (\d+);.*\n[^}]*}", source))
-    loops = [loop for loop in loops if int(loop[1]) >= 32 and "const" in loop[0]]  # Those that only fill are stores.
     assert loops
-    for loop in loops:
+    for loop in (loop for loop in loops if int(loop[1]) >= 32):
         first = source.count("\n", 0, loop.start()) + 1
         assert vectorised & {*range(first, first + loop[0].count("\n") + 1)}, loop[0]
 
@@ -105,9 +105,7 @@ def test_layers_and_batch_sizes_share_a_kernel():
 
 
 @pytest.mark.parametrize("swapped", [False, True])
-@pytest.mark.parametrize(
-    "shape", [(1, 1, 1, 1), (1, 101, 259, 17), (1, 5, 515, 262), (7, 13, 8, 35), (1, 200, 70, 300)]
-)
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (1, 101, 259, 17), (1, 5, 515, 262), (7, 13, 8, 35), (1, 400, 70, 99)])
 def test_our_matrix_product(shape, swapped):
     count, rows, terms, columns = shape
     product = Product(swapped, find_toolchain())

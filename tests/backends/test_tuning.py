@@ -75,14 +75,14 @@ def test_the_fastest_wins_and_failures_are_skipped(scripted):
 
 
 def test_the_default_stays_unless_it_is_clearly_beaten(scripted):
-    assert chosen(kernels_of(1 << 20), scripted(100, 99)) == [100]
+    assert chosen(kernels_of(1 << 20), scripted(200, 199)) == [200]
 
 
 def test_the_budget_goes_to_what_costs_most_and_a_larger_one_resumes(scripted):
-    kernels, backend = kernels_of(1 << 20, 3 << 20, 64, 2 << 20), scripted(500, 400)  # Each takes 1.8 s to tune.
+    kernels, backend = kernels_of(1 << 20, 3 << 20, 64, 2 << 20), scripted(500, 400)  # Each takes 2.7 s to tune.
     assert chosen(kernels, backend, seconds=1) == [500, 400, 500, 500]
     assert chosen(kernels, backend, seconds=1) == [500, 400, 500, 500]
-    assert chosen(kernels, backend, seconds=3) == [500, 400, 500, 400]
+    assert chosen(kernels, backend, seconds=4) == [500, 400, 500, 400]
     assert chosen(kernels, backend) == [400, 400, 500, 400]
     assert backend.built == [kernels[1], kernels[3], kernels[0]]
     assert chosen(kernels, backend, seconds=0) == [500] * 4

@@ -25,8 +25,8 @@ from shardwright.ir import Kind, Op
 _WORTH_TUNING = 5e-4
 """Estimated seconds, for all of a step's launches together."""
 _NOMINAL_FLOPS, _NOMINAL_BANDWIDTH = 50e9, 10e9
-_MOST_ROUNDS, _FEWEST_ROUNDS, _SECONDS_OF_ROUNDS = 7, 2, 0.05
-_CLEAR_GAIN = 0.98
+_MOST_ROUNDS, _FEWEST_ROUNDS, _SECONDS_OF_ROUNDS = 9, 3, 0.1
+_CLEAR_GAIN = 0.99
 """A candidate must take less than this part of the default's time, or the default stays."""
 
 

@@ -47,6 +47,13 @@ def _ask_for_huge_pages(address: int, nbytes: int) -> None:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(pages), mmap.MADV_HUGEPAGE)
 
 
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Entering `torch.autocast` takes longer than a small kernel does, so it is done only where it matters."""
+    if torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
+
+
 class Executable:
     def __init__(self, schedule: Schedule, backend: Backend | None, choices: Choices, arena: Arena) -> None:
         self.schedule, self.choices, self.arena = schedule, choices, arena
@@ -62,6 +69,7 @@ class Executable:
         )
         self._offsets = np.array(list(schedule.offsets.values()), dtype=np.uint64)
         self._table = np.zeros(len(schedule.external) + len(self._offsets), dtype=np.uint64)
+        self._base: int | None = None
         self._runners: list[Callable[[], object]] | None = None
 
     def __call__(self, external: Sequence[torch.Tensor]) -> None:
@@ -80,10 +88,12 @@ class Executable:
         """A function for each action, which runs it on `external` and the arena."""
         self.arena.reserve(self.schedule.arena_bytes)
         self._table[: len(external)] = [tensor.data_ptr() for tensor in external]
-        self._table[len(external) :] = self._offsets + np.uint64(self.arena.storage.data_ptr())
+        if self._base != self.arena.storage.data_ptr():
+            self._base = self.arena.storage.data_ptr()
+            self._table[len(external) :] = self._offsets + np.uint64(self._base)
         self._external = external
         try:
-            with torch.inference_mode(), torch.autocast(self.arena.device.type, enabled=False):
+            with torch.inference_mode(), _without_autocast(self.arena.device):
                 if self._runners is None:
                     self._runners = [self._runner(action) for action in self.schedule.actions]
                 yield self._runners

@@ -26,7 +26,10 @@ def candidates(kernel: Kernel, widest: int, threads: int) -> list[Settings]:
     first, *others = _walks(kernel)
     usual = min(usual_threads(kernel), threads)
     counts = sorted({1, max(usual // 2, 1), min(4 * usual, threads, kernel.row.size)} - {usual})
-    return [first, *others, *({**first, "threads": count} for count in counts), {**first, "width": widest // 2}]
+    # Narrower vectors can win on a short loop, and where the widest ones slow the processor down.
+    short = any(pass_.loops and pass_.loops[-1].size < 4 * widest for pass_ in kernel.passes)
+    narrow = [{**first, "width": widest // 2}] if short or widest > 8 else []
+    return [first, *others, *({**first, "threads": count} for count in counts), *narrow]
 
 
 def usual_threads(kernel: Kernel) -> int:
