@@ -22,6 +22,14 @@ def test_corners(group, backend):
     check(trials if backend == "reference" or len(trials) <= 10 * BREADTH else trials[::7], backend)
 
 
+def test_an_argument_with_a_conjugation_or_a_negation_pending():
+    double, z = sw.jit(lambda x: x * 2), reals(4) * (1 + 2j)
+    for x in (z, z.conj(), z.imag):
+        assert torch.equal(double(x), x * 2)
+    with pytest.raises(sw.Error, match="resolve_neg"):
+        double(z.conj().imag)
+
+
 def test_a_number_that_decides_a_shape_is_guarded():
     ramp = sw.jit(lambda stop, step: torch.arange(0, stop, step), backend="reference")
     for stop, step in [(3, 1), (5, 1), (5, 2), (1.0, 0.25), (2.0, 0.25)]:

@@ -56,6 +56,8 @@ class Entry:
                     raise Error(f"{tensor.shard.name} {ADVICE} Or compile with sw.parallelize, and not sw.jit.")
             elif tensor.is_meta:
                 raise Error(f"{value.name} is on the meta device, so the step can be lowered but not run.")
+            elif tensor.is_neg():
+                raise Error(f"{value.name} has a negation pending, which kernels do not see. Pass its resolve_neg().")
         if self._updated:
             _refuse_overlap(tensors, self._updated, [value.name for value in self.captured.program.inputs])
 
