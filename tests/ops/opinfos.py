@@ -96,6 +96,8 @@ def _trials_in(info, dtype, generator):
     torch.default_generator.manual_seed(generator.getrandbits(32))
     samples = list(enumerate(itertools.islice(info.sample_inputs_func(info, "cpu", dtype, False), 300)))
     differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    # Attention's fused kernel differentiates from its rounded output, and eager does not always choose that kernel.
+    differentiable &= not ("attention" in info.name and dtype.itemsize == 2)
     for position, sample in generator.sample(samples, len(samples)):
         tensors = [x for x in pytree.tree_leaves([sample.input, sample.args]) if isinstance(x, torch.Tensor)]
         if sample.kwargs.get("dropout_p") or sample.kwargs.get("sparse") or any(map(_is_unwieldy, tensors)):
@@ -110,7 +112,7 @@ def _trials_in(info, dtype, generator):
             forms |= {"out": functools.partial(_with_out, info.op)} if info.supports_out else {}
         for form in [*generator.sample(list(forms), 1), "plain"]:
             gaps, variable = generator.random() < 0.25 and "strided" not in info.name, generator.random() < 0.5
-            gaps &= (info.name, form) != ("native_batch_norm", "out")  # There, eager disagrees with itself.
+            gaps &= not ("batch_norm" in info.name and form == "out")  # There, eager disagrees with itself.
             own = sample.noncontiguous() if gaps else sample
             label = f"{info.full_name} {dtype} sample {position} {form}" + " with gaps" * gaps + " variable" * variable
             # The gradient of what is written under a mask has a shape that depends on the mask.
