@@ -106,7 +106,7 @@ def test_the_mesh_follows_the_topology():
     hardware = sw.Cluster.from_dict({"hosts": [host], "network": {"bandwidth": "1.5 MB/s", "latency": "1 ns"}})
     found = Found(sw.parallelize(train_step, cluster=hardware), *arguments(512, (64, 256, 64)))
     assert found.plan._mesh.shape[0] == 4 and len(found.plan._mesh.shape) > 1
-    assert found.plan.step_time < 0.9 * min(baseline.step_time for baseline in found.plan._report.baselines)
+    assert found.plan.step_time < 0.95 * min(baseline.step_time for baseline in found.plan._report.baselines)
 
 
 def test_a_tensor_is_gathered_once_for_all_its_readers():

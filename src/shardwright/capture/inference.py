@@ -1,13 +1,17 @@
 """Runs an op on fake tensors, for its results' shapes, dtypes and strides, and says why if that cannot be done."""
 
-from typing import Any
+import functools
+from collections.abc import Hashable
+from typing import Any, cast
 
 import torch
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
+    FakeTensor,
     UnsupportedOperatorException,
 )
+from torch.utils._mode_utils import no_dispatch
 
 from shardwright.capture.arguments import leaves, map_leaves, tensors_in
 from shardwright.capture.host import hint_of
@@ -15,7 +19,48 @@ from shardwright.capture.origins import user_line
 from shardwright.errors import Error
 
 
+_MOST_REMEMBERED = 1 << 14
+_remembered: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device] | None] = {}
+"""For calls that repeat, as they do in every layer: the layout of the result, or None if it is the first argument."""
+
+
 def infer(op: Any, args: Any, kwargs: Any) -> Any:
+    tensors = tensors_in([args, kwargs])
+    if not (tensors and _is_plain(op)) or any(x.is_conj() or x.is_neg() for x in tensors):
+        return _run(op, args, kwargs)
+    key = (op, torch.get_default_dtype(), *map(_described, args), *kwargs, *map(_described, kwargs.values()))
+    if key not in _remembered:
+        result = _run(op, args, kwargs)
+        if len(_remembered) == _MOST_REMEMBERED:
+            _remembered.clear()
+        _remembered[key] = None if result is args[0] else (result.shape, result.stride(), result.dtype, result.device)
+        return result
+    layout = _remembered[key]
+    if layout is None:
+        return args[0]
+    with no_dispatch():
+        empty = torch.empty_strided(layout[0], layout[1], dtype=layout[2], device="meta")
+        return FakeTensor(cast(FakeTensor, tensors[0]).fake_mode, empty, layout[3])
+
+
+@functools.cache
+def _is_plain(op: Any) -> bool:
+    """Whether the op gives one fresh tensor or overwrites its first argument, in a way that the layouts decide."""
+    schema = op._schema
+    single = len(schema.returns) == 1 and str(schema.returns[0].type) == "Tensor"
+    regular = torch.Tag.pointwise in op.tags or op.overloadpacket.__name__ in ("mm", "bmm", "addmm", "_to_copy", "sum")
+    return bool(op.namespace == "aten" and single and regular and not op.is_view) and not any(
+        a.is_out for a in schema.arguments
+    )
+
+
+def _described(argument: Any) -> Hashable:
+    if isinstance(argument, FakeTensor):
+        return argument.shape, argument.stride(), argument.dtype, argument.fake_device
+    return tuple(map(_described, argument)) if isinstance(argument, list) else repr(hint_of(argument))
+
+
+def _run(op: Any, args: Any, kwargs: Any) -> Any:
     try:
         result = op(*map_leaves(hint_of, args), **map_leaves(hint_of, kwargs))
     except DataDependentOutputException:
