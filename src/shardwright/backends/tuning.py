@@ -117,7 +117,7 @@ def _measure(
     candidates = [default, *others]
     with torch.inference_mode(), torch.autocast(device.type, enabled=False):
         scratch = _attempt(functools.partial(Scratch, step, device))
-        runs = _prepare(step, candidates, backend, scratch) if scratch else [None]
+        runs = _prepare(step, candidates, backend, scratch) if scratch else []
         best, start = [math.inf] * len(candidates), time.perf_counter()
         for finished in range(_MOST_ROUNDS):
             if finished >= _FEWEST_ROUNDS and time.perf_counter() - start > _SECONDS_OF_ROUNDS:
@@ -137,8 +137,10 @@ def _prepare(
         return [functools.partial(op.evaluate_into, operands, results) for op in candidates if isinstance(op, Op)]
     variants = [(step, settings) for settings in candidates if not isinstance(settings, Op)]
     together = _attempt(lambda: [launcher(scratch) for launcher in backend.build(variants)])
-    if together is not None or len(variants) == 1:
-        return list(together or [None])
+    if together is not None:
+        return list(together)
+    if len(variants) == 1:
+        return [None]
     return [_prepare(step, [candidate], backend, scratch)[0] for candidate in candidates]
 
 

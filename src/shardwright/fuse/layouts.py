@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from shardwright.fuse.nest import Window
 from shardwright.ir import Index, Kind, Strides, Value
-from shardwright.ir.index import Variable, dense_strides, over
+from shardwright.ir.index import Variable, dense_strides, memory_order, over
 from shardwright.ops.views import Permute
 
 
@@ -59,7 +59,7 @@ def choose_layout(value: Value, natural: Sequence[int], demands: Sequence[tuple[
     orders = [list(natural), list(range(value.rank))]
     for view, strides in demands:
         if view is value and strides is not None:
-            orders.append(sorted(range(value.rank), key=lambda dim: -strides[dim]))
+            orders.append(memory_order(strides))
         while view is not value and view.node is not None:
             if view.node.operands[0] is value and isinstance(view.node.op, Permute):
                 orders.append(list(view.node.op.order))

@@ -61,10 +61,7 @@ def stages_of(
     """The stages that compute a node's result. `lay_out` is told the order of dimensions that would suit them."""
     op = node.op
     parts = node.operands if op.kind in (Kind.REDUCTION, Kind.CONCATENATION) else node.results
-    formulas = [
-        over(part.shape, lambda index, part=part: Formulas(windows).read(part, index))  # type: ignore[misc]
-        for part in parts
-    ]
+    formulas = [_formula(part, windows) for part in parts]
     leads = [_leading_address(value) for _, value in formulas]
     widest = max(range(len(parts)), key=lambda part: parts[part].type.numel if leads[part] else 0)
     window = lay_out(order_along(leads[widest], formulas[widest][0]))
@@ -85,6 +82,10 @@ def stages_of(
             loops = sorted((loop for dim in dims for loop in dim), key=lambda loop: -store.address.coefficient(loop))
             stages.append(_collapse(Stage(tuple(loops), store, node)))
     return window, stages
+
+
+def _formula(value: Value, windows: Mapping[Value, Window]) -> tuple[list[list[Variable]], Scalar]:
+    return over(value.shape, lambda index: Formulas(windows).read(value, index))
 
 
 def _leading_address(value: Scalar) -> Index | None:

@@ -62,7 +62,7 @@ def index_text(index: Index, names: Mapping[Hashable, str]) -> str:
         return f"((uint64_t){names[atom.scalar]} < {atom.size} ? {names[atom.scalar]} : 0)"
 
     terms = [atom_text(atom) + (f" * {step}" if step != 1 else "") for atom, step in index.terms]
-    return " + ".join(terms + [str(index.offset)] if index.offset or not terms else terms)
+    return " + ".join([*terms, str(index.offset)] if index.offset or not terms else terms)
 
 
 def element_text(buffer: Buffer, address: Index, names: Mapping[Hashable, str]) -> str:

@@ -96,7 +96,7 @@ class _Writer:
             self.line(f"const int64_t bottom = top + {height} < stop ? top + {height} : stop;")
             with self.block(f"for (int64_t left = 0; left < {loop.size}; left += {width})"):
                 self.line(f"const int64_t right = left + {width} < {loop.size} ? left + {width} : {loop.size};")
-                staged = [scalar for scalar in levels[0] if space.runs_across_rows(scalar, loop)]
+                staged = [scalar for scalar in levels[0] if space.runs_across_rows(scalar, self.kernel.row, loop)]
                 for number, scalar in enumerate(staged):
                     # The spare column keeps the compiler from loading whole rows of the tile to pick one element.
                     self.line(f"{register_type(scalar.dtype)} tile{number}[{width}][{height + 1}];")

@@ -47,11 +47,12 @@ def _walks(kernel: Kernel) -> list[Settings]:
     return [{}]
 
 
-def runs_across_rows(scalar: Scalar, loop: Variable) -> bool:
-    """Whether the scalar is a load that each step of the loop takes to another cache line."""
+def runs_across_rows(scalar: Scalar, row: Variable, loop: Variable) -> bool:
+    """Whether the scalar is a load that moves to another cache line with each step of the loop, but not of the row."""
     if scalar.buffer is None or scalar.index is None or scalar.needs:
         return False
-    return scalar.index.coefficient(loop) * scalar.dtype.itemsize >= _CACHE_LINE
+    per_line = _CACHE_LINE // scalar.dtype.itemsize
+    return row in scalar.varies_with and scalar.index.coefficient(row) < per_line <= scalar.index.coefficient(loop)
 
 
 def _transposes(kernel: Kernel) -> bool:
@@ -59,4 +60,4 @@ def _transposes(kernel: Kernel) -> bool:
     pass_ = kernel.passes[0]
     if len(kernel.passes) > 1 or kernel.scratch or len(pass_.loops) > 1 or any(s.reduction for s in pass_.stores):
         return False
-    return 0 < sum(runs_across_rows(scalar, pass_.loops[0]) for scalar in pass_.scalars) <= _MOST_TILES
+    return 0 < sum(runs_across_rows(scalar, kernel.row, pass_.loops[0]) for scalar in pass_.scalars) <= _MOST_TILES
