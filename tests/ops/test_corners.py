@@ -53,6 +53,27 @@ def test_these_do_not_run_whole(function, args):
     assert [node for node in program.nodes if node.op.kind is Kind.LIBRARY and not node.signature.splittable] == []
 
 
+@pytest.mark.parametrize(
+    ("function", "fallible"),
+    [
+        (lambda x: (x.hypot(x), x.cumsum(0), x.sort(), x.topk(2), x.flip(0), x.prod(0), x.median(0)), False),
+        (lambda x: (F.pad(x, (1, 1), "reflect"), F.max_pool2d(x[None], 2), F.unfold(x[None], 2)), False),
+        (lambda x: (F.conv1d(x, x[..., None]), torch.fft.rfft(x), torch.cdist(x, x), torch.randperm(3)), False),
+        (lambda x: x.take(x.long()), True),
+        (lambda x: x.index_copy(0, x[0].long(), x), True),
+        (lambda x: torch.linalg.cholesky(x), True),
+        (lambda x: torch.linalg.svdvals(x), True),
+        (lambda x: torch.multinomial(x, 2), True),
+        (lambda x: torch.histc(x), True),
+        (lambda x: torch._assert_async(x.sum() > 0), True),
+    ],
+)
+def test_only_ops_that_check_values_hold_updates_back(function, fallible):
+    nodes = sw.jit(function).lower(reals(4, 4)).program.nodes
+    assert any(node.op.kind is Kind.LIBRARY for node in nodes)
+    assert any(node.op.may_raise for node in nodes) == fallible
+
+
 @pytest.mark.parametrize("library", ["cudnn", "miopen"])
 def test_a_gpu_librarys_batch_norm_means_what_the_native_one_means(library):
     forward, backward = (getattr(torch.ops.aten, f"{library}_batch_norm{end}") for end in ("", "_backward"))
@@ -92,6 +113,10 @@ def test_the_gpus_fused_rms_norm(eps):
         (lambda x: torch.rand(3, generator=torch.default_generator), sw.Error, "its own generator"),
         (lambda x: x[x.long() + 3], IndexError, "out of range"),
         (lambda x: 1 // x.long(), RuntimeError, "ZeroDivisionError"),
+        (lambda x: x.scatter(1, x.long() + 4, 1.0), IndexError, "out of range"),
+        (lambda x: F.binary_cross_entropy(x, x.sigmoid()), RuntimeError, "input should be between 0 and 1"),
+        (lambda x: F.binary_cross_entropy(x.sigmoid(), x.sqrt()), RuntimeError, "target should be between 0 and 1"),
+        (torch.bernoulli, RuntimeError, "between 0 and 1"),
         (lambda x: torch._foreach_add([x, x], [x]), RuntimeError, "length|same number"),
     ],
 )

@@ -10,7 +10,7 @@ from torch._decomp import core_aten_decompositions
 from shardwright.ops.lowering import aten
 
 _DECOMPOSED = """
-    aminmax binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits elu_backward
+    aminmax binary_cross_entropy_backward binary_cross_entropy_with_logits elu_backward
     eye glu glu_backward hardshrink hardsigmoid hardswish hardswish_backward hardtanh_backward
     huber_loss huber_loss_backward leaky_relu_backward log_sigmoid_backward log_sigmoid_forward logsumexp mish
     mish_backward mse_loss mse_loss_backward nan_to_num nansum native_dropout_backward roll smooth_l1_loss

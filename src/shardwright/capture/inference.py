@@ -18,7 +18,6 @@ from shardwright.capture.host import hint_of
 from shardwright.capture.origins import user_line
 from shardwright.errors import Error
 
-
 _MOST_REMEMBERED = 1 << 14
 _remembered: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device] | None] = {}
 """For calls that repeat, as they do in every layer: the layout of the result, or None if it is the first argument."""

@@ -38,10 +38,12 @@ class CheckIndices(Check):
 
 
 @dataclass(frozen=True)
-class CheckDivisor(Check):
+class CheckTrue(Check):
+    message: str
+
     def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> torch.Tensor:
         if not operands[0].all():
-            raise RuntimeError("ZeroDivisionError")
+            raise RuntimeError(self.message)
         return operands[0]
 
 
@@ -50,4 +52,4 @@ def check_indices(indices: Value, size: int, *, negative: bool = False, ignored:
 
 
 def check_divisor(divisor: Value) -> Value:
-    return divisor if divisor.number else CheckDivisor()(divisor.type, divisor)
+    return divisor if divisor.number else CheckTrue("ZeroDivisionError")(divisor.type, divisor)

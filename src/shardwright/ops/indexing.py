@@ -4,6 +4,7 @@ Both are contractions with a one-hot matrix, so the table can be split too: each
 that it holds, and gives zero for the others.
 """
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import torch
 from shardwright.ir import Body, Index, Kind, Node, Op, Signature, Type, Value, literal
 from shardwright.ir.index import Lookup, dense_strides
 from shardwright.ops import elementwise as e
+from shardwright.ops import library
 from shardwright.ops.checks import check_indices
 from shardwright.ops.elementwise import cast, widen
 from shardwright.ops.lowering import Operand, aten, lowers
@@ -127,6 +129,16 @@ def _scatter_add(out: Type, x: Value, dim: int, indices: Value, source: Value) -
     size = x.shape[dim]
     added = scatter_sum(_cropped(widen(source), indices.shape), dim % x.rank, check_indices(indices, size), size)
     return e.add(widen(x), added) if added.shape == x.shape else NotImplemented
+
+
+def _scatter(overload: Any, out: Type, x: Value, dim: int, indices: Value, *args: Any, **kwargs: Any) -> Value:
+    """PyTorch's own kernel does the work, but on shards, so it must not be the one to find a bad index."""
+    indices = check_indices(indices, x.shape[dim] if x.rank else 1)
+    return library.call(overload, [x, dim, indices, *args], kwargs, [out]).result
+
+
+for _overload in (aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce):
+    lowers(_overload)(functools.partial(_scatter, _overload))
 
 
 @lowers(aten.index_add.default)

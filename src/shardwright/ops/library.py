@@ -1,7 +1,9 @@
 """Ops that run as PyTorch's own kernels. Those with a signature here can be split; any other runs whole."""
 
 import contextlib
+import functools
 import itertools
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -71,7 +73,11 @@ class Aten(Op):
 
     @property
     def may_raise(self) -> bool:
-        return self.overload.overloadpacket not in _POOLS
+        if self.overload.namespace != "aten" or self.effectful:
+            return True
+        if _is_pointwise(self.overload) or self.overload.overloadpacket in _descriptions:
+            return False
+        return _checks_values(self.overload) or (self.seeded and any(map(_has_slot, self.args)))
 
     def argument(self, position: int, name: str, default: Any) -> Any:
         return self.args[position] if position < len(self.args) else dict(self.kwargs).get(name, default)
@@ -119,6 +125,17 @@ class Aten(Op):
 
 def _is_pointwise(overload: Any) -> bool:
     return torch.Tag.pointwise in overload.tags or overload in _POINTWISE
+
+
+@functools.cache
+def _checks_values(overload: Any) -> bool:
+    """Whether the op is one that may find fault with a matrix or a range, or takes a tensor of positions or lengths."""
+    tensors = [argument.name for argument in overload._schema.arguments if "Tensor" in str(argument.type)]
+    return bool(_CHECKING.search(overload.overloadpacket.__name__) or any(map(_POSITIONS.search, tensors)))
+
+
+def _has_slot(argument: Any) -> bool:
+    return isinstance(argument, Slot) or (isinstance(argument, tuple) and any(map(_has_slot, argument)))
 
 
 def _laid_out(x: torch.Tensor, order: Order) -> torch.Tensor:
@@ -208,6 +225,10 @@ def _spatial(rank: int) -> Description:
     return lambda op, operands, results: _except_along(range(-rank, 0), operands, results)
 
 
+_CHECKING = re.compile(
+    r"linalg_(?!cross|vector_norm)|cholesky|^_?lu_|solve|hist|bincount|quantize|assert|masked_scatter"
+)
+_POSITIONS = re.compile(r"ind(ex|ices)|offs|target|lengths|sizes|repeats|sorter|pivots")
 _POINTWISE = {aten.complex.default, aten.polar.default, aten._conj_physical.default, aten._to_copy.default}
 _POINTWISE |= {aten.copy.default, aten.fill.Scalar, aten.fill.Tensor, aten.floor_divide.default}
 """PyTorch does not tag these as pointwise."""

@@ -1,4 +1,4 @@
-"""The negative log-likelihood loss. Its numerator and denominator are separate sums, so both come out global."""
+"""Log-likelihood losses. The numerator and the denominator of a mean are separate sums, so both come out global."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from shardwright.ops.creation import positions
 from shardwright.ops.elementwise import cast, widen
 from shardwright.ops.indexing import gather
 from shardwright.ops.lowering import aten, lowers
-from shardwright.ops.reductions import total
+from shardwright.ops.reductions import mean, probabilities, total
 from shardwright.ops.views import along, broadcast, reshape
 
 _NONE, _MEAN = 0, 1
@@ -52,3 +52,15 @@ def _nll_loss_backward(
     gradient = e.div(gradient, widen(denominator)) if reduction == _MEAN else gradient
     gradient = e.neg(gradient if weight is None else e.mul(gradient, weights))
     return broadcast(e.where(e.eq(positions(x.shape, dim), target), gradient, 0), x.shape)
+
+
+@lowers(aten.binary_cross_entropy)
+def _binary_cross_entropy(out: Type, x: Value, target: Value, weight: Any = None, reduction: int = _MEAN) -> Value:
+    x = probabilities(widen(x), "all elements of input should be between 0 and 1")
+    target = probabilities(reshape(widen(target), x.shape), "all elements of target should be between 0 and 1")
+    yes, no = (e.maximum(logarithm, -100) for logarithm in (e.log(x), e.log1p(e.neg(x))))
+    losses = e.sub(e.mul(e.sub(target, 1), no), e.mul(target, yes))
+    losses = losses if weight is None else e.mul(losses, cast(weight, x.dtype))
+    if reduction == _NONE:
+        return losses
+    return reshape((mean if reduction == _MEAN else total)(losses, range(x.rank)), ())

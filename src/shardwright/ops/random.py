@@ -15,6 +15,7 @@ from shardwright.ops import elementwise as e
 from shardwright.ops.creation import iota
 from shardwright.ops.elementwise import Elementwise, cast, widen, working
 from shardwright.ops.lowering import Operand, aten, lowers
+from shardwright.ops.reductions import probabilities
 from shardwright.ops.views import full, reshape
 
 _WORD = 0xFFFFFFFF
@@ -110,7 +111,7 @@ def _bernoulli(out: Type, x: Value, p: Operand = 0.5, *, key: Value, **_: Any) -
 
 @lowers(aten.bernoulli.default)
 def _bernoulli_of(out: Type, x: Value, *, key: Value, **_: Any) -> Value:
-    return chance(key, counters(out.shape), x)
+    return chance(key, counters(out.shape), probabilities(widen(x), "bernoulli expects p to be between 0 and 1"))
 
 
 @lowers(aten.native_dropout)

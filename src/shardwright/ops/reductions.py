@@ -9,6 +9,7 @@ import torch
 
 from shardwright.ir import Kind, Node, Op, Signature, Type, Value
 from shardwright.ops import elementwise as e
+from shardwright.ops.checks import CheckTrue
 from shardwright.ops.creation import positions
 from shardwright.ops.elementwise import cast, widen, working
 from shardwright.ops.lowering import aten, lowers
@@ -59,6 +60,16 @@ def reduce(reduction: str, x: Value, dims: Iterable[int]) -> Value:
 
 def total(x: Value, dims: Iterable[int]) -> Value:
     return reduce("sum", x, dims)
+
+
+def require(x: Value, valid: Value, message: str) -> Value:
+    """`x`, once all of `valid` is seen to hold. Only the verdict is checked whole, so `x` may stay split."""
+    verdict = reshape(reduce("min", valid, range(valid.rank)), ())
+    return e.where(CheckTrue(message)(verdict.type, verdict), x, 0)
+
+
+def probabilities(x: Value, message: str) -> Value:
+    return require(x, e.bitwise_and(e.ge(x, 0), e.le(x, 1)), message)
 
 
 def count(x: Value, dims: Iterable[int]) -> int:
