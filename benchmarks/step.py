@@ -19,7 +19,7 @@ from rich.console import Console
 
 from benchmarks.clusters import CLUSTERS, BenchmarkError, emulate, running
 from benchmarks.results import REFERENCE, Job, Record, report, training_faults
-from benchmarks.systems import SYSTEMS
+from benchmarks.systems import SYSTEMS, applies
 from benchmarks.workloads import WORKLOADS
 
 _ROOT = Path(__file__).resolve().parent.parent
@@ -55,7 +55,8 @@ def _default_systems(cluster: str) -> list[str]:
     speeds = CLUSTERS[cluster].speeds
     if len(speeds) == 1:
         return [REFERENCE, "compile", "shardwright"]
-    return [name for name in SYSTEMS if name != "compile" and (name != "weighted" or len(set(speeds)) > 1)]
+    weighted = ["weighted"] if len(set(speeds)) > 1 else []
+    return [REFERENCE, "ddp", "ddp-compile", *weighted, "fsdp2", "tensor", "hybrid", "shardwright"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -72,6 +73,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("--steps must be at least 2, and --warmup at least 0")
 
     systems = dict.fromkeys([REFERENCE, *(options.systems or _default_systems(options.cluster))])
+    systems = [name for name in systems if applies(name, options.workload)]
     job = Job(options.workload, options.cluster, tuple(systems), options.warmup, options.steps)
     console = Console()
     console.print(f"Running {job.warmup + job.steps} steps each of {', '.join(job.systems)}", highlight=False)

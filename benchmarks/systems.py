@@ -4,28 +4,28 @@ A system is set up on every rank from a workload and the ranks' true relative sp
 one step and gives a loss, or `None` on a rank that sits out. The mean of those is the loss of the whole batch.
 """
 
-import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.nn.parallel import DistributedDataParallel
 
 import shardwright as sw
+from benchmarks.data_parallel import deal_rows, replicated
+from benchmarks.hybrid import hybrid
+from benchmarks.tensor_parallel import tensor_parallel
 from benchmarks.workloads import Workload, train_step
 
 Step = Callable[[], Tensor | None]
 System = Callable[[Workload, Sequence[float]], Step]
 
-# With the default of 25, little of the exchange overlaps the backward pass of models this small.
-BUCKET_MEBIBYTES = 2
-
-_DDP_OPTIONS = inspect.signature(DistributedDataParallel).parameters
-_SYNC_BUFFERS = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_OPTIONS else "broadcast_buffers"
+# Systems share a process and a model's code, and a second batch size would otherwise make all shapes symbolic.
+_compile = partial(torch.compile, dynamic=False)
 
 
 def eager(workload: Workload, speeds: Sequence[float]) -> Step:
@@ -41,24 +41,13 @@ def compiled(workload: Workload, speeds: Sequence[float]) -> Step:
     if dist.get_rank() != speeds.index(max(speeds)):
         return lambda: None
     model = workload.model()
-    return partial(train_step, torch.compile(model), workload.optimizer(model, fused=True), workload.batch())
+    return partial(train_step, _compile(model), workload.optimizer(model, fused=True), workload.batch())
 
 
-def ddp(workload: Workload, speeds: Sequence[float]) -> Step:
-    """Stock data parallelism: equal rows for every rank."""
-    return weighted_ddp(workload, [1.0] * len(speeds))
-
-
-def weighted_ddp(workload: Workload, speeds: Sequence[float]) -> Step:
-    """Data parallelism with rows dealt by speed."""
-    model = DistributedDataParallel(
-        workload.model(),
-        gradient_as_bucket_view=True,
-        static_graph=True,
-        bucket_cap_mb=BUCKET_MEBIBYTES,
-        **{_SYNC_BUFFERS: False},
-    )
-    return _on_own_rows(workload, model, speeds)
+def ddp(workload: Workload, speeds: Sequence[float], by_speed: bool = False, compiles: bool = False) -> Step:
+    """Data parallelism. `torch.compile` cuts its graph at the buckets, so their exchange still overlaps compute."""
+    model = replicated(workload.model())
+    return _on_own_rows(workload, _compile(model) if compiles else model, speeds if by_speed else [1.0] * len(speeds))
 
 
 def fsdp2(workload: Workload, speeds: Sequence[float]) -> Step:
@@ -71,28 +60,51 @@ def fsdp2(workload: Workload, speeds: Sequence[float]) -> Step:
     return _on_own_rows(workload, model, [1.0] * len(speeds))
 
 
-def shardwright(workload: Workload, speeds: Sequence[float]) -> Step:
-    """Default options. It is not told the speeds, and measures them itself."""
+@dataclass(frozen=True)
+class Planned:
+    """A step that can say how long it expects to take."""
+
+    function: Any
+    arguments: tuple[Any, ...]
+
+    def __call__(self) -> Tensor:
+        return self.function(*self.arguments)
+
+    def predicted_seconds(self) -> float:
+        return self.function.lower(*self.arguments).plan.step_time
+
+
+def shardwright(workload: Workload, speeds: Sequence[float], **options: Any) -> Step:
+    """It is not told the speeds, and measures them itself."""
     model = workload.model()
-    return partial(sw.parallelize(train_step), model, workload.optimizer(model), workload.batch())
+    return Planned(sw.parallelize(train_step, **options), (model, workload.optimizer(model), workload.batch()))
+
+
+def equal_shares(workload: Workload, speeds: Sequence[float]) -> Step:
+    return shardwright(workload, speeds, shares=[1.0] * len(speeds))
 
 
 SYSTEMS: dict[str, System] = {
     "eager": eager,
     "compile": compiled,
     "ddp": ddp,
-    "weighted": weighted_ddp,
+    "ddp-compile": partial(ddp, compiles=True),
+    "weighted": partial(ddp, by_speed=True),
+    "weighted-compile": partial(ddp, by_speed=True, compiles=True),
     "fsdp2": fsdp2,
+    "tensor": tensor_parallel,
+    "hybrid": hybrid,
     "shardwright": shardwright,
+    "shardwright-data": partial(shardwright, strategy="data"),
+    "shardwright-zero": partial(shardwright, strategy="zero"),
+    "shardwright-equal": equal_shares,
 }
+_ONLY_FOR = {"tensor": ("llama", "gpt2", "vgg"), "hybrid": ("vgg",)}
 
 
-def deal_rows(rows: int, speeds: Sequence[float]) -> list[int]:
-    """One row each, then every further row to the rank that would finish it soonest."""
-    counts = [1] * len(speeds)
-    for _ in range(rows - len(speeds)):
-        counts[min(range(len(speeds)), key=lambda rank: (counts[rank] + 1) / speeds[rank])] += 1
-    return counts
+def applies(system: str, workload: str) -> bool:
+    """Some systems are written for a particular model."""
+    return system not in _ONLY_FOR or workload in _ONLY_FOR[system]
 
 
 def _on_own_rows(workload: Workload, model: nn.Module, speeds: Sequence[float]) -> Step:

@@ -11,20 +11,21 @@ import torch
 
 from benchmarks import step
 from benchmarks.clusters import CLUSTERS, emulate
+from benchmarks.data_parallel import deal_rows
 from benchmarks.models import VGG, Experts, MixtureOfExperts
 from benchmarks.rank import interleave
 from benchmarks.results import Record, training_faults
-from benchmarks.systems import SYSTEMS, deal_rows
+from benchmarks.systems import SYSTEMS, applies
 from benchmarks.workloads import Workload, gpt2, image_batch, llama, token_batch, train_step
 
 TOKENS = partial(token_batch, rows=7, length=8, vocabulary=32)
 SMALL = {
-    "llama": Workload(partial(llama, width=16, layers=1, heads=2, key_value_heads=1, hidden=24, vocabulary=32), TOKENS),
+    "llama": Workload(partial(llama, width=16, layers=1, heads=2, key_value_heads=2, hidden=24, vocabulary=32), TOKENS),
     "gpt2": Workload(partial(gpt2, width=16, layers=1, heads=2, vocabulary=32, dropout=0.0), TOKENS),
-    "vgg": Workload(partial(VGG, channels=(4, 8), hidden=16, image=8), partial(image_batch, rows=7, image=8)),
+    "vgg": Workload(partial(VGG, channels=(4, 8), hidden=16, image=8), partial(image_batch, rows=6, image=8)),
     "moe": Workload(partial(MixtureOfExperts, width=16, layers=1, heads=2, hidden=8, vocabulary=32), TOKENS),
 }
-PEERS = {name: system for name, system in SYSTEMS.items() if name not in ("shardwright", "compile")}
+PEERS = ("eager", "ddp", "weighted", "fsdp2", "tensor", "hybrid")
 
 needs_two_cores = pytest.mark.skipif(
     sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="pins ranks to two cores"
@@ -50,10 +51,17 @@ def test_every_workload_learns(name):
 
 @pytest.mark.parametrize("name", ["vgg", "moe"])
 def test_peers_track_eager_and_a_cheat_does_not(ranks, name):
-    systems = PEERS | {"cheat": never_exchanges_gradients}
+    systems = {peer: SYSTEMS[peer] for peer in PEERS if applies(peer, name)} | {"cheat": never_exchanges_gradients}
     records, on_other_rank = ranks(2).run(interleave, SMALL[name], systems, (1.0, 1 / 3), 3)
     assert records == on_other_rank
     assert [fault.split(":")[0] for fault in training_faults(records, SMALL[name].tolerance)] == ["cheat"]
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_tensor_parallel_transformers_track_eager(ranks, name):
+    systems = {peer: SYSTEMS[peer] for peer in ("eager", "tensor")}
+    records, _ = ranks(2).run(interleave, SMALL[name], systems, (1.0, 1.0), 3)
+    assert records["tensor"].losses == pytest.approx(records["eager"].losses, rel=1e-6)
 
 
 def test_a_loss_that_stays_put_or_is_nan_is_a_fault():
