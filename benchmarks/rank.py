@@ -1,5 +1,7 @@
-"""One rank of the step benchmark: trains all the systems in turn, a step at a time, and records times and losses."""
+"""One rank of the step benchmark: for each job, trains all the systems in turn and records what they take."""
 
+import dataclasses
+import gc
 import os
 import pickle
 import sys
@@ -8,27 +10,56 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from benchmarks.clusters import CLUSTERS
-from benchmarks.results import Job, Record
-from benchmarks.systems import SYSTEMS, Step, System
+from benchmarks.floor import Floor
+from benchmarks.memory import counting
+from benchmarks.results import Job, Record, Row, training_faults
+from benchmarks.systems import SYSTEMS, Planned, Step, System
 from benchmarks.workloads import WORKLOADS, Workload
 
+_ROUNDS_PER_FLOOR = 4
 
-def interleave(
-    workload: Workload, systems: Mapping[str, System], speeds: Sequence[float], rounds: int
-) -> dict[str, Record]:
+
+def measure(job: Job, workload: Workload, systems: Mapping[str, System], speeds: Sequence[float]) -> Row:
     """Collective. Every round runs one step of each system, so drift in the machine's speed falls on all alike."""
-    steps = {name: system(workload, speeds) for name, system in systems.items()}
-    readings: dict[str, list[tuple[float, float]]] = {name: [] for name in steps}
+    steps, records = {}, {}
+    for name, system in systems.items():
+        steps[name], records[name] = _warm_up(system, workload, speeds, job.warmup)
+    floor, floor_seconds = Floor(workload), []
     order = list(steps)
-    for _ in range(rounds):
+    gc.collect()
+    gc.freeze()  # Otherwise a collection during one system's step walks the objects of all the others.
+    for round_ in range(job.steps):
+        if round_ % _ROUNDS_PER_FLOOR == 0:
+            floor_seconds.append(floor.measure())
         for name in order:
-            readings[name].append(_timed(steps[name]))
+            (seconds, loss), so_far = _timed(steps[name]), records[name]
+            records[name] = dataclasses.replace(
+                so_far, seconds=[*so_far.seconds, seconds], losses=[*so_far.losses, loss]
+            )
         order.append(order.pop(0))
-    return {name: Record(*zip(*pairs, strict=True)) for name, pairs in readings.items()}
+    gc.unfreeze()
+    faults = training_faults({name: record.losses for name, record in records.items()}, workload.tolerance)
+    return Row(job, records, faults, floor_seconds, floor.flops, floor.parameters)
+
+
+def _warm_up(system: System, workload: Workload, speeds: Sequence[float], warmup: int) -> tuple[Step, Record]:
+    """A system's memory is all that it has made and still holds, so it is counted from before it is set up."""
+    with counting() as take_peak:
+        step = system(workload, speeds)
+        readings = [_timed(step) for _ in range(warmup)]
+        gc.collect()
+        take_peak()
+        readings.append(_timed(step))
+        peak = take_peak()
+    seconds, losses = zip(*readings, strict=True)
+    predicted = _from_all(step.predicted_seconds())[0] if isinstance(step, Planned) else None
+    return step, Record([], losses, sum(seconds[:warmup]), _from_all(peak), predicted)
 
 
 def _timed(step: Step) -> tuple[float, float]:
@@ -36,10 +67,14 @@ def _timed(step: Step) -> tuple[float, float]:
     dist.barrier()
     start = time.perf_counter()
     loss = step()
-    reading = (time.perf_counter() - start, None if loss is None else float(loss))
-    readings = [reading] * dist.get_world_size()
-    dist.all_gather_object(readings, reading)
+    readings = _from_all((time.perf_counter() - start, None if loss is None else float(loss)))
     return max(seconds for seconds, _ in readings), fmean(loss for _, loss in readings if loss is not None)
+
+
+def _from_all(value: Any) -> list[Any]:
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
 
 
 def _exit_with_launcher() -> None:
@@ -50,13 +85,16 @@ def _exit_with_launcher() -> None:
 
 def main(folder: Path, rank: int) -> None:
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
-    job: Job = pickle.loads((folder / "job").read_bytes())
-    speeds = CLUSTERS[job.cluster].speeds
+    jobs: list[Job] = pickle.loads((folder / "jobs").read_bytes())
+    speeds = CLUSTERS[jobs[0].cluster].speeds
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=len(speeds))
-    systems = {name: SYSTEMS[name] for name in job.systems}
-    records = interleave(WORKLOADS[job.workload], systems, speeds, job.warmup + job.steps)
-    if rank == 0:
-        (folder / "records").write_bytes(pickle.dumps(records))
+    for job in jobs:
+        workload = WORKLOADS[job.workload].for_study(job.study)
+        row = measure(job, workload, {name: SYSTEMS[name] for name in job.systems}, speeds)
+        if rank == 0:
+            row.save(folder)
+        torch.compiler.reset()  # All workloads share DDP's code, for which only a few compiled versions are allowed.
+        gc.collect()
     dist.barrier()
     dist.destroy_process_group()
 

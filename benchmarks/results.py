@@ -1,80 +1,115 @@
-"""What a step benchmark records, the check that every system really trained, and the table that reports it."""
+"""What the step benchmark records, the file that keeps it, and the check that every system really trained."""
 
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from statistics import quantiles
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import median
 
-from rich import box
-from rich.table import Table
+from benchmarks.clusters import BenchmarkError
 
 REFERENCE = "eager"
+OURS = "shardwright"
+_ON_ONE_RANK = (REFERENCE, "compile")
+_VERSION = 1
+
+STUDIES = {
+    "peers": "against the other systems",
+    "plans": "under forced plans",
+    "batch": "at ten times the batch",
+    "parameters": "at ten times the parameters",
+}
 
 
 @dataclass(frozen=True)
 class Job:
-    """The first `warmup` steps of each system are checked but not timed."""
+    """Each system takes `warmup` steps, one in which its memory is counted, and then the timed `steps`."""
 
     workload: str
     cluster: str
-    systems: tuple[str, ...]
+    study: str
+    systems: Sequence[str]
     warmup: int
     steps: int
+
+    @property
+    def filename(self) -> str:
+        return f"{self.study}-{self.cluster}-{self.workload}.json"
 
 
 @dataclass(frozen=True)
 class Record:
-    """One system's steps, warm-up included."""
+    """One system's timed steps, the losses of all its steps, and its memory on each rank."""
 
-    seconds: tuple[float, ...]
-    losses: tuple[float, ...]
+    seconds: Sequence[float]
+    losses: Sequence[float]
+    warmup_seconds: float
+    peak_bytes: Sequence[int]
+    predicted_seconds: float | None
+
+    @property
+    def prediction_error(self) -> float | None:
+        return None if self.predicted_seconds is None else self.predicted_seconds / median(self.seconds) - 1
+
+    def relative_to(self, other: "Record") -> list[float]:
+        """Ratios are taken within each round, where both systems saw the machine in the same state."""
+        return [own / theirs for own, theirs in zip(self.seconds, other.seconds, strict=True)]
 
 
-def training_faults(records: Mapping[str, Record], tolerance: float) -> list[str]:
+@dataclass(frozen=True)
+class Row:
+    """All that one job measured. `faults` says, for each system that did not train, what gave it away."""
+
+    job: Job
+    records: Mapping[str, Record]
+    faults: Mapping[str, str]
+    floor_seconds: Sequence[float]
+    flops: int
+    parameters: int
+
+    @property
+    def trained(self) -> dict[str, Record]:
+        return {name: record for name, record in self.records.items() if name not in self.faults}
+
+    @property
+    def best_peer(self) -> str | None:
+        """The fastest other system that uses the whole cluster, or failing that, one rank of it."""
+        others = [name for name in self.trained if not name.startswith(OURS)]
+        peers = [name for name in others if name not in _ON_ONE_RANK] or others
+        return min(peers, key=lambda name: median(self.records[name].seconds), default=None)
+
+    def save(self, folder: Path) -> None:
+        """Replaces an earlier row for the same study, cluster and workload, whole or not at all."""
+        partial = folder / f"{self.job.filename}.partial"
+        partial.write_text(json.dumps({"version": _VERSION, **asdict(self)}) + "\n")
+        partial.replace(folder / self.job.filename)
+
+    @staticmethod
+    def load(path: Path) -> "Row":
+        try:
+            fields = json.loads(path.read_text())
+            if (version := fields.pop("version")) != _VERSION:
+                raise ValueError(f"it has version {version}, and this command reads {_VERSION}")
+            records = {name: Record(**record) for name, record in fields["records"].items()}
+            return Row(**fields | {"job": Job(**fields["job"]), "records": records})
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            raise BenchmarkError(f"{path} is not a row of the step benchmark: {error!r}") from None
+
+
+def load_rows(folder: Path) -> list[Row]:
+    return [Row.load(path) for study in STUDIES for path in sorted(folder.glob(f"{study}-*.json"))]
+
+
+def training_faults(losses: Mapping[str, Sequence[float]], tolerance: float) -> dict[str, str]:
     """A system that skips work looks fast. Each must lower the loss, and stay with the reference at every step."""
-    expected = records[REFERENCE].losses
+    expected = losses[REFERENCE]
     allowed = tolerance * abs(expected[0] - expected[-1])
-    faults = []
-    for name, record in records.items():
-        first, last = record.losses[0], record.losses[-1]
-        astray = [step for step, loss in enumerate(record.losses) if not abs(loss - expected[step]) <= allowed]
-        if not last < first:
-            faults.append(f"{name}: the loss went from {first:.4f} to {last:.4f}, and did not fall")
+    faults = {}
+    for name, found in losses.items():
+        astray = [step for step, loss in enumerate(found) if not abs(loss - expected[step]) <= allowed]
+        if not found[-1] < found[0]:
+            faults[name] = f"the loss went from {found[0]:.4f} to {found[-1]:.4f}, and did not fall"
         elif astray:
             step = astray[0]
-            found = record.losses[step]
-            faults.append(
-                f"{name}: the loss at step {step + 1} is {found:.4f}, but {REFERENCE} has {expected[step]:.4f}"
-            )
+            faults[name] = f"the loss at step {step + 1} is {found[step]:.4f}, but {REFERENCE} has {expected[step]:.4f}"
     return faults
-
-
-def report(job: Job, records: Mapping[str, Record]) -> Table:
-    """Ratios are taken within each round, where both systems saw the machine in the same state."""
-    base = "shardwright" if "shardwright" in records else REFERENCE
-    table = Table(
-        "system",
-        "seconds a step",
-        f"time / {base}",
-        "warm-up",
-        "loss",
-        title=f"{job.workload} on {job.cluster}",
-        caption=f"median (quartiles) of {job.steps} interleaved steps",
-        box=box.SIMPLE,
-        collapse_padding=True,
-        pad_edge=False,
-    )
-    for name, record in records.items():
-        ratios = [own / other for own, other in zip(record.seconds, records[base].seconds, strict=True)]
-        table.add_row(
-            name,
-            _spread(record.seconds[job.warmup :], digits=3),
-            "" if name == base else _spread(ratios[job.warmup :], digits=2),
-            f"{sum(record.seconds[: job.warmup]):.1f} s",
-            f"{record.losses[0]:.3f} to {record.losses[-1]:.3f}",
-        )
-    return table
-
-
-def _spread(values: Sequence[float], digits: int) -> str:
-    low, median, high = quantiles(values, n=4, method="inclusive")
-    return f"{median:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"

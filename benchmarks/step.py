@@ -1,24 +1,25 @@
-"""Time one training step under several systems, on an emulated cluster.
+"""Time a training step under several systems, on emulated clusters.
 
+python -m benchmarks.step --results results
 python -m benchmarks.step --workload llama --cluster skewed
 """
 
 import argparse
-import json
 import pickle
-import subprocess
+import signal
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from rich.console import Console
 
 from benchmarks.clusters import CLUSTERS, BenchmarkError, emulate, running
-from benchmarks.results import REFERENCE, Job, Record, report, training_faults
+from benchmarks.memory import counter_library
+from benchmarks.report import row_table, write_report
+from benchmarks.results import OURS, REFERENCE, STUDIES, Job, Row, load_rows
 from benchmarks.systems import SYSTEMS, applies
 from benchmarks.workloads import WORKLOADS
 
@@ -26,71 +27,108 @@ _ROOT = Path(__file__).resolve().parent.parent
 _CACHES = ("SHARDWRIGHT_CACHE", "TORCHINDUCTOR_CACHE_DIR")
 
 
-def run(job: Job, cold: bool = False) -> dict[str, Record]:
-    """Launch the ranks and wait for them. They meet through a file, so no port is opened to the outside."""
+def run(jobs: Sequence[Job], cold: bool = False) -> Iterator[Row]:
+    """Launches the ranks of one cluster once, and yields each job's row as soon as it is done.
+
+    The ranks meet through a file, so no port is opened to the outside.
+    """
+    counter_library()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="step-benchmark-")))
-        (folder / "job").write_bytes(pickle.dumps(job))
-        prefixes = stack.enter_context(emulate(CLUSTERS[job.cluster]))
+        (folder / "jobs").write_bytes(pickle.dumps(jobs))
+        prefixes = stack.enter_context(emulate(CLUSTERS[jobs[0].cluster]))
         command = [sys.executable, "-m", "benchmarks.rank", str(folder)]
         if cold:
             command = ["env", *(f"{name}={folder / name}" for name in _CACHES), *command]
-        _wait([stack.enter_context(running([*words, *command, str(n)], cwd=_ROOT)) for n, words in enumerate(prefixes)])
-        return pickle.loads((folder / "records").read_bytes())
+        ranks = [
+            stack.enter_context(running([*words, *command, str(n)], cwd=_ROOT)) for n, words in enumerate(prefixes)
+        ]
+        awaited = [folder / job.filename for job in jobs]
+        while True:
+            statuses = [rank.poll() for rank in ranks]
+            while awaited and awaited[0].exists():
+                yield Row.load(awaited.pop(0))
+            for rank, status in enumerate(statuses):
+                if status:
+                    raise BenchmarkError(f"rank {rank} of {jobs[0].cluster} ended with status {status}")
+            if None not in statuses:
+                return
+            time.sleep(0.2)
 
 
-def _wait(ranks: Sequence[subprocess.Popen]) -> None:
-    while True:
-        statuses = [rank.poll() for rank in ranks]
-        for rank, status in enumerate(statuses):
-            if status:
-                raise BenchmarkError(f"rank {rank} ended with status {status}")
-        if None not in statuses:
-            return
-        time.sleep(0.2)
+def jobs_on(cluster: str, options: argparse.Namespace) -> list[Job]:
+    jobs = []
+    for study in dict.fromkeys(options.study):
+        wanted = dict.fromkeys([REFERENCE, *(options.systems or _default_systems(cluster, study))])
+        for workload in dict.fromkeys(options.workload):
+            systems = [name for name in wanted if applies(name, workload)]
+            jobs.append(Job(workload, cluster, study, systems, options.warmup, options.steps))
+    return jobs
 
 
-def _default_systems(cluster: str) -> list[str]:
+def _default_systems(cluster: str, study: str) -> list[str]:
     """Leaves out those that would only repeat another: weighting on equal ranks, and any splitting on one."""
     speeds = CLUSTERS[cluster].speeds
-    if len(speeds) == 1:
-        return [REFERENCE, "compile", "shardwright"]
-    weighted = ["weighted"] if len(set(speeds)) > 1 else []
-    return [REFERENCE, "ddp", "ddp-compile", *weighted, "fsdp2", "tensor", "hybrid", "shardwright"]
+    several, unequal = len(speeds) > 1, len(set(speeds)) > 1
+    if study == "peers" and several:
+        return ["ddp", "ddp-compile", *(["weighted"] if unequal else []), "fsdp2", "tensor", "hybrid", OURS]
+    if study == "peers":
+        return ["compile", OURS]
+    if study == "plans" and several:
+        return [OURS, "shardwright-data", "shardwright-zero", *(["shardwright-equal"] if unequal else [])]
+    return [OURS]
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.step", description=__doc__.splitlines()[0])
-    parser.add_argument("--workload", choices=WORKLOADS, required=True)
-    parser.add_argument("--cluster", choices=CLUSTERS, required=True)
+    studies = "; ".join(f"{name}: {meaning}" for name, meaning in STUDIES.items())
+    parser.add_argument("--workload", choices=WORKLOADS, nargs="+", default=[*WORKLOADS], help="default: all")
+    parser.add_argument("--cluster", choices=CLUSTERS, nargs="+", default=[*CLUSTERS], help="default: all")
+    parser.add_argument("--study", choices=STUDIES, nargs="+", default=["peers"], help=f"{studies} (default: peers)")
     parser.add_argument("--systems", choices=SYSTEMS, nargs="+", help=f"{REFERENCE} always runs, as the reference")
     parser.add_argument("--steps", type=int, default=10, help="timed steps of each system (default: %(default)s)")
     parser.add_argument("--warmup", type=int, default=3, help="untimed steps before those (default: %(default)s)")
     parser.add_argument("--cold", action="store_true", help="start with empty caches, so that warm-up times compiling")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every step's time and loss here")
+    parser.add_argument("--results", type=Path, metavar="FOLDER", help="keep the rows there, and report on all it has")
     options = parser.parse_args(argv)
     if options.steps < 2 or options.warmup < 0:
         parser.error("--steps must be at least 2, and --warmup at least 0")
+    return options
 
-    systems = dict.fromkeys([REFERENCE, *(options.systems or _default_systems(options.cluster))])
-    systems = [name for name in systems if applies(name, options.workload)]
-    job = Job(options.workload, options.cluster, tuple(systems), options.warmup, options.steps)
-    console = Console()
-    console.print(f"Running {job.warmup + job.steps} steps each of {', '.join(job.systems)}", highlight=False)
+
+def _run_cluster(cluster: str, options: argparse.Namespace) -> bool:
+    """Whether every job ran, and every system in it trained."""
+    console, jobs, trained = Console(highlight=False), jobs_on(cluster, options), True
+    console.print(f"Running {', '.join(options.workload)} on {cluster}")
     try:
-        records = run(job, options.cold)
+        with closing(run(jobs, options.cold)) as rows:
+            for row in rows:
+                console.print(row_table(row))
+                if options.results:
+                    row.save(options.results)
+                    write_report(options.results)
+                for name, fault in row.faults.items():
+                    print(f"error: {name}: {fault}; its time means nothing", file=sys.stderr)
+                    trained = False
     except BenchmarkError as error:
         print(f"error: {error}", file=sys.stderr)
-        return 1
-    console.print(report(job, records))
-    faults = training_faults(records, WORKLOADS[job.workload].tolerance)
-    if options.json:
-        recorded = {name: asdict(record) for name, record in records.items()}
-        options.json.write_text(json.dumps({"job": asdict(job), "records": recorded, "faults": faults}, indent=2))
-    for fault in faults:
-        print(f"error: {fault}; its time means nothing", file=sys.stderr)
-    return 1 if faults else 0
+        return False
+    return trained
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = parse(argv)
+    if options.results:
+        try:
+            options.results.mkdir(parents=True, exist_ok=True)
+            load_rows(options.results)
+        except (BenchmarkError, OSError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 1
+    succeeded = [_run_cluster(cluster, options) for cluster in dict.fromkeys(options.cluster)]
+    return 0 if all(succeeded) else 1
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that its folder is removed too
     sys.exit(main())

@@ -3,8 +3,9 @@
 The defaults of every builder are the benchmark's sizes.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -82,13 +83,22 @@ def image_batch(rows: int = 48, image: int = 32, classes: int = 10, seed: int = 
 class Workload:
     """A model and the one batch that it is trained on, over and over.
 
-    `tolerance` is how far a system's losses may be from eager's, as a part of how far eager's fell.
+    `tolerance` is how far a system's losses may be from eager's, as a part of how far eager's fell. `wider` holds the
+    arguments of `build` that give it ten times the parameters.
     """
 
     build: Callable[[], nn.Module]
     batch: Callable[[], Batch]
     learning_rate: float = 3e-4
     tolerance: float = 0.01
+    wider: Mapping[str, int] = field(default_factory=dict)
+
+    def for_study(self, study: str) -> "Workload":
+        if study == "batch":
+            return replace(self, batch=partial(self.batch, rows=10 * len(self.batch()["labels"])))
+        if study == "parameters":  # Adam moves a layer's outputs in proportion to its width, which about quadruples.
+            return replace(self, build=partial(self.build, **self.wider), learning_rate=self.learning_rate / 4)
+        return self
 
     def model(self) -> nn.Module:
         """The same initial weights on every call and every rank."""
@@ -100,8 +110,8 @@ class Workload:
 
 
 WORKLOADS = {
-    "llama": Workload(llama, token_batch),
-    "gpt2": Workload(gpt2, token_batch, tolerance=0.05),  # each system draws its own dropout masks
-    "vgg": Workload(VGG, image_batch, learning_rate=1e-4),
-    "moe": Workload(MixtureOfExperts, token_batch),
+    "llama": Workload(llama, token_batch, wider={"width": 1024, "hidden": 3456}),
+    "gpt2": Workload(gpt2, token_batch, tolerance=0.05, wider={"width": 992}),  # each system draws its own dropout
+    "vgg": Workload(VGG, image_batch, learning_rate=1e-4, wider={"hidden": 14976}),
+    "moe": Workload(MixtureOfExperts, token_batch, wider={"width": 768, "hidden": 2304}),
 }

@@ -1,9 +1,9 @@
 """The step benchmark: its peers train the same model, a cheat is caught, and its clusters leave nothing behind."""
 
-import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -12,11 +12,13 @@ import torch
 from benchmarks import step
 from benchmarks.clusters import CLUSTERS, emulate
 from benchmarks.data_parallel import deal_rows
+from benchmarks.floor import Floor
+from benchmarks.memory import counter_library, counting
 from benchmarks.models import VGG, Experts, MixtureOfExperts
-from benchmarks.rank import interleave
-from benchmarks.results import Record, training_faults
+from benchmarks.rank import measure
+from benchmarks.results import Job, load_rows, training_faults
 from benchmarks.systems import SYSTEMS, applies
-from benchmarks.workloads import Workload, gpt2, image_batch, llama, token_batch, train_step
+from benchmarks.workloads import WORKLOADS, Workload, gpt2, image_batch, llama, token_batch, train_step
 
 TOKENS = partial(token_batch, rows=7, length=8, vocabulary=32)
 SMALL = {
@@ -38,6 +40,14 @@ def never_exchanges_gradients(workload, speeds):
     return partial(train_step, model, workload.optimizer(model), batch)
 
 
+def measure_on(pool, name, systems, speeds):
+    counter_library()  # once, instead of on each rank
+    job = Job(name, "small", "peers", list(systems), warmup=1, steps=2)
+    row, on_other_rank = pool.run(measure, job, SMALL[name], systems, speeds)
+    assert row == on_other_rank
+    return row
+
+
 @pytest.mark.parametrize("name", SMALL)
 def test_every_workload_learns(name):
     workload = SMALL[name]
@@ -52,23 +62,63 @@ def test_every_workload_learns(name):
 @pytest.mark.parametrize("name", ["vgg", "moe"])
 def test_peers_track_eager_and_a_cheat_does_not(ranks, name):
     systems = {peer: SYSTEMS[peer] for peer in PEERS if applies(peer, name)} | {"cheat": never_exchanges_gradients}
-    records, on_other_rank = ranks(2).run(interleave, SMALL[name], systems, (1.0, 1 / 3), 3)
-    assert records == on_other_rank
-    assert [fault.split(":")[0] for fault in training_faults(records, SMALL[name].tolerance)] == ["cheat"]
+    row = measure_on(ranks(2), name, systems, (1.0, 1 / 3))
+    assert list(row.faults) == ["cheat"]
+    for record in row.trained.values():
+        assert record.losses == pytest.approx(row.records["eager"].losses, rel=1e-6)
+    state = 4 * 4 * row.parameters  # weights, gradients and two moments
+    assert row.records["eager"].peak_bytes[0] > state
+    assert row.records["eager"].peak_bytes[1] < 1000  # It sits out.
+    assert all(state < peak < 2 * row.records["eager"].peak_bytes[0] for peak in row.records["ddp"].peak_bytes)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_tensor_parallel_transformers_track_eager(ranks, name):
-    systems = {peer: SYSTEMS[peer] for peer in ("eager", "tensor")}
-    records, _ = ranks(2).run(interleave, SMALL[name], systems, (1.0, 1.0), 3)
+    records = measure_on(ranks(2), name, {peer: SYSTEMS[peer] for peer in ("eager", "tensor")}, (1.0, 1.0)).records
     assert records["tensor"].losses == pytest.approx(records["eager"].losses, rel=1e-6)
 
 
 def test_a_loss_that_stays_put_or_is_nan_is_a_fault():
     losses = {"eager": (3.0, 2.0, 1.0), "frozen": (3.0, 3.0, 3.0), "broken": (3.0, float("nan"), 1.0)}
-    frozen, broken = training_faults({name: Record((1.0,) * 3, each) for name, each in losses.items()}, 0.01)
+    frozen, broken = training_faults(losses, 0.01).values()
     assert "did not fall" in frozen
     assert "at step 2 is nan" in broken
+
+
+def test_memory_is_that_of_tensors_made_inside_on_any_thread():
+    earlier = torch.empty(7000, dtype=torch.uint8)
+    with counting() as take_peak, ThreadPoolExecutor(1) as thread:
+        del earlier
+        arena = torch.empty(0, dtype=torch.uint8).untyped_storage()
+        arena.resize_(1000)
+        passing = [torch.empty(200, dtype=torch.uint8), thread.submit(torch.empty, 30, dtype=torch.uint8).result()]
+        thread.submit(passing.clear).result()
+        assert (take_peak(), take_peak()) == (1230, 1000)
+
+
+def test_the_floor_has_every_product_and_convolution_forward_and_backward():
+    first_convolution = 8 * 8 * 9 * 3 * 4  # The images need no gradient.
+    others = 8 * 8 * 9 * 4 * 4 + 4 * 4 * 9 * (4 * 8 + 8 * 8) + 32 * 16 + 16 * 16 + 16 * 10
+    assert Floor(SMALL["vgg"]).flops == 6 * 2 * (2 * first_convolution + 3 * others)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_scaled_workloads_are_ten_times_the_size(name):
+    def parameters(workload):
+        with torch.device("meta"):
+            return sum(weight.numel() for weight in workload.build().parameters())
+
+    usual = WORKLOADS[name]
+    assert parameters(usual.for_study("parameters")) == pytest.approx(10 * parameters(usual), rel=0.03)
+    assert {len(x) for x in usual.for_study("batch").batch().values()} == {10 * len(usual.batch()["labels"])}
+
+
+def test_the_default_is_every_workload_against_the_peers_that_apply():
+    options = step.parse([])
+    jobs = {(job.cluster, job.workload): job.systems for each in options.cluster for job in step.jobs_on(each, options)}
+    assert len(jobs) == 16
+    assert jobs["even", "moe"] == ["eager", "ddp", "ddp-compile", "fsdp2", "shardwright"]
+    assert set(jobs["skewed", "vgg"]) - set(jobs["even", "moe"]) == {"weighted", "tensor", "hybrid"}
 
 
 def test_experts_equal_a_loop_over_each_tokens_two_best():
@@ -107,7 +157,8 @@ def test_busy_loops_end_when_the_benchmark_is_interrupted(monkeypatch):
 
 @needs_two_cores
 def test_the_command(tmp_path, capsys):
-    arguments = ["--workload=moe", "--cluster=one", "--systems=eager", "--steps=2", "--warmup=0"]
-    assert step.main([*arguments, f"--json={tmp_path / 'result.json'}"]) == 0
-    losses = json.loads((tmp_path / "result.json").read_text())["records"]["eager"]["losses"]
-    assert f"{losses[0]:.3f} to {losses[1]:.3f}" in capsys.readouterr().out
+    arguments = ["--workload=vgg", "--cluster=one", "--systems=eager", "--steps=2", "--warmup=0"]
+    assert step.main([*arguments, f"--results={tmp_path}"]) == 0
+    (row,) = load_rows(tmp_path)
+    assert f"{row.records['eager'].losses[-1]:.3f}" in capsys.readouterr().out
+    assert "| `one` | `vgg` |" in (tmp_path / "tables.md").read_text()
