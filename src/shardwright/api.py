@@ -40,7 +40,7 @@ class ParallelizeOptions(JitOptions, total=False):
     cluster: Cluster | str | os.PathLike[str] | None
     memory: int | str | Sequence[int | str] | None
     device: torch.device | str | None
-    batch: Literal["same"]
+    batch: Literal["same", "local", "rank0"]
     plan: Plan | str | os.PathLike[str] | None
     mesh: Sequence[int] | None
     shares: Sequence[float] | Sequence[Sequence[float]] | None
@@ -75,13 +75,14 @@ def parallelize(fn: Callable[P, R], **options: Unpack[ParallelizeOptions]) -> Fu
 @overload
 def parallelize(**options: Unpack[ParallelizeOptions]) -> Callable[[Callable[P, R]], Function[P, R]]: ...
 def parallelize(fn: Any = None, **options: Any) -> Any:
-    """Like `jit`, but splits the function over all ranks of a torchrun job. Every rank passes the same arguments.
+    """Like `jit`, but splits the function over all ranks of a torchrun job.
 
     Args:
         cluster: The devices, or the path of a cluster file. By default the ranks are measured.
         memory: A cap for each device, such as "20 GiB", or a list with one for each rank.
         device: Where this rank computes. By default `cuda:LOCAL_RANK`, if there is one.
-        batch: How ranks pass the batch. With "same", each passes all of it.
+        batch: How ranks pass the batch. With "same", each passes all of it. With "local", each passes its own rows,
+            which count as their concatenation. With "rank0", only rank 0's counts.
         plan: A saved plan to follow, or its path.
         mesh: The shape of the mesh, such as (2, 8). By default the planner tries a few.
         shares: Each rank's part of every split, such as (5, 3, 2), or such a list for each mesh axis.
@@ -92,16 +93,16 @@ def parallelize(fn: Any = None, **options: Any) -> Any:
     _check_names("parallelize", options, ParallelizeOptions)
     if fn is None:
         return functools.partial(parallelize, **options)
-    if options.get("batch", "same") != "same":
-        raise Error(f"batch={options['batch']!r} is not supported. Pass the same whole batch on every rank.")
+    batch = options.get("batch", "same")
+    if batch not in ("same", "local", "rank0"):
+        raise Error(f"batch is one of 'same', 'local', 'rank0', not {batch!r}.")
     steering = [name for name in ("memory", "mesh", "shares", "pin", "strategy") if options.get(name) is not None]
     if options.get("plan") is not None and set(steering) - {"memory"}:
         raise Error(f"A given plan has settled {', '.join(steering)} already. Pass one or the other.")
     request = Request(**{name: options[name] for name in (*steering, "time_limit") if name in options})
     planning = Planning(_loaded(Cluster, options, "cluster"), request, _loaded(Plan, options, "plan"))
-    return Function(
-        fn, _names(options, "static_argnames"), planning, _device(options.get("device")), _kernel_options(options)
-    )
+    static, device = _names(options, "static_argnames"), _device(options.get("device"))
+    return Function(fn, static, planning, device, _kernel_options(options), batch)
 
 
 def _check_names(decorator: str, options: Mapping[str, Any], known: Any) -> None:

@@ -1,8 +1,9 @@
 """Makes the program for a call that no earlier one serves: alone, or together with the other ranks."""
 
 import dataclasses
+import weakref
 import zlib
-from collections.abc import Hashable
+from collections.abc import Hashable, MutableMapping
 
 import torch
 
@@ -24,6 +25,8 @@ from shardwright.runtime.padded import create_groups
 
 MOST_PROGRAMS = 64
 _TIGHTENINGS = 2
+_JOINT_ARENAS: MutableMapping[torch.device, Arena] = weakref.WeakValueDictionary()
+"""Functions that all ranks run together take turns, so they need only one arena between them."""
 
 
 class Compiler:
@@ -47,7 +50,8 @@ class Compiler:
         cluster, (rank, _) = self.planning.cluster_for(device), ranks.world()
         plan = self.planning.plan(steady, shards, cluster)
         rank = rank if rank in plan._mesh.ranks else plan._mesh.ranks[0]
-        return Lowered(steady, Target(device, plan, rank, splits_state=len(cluster) > 1), self._options)
+        claim = self.planning.claim_for(captured) if len(cluster) > 1 else None
+        return Lowered(steady, Target(device, plan, rank, claim=claim), self._options)
 
     @rare_collections()
     def alone(self, frame: Frame) -> Entry:
@@ -62,7 +66,8 @@ class Compiler:
             return self._entry(captured, Target(device))
         cluster = planning.cluster_for(device)
         plan = planning.plan(captured, shards_of(captured, frame), cluster)
-        return self._within_memory(captured, Target(device, plan, splits_state=moves), cluster)
+        claim = planning.claim_for(captured) if moves else None
+        return self._within_memory(captured, Target(device, plan, claim=claim), cluster)
 
     @rare_collections()
     def together(self, frame: Frame) -> Entry:
@@ -84,7 +89,7 @@ class Compiler:
             )
         cluster, shards = planning.cluster_for(device), shards_of(captured, frame)
         plan = planning.by_first_rank(lambda: planning.plan(captured, shards, cluster))
-        return self._within_memory(captured, Target(device, plan, rank, splits_state=True), cluster)
+        return self._within_memory(captured, Target(device, plan, rank, claim=planning.claim_for(captured)), cluster)
 
     def _within_memory(self, captured: Captured, target: Target, cluster: Cluster) -> Entry:
         """A plan's memory is a prediction. If a built program needs more than a rank may use, this plans again."""
@@ -133,7 +138,8 @@ class Compiler:
 
     def _entry(self, captured: Captured, target: Target) -> Entry:
         working = target.plan is None or target.rank in target.plan._mesh.ranks
-        arena = self._arenas.setdefault(target.device, Arena(target.device))
+        arenas = _JOINT_ARENAS if target.splits_state and ranks.world()[1] > 1 else self._arenas
+        arena = arenas.setdefault(target.device, Arena(target.device))
         arena.release()  # Tuning has the use of that memory meanwhile.
         return Entry(captured, target, localize(captured, target, self._options) if working else None, arena)
 

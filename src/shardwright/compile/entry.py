@@ -1,16 +1,18 @@
 """One compiled program of a function, and how a call's tensors get into it and out of it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from shardwright.capture import Captured, Frame
 from shardwright.capture.captured import Call
+from shardwright.compile.admission import Admission
 from shardwright.compile.pipeline import Local, Target
 from shardwright.errors import Error
 from shardwright.runtime import Arena, Executable, ranks, state
-from shardwright.runtime.hollow import ADVICE, Hollow, Shard, hollow_out, placeholder, watch
+from shardwright.runtime.hollow import Hollow, Shard, hollow_out, placeholder, watch
+from shardwright.runtime.stopwatch import Stopwatch, stretches
 
 
 class Entry:
@@ -23,6 +25,9 @@ class Entry:
         program, first = captured.program, len(captured.layouts)
         self._updated = list(program.updates.values())
         self._split = sorted(captured.boundary.state) if target.splits_state else []
+        self.trains = target.claim is not None and target.claim.trains
+        self._admission = Admission(program, self._split, target.splits_state)
+        self.stretches = stretches(local.schedule) if local else {}
         # Host numbers reach the kernels as elements of two small tensors.
         dtypes = [value.dtype for value in program.inputs[first:]]
         self._floats = [position for position, dtype in enumerate(dtypes) if dtype == torch.float64]
@@ -34,37 +39,23 @@ class Entry:
             self._numbers = [self._stores[dtype == torch.int64][position] for position, dtype in enumerate(dtypes)]
 
     def accepts(self, frame: Frame) -> bool:
-        """Whether the state that is split already is split as this program expects."""
+        """Whether the state that has to stay as it lies is split as this program expects."""
         plan = self.target.plan
         for position in self._split:
             tensor = frame.tensors[self.captured.tensors[position]]
-            if (
-                plan
-                and isinstance(tensor, Hollow)
-                and not tensor.shard.lies(plan._mesh, plan._decisions.inputs[position])
-            ):
+            binds = isinstance(tensor, Hollow) and tensor.shard.binds(self.trains)
+            if plan and binds and not cast(Hollow, tensor).shard.lies(plan._mesh, plan._decisions.inputs[position]):
                 return False
         return True
 
     def check(self, frame: Frame) -> None:
         """Raises what has to be raised before anything is changed."""
-        tensors = self._given(frame)
-        for tensor, value in zip(tensors, self.captured.program.inputs, strict=False):
-            if isinstance(tensor, Hollow):
-                state.require_valid(tensor.shard)
-                if not self.target.splits_state:
-                    raise Error(f"{tensor.shard.name} {ADVICE} Or compile with sw.parallelize, and not sw.jit.")
-            elif tensor.is_meta:
-                raise Error(f"{value.name} is on the meta device, so the step can be lowered but not run.")
-            elif tensor.is_neg():
-                raise Error(f"{value.name} has a negation pending, which kernels do not see. Pass its resolve_neg().")
-        if self._updated:
-            _refuse_overlap(tensors, self._updated, [value.name for value in self.captured.program.inputs])
+        self._admission.check(self._given(frame))
 
     def _given(self, frame: Frame) -> list[torch.Tensor]:
         return [*(frame.tensors[position] for position in self.captured.tensors), *self.captured.constants]
 
-    def run(self, frame: Frame, numbers: Sequence[Any], seed: int) -> Any:
+    def run(self, frame: Frame, numbers: Sequence[Any], seed: int, stopwatch: Stopwatch | None = None) -> Any:
         captured, device = self.captured, self.target.device
         given = self._given(frame)
         self._split_state(frame, given)
@@ -74,7 +65,8 @@ class Entry:
         ]
         self._set_numbers([*(numbers[position] for position in captured.numbers), seed])
         outputs = self._allocate()
-        self._execute(given, inputs, outputs)
+        self._execute(given, [*inputs, *self._numbers, *outputs], stopwatch)
+        self._relay(given, inputs, outputs)
         with torch.no_grad():
             for position in self._updated:
                 if not isinstance(given[position], Hollow):
@@ -85,11 +77,13 @@ class Entry:
         return captured.finish(Call(frame, numbers, [self._deliver(*pair) for pair in enumerate(outputs)]))
 
     def _split_state(self, frame: Frame, given: Sequence[torch.Tensor]) -> None:
-        plan = self.target.plan
+        plan, claim = self.target.plan, self.target.claim
         for position in self._split:
-            if plan is not None and not isinstance(given[position], Hollow):
+            assert plan is not None and claim is not None
+            tensor = given[position]
+            if not (isinstance(tensor, Hollow) and tensor.shard.binds(self.trains)):
                 name, placement = self.captured.program.inputs[position].name, plan._decisions.inputs[position]
-                state.split(given[position], name, plan._mesh, placement, self.target.device)
+                state.place(tensor, name, plan._mesh, placement, self.target.device, claim)
         for optimizer in frame.optimizers if self._split else ():
             watch(optimizer)
 
@@ -112,29 +106,45 @@ class Entry:
             for n, x in outputs
         ]
 
-    def _execute(self, given: Sequence[torch.Tensor], inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
-        plan, failure = self.target.plan, None
+    def _execute(
+        self, given: Sequence[torch.Tensor], external: Sequence[torch.Tensor], stopwatch: Stopwatch | None
+    ) -> None:
+        """Whatever stops one rank stops all. The state stays valid unless some rank had begun to write it."""
+        executable, failure, progress, written = self.executable, None, 0, True
+        if not (self.target.splits_state and ranks.world()[1] > 1):
+            assert executable is not None
+            return executable(external, stopwatch)
         try:
-            if self.executable is not None:
-                self.executable([*inputs, *self._numbers, *outputs])
-        except BaseException as error:
-            if self.executable is not None and self.executable.overwriting:
-                for tensor in (given[position] for position in self._updated):
-                    if isinstance(tensor, Hollow):
-                        tensor.shard.valid = False
-            failure = error if isinstance(error, Exception) else Error("the step was interrupted")
+            try:
+                if executable is not None:
+                    executable(external, stopwatch)
+            except Exception as error:
+                assert executable is not None
+                if executable.failed_in_transit:
+                    raise ranks.lost_contact("in the middle of a step", error) from error
+                failure, progress = error, executable.drain()
+            failure, written = ranks.conclude(failure, progress, executable is not None and executable.overwrote)
+            if failure is not None:
+                raise failure
+        except BaseException:
+            for tensor in (given[position] for position in self._updated if written):
+                if isinstance(tensor, Hollow):
+                    tensor.shard.valid = False
             raise
-        finally:
-            if plan is not None and len(plan._mesh.ranks) < len(plan._cluster):
-                whole = [x for position, x in enumerate(outputs) if position not in self.captured.boundary.created]
-                whole += [inputs[position] for position in self._updated if not isinstance(given[position], Hollow)]
-                ranks.relay(plan._mesh.ranks, whole, failure)
+        return None
+
+    def _relay(self, given: Sequence[torch.Tensor], inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+        plan = self.target.plan
+        if plan is not None and len(plan._mesh.ranks) < len(plan._cluster):
+            whole = [x for position, x in enumerate(outputs) if position not in self.captured.boundary.created]
+            whole += [inputs[position] for position in self._updated if not isinstance(given[position], Hollow)]
+            ranks.relay(plan._mesh.ranks, whole)
 
     def _deliver(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
         captured, plan = self.captured, self.target.plan
         output, name = captured.outputs[position], captured.boundary.created.get(position)
         if name is not None and self.target.splits_state and plan is not None:
-            shard = Shard(tensor, plan._mesh, plan._decisions.outputs[position], name)
+            shard = Shard(tensor, plan._mesh, plan._decisions.outputs[position], name, settled=self.target.claim)
             shape = captured.program.outputs[position].shape
             return hollow_out(placeholder(shape, tensor.dtype, output.device).detach(), shard, output.strides)
         tensor = tensor.to(output.device)
@@ -155,24 +165,3 @@ class _Detached(torch.autograd.Function):
 
 _with_refusing_graph: Callable[..., torch.Tensor] = _Detached.apply
 _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
-
-
-def _refuse_overlap(tensors: Sequence[torch.Tensor], updated: Sequence[int], names: Sequence[str]) -> None:
-    """The program takes its inputs to be separate, so one that it overwrites must share no memory with another."""
-    plain = [(x.data_ptr(), position) for position, x in enumerate(tensors) if not isinstance(x, Hollow) and x.numel()]
-    open_spans: list[tuple[int, int]] = []
-    for start, position in sorted(plain):
-        open_spans = [(end, other) for end, other in open_spans if end > start]
-        for _, other in open_spans:
-            if position in updated or other in updated:
-                raise Error(
-                    f"{names[position]} and {names[other]} share memory, and the function overwrites one of them. "
-                    "Pass one tensor and take the views inside, or clone one."
-                )
-        x = tensors[position]
-        span = (
-            x.numel()
-            if x.is_contiguous()
-            else 1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
-        )
-        open_spans.append((start + span * x.element_size(), position))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 import torch
@@ -14,13 +16,18 @@ from shardwright.capture import Frame, is_capturing
 from shardwright.cluster import join
 from shardwright.compile import inputs
 from shardwright.compile.arguments import Arguments
+from shardwright.compile.batches import Batch, whole_batch
 from shardwright.compile.compiler import MOST_PROGRAMS, Compiler
 from shardwright.compile.entry import Entry
 from shardwright.compile.lowered import Lowered
 from shardwright.compile.options import KernelOptions
 from shardwright.compile.planning import Planning
+from shardwright.compile.speeds import Speeds, slowed
+from shardwright.compile.tracing import Recording
 from shardwright.errors import Error
+from shardwright.plan import Plan
 from shardwright.runtime import ranks
+from shardwright.runtime.stopwatch import Stopwatch
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -34,6 +41,7 @@ class Function(Generic[P, R]):
         planning: Planning | None,
         device: torch.device | None,
         options: KernelOptions,
+        batch: str = "same",
     ) -> None:
         if not callable(function):
             raise Error(f"Only a function can be compiled, not {function!r}. Give options by keyword.")
@@ -45,32 +53,70 @@ class Function(Generic[P, R]):
         self._compiler = Compiler(name, self._arguments.invoke, planning, device, options)
         self._entries: list[Entry] = []
         self._lock = threading.RLock()
+        self._batch, self._speeds = batch, Speeds(name)
+        self._latest: Entry | None = None
+        self._recording: Recording | None = None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if is_capturing() or os.environ.get("SHARDWRIGHT_DISABLE", "0") not in ("", "0"):
+        if is_capturing() or _is_disabled():
             return self._function(*args, **kwargs)
-        parallel = self._compiler.planning is not None
-        if parallel:
-            join()
+        together = self._joins_others()
         with self._lock:
-            return cast(
-                R, (self._call_together if parallel and ranks.world()[1] > 1 else self._call_alone)(args, kwargs)
-            )
+            return cast(R, (self._call_together if together else self._call_alone)(args, kwargs))
 
     def lower(self, *args: P.args, **kwargs: P.kwargs) -> Lowered:
         """Captures and plans the steady step, without running or changing anything.
 
-        With no `cluster` it measures the ranks, so all of them have to call it.
+        All ranks have to call it if it has no `cluster`, since it measures them, or if `batch` is not "same".
         """
         with self._lock:
-            return self._compiler.lower(self._frame(args, kwargs))
+            collects = self._batch != "same" and self._joins_others()
+            arguments = self._whole(args, kwargs).arguments if collects else self._arguments.by_name(args, kwargs)
+            return self._compiler.lower(Frame(self._function, arguments, self._static))
+
+    def rebalance(self) -> Plan | None:
+        """Plans again, by the speeds that the ranks showed in the last steps. Call it on all ranks.
+
+        The next step moves the state. Returns the new plan, or None where there are no other ranks.
+        """
+        planning = self._compiler.planning
+        if planning is None or _is_disabled() or not self._joins_others():
+            return None
+        with self._lock:
+            name = self._compiler.name
+            ranks.roll_call(f"{name}.rebalance", [])
+            if self._latest is None or self._latest.target.plan is None:
+                raise Error(f"rebalance() goes by the steps that have run, and {name} has run none since its plan.")
+            cluster = slowed(self._latest.target.plan._cluster, self._speeds.slowdowns())
+            plan = planning.start_over(self._latest.captured, cluster)
+            self._entries, self._latest, self._speeds = [], None, Speeds(name)
+            return plan
+
+    @contextlib.contextmanager
+    def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Writes the calls made inside the block as a Chrome trace, beside the plan's prediction. Use on all ranks."""
+        recording = self._recording = Recording()
+        try:
+            yield
+        finally:
+            self._recording = None
+        recording.write(Path(path))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None:
             return self
         method = functools.update_wrapper(functools.partial(self, instance), self._function)
-        vars(method).update(lower=functools.partial(self.lower, instance))
+        vars(method).update(lower=functools.partial(self.lower, instance), rebalance=self.rebalance, trace=self.trace)
         return method
+
+    def _joins_others(self) -> bool:
+        if self._compiler.planning is None:
+            return False
+        join()
+        return ranks.world()[1] > 1
+
+    def _whole(self, args: Any, kwargs: Any) -> Batch:
+        return whole_batch(self._batch, self._compiler.name, self._arguments.by_name(args, kwargs), self._static)
 
     def _frame(self, args: Any, kwargs: Any) -> Frame:
         return Frame(self._function, self._arguments.by_name(args, kwargs), self._static)
@@ -96,15 +142,17 @@ class Function(Generic[P, R]):
             self._remember(entry := self._compiler.alone(frame))
             entry.check(frame)
             numbers = entry.captured.tape.replay(frame.host_inputs())
-        return entry.run(frame, numbers, _draw_seed() if entry.captured.random else 0)
+        stopwatch = self._recording.stopwatch(entry) if self._recording else None
+        return entry.run(frame, numbers, _draw_seed() if entry.captured.random else 0, stopwatch)
 
     def _call_together(self, args: Any, kwargs: Any) -> Any:
         """One exchange decides for all ranks whether to run, to compile first or to raise."""
         seed, compiled = None, False
+        batch = None if self._batch == "same" else self._whole(args, kwargs)
         while True:
             frame, entry, numbers, mark, failure = None, None, None, 0, None
             try:
-                frame = self._frame(args, kwargs)
+                frame = Frame(self._function, batch.arguments, self._static) if batch else self._frame(args, kwargs)
                 mark = inputs.digest(frame)
                 entry, numbers = self._find(frame)
                 if entry is None and compiled:
@@ -118,9 +166,22 @@ class Function(Generic[P, R]):
             if any(answer[0] != mark for answer in answers):
                 raise inputs.difference(frame)
             if entry is not None and all(answer[1] == entry.number for answer in answers):
-                return entry.run(frame, cast(Any, numbers), answers[0][2])
+                break
             self._remember(self._compiler.together(frame))
             compiled = True
+        recording = self._recording
+        stopwatch = recording.stopwatch(entry) if recording else Stopwatch(entry.target.device, entry.stretches)
+        result = entry.run(frame, cast(Any, numbers), answers[0][2], stopwatch)
+        if batch:
+            batch.write_back()
+        if self._latest is None or entry.trains or not self._latest.trains:
+            self._latest = entry
+        self._speeds.note(entry, stopwatch)
+        return result
+
+
+def _is_disabled() -> bool:
+    return os.environ.get("SHARDWRIGHT_DISABLE", "0") not in ("", "0")
 
 
 def _draw_seed() -> int:

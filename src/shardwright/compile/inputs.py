@@ -38,7 +38,10 @@ def difference(frame: Frame) -> Error:
         for path, tensor, role in zip(frame.tensor_paths, frame.tensors, frame.roles, strict=True)
         if role in (Role.STATE, Role.GRADIENT)
     }
-    batches = "Every rank has to pass the same whole batch: take out any DistributedSampler, and seed shuffling alike."
+    batches = (
+        "Every rank has to pass the same whole batch, so seed shuffling alike. "
+        "With a DistributedSampler, give batch='local' to sw.parallelize."
+    )
     advice = [
         batches,
         "Every rank has to pass the same numbers and hyperparameters.",

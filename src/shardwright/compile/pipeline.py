@@ -20,6 +20,7 @@ from shardwright.plan import Plan
 from shardwright.plan.plan import carry_out
 from shardwright.plan.replicas import redundant_nodes
 from shardwright.runtime import Schedule, schedule
+from shardwright.runtime.hollow import Claim
 from shardwright.runtime.ordering import order_for_memory
 
 _SPARE_BYTES = 128 << 20
@@ -34,7 +35,12 @@ class Target:
     plan: Plan | None = None
     rank: int = 0
     broadcast_replicas: bool = False
-    splits_state: bool = False
+    claim: Claim | None = None
+    """On the state, if it is to be split."""
+
+    @property
+    def splits_state(self) -> bool:
+        return self.claim is not None
 
 
 @dataclass(frozen=True)

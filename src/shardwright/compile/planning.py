@@ -14,12 +14,17 @@ from rich.console import Console
 from shardwright.capture import Captured, Frame
 from shardwright.cluster import Cluster, Mesh, format_bytes, format_seconds
 from shardwright.errors import Error
+from shardwright.ir import Phase
 from shardwright.plan import Pinned, Plan, Request, make_plan
 from shardwright.plan.placement import Placement
 from shardwright.plan.plan import fingerprint, state_types
+from shardwright.plan.restrictions import heeds, pin_for
 from shardwright.runtime import ranks
-from shardwright.runtime.hollow import Hollow, Shard
+from shardwright.runtime.hollow import Claim, Hollow, Shard
 from shardwright.solve import Progress
+
+_MOST_PLANS = 128
+"""The first ones are kept, since they place the state, and the latest."""
 
 
 @functools.cache
@@ -28,24 +33,46 @@ def measured(device: torch.device, ranks: int) -> Cluster:
     return Cluster.measure(device=device)
 
 
+def trains(captured: Captured) -> bool:
+    return any(node.origin.phase is Phase.BACKWARD for node in captured.program.nodes)
+
+
 def shards_of(captured: Captured, frame: Frame) -> dict[str, Shard]:
+    """The state that the program has to take as it lies."""
     given = zip(captured.program.inputs, (frame.tensors[position] for position in captured.tensors), strict=False)
-    return {value.name: tensor.shard for value, tensor in given if isinstance(tensor, Hollow)}
+    training = trains(captured)
+    return {value.name: x.shard for value, x in given if isinstance(x, Hollow) and x.shard.binds(training)}
 
 
 class Planning:
-    """The steady step is planned freely. Every other program then takes the state as that plan places it."""
+    """The steady training step is planned freely. Every other program then takes the state as that plan places it."""
 
     def __init__(self, cluster: Cluster | None, request: Request, given: Plan | None) -> None:
         self.cluster = given._cluster if given else cluster
         self.request, self.given = request, given
         self.plans: list[Plan] = [given] if given else []
+        self._training = {given._decisions.program} if given else set()
+        """The fingerprints of the programs that train."""
+        self._outlines: dict[str, int] = {}
+        self._claims = [Claim(False), Claim(True)]
         if given and cluster and len(cluster) != len(given._cluster):
             raise Error(f"The plan is for {len(given._cluster)} ranks, but the cluster has {len(cluster)}.")
 
     def cluster_for(self, device: torch.device) -> Cluster:
         """Collective, if no cluster was given."""
         return self.cluster or measured(device, ranks.world()[1])
+
+    def claim_for(self, captured: Captured) -> Claim:
+        return self._claims[trains(captured)]
+
+    def start_over(self, captured: Captured, cluster: Cluster) -> Plan:
+        """Collective. Plans for a changed cluster, and lets go of the state. If no plan fits, nothing changes."""
+        fresh = Planning(cluster, self.request, None)
+        plan = fresh.by_first_rank(lambda: fresh.plan(captured.steady or captured, {}, cluster))
+        for claim in self._claims:
+            claim.withdrawn = True
+        vars(self).update(vars(fresh))
+        return plan
 
     def check_ranks(self) -> None:
         if self.cluster is not None and len(self.cluster) != ranks.world()[1]:
@@ -68,6 +95,8 @@ class Planning:
         if self.given is not None:
             _check_fit(self.given, steady)
         home = self._home(steady, shards)
+        if home is None and shards:
+            _check_requests(self.request, self.given, steady, shards)
         if steady is not captured:
             home = self._plan_one(steady, shards, cluster, home)
         return self._plan_one(captured, shards, cluster, home)
@@ -91,16 +120,21 @@ class Planning:
         request = dataclasses.replace(self.request, memory=[max(a - b, 1) for a, b in zip(limits, errors, strict=True)])
 
         def decide() -> Plan:
+            try:
+                tighter = self._make(captured, plan._cluster, request, _pinned_by(plan, {}))
+            except Error:
+                self.is_exceeded(needs, plan._cluster, last_chance=True)  # This one quotes the user's own limits.
+                raise
             self.plans.remove(plan)
-            return self._make(captured, plan._cluster, request, _pinned_by(plan, {}))
+            return tighter
 
         return self.by_first_rank(decide)
 
     def _home(self, captured: Captured, shards: Mapping[str, Shard]) -> Plan | None:
         """The first plan that was made for this state."""
-        types = state_types(captured.program, captured.boundary)
+        types, training = state_types(captured.program, captured.boundary), trains(captured)
         placed = {name: shard.placement for name, shard in shards.items()}
-        for plan in self.plans:
+        for plan in (plan for plan in self.plans if plan._decisions.program in self._training or not training):
             known = plan._decisions.state
             shared = types.keys() & known.keys()
             agrees = all(_agrees(plan, shard.mesh, placed) for shard in itertools.islice(shards.values(), 1))
@@ -114,19 +148,34 @@ class Planning:
         if pinned is None and shards:
             pinned = Pinned(next(iter(shards.values())).mesh, placed)
         identity = fingerprint(captured.program, captured.boundary)
+        self._training.update([identity] * trains(captured))
         for plan in self.plans:
             if plan._decisions.program == identity and (
                 pinned is None or _agrees(plan, pinned.mesh, pinned.placements)
             ):
                 return plan
+        outline = self._outlines[identity] = _outline(captured)
+        for plan in self.plans if pinned else ():
+            assert pinned is not None
+            if self._outlines.get(plan._decisions.program) == outline and _agrees(plan, pinned.mesh, pinned.placements):
+                with contextlib.suppress(Error):  # At larger sizes, those choices may not fit.
+                    like = dataclasses.replace(pinned, strategies=plan._decisions.strategies)
+                    return self._make(captured, cluster, self.request, like)
+                break
         return self._make(captured, cluster, self.request, pinned)
 
     def _make(self, captured: Captured, cluster: Cluster, request: Request, pinned: Pinned | None) -> Plan:
-        if pinned is not None:
+        if pinned is not None and pinned.shares:  # An earlier plan has heeded these.
             request = dataclasses.replace(request, pin={}, shares=None)
+        del self.plans[_MOST_PLANS // 2 : -_MOST_PLANS // 2]
         with _showing_progress(request) as watched:
             self.plans.append(make_plan(captured.program, captured.boundary, cluster, watched, pinned))
         return self.plans[-1]
+
+
+def _outline(captured: Captured) -> int:
+    """Equal for programs that differ only in their sizes."""
+    return hash(tuple((node.op.name, node.origin.module, node.origin.phase) for node in captured.program.nodes))
 
 
 def _pinned_by(plan: Plan, placed: Mapping[str, Placement]) -> Pinned:
@@ -138,6 +187,22 @@ def _pinned_by(plan: Plan, placed: Mapping[str, Placement]) -> Pinned:
 def _agrees(plan: Plan, mesh: Mesh, placed: Mapping[str, Placement]) -> bool:
     state = plan._decisions.state.items()
     return plan._mesh == mesh and all(placed.get(name, placement) == placement for name, (_, placement) in state)
+
+
+def _check_requests(request: Request, given: Plan | None, captured: Captured, shards: Mapping[str, Shard]) -> None:
+    """What the user asked of this function must not be dropped because another one has placed the state."""
+    mesh, fixed = next(iter(shards.values())).mesh, request.fixed_shares()
+    shape = tuple(len(shares.fractions) for shares in fixed) if fixed else tuple(request.mesh or mesh.shape)
+    clashes = ["plan"] * (given is not None) + ["mesh" if request.mesh else "shares"] * (shape != mesh.shape)
+    for value in captured.program.inputs:
+        pin = pin_for(request.pin, value.name)
+        if pin and value.name in shards and not heeds(shards[value.name].placement, pin[0], value):
+            clashes.append(f"pin for {value.name}")
+    if clashes:
+        raise Error(
+            f"Another function has split the state in a way that does not suit this one's {clashes[0]}. "
+            "Give both the same options, or call sw.gather in between."
+        )
 
 
 def _check_fit(plan: Plan, captured: Captured) -> None:

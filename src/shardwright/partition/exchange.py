@@ -44,7 +44,8 @@ class Exchange(Op):
     padded: bool
 
     def __str__(self) -> str:
-        return f"{'+'.join(dict.fromkeys(transfer.name for transfer in self.transfers))}[ranks={list(self.ranks)}{', padded' * self.padded}]"
+        names = "+".join(dict.fromkeys(transfer.name for transfer in self.transfers))
+        return f"{names}[ranks={list(self.ranks)}{', padded' * self.padded}]"
 
     def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
         for transfer, operand, result in zip(self.transfers, operands, results, strict=True):

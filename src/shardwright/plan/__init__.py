@@ -1,8 +1,9 @@
 """Decides how to split a program over a cluster, and predicts the time and memory that it then takes."""
 
+from shardwright.plan.candidates import Pinned
 from shardwright.plan.distributed import Distributed
 from shardwright.plan.plan import Plan
-from shardwright.plan.planner import Pinned, make_plan
+from shardwright.plan.planner import make_plan
 from shardwright.plan.request import Request
 
 __all__ = ["Distributed", "Pinned", "Plan", "Request", "make_plan"]

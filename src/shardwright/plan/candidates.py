@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from shardwright.cluster import Mesh
 from shardwright.ir import Boundary, Program
 from shardwright.plan.choices import Choices
 from shardwright.plan.costs import Costs
@@ -11,15 +12,32 @@ from shardwright.plan.distributed import Distributed
 from shardwright.plan.estimate import Estimate
 from shardwright.plan.factors import Factors
 from shardwright.plan.graph import Graph
-from shardwright.plan.placement import Floats, Placement, splits
+from shardwright.plan.placement import Floats, Placement, Shares, splits
 from shardwright.plan.recompute import blocks_of, recompute
+from shardwright.plan.strategies import Strategy
+
+
+@dataclass(frozen=True)
+class Pinned:
+    """State that is placed already, and that the plan has to take as it is."""
+
+    mesh: Mesh
+    placements: Mapping[str, Placement]
+    shares: tuple[Shares, ...] | None = None
+    """How to deal out the work, if that has been settled too."""
+    recomputed: int = 0
+    """The number of blocks that a like program had to recompute."""
+    strategies: tuple[Strategy, ...] = ()
+    """Those of the same program at other sizes. Each node splits the same loops, if it still can."""
 
 
 class Variants:
     """A program with each number of its blocks recomputed, analysed once for all meshes."""
 
-    def __init__(self, program: Program, boundary: Boundary, pinned: Mapping[str, Placement]) -> None:
-        self.program, self.boundary, self.pinned = program, boundary, pinned
+    def __init__(self, program: Program, boundary: Boundary, pinned: Pinned | None) -> None:
+        self.program, self.boundary = program, boundary
+        self.pinned = pinned.placements if pinned else {}
+        self.precedent = pinned.strategies if pinned else ()
         self.evaluation_seconds = 0.0
         """How long the latest candidate took to build and walk through."""
         self.graph = functools.cache(self._graph)

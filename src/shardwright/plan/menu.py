@@ -16,6 +16,8 @@ from shardwright.plan.strategies import Linear, alone_on, can_run_alone, enumera
 _MOST_OPTIONS = 128
 """Before shares and partial sums multiply them. It binds on three axes, where a node keeps four factors."""
 
+Allowed = Callable[[Node | Value, Sequence[Any]], Sequence[Any]]
+
 
 class Options(tuple[Any, ...]):
     """A list of strategies or placements that is compared by identity, since many nodes share the same long one."""
@@ -34,7 +36,7 @@ class Menu:
         compute: tuple[Shares, ...],
         state: tuple[Shares, ...],
         pinned: Mapping[str, Placement],
-        allowed: Callable[[Node | Value, Sequence[Any]], Sequence[Any]] | None,
+        allowed: Allowed | None,
     ) -> None:
         """Work is dealt by the `compute` shares of each axis. State, and the optimizer's work on it, may also be dealt
         by the `state` shares. `allowed` narrows the options further."""

@@ -5,35 +5,23 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from shardwright import cache
-from shardwright.cluster import Cluster, Mesh, flat_mesh, format_bytes
+from shardwright.cluster import Cluster, flat_mesh, format_bytes
 from shardwright.errors import Error
 from shardwright.ir import Boundary, Kind, Program, Value
 from shardwright.ir.garbage import rare_collections
-from shardwright.plan.candidates import Candidate, Variants, best
-from shardwright.plan.placement import Floats, Placement, Shares
+from shardwright.plan.candidates import Candidate, Pinned, Variants, best
+from shardwright.plan.placement import Floats, Shares
 from shardwright.plan.plan import Decisions, Plan, fingerprint
 from shardwright.plan.report import Baseline, report_of
 from shardwright.plan.request import Request
 from shardwright.plan.search import USABLE, Search
 from shardwright.plan.serialization import from_json, to_json
-
-
-@dataclasses.dataclass(frozen=True)
-class Pinned:
-    """State that is placed already, and that the plan has to take as it is."""
-
-    mesh: Mesh
-    placements: Mapping[str, Placement]
-    shares: tuple[Shares, ...] | None = None
-    """How to deal out the work, if that has been settled too."""
-    recomputed: int = 0
-    """The number of blocks that a like program had to recompute."""
 
 
 def make_plan(
@@ -63,7 +51,7 @@ def _search(
 ) -> Plan:
     started = time.monotonic()
     deadline = started + request.time_limit
-    variants = Variants(program, boundary, pinned.placements if pinned else {})
+    variants = Variants(program, boundary, pinned)
     meshes = [pinned.mesh] if pinned else request.meshes(cluster)
     searches = [Search(variants, cluster, mesh, request, deadline) for mesh in meshes]
     if pinned and pinned.shares:
@@ -98,7 +86,7 @@ def _best_of(searches: Sequence[Search], recomputed: int) -> Candidate:
     if not found.fits:
         found = best(found, min(searches, key=promise).smallest())
     if not found.fits:
-        raise _does_not_fit(found)
+        raise _does_not_fit(found, bool(searches[0].variants.pinned))
     return found
 
 
@@ -111,7 +99,7 @@ def _baseline(search: Search) -> Baseline:
     return Baseline(strategy, found.estimate.step_time, int(found.estimate.peak.max()), found.fits)
 
 
-def _does_not_fit(closest: Candidate) -> Error:
+def _does_not_fit(closest: Candidate, pinned: bool) -> Error:
     estimate, limits = closest.estimate, closest.limits / USABLE
     worst = int(np.argmax(estimate.peak / limits))
     at = int(estimate.memory[:, worst].argmax())
@@ -121,10 +109,11 @@ def _does_not_fit(closest: Candidate) -> Error:
     def listed(sizes: Floats) -> str:
         return " or ".join(dict.fromkeys(format_bytes(round(size)) for size in sizes))
 
+    placed = "An earlier call has placed the state: make the largest call first, or lower it first. " * pinned
     # A little is added, so that the figure still suffices once it is rounded for print.
     return Error(
         f"No plan fits in memory. The least that would do is {listed(limits * closest.pressure * 1.01)} a device, "
-        f"where there is {listed(limits)}. Use a smaller batch, or more devices. "
+        f"where there is {listed(limits)}. Use a smaller batch, or more devices. {placed}"
         f"The largest tensors on rank {closest.costs.mesh.ranks[worst]} at its peak:\n" + "\n".join(lines)
     )
 

@@ -1,4 +1,7 @@
-"""Narrows the planner's choices to what the user asked for: pinned parameters, plain data parallelism or ZeRO."""
+"""Narrows the planner's choices to what the user asked for: pinned parameters, plain data parallelism or ZeRO.
+
+A program that was planned before at other sizes is narrowed to the choices that were made then.
+"""
 
 import fnmatch
 from collections.abc import Mapping, Sequence
@@ -7,9 +10,23 @@ from typing import Any
 from shardwright.errors import Error
 from shardwright.ir import Node, Phase, Value
 from shardwright.plan.graph import Graph
-from shardwright.plan.placement import Partial, Shares, Split, splits
+from shardwright.plan.menu import Allowed
+from shardwright.plan.placement import Partial, Placement, Shares, Split, splits
 from shardwright.plan.request import Pin
-from shardwright.plan.strategies import placements
+from shardwright.plan.strategies import Strategy, placements
+
+
+def pin_for(pins: Mapping[str, Pin], name: str) -> list[Pin]:
+    """The pin that holds for a tensor, if any: the last that matches. It may leave out the model's own name."""
+    return [pin for key, pin in pins.items() if any(fnmatch.fnmatchcase(name, x + key) for x in ("", "*."))][-1:]
+
+
+def heeds(placement: Placement, pin: Pin, value: Value) -> bool:
+    dims = pin if isinstance(pin, tuple) else (pin,) * len(placement)
+    if any(dim is not None and not -value.rank <= dim < value.rank for dim in dims):
+        raise Error(f"pin gives {value.name} dimension {pin}, but it has only {value.rank} dimensions.")
+    wanted = [None if dim is None else dim % value.rank for dim in dims]
+    return [entry and getattr(entry, "dim", -1) for entry in placement] == wanted
 
 
 class Restrictions:
@@ -18,8 +35,7 @@ class Restrictions:
         self.pins: dict[str, Pin] = {}
         state = [value for value in graph.program.inputs if value in graph.state]
         for pattern, pin in pins.items():
-            # A name may leave out the argument that holds the model.
-            matches = [v for v in state if any(fnmatch.fnmatchcase(v.name, start + pattern) for start in ("", "*."))]
+            matches = [value for value in state if pin_for({pattern: pin}, value.name)]
             if not matches:
                 some = ", ".join(value.name for value in state[:4])
                 raise Error(f"pin names {pattern!r}, but the step has no such parameter. Its state begins with {some}.")
@@ -40,11 +56,7 @@ class Restrictions:
     def _placements(self, value: Value, options: Sequence[Any]) -> Sequence[Any]:
         if value.name in self.pins:
             pin = self.pins[value.name]
-            dims = pin if isinstance(pin, tuple) else (pin,) * len(options[0])
-            if any(dim is not None and not -value.rank <= dim < value.rank for dim in dims):
-                raise Error(f"pin gives {value.name} dimension {pin}, but it has only {value.rank} dimensions.")
-            wanted = [None if dim is None else dim % value.rank for dim in dims]
-            allowed = [o for o in options if [entry and getattr(entry, "dim", -1) for entry in o] == wanted]
+            allowed = [option for option in options if heeds(option, pin, value)]
             if not allowed:
                 raise Error(
                     f"pin asks to split dimension {pin} of {value.name}, {value.type}, which cannot be done here."
@@ -65,6 +77,23 @@ class Restrictions:
                 return by_rows
         weights = [position for position, operand in enumerate(node.operands) if operand in self.weights]
         return [o for o in options if not any(splits(placements(node.signature, o)[0][i]) for i in weights)]
+
+
+def following(graph: Graph, precedent: Sequence[Strategy], allowed: Allowed | None) -> Allowed:
+    """Keeps each node to the loops that it split at other sizes."""
+
+    def loops(strategy: Strategy) -> list[Any]:
+        return [choice.dim if isinstance(choice, Split) else choice for choice in strategy]
+
+    before = dict(zip(graph.choosers, map(loops, precedent), strict=True))
+
+    def narrow(subject: Node | Value, options: Sequence[Any]) -> Sequence[Any]:
+        options = allowed(subject, options) if allowed else options
+        if isinstance(subject, Value):
+            return options
+        return [option for option in options if loops(option) == before[subject]] or options
+
+    return narrow
 
 
 def _loops_over_rows(graph: Graph) -> dict[Node, tuple[int, int]]:

@@ -17,12 +17,12 @@ from shardwright.plan.costs import Costs
 from shardwright.plan.distributed import distribute
 from shardwright.plan.estimate import estimate
 from shardwright.plan.formulation import Formulation
-from shardwright.plan.menu import Menu
+from shardwright.plan.menu import Allowed, Menu
 from shardwright.plan.order import order
 from shardwright.plan.parts import separate_parts, with_shares
 from shardwright.plan.placement import ONE_DEVICE, Floats, Shares, Split, replaced
 from shardwright.plan.request import Request
-from shardwright.plan.restrictions import Restrictions
+from shardwright.plan.restrictions import Restrictions, following
 from shardwright.plan.routes import Routes
 from shardwright.plan.strategies import alone_on
 from shardwright.solve import Problem, Solution, least_usage, solve
@@ -153,7 +153,9 @@ class Search:
     def _formulate(self, recomputed: int, compute: PerAxis, state: PerAxis, limited: bool) -> Formulation:
         graph, request = self.variants.graph(recomputed), self.request
         restricted = request.pin or request.strategy != "auto"
-        allowed = Restrictions(graph, request.pin, request.strategy) if restricted else None
+        allowed: Allowed | None = Restrictions(graph, request.pin, request.strategy) if restricted else None
+        if len(self.variants.precedent) == len(graph.choosers) > 0:
+            allowed = following(graph, self.variants.precedent, allowed)
         menu = Menu(graph, self.variants.factors(recomputed), compute, state, self.variants.pinned, allowed)
         return Formulation(graph, menu, self.routes, limited)
 

@@ -14,13 +14,14 @@ from shardwright.backends import Backend, Choices
 from shardwright.fuse import Buffer, Call, Kernel, Window
 from shardwright.runtime.messages import Round
 from shardwright.runtime.schedule import Action, Communicate, Copy, Schedule
+from shardwright.runtime.stopwatch import Stopwatch
 
 Fetch = Callable[[], torch.Tensor]
 _HUGE_PAGE = 2 << 20
 
 
 class Arena:
-    """The memory for intermediates. The programs of one function share it, since they never run at once."""
+    """The memory for intermediates. Programs that never run at once share it."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -57,8 +58,8 @@ def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager
 class Executable:
     def __init__(self, schedule: Schedule, backend: Backend | None, choices: Choices, arena: Arena) -> None:
         self.schedule, self.choices, self.arena = schedule, choices, arena
-        self.overwriting = False
-        """Whether the last call ended, by an exception, after it had begun to overwrite its inputs."""
+        self.reached = -1
+        """The position of the action at which the last call raised, or else the number of actions."""
         settings = choices.settings
         self._launchers = dict(zip(settings, backend.build(list(settings.items())), strict=True)) if backend else {}
         self._external: Sequence[torch.Tensor] = ()
@@ -72,16 +73,54 @@ class Executable:
         self._base: int | None = None
         self._runners: list[Callable[[], object]] | None = None
 
-    def __call__(self, external: Sequence[torch.Tensor]) -> None:
+    def __call__(self, external: Sequence[torch.Tensor], stopwatch: Stopwatch | None = None) -> None:
         """`external` must have the schedule's shapes, strides and dtypes."""
-        self.overwriting = False
-        with self.bound(external) as runners:
-            for runner in runners[: self.schedule.first_overwrite]:
-                runner()
-            self.overwriting = True
-            for runner in runners[self.schedule.first_overwrite :]:
-                runner()
-            self.overwriting = False
+        position = -1
+        try:
+            with self.bound(external) as runners:
+                for position, runner in enumerate(runners):
+                    if stopwatch is not None and position in stopwatch.positions:
+                        stopwatch.mark()
+                    runner()
+                position += 1
+                if stopwatch is not None:
+                    stopwatch.mark()
+        finally:
+            self.reached = position
+
+    @property
+    def overwrote(self) -> bool:
+        """Whether the last call got as far as changing its inputs."""
+        return self.schedule.first_overwrite < min(self.reached + 1, len(self.schedule.actions))
+
+    @property
+    def failed_in_transit(self) -> bool:
+        """Whether the last call raised while it was communicating."""
+        actions = self.schedule.actions
+        return 0 <= self.reached < len(actions) and isinstance(actions[self.reached], Communicate)
+
+    def drain(self) -> int:
+        """After a failure, sees the step's remaining messages through, so that no peer waits for ever.
+
+        It sends zeros, and drops what arrives. Returns the number of rounds that had ended before the failure.
+        """
+        rounds = [(at, x) for at, x in enumerate(self.schedule.actions) if isinstance(x, Communicate)]
+        scratch: dict[Round, Any] = {}
+        for action in (action for at, action in rounds if at >= self.reached):
+            if action.starts:
+                operands, results, (staging,) = scratch[action.round] = [
+                    [self._zeros(window) for window in windows]
+                    for windows in (action.call.operands, action.call.results, [action.staging])
+                ]
+                self._works[action.round] = action.round.start(operands, results, staging)
+            else:
+                for work in self._works.pop(action.round):
+                    work.wait()
+                scratch.pop(action.round, None)
+        return sum(at < self.reached and not action.starts for at, action in rounds)
+
+    def _zeros(self, window: Window) -> torch.Tensor:
+        return torch.zeros(window.shape, dtype=window.buffer.dtype, device=self.arena.device)
 
     @contextlib.contextmanager
     def bound(self, external: Sequence[torch.Tensor]) -> Iterator[Sequence[Callable[[], object]]]:
@@ -99,7 +138,6 @@ class Executable:
                 yield self._runners
         finally:
             self._external = ()
-            self._works.clear()
 
     @property
     def table(self) -> int:

@@ -29,6 +29,14 @@ _METADATA = {
 
 
 @dataclass
+class Claim:
+    """A compiled function's hold on the placement of some state. One that `trains` overrides one that does not."""
+
+    trains: bool
+    withdrawn: bool = False
+
+
+@dataclass
 class Shard:
     """This rank's part of a tensor. It is not `valid` after a step that failed while it wrote state."""
 
@@ -37,6 +45,12 @@ class Shard:
     placement: Placement
     name: str
     valid: bool = True
+    settled: Claim | None = None
+    """Without a claim, as after loading, the next compiled function moves the tensor to where its plan wants it."""
+
+    def binds(self, trains: bool) -> bool:
+        """Whether a program has to take the tensor as it lies."""
+        return self.settled is not None and not self.settled.withdrawn and (self.settled.trains or not trains)
 
     def lies(self, mesh: Mesh, placement: Placement) -> bool:
         return self.placement == placement and (self.mesh is mesh or self.mesh == mesh)

@@ -50,9 +50,33 @@ def together(work: Callable[[], tuple[T, Any]]) -> tuple[T, list[Any]]:
 
 def roll_call(purpose: str, numbers: Sequence[int], failure: Exception | None = None) -> list[list[int]]:
     """The one small exchange with which every collective call begins. Returns each rank's `numbers`."""
-    mine = [zlib.crc32(purpose.encode()), failure is not None, *numbers, *[0] * (_FIELDS - 2 - len(numbers))]
+    rows = _tell_all([zlib.crc32(purpose.encode()), failure is not None, *numbers], f"at the start of {purpose}")
+    if len({row[0] for row in rows}) > 1:
+        calls = ", ".join(f"rank {number} called {what}" for number, what in enumerate(from_all(purpose)))
+        raise Error(f"The ranks are out of step: {calls}. Every rank has to make the same calls, in the same order.")
+    if any(row[1] for row in rows):
+        _raise_any(failure, from_all(_describe(failure)))
+    return [row[2 : 2 + len(numbers)] for row in rows]
+
+
+def conclude(failure: Exception | None, progress: int, overwrote: bool) -> tuple[Exception | None, bool]:
+    """The exchange that ends a step. Gives what this rank has to raise, and whether any rank has written state.
+
+    A rank that fails goes on sending zeros, on which others may fail in turn. So the cause is the failure with the
+    least `progress`.
+    """
+    rows = _tell_all([failure is not None, progress, overwrote], "at the end of a step")
+    written = any(row[2] for row in rows)
+    failures = [(row[1], rank) for rank, row in enumerate(rows) if row[0]]
+    if not failures:
+        return None, written
+    problems, (least, first) = from_all(_describe(failure)), min(failures)
+    return failure if failure and progress == least else Error(f"On rank {first}: {problems[first]}"), written
+
+
+def _tell_all(numbers: Sequence[int], when: str) -> list[list[int]]:
     rank, size = world()
-    table = torch.tensor([mine] * size, dtype=torch.int64, device=carrier(_HOST))
+    table = torch.tensor([[*numbers, *[0] * (_FIELDS - len(numbers))]] * size, dtype=torch.int64, device=carrier(_HOST))
     peers = [peer for peer in range(size) if peer != rank]
     try:
         posts = [dist.P2POp(dist.irecv, table[peer], peer) for peer in peers]
@@ -60,14 +84,13 @@ def roll_call(purpose: str, numbers: Sequence[int], failure: Exception | None = 
         for work in dist.batch_isend_irecv(posts) if posts else ():
             work.wait()
     except RuntimeError as error:
-        raise Error(f"Rank {rank} lost contact with the others at the start of {purpose}: {error}") from error
-    rows = table.tolist()
-    if len({row[0] for row in rows}) > 1:
-        calls = ", ".join(f"rank {number} called {what}" for number, what in enumerate(from_all(purpose)))
-        raise Error(f"The ranks are out of step: {calls}. Every rank has to make the same calls, in the same order.")
-    if any(row[1] for row in rows):
-        _raise_any(failure, from_all(_describe(failure)))
-    return [row[2 : 2 + len(numbers)] for row in rows]
+        raise lost_contact(when, error) from error
+    rows: list[list[int]] = table.tolist()
+    return rows
+
+
+def lost_contact(when: str, error: Exception) -> Error:
+    return Error(f"Rank {world()[0]} lost contact with the others {when}: {error}")
 
 
 def _describe(failure: Exception | None) -> str | None:
@@ -84,25 +107,16 @@ def _raise_any(failure: Exception | None, problems: Sequence[str | None]) -> Non
             raise Error(f"On rank {rank}: {problem}")
 
 
-def relay(working: Sequence[int], tensors: Sequence[torch.Tensor], failure: Exception | None) -> None:
-    """Tells the ranks that a plan leaves idle how the step went, and gives them its results."""
+def relay(working: Sequence[int], tensors: Sequence[torch.Tensor]) -> None:
+    """Gives a step's results to the ranks that its plan leaves idle."""
     rank, size = world()
     idle = [peer for peer in range(size) if peer not in working]
-    problem = [_describe(failure)]
-    for peer in idle if rank == working[0] else ():
-        dist.send(torch.tensor([failure is not None], dtype=torch.uint8, device=carrier(_HOST)), peer)
-        if failure is not None:
-            dist.send_object_list(problem, peer)
-        for tensor in tensors if failure is None else ():
-            dist.send(as_bytes(tensor.contiguous()), peer)
-    if rank in idle:
-        failed = torch.zeros(1, dtype=torch.uint8, device=carrier(_HOST))
-        dist.recv(failed, working[0])
-        if failed.item():
-            dist.recv_object_list(problem, working[0])
-            raise Error(f"On rank {working[0]}: {problem[0]}")
-        for tensor in tensors:
-            arrived = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    for tensor in tensors:
+        if rank == working[0]:
+            for peer in idle:
+                dist.send(as_bytes(tensor.detach().to(carrier(_HOST)).contiguous()), peer)
+        elif rank in idle:
+            arrived = torch.empty(tensor.shape, dtype=tensor.dtype, device=carrier(_HOST))
             dist.recv(as_bytes(arrived), working[0])
             tensor.detach().copy_(arrived)
 

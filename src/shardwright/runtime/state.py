@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -12,7 +12,7 @@ from shardwright.cluster.memory import fair_parts, memory_pools
 from shardwright.errors import Error
 from shardwright.partition.exchange import within
 from shardwright.plan.placement import FactorView, Partial, Placement, extents, local_shape
-from shardwright.runtime.hollow import Hollow, Shard, fill_in, hollow_out
+from shardwright.runtime.hollow import Claim, Hollow, Shard, fill_in, hollow_out
 from shardwright.runtime.ranks import as_bytes, carrier, from_all, roll_call, world
 
 
@@ -20,6 +20,29 @@ def _region(whole: torch.Tensor, placement: Placement, coordinates: Sequence[int
     """The part of a contiguous tensor that one device holds, with a dimension for each factor."""
     view = FactorView.of(tuple(whole.shape), placement)
     return whole.view(view.shape)[within(view.box(placement, coordinates), view.box((), ()))]
+
+
+def place(tensor: torch.Tensor, name: str, mesh: Mesh, placement: Placement, device: torch.device, by: Claim) -> None:
+    """Collective. Leaves the tensor hollow and split as told, however it lay before."""
+    if not isinstance(tensor, Hollow):
+        split(tensor, name, mesh, placement, device)
+    elif not tensor.shard.lies(mesh, placement):
+        with torch.inference_mode(False), torch.no_grad():
+            tensor.shard = Shard(_part_of(assemble(tensor), mesh, placement, device), mesh, placement, name)
+    shard = cast(Hollow, tensor).shard
+    shard.local, shard.name, shard.settled = shard.local.to(device), name, by
+
+
+def _part_of(whole: torch.Tensor, mesh: Mesh, placement: Placement, device: torch.device) -> torch.Tensor:
+    rank, _ = world()
+    if rank not in mesh.ranks:
+        return torch.zeros(0, dtype=whole.dtype, device=device)
+    at = mesh.coordinates(rank)
+    local = torch.zeros(local_shape(tuple(whole.shape), placement, at), dtype=whole.dtype, device=device)
+    region = _region(whole, placement, at)
+    if not any(isinstance(entry, Partial) and member for entry, member in zip(placement, at, strict=True)):
+        local.view(region.shape).copy_(region)
+    return local
 
 
 def split(tensor: torch.Tensor, name: str, mesh: Mesh, placement: Placement, device: torch.device) -> None:
@@ -33,14 +56,7 @@ def split(tensor: torch.Tensor, name: str, mesh: Mesh, placement: Placement, dev
         )
         if size > 1 and whole.numel():
             dist.broadcast(as_bytes(whole), 0)
-        local = torch.zeros(0, dtype=tensor.dtype, device=device)
-        if rank in mesh.ranks:
-            at = mesh.coordinates(rank)
-            local = torch.zeros(local_shape(tuple(tensor.shape), placement, at), dtype=tensor.dtype, device=device)
-            region = _region(whole, placement, at)
-            if not any(isinstance(entry, Partial) and member for entry, member in zip(placement, at, strict=True)):
-                local.view(region.shape).copy_(region)
-        hollow_out(tensor, Shard(local, mesh, placement, name), tensor.stride())
+        hollow_out(tensor, Shard(_part_of(whole, mesh, placement, device), mesh, placement, name), tensor.stride())
 
 
 def assemble(tensor: Hollow) -> torch.Tensor:
