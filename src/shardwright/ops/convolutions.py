@@ -32,16 +32,17 @@ class _Convolution(Op):
         layout = f", {str(self.layout).removeprefix('torch.')}" if self.layout else ""
         return f"{self.name}[stride={self.stride}, padding={self.padding}, dilation={self.dilation}{layout}]"
 
-    def _by_role(self, items: Sequence[Any]) -> list[Any]:
+    def by_role(self, items: Sequence[Any]) -> list[Any]:
+        """Given something for each operand and the result: that of the image, the weight and the features."""
         return [items[self.roles.index(role)] for role in (_IMAGE, _WEIGHT, _FEATURES)]
 
     def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
-        image, weight, _ = self._by_role(operands + results)
+        image, weight, _ = self.by_role(operands + results)
         sizes = {"c": weight.shape[1], "g": image.shape[1] // weight.shape[1]}
         return Signature.parse("{}, {} -> {}".format(*self.roles), operands, results, sizes=dict(sizes.items()))
 
     def flops(self, node: Node) -> float:
-        _, weight, features = self._by_role(node.operands + node.results)
+        _, weight, features = self.by_role(node.operands + node.results)
         return float(2 * features.type.numel * math.prod(weight.shape[1:]))
 
     def result_strides(self, node: Node, operands: Sequence[Strides]) -> list[Strides]:
@@ -64,7 +65,7 @@ class _Convolution(Op):
         if self.layout is not None:
             operands = [operand.contiguous(memory_format=self.layout) for operand in operands]
         absent = operands[0].new_empty(1).expand(types[0].shape)
-        image, weight, features = self._by_role([*operands, absent])
+        image, weight, features = self.by_role([*operands, absent])
         geometry = self.stride, self.padding, self.dilation, False, [0], image.shape[1] // weight.shape[1]
         if features is absent:
             return torch.convolution(image, weight, None, *geometry)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from shardwright import cache
 from shardwright.backends.backend import Launcher, Memory, Settings
-from shardwright.backends.c import space
-from shardwright.backends.c.product import product_routes
+from shardwright.backends.c import product, space
 from shardwright.backends.c.source import source_of
 from shardwright.backends.c.toolchain import KernelFunction, Toolchain
 from shardwright.fuse import Call, Kernel
@@ -21,15 +21,15 @@ class CBackend:
     toolchain: Toolchain
     workers = 4
 
-    @property
+    @functools.cached_property
     def identity(self) -> str:
-        return self.toolchain.identity
+        return cache.digest(self.toolchain.identity, product.SOURCE)
 
     def candidates(self, kernel: Kernel) -> Sequence[Settings]:
         return space.candidates(kernel, 16 if "__AVX512F__" in self.toolchain.macros else 8, torch.get_num_threads())
 
     def routes(self, call: Call) -> Sequence[Op]:
-        return product_routes(call, self.toolchain)
+        return product.product_routes(call, self.toolchain)
 
     def source(self, kernel: Kernel, settings: Settings) -> str:
         return source_of(kernel, settings)
