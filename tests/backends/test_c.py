@@ -1,5 +1,6 @@
 """Generated C: its tails, its threads, its settings, its vectors, and life without a compiler."""
 
+import functools
 import os
 import re
 import subprocess
@@ -11,11 +12,11 @@ import torch.nn.functional as F
 
 import shardwright as sw
 from shardwright.backends import choice
-from shardwright.backends.c import space
+from shardwright.backends.c import space, streams
 from shardwright.backends.c.product import Product
 from shardwright.backends.c.toolchain import PRELUDE, find_toolchain
 from shardwright.backends.scratch import Scratch
-from tests.fuse.compare import actions, random, same_as_eager, threads, with_gradients
+from tests.fuse.compare import actions, preferring, random, same_as_eager, threads, with_gradients
 
 CPU = torch.device("cpu")
 MARGIN = 80
@@ -23,6 +24,7 @@ MARGIN = 80
 KERNELS = {
     "flat": (lambda x: x.tanh() * x, (13, 67)),
     "rows": (lambda x: x.softmax(-1), (13, 67)),
+    "prefetched rows": (lambda x: x.softmax(-1) * x[0], (13, 333)),
     "long rows": (lambda x: (x.sum(1), x.amax(1)), (9, 4099)),
     "short rows": (lambda x: x.softmax(-1), (67, 3)),
     "columns": (lambda x: x.sum(0), (131, 67)),
@@ -44,7 +46,8 @@ def run_guarded(backend, kernel, settings):
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_every_setting_gives_the_same_bits_and_stays_in_bounds(name):
+def test_every_setting_gives_the_same_bits_and_stays_in_bounds(name, monkeypatch):
+    monkeypatch.setattr(streams, "_SMALLEST_BUFFER", 0)
     function, shape = KERNELS[name]
     local = same_as_eager(function, random(*shape, dtype=torch.float32), tolerance=1e-4)._local
     kernel = next(iter(local.choices.settings))
@@ -71,11 +74,12 @@ def test_sums_do_not_depend_on_the_number_of_threads():
     [
         lambda x, w: F.gelu(x + w),
         lambda x, w: F.layer_norm(x, w.shape, w),
-        lambda x, w: F.dropout(x.masked_fill(w > 1, -torch.inf).softmax(-1), 0.1),
+        lambda x, w: F.dropout((x * w).masked_fill(w > 1, -torch.inf).softmax(-1), 0.1),
         lambda x, w: F.silu(x.bfloat16()).float() * w,
     ],
 )
-def test_loops_vectorise(function, tmp_path):
+def test_loops_vectorise(function, tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "_SMALLEST_BUFFER", 0)
     toolchain = find_toolchain()
     if "__clang__" in toolchain.macros:
         pytest.skip("reads gcc's report")
@@ -87,7 +91,7 @@ def test_loops_vectorise(function, tmp_path):
     vectorised = {int(line) for line in re.findall(r"kernel\.c:(\d+):\d+: optimized: loop vectorized", report)}
     loops = list(re.finditer(r"#pragma omp simd\n.*< (\d+);.*\n[^}]*}", source))
     assert loops
-    for loop in (loop for loop in loops if int(loop[1]) >= 32):
+    for loop in (loop for loop in loops if int(loop[1]) >= 16 and "const" in loop[0]):  # Others only fill lanes.
         first = source.count("\n", 0, loop.start()) + 1
         assert vectorised & {*range(first, first + loop[0].count("\n") + 1)}, loop[0]
 
@@ -105,10 +109,12 @@ def test_layers_and_batch_sizes_share_a_kernel():
 
 
 @pytest.mark.parametrize("swapped", [False, True])
-@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (1, 101, 259, 17), (1, 5, 515, 262), (7, 13, 8, 35), (1, 400, 70, 99)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1, 1), (1, 101, 259, 17), (1, 5, 515, 262), (7, 13, 8, 35), (1, 400, 700, 299)]
+)
 def test_our_matrix_product(shape, swapped):
     count, rows, terms, columns = shape
-    product = Product(swapped, find_toolchain())
+    product = Product(find_toolchain(), swapped)
     for layout in (torch.clone, lambda x: x.mT.contiguous().mT, lambda x: x.repeat_interleave(2, -1)[..., ::2]):
         left, right = layout(torch.randn(count, rows, terms)), layout(torch.randn(count, terms, columns))
         results = torch.full((2, count, rows + 2, columns + 2), torch.nan)
@@ -119,6 +125,30 @@ def test_our_matrix_product(shape, swapped):
         torch.testing.assert_close(inner[0].double(), left.double() @ right.double(), rtol=1e-5, atol=2e-4)
         assert torch.equal(*inner)
         assert (~results.isnan()).sum() == inner.numel()
+
+
+@pytest.mark.parametrize(
+    ("image", "weight", "options", "routes"),
+    [
+        ((3, 5, 9, 8), (19, 5, 3, 3), {"padding": 1}, 3),
+        ((2, 70, 17, 16), (40, 70, 3, 2), {"padding": (2, 0), "dilation": (2, 1)}, 3),
+        ((4, 3, 11, 12), (7, 3, 5, 3), {"padding": (1, 2), "stride": (2, 3)}, 2),
+        ((1, 1, 4, 4), (1, 1, 1, 1), {"padding": 1}, 2),
+        ((2, 4, 30), (6, 4, 4), {}, 3),
+        ((2, 3, 4, 5, 6), (5, 3, 2, 3, 1), {"padding": (1, 1, 0)}, 3),
+        ((2, 4, 6, 6), (6, 2, 3, 3), {"groups": 2}, 0),
+    ],
+)
+def test_our_convolution(image, weight, options, routes):
+    convolve = functools.partial(getattr(F, f"conv{len(image) - 2}d"), **options)
+    inputs = random(*image, grad=True), random(*weight, grad=True)
+    function, inputs = with_gradients(convolve), (torch.randn_like(convolve(*inputs)), *inputs)
+    narrow = [x.detach().float().requires_grad_(x.requires_grad) for x in inputs]
+    with preferring("patches"), threads(3):
+        compiled = sw.jit(function)
+        for actual, expected in zip(compiled(*narrow), function(*inputs), strict=True):
+            torch.testing.assert_close(actual.double(), expected, rtol=1e-5, atol=1e-4)
+        assert compiled.lower(*narrow).schedule.count("patches") == routes
 
 
 def test_the_reference_back_end_generates_nothing():

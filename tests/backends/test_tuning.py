@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import shardwright as sw
 from shardwright import cache
 from shardwright.backends import Budget, tune, tuning
-from tests.fuse.compare import actions, random, same_as_eager, with_gradients
+from tests.fuse.compare import actions, preferring, random, same_as_eager, with_gradients
 
 CPU = torch.device("cpu")
 
@@ -39,6 +39,9 @@ class Scripted:
         self.built += dict.fromkeys(kernel for kernel, _ in variants)
         return [lambda memory, ms=settings["ms"]: lambda: self.launch(ms) for _, settings in variants]
 
+    def clock(self):
+        return self.now
+
     def launch(self, milliseconds):
         if milliseconds < 0:
             raise RuntimeError("out of registers")
@@ -54,7 +57,9 @@ def empty_cache(tmp_path, monkeypatch):
 def scripted(monkeypatch):
     def make(*milliseconds):
         backend = Scripted(milliseconds)
-        monkeypatch.setattr(tuning, "time", types.SimpleNamespace(perf_counter=lambda: backend.now))
+        monkeypatch.setattr(
+            tuning, "time", types.SimpleNamespace(perf_counter=backend.clock, thread_time=backend.clock)
+        )
         return backend
 
     return make
@@ -79,10 +84,10 @@ def test_the_default_stays_unless_it_is_clearly_beaten(scripted):
 
 
 def test_the_budget_goes_to_what_costs_most_and_a_larger_one_resumes(scripted):
-    kernels, backend = kernels_of(1 << 20, 3 << 20, 64, 2 << 20), scripted(500, 400)  # Each takes 2.7 s to tune.
+    kernels, backend = kernels_of(1 << 20, 3 << 20, 64, 2 << 20), scripted(500, 400)  # Each takes 1.8 s to tune.
     assert chosen(kernels, backend, seconds=1) == [500, 400, 500, 500]
     assert chosen(kernels, backend, seconds=1) == [500, 400, 500, 500]
-    assert chosen(kernels, backend, seconds=4) == [500, 400, 500, 400]
+    assert chosen(kernels, backend, seconds=3) == [500, 400, 500, 400]
     assert chosen(kernels, backend) == [400, 400, 500, 400]
     assert backend.built == [kernels[1], kernels[3], kernels[0]]
     assert chosen(kernels, backend, seconds=0) == [500] * 4
@@ -116,18 +121,16 @@ def test_what_other_ranks_must_round_alike_keeps_its_route(monkeypatch):
     assert not tune([call], local.backend, CPU, budget).routes
 
 
-def test_every_route_gives_eagers_results(monkeypatch):
-    monkeypatch.setattr(tuning, "_WORTH_TUNING", 0)
-    monkeypatch.setattr(tuning, "_measure", lambda step, default, others, *_: {str(others[0]): 0.5})
-
+@pytest.mark.parametrize("route", ["product in C", "contiguous_format"])
+def test_every_route_gives_eagers_results(route):
     def network(x, filters, weight):
         return F.max_pool2d(F.conv2d(x, filters, padding=1, groups=2).relu(), 2).flatten(1) @ weight.T
 
     inputs = [random(*shape, dtype=torch.float32, grad=True) for shape in [(5, 4, 6, 8), (6, 2, 3, 3), (7, 72)]]
     arguments = with_gradients(network), random(5, 7, dtype=torch.float32), *inputs
-    assert not any(" as " in action for action in actions(same_as_eager(*arguments, tolerance=1e-4, tune=0)))
-    schedule = same_as_eager(*arguments, tolerance=1e-4).schedule
-    assert schedule.count("as product in C") == schedule.count("contiguous_format") == 3
+    with preferring(route):
+        assert not any(" as " in action for action in actions(sw.jit(arguments[0], tune=0).lower(*arguments[1:])))
+        assert same_as_eager(*arguments, tolerance=1e-4).schedule.count(route) == 3
 
 
 def test_tuning_touches_neither_state_nor_generators():

@@ -3,9 +3,12 @@
 import contextlib
 import copy
 
+import pytest
 import torch
 
 import shardwright as sw
+from shardwright import cache
+from shardwright.backends import tuning
 
 
 def random(*shape, dtype=torch.float64, grad=False):
@@ -22,6 +25,16 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def preferring(word):
+    """Has the tuner find, without timing anything, that the candidates with this word in their names are fastest."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tuning, "_WORTH_TUNING", 0)
+        patch.setattr(tuning, "_measure", lambda _, __, others, *___: {str(x): 0.5 for x in others if word in str(x)})
+        patch.setattr(tuning, "_key", lambda *arguments, key=tuning._key: cache.digest(key(*arguments), word))
+        yield
 
 
 def with_gradients(function):

@@ -1,5 +1,6 @@
 """Memory with made-up contents, on which kernels are timed without touching anything of the user's."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -9,6 +10,7 @@ from shardwright.fuse import Buffer, Step, Window
 
 _PATTERN = 4099
 """The period of the made-up numbers. They come from no generator, whose state is the user's."""
+_BALLAST_BYTES = 2 << 20
 
 
 def made_up(buffer: Buffer, device: torch.device) -> torch.Tensor:
@@ -22,6 +24,17 @@ def made_up(buffer: Buffer, device: torch.device) -> torch.Tensor:
 def wait_for(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def displace_cache(device: torch.device) -> None:
+    """Fills the nearest caches with something else, as the launches before this one do in a real step."""
+    _ballast(device).sum()
+    wait_for(device)
+
+
+@functools.cache
+def _ballast(device: torch.device) -> torch.Tensor:
+    return torch.ones(_BALLAST_BYTES // 4, dtype=torch.float32, device=device)
 
 
 class Scratch:

@@ -18,14 +18,14 @@ import torch
 
 from shardwright import cache
 from shardwright.backends.backend import Backend, Settings
-from shardwright.backends.scratch import Scratch, wait_for
+from shardwright.backends.scratch import Scratch, displace_cache, wait_for
 from shardwright.fuse import Call, Kernel, Step
 from shardwright.ir import Kind, Op
 
 _WORTH_TUNING = 5e-4
 """Estimated seconds, for all of a step's launches together."""
 _NOMINAL_FLOPS, _NOMINAL_BANDWIDTH = 50e9, 10e9
-_MOST_ROUNDS, _FEWEST_ROUNDS, _SECONDS_OF_ROUNDS = 9, 3, 0.1
+_MOST_ROUNDS, _FEWEST_ROUNDS, _SECONDS_OF_ROUNDS = 7, 2, 0.04
 _CLEAR_GAIN = 0.99
 """A candidate must take less than this part of the default's time, or the default stays."""
 
@@ -145,11 +145,13 @@ def _prepare(
 
 
 def _time(run: Callable[[], object], device: torch.device) -> float:
-    wait_for(device)
-    start = time.perf_counter()
+    """On one thread, the time that the thread ran, which other processes on its core do not add to."""
+    clock = time.thread_time if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
+    displace_cache(device)
+    start = clock()
     run()
     wait_for(device)
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def _attempt(action: Callable[[], T]) -> T | None:

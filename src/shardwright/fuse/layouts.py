@@ -46,7 +46,9 @@ def index_of(loops: Sequence[Sequence[Variable]]) -> list[Index]:
 
 def order_along(address: Index | None, loops: Sequence[Sequence[Variable]]) -> list[int]:
     """The order of dimensions in which `address` runs through memory. Those that it ignores keep their places."""
-    steps = {dim: address.coefficient(own[-1]) for dim, own in enumerate(loops) if own and address}
+    each = {dim: [address.coefficient(loop) for loop in own] for dim, own in enumerate(loops) if own and address}
+    # A dimension of several loops, such as batch and head, lies as far out as any, unless it runs along memory.
+    steps = {dim: max(own) if own[-1] > 1 else own[-1] for dim, own in each.items()}
     moving = iter(sorted((dim for dim in steps if steps[dim]), key=lambda dim: -steps[dim]))
     return [next(moving) if steps.get(dim) else dim for dim in range(len(loops))]
 

@@ -51,7 +51,9 @@ def _nll_loss_backward(
     gradient = reshape(widen(gradient), target.shape if reduction == _NONE else ())
     gradient = e.div(gradient, widen(denominator)) if reduction == _MEAN else gradient
     gradient = e.neg(gradient if weight is None else e.mul(gradient, weights))
-    return broadcast(e.where(e.eq(positions(x.shape, dim), target), gradient, 0), x.shape)
+    narrow = torch.int32 if x.shape[dim] < 2**31 else torch.int64  # As many to a vector as there are floats.
+    chosen = e.eq(cast(positions(x.shape, dim), narrow), cast(target, narrow))
+    return broadcast(e.where(chosen, gradient, 0), x.shape)
 
 
 @lowers(aten.binary_cross_entropy)

@@ -18,6 +18,7 @@ from shardwright.backends.c.expressions import (
     scalar_text,
     to_memory,
 )
+from shardwright.backends.c.streams import CACHE_LINE, streams_of
 from shardwright.fuse import Kernel, Pass, Scalar, Store
 from shardwright.ir.index import Variable
 from shardwright.ops.elementwise import COMBINE, identity
@@ -38,6 +39,7 @@ def source_of(kernel: Kernel, settings: Settings) -> str:
 class _Writer:
     def __init__(self, kernel: Kernel, settings: Settings) -> None:
         self.kernel, self.settings = kernel, settings
+        self.streams = streams_of(kernel) if "stretch" in settings else {}
         self.lines: list[str] = []
         self.depth = 0
         self.names: dict[Hashable, str] = {buffer: f"b{n}" for n, buffer in enumerate(kernel.arguments)}
@@ -79,13 +81,43 @@ class _Writer:
 
     def rows(self, levels: Sequence[Levels]) -> None:
         across = self.settings.get("across_rows")
-        with (self.vector_loop if across else self.block)(_counting("row", "stop", "start")):
-            for buffer in self.kernel.scratch:
-                aligned = "" if across else "_Alignas(64) "
-                self.line(f"{aligned}{memory_type(buffer.dtype)} {self.names[buffer]}[{buffer.size}];")
-            for pass_, pass_levels in zip(self.kernel.passes, levels, strict=True):
-                self.define(pass_levels[_IN_ROW])
-                self.nest(pass_, pass_levels, 0)
+        if across and self.streams:
+            self.line(f"const int64_t whole = stop - (stop - start) % {self.settings['stretch']};")
+            with self.stretches(self.kernel.passes, self.kernel.row, "start", "whole", self.settings["stretch"]):
+                self.row(levels)
+            with self.block(_counting("row", "stop", "whole")):
+                self.row(levels)
+        else:
+            with (self.vector_loop if across else self.block)(_counting("row", "stop", "start")):
+                self.row(levels)
+
+    def row(self, levels: Sequence[Levels]) -> None:
+        for buffer in self.kernel.scratch:
+            aligned = "" if self.settings.get("across_rows") else "_Alignas(64) "
+            self.line(f"{aligned}{memory_type(buffer.dtype)} {self.names[buffer]}[{buffer.size}];")
+        for pass_, pass_levels in zip(self.kernel.passes, levels, strict=True):
+            self.define(pass_levels[_IN_ROW])
+            self.nest(pass_, pass_levels, 0)
+
+    @contextlib.contextmanager
+    def stretches(
+        self, passes: Sequence[Pass], loop: Variable, start: int | str, stop: int | str, lanes: int
+    ) -> Iterator[None]:
+        """The loop in steps of `lanes` elements, each of which begins with the prefetches of the passes."""
+        with self.block(f"for (int64_t first = {start}; first < {stop}; first += {lanes})"):
+            for stream in (stream for pass_ in passes for stream in self.streams.get(pass_, ())):
+                per_line = CACHE_LINE // stream.buffer.dtype.itemsize
+                with self.block(f"for (int64_t lane = 0; lane < {lanes}; lane += {per_line})"):
+                    self.line(f"const int64_t {loop.name} = first + lane;")
+                    self.line(f"__builtin_prefetch(&{element_text(stream.buffer, stream.address, self.names)});")
+            with self.stretch(loop, "first", lanes):
+                yield
+
+    @contextlib.contextmanager
+    def stretch(self, loop: Variable, first: int | str, lanes: int) -> Iterator[None]:
+        with self.vector_loop(_counting("lane", lanes)):
+            self.line(f"const int64_t {loop.name} = {first} + lane;")
+            yield
 
     def tiles(self, pass_: Pass, levels: Levels) -> None:
         """Walks a few rows by a few columns at a time. What lies across the rows is first copied to the stack, along
@@ -180,7 +212,14 @@ class _Writer:
     def innermost(self, pass_: Pass, levels: Levels) -> None:
         loop = pass_.loops[-1]
         totals = [store for store in pass_.stores if store.reduction and _is_scalar(store, pass_)]
-        if not totals:
+        if not totals and pass_ in self.streams:
+            rest = loop.size % self.settings["stretch"]
+            with self.stretches([pass_], loop, 0, loop.size - rest, self.settings["stretch"]):
+                self.body(pass_, levels)
+            if rest:
+                with self.stretch(loop, loop.size - rest, rest):
+                    self.body(pass_, levels)
+        elif not totals:
             with self.inner_loop(loop):
                 self.body(pass_, levels)
         elif _lanes(loop) == 1:
@@ -200,10 +239,10 @@ class _Writer:
                 self.line(f"_Alignas(64) {register_type(store.buffer.dtype)} {self.names[store]}[{lanes}];")
                 with self.vector_loop(_counting("lane", lanes)):
                     self.line(f"{self.names[store]}[lane] = {_identity(store)};")
-            stretches = [(f"for (int64_t first = from; first < to; first += {lanes})", "first", lanes)]
-            for head, first, count in stretches + [(f"if (to == {whole})", str(whole), rest)] * bool(rest):
-                with self.block(head), self.vector_loop(_counting("lane", count)):
-                    self.line(f"const int64_t {loop.name} = {first} + lane;")
+            with self.stretches([pass_], loop, "from", "to", lanes):
+                self.body(pass_, levels)
+            if rest:
+                with self.block(f"if (to == {whole})"), self.stretch(loop, whole, rest):
                     self.body(pass_, levels)
             for store in totals:
                 name = self.names[store]

@@ -4,6 +4,7 @@
 |---|---|
 | `across_rows` | Unroll all that a row does, and vectorise the loop over rows. |
 | `tile_rows`, `tile_columns` | Walk the rows and the one loop within them in tiles of this size. |
+| `stretch` | Unroll innermost loops to this many elements a step, and prefetch at each. |
 | `width` | Elements to a vector. By default the compiler takes the machine's widest. |
 | `threads` | The most threads to use. |
 """
@@ -11,12 +12,13 @@
 import math
 
 from shardwright.backends.backend import Settings
+from shardwright.backends.c.streams import CACHE_LINE, streams_of
 from shardwright.fuse import Kernel, Scalar
 from shardwright.ir.index import Variable
 
 _ITERATIONS_PER_THREAD = 1 << 15
 _LONGEST_UNROLLED = 8
-_CACHE_LINE = 64
+_STRETCHES = (16, 32)
 _TILES = ((16, 1024), (32, 512), (64, 256), (32, 32))
 _MOST_TILES = 4
 
@@ -38,20 +40,21 @@ def usual_threads(kernel: Kernel) -> int:
 
 def _walks(kernel: Kernel) -> list[Settings]:
     lengths = [math.prod(loop.size for loop in pass_.loops) for pass_ in kernel.passes]
+    stretches = [*({"stretch": size} for size in _STRETCHES if streams_of(kernel)), {}]
     if max(lengths, default=1) == 1:
-        return [{"across_rows": 1}]
+        return [{"across_rows": 1, **stretch} for stretch in stretches]
     if max(lengths) <= _LONGEST_UNROLLED and kernel.row.size > _LONGEST_UNROLLED:
         return [{"across_rows": 1}, {}]
     if _transposes(kernel):
         return [*({"tile_rows": rows, "tile_columns": columns} for rows, columns in _TILES), {}]
-    return [{}]
+    return [*stretches]
 
 
 def runs_across_rows(scalar: Scalar, row: Variable, loop: Variable) -> bool:
     """Whether the scalar is a load that moves to another cache line with each step of the loop, but not of the row."""
     if scalar.buffer is None or scalar.index is None or scalar.needs:
         return False
-    per_line = _CACHE_LINE // scalar.dtype.itemsize
+    per_line = CACHE_LINE // scalar.dtype.itemsize
     return row in scalar.varies_with and scalar.index.coefficient(row) < per_line <= scalar.index.coefficient(loop)
 
 
