@@ -19,8 +19,9 @@ from benchmarks.workloads import Workload
 def hybrid(workload: Workload, speeds: Sequence[float]) -> Callable[[], Tensor]:
     model, batch, rank, size = workload.model(), workload.batch(), dist.get_rank(), len(speeds)
     convolutions, head, (first, second) = nn.Sequential(*model.stages), model.head, model.wide
+    convolutions.to(memory_format=torch.channels_last)  # which oneDNN takes without reordering
     rows, features = deal_rows(len(batch["labels"]), speeds), deal_rows(first.out_features, speeds)
-    images, labels = batch["images"].split(rows)[rank], batch["labels"]
+    images, labels = batch["images"].split(rows)[rank].contiguous(memory_format=torch.channels_last), batch["labels"]
 
     def own(whole: Tensor, dim: int) -> nn.Parameter:
         return nn.Parameter(whole.detach().split(features, dim)[rank].clone(memory_format=torch.contiguous_format))

@@ -22,7 +22,7 @@ Cells = dict[str, str]
 def row_table(row: Row) -> Table:
     """One row in full, for the terminal."""
     job, base = row.job, OURS if OURS in row.records else REFERENCE
-    notes = [f"median (quartiles) of {job.steps} interleaved steps; ratios of times to {base}'s"]
+    notes = [f"median (quartiles) of {job.steps} interleaved steps", f"ratio: time / {base}"]
     notes.append(f"matmul floor {median(row.floor_seconds):.3f} s")
     for name, record in row.records.items():
         if record.predicted_seconds is not None:

@@ -90,12 +90,12 @@ def _as_linear(layer: nn.Module) -> nn.Linear:
 
 def _vgg(model: nn.Module, mesh: DeviceMesh, batch: Batch) -> Batch:
     """The convolutions hold most of the work, so they are data parallel instead of repeated on every rank."""
-    convolutions = replicated(nn.Sequential(*model.stages))
+    convolutions = replicated(nn.Sequential(*model.stages).to(memory_format=torch.channels_last))
     convolutions.register_comm_hook(None, _add_up)
     model.stages = nn.ModuleList([convolutions])
     parallelize_module(model.wide, mesh, {"0": ColwiseParallel(input_layouts=Shard(0)), "1": RowwiseParallel()})
-    # The logits are whole here, and `loss_parallel` leaves plain tensors alone.
-    return batch | {"images": batch["images"].chunk(mesh.size())[mesh.get_local_rank()]}
+    images = batch["images"].chunk(mesh.size())[mesh.get_local_rank()]
+    return batch | {"images": images.contiguous(memory_format=torch.channels_last)}
 
 
 def _add_up(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

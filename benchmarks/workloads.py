@@ -101,9 +101,13 @@ class Workload:
         return self
 
     def model(self) -> nn.Module:
-        """The same initial weights on every call and every rank."""
-        torch.manual_seed(0)
-        return self.build().train()
+        """The same initial weights on every call and every rank.
+
+        The generator is put back, or a system would meet dropout masks again that it has already trained on.
+        """
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            return self.build().train()
 
     def optimizer(self, model: nn.Module, **options: Any) -> torch.optim.AdamW:
         return torch.optim.AdamW(model.parameters(), lr=self.learning_rate, **options)

@@ -78,6 +78,13 @@ def test_tensor_parallel_transformers_track_eager(ranks, name):
     assert records["tensor"].losses == pytest.approx(records["eager"].losses, rel=1e-6)
 
 
+def test_building_a_model_does_not_rewind_the_dropout_masks():
+    torch.rand(1)
+    before = torch.get_rng_state()
+    SMALL["vgg"].model()
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_a_loss_that_stays_put_or_is_nan_is_a_fault():
     losses = {"eager": (3.0, 2.0, 1.0), "frozen": (3.0, 3.0, 3.0), "broken": (3.0, float("nan"), 1.0)}
     frozen, broken = training_faults(losses, 0.01).values()
