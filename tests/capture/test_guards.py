@@ -234,10 +234,13 @@ def test_what_cannot_be_kept_is_refused_and_nothing_changes(body, message):
 
 
 def test_a_tensor_that_a_hook_keeps_is_refused():
-    model, kept = network(), []
-    model[2].register_forward_hook(lambda module, args, y: kept.append(y))
+    model, kept, function = network(), [], jit(lambda model, x: model(x))
+    hook = model[2].register_forward_hook(lambda module, args, y: kept.append(y))
+    with hook, pytest.raises(sw.Error, match="changes kept on every call"):
+        function(model, data())
+    model[2].register_forward_hook(lambda module, args, y, keep=kept.append: keep(y))
     with pytest.raises(sw.Error, match="outlives the call"):
-        jit(lambda model, x: model(x))(model, data())
+        function(model, data())
 
 
 def test_gradients_never_vanish_at_the_boundary():

@@ -45,8 +45,7 @@ def plain():
 )
 def test_optimizers(optimizer, options):
     compiled = compare(train_step, plain, getattr(torch.optim, optimizer), steps=8, **options)
-    # ASGD turns its step size into a tensor through a plain float, which fixes it, so each step is a program.
-    assert len(compiled._entries) <= 3 or optimizer == "ASGD"
+    assert len(compiled._entries) <= 3
 
 
 def test_buffers_change():

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
-from shardwright.capture.frame import Frame, Role
+from shardwright.capture.frame import Frame
 from shardwright.capture.host import Tape
+from shardwright.capture.keys import Role, spell
+from shardwright.errors import Error
 from shardwright.ir import Boundary, Program, Strides
 
 
@@ -66,8 +68,24 @@ class Captured:
     host_updates: tuple[tuple[int, Recipe], ...]
     assignments: tuple[Assignment, ...]
     result: Recipe
+    rebound: tuple[tuple[int, bool], ...]
+    """The frame's tensors that get other memory, as by `p.data = new`, and whether the old was written first."""
     steady: Captured | None = None
     """What later calls will run, if this one creates state, as an optimizer's first step does."""
+
+    def prepare(self, frame: Frame) -> None:
+        """The program overwrites a rebound tensor in place, so that first has to part from its aliases."""
+        for position, written in self.rebound:
+            tensor = frame.tensors[position]
+            if _has_aliases(tensor):
+                if written:
+                    raise Error(
+                        f"The function writes to {spell(frame.tensor_paths[position])} and then replaces its data, "
+                        "while another tensor shares the old memory. Clone that tensor, or use copy_."
+                    )
+                strides = tensor.stride()
+                with torch.inference_mode(False):
+                    tensor.data = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.detach())
 
     def finish(self, call: Call) -> Any:
         """Repeats the function's changes to Python state, and builds what it returns."""
@@ -77,11 +95,18 @@ class Captured:
         changed: dict[int, dict[Hashable, Any]] = {}
         for assignment in self.assignments:
             if assignment.scope not in changed:
-                changed[assignment.scope] = call.frame.scopes[assignment.scope][0].read()
+                changed[assignment.scope] = call.frame.scope(assignment.scope).read()
             if assignment.value is None:
                 changed[assignment.scope].pop(assignment.key(call), None)
             else:
                 changed[assignment.scope][assignment.key(call)] = assignment.value(call)
         for position, contents in changed.items():
-            call.frame.scopes[position][0].write(contents)
+            call.frame.scope(position).write(contents)
         return result
+
+
+def _has_aliases(tensor: torch.Tensor) -> bool:
+    if hasattr(tensor, "whole_strides") or tensor.is_meta:
+        return False
+    storage = tensor.untyped_storage()
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2) or not storage.resizable()

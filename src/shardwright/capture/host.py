@@ -7,6 +7,7 @@ the numbers that reach the kernels are the very ones that eager code would compu
 
 from __future__ import annotations
 
+import hashlib
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -58,6 +59,15 @@ class Tape:
         assert isinstance(fixed, Symbol)
         self._guards.add(fixed.position)
         return symbol.hint
+
+    def fingerprint(self) -> str:
+        """Equal, in any process, for tapes that do the same arithmetic on the same constants."""
+        lines = [str(len(self.inputs))]
+        for position, entry in enumerate(self._entries, len(self.inputs)):
+            fixed = entry.function is None or position in self._guards
+            name = getattr(entry.function, "__qualname__", entry.function)
+            lines.append(f"{name} {entry.arguments} {entry.hint if fixed else ''!r}")
+        return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
     def replay(self, inputs: Sequence[Number]) -> list[Any] | None:
         """Every number on the tape, or None if these inputs take another path through the function."""

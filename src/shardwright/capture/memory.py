@@ -40,6 +40,8 @@ class Storage:
     owner: str = ""
     host: Symbol | Number | None = None
     """The one element, if it is known on the host."""
+    borrowed: bool = False
+    """Whether eager code would share this memory with an array or a buffer outside PyTorch."""
     views: dict[_Geometry, tuple[Value, Value]] = field(default_factory=dict)
     """The value of each view, and the base that it was taken of."""
 
@@ -87,6 +89,11 @@ class Memory:
         assert storage is not None
         if tensor.numel() == 0:
             return storage
+        if storage.borrowed:
+            raise Error(
+                f"{user_line()}: this writes to a tensor that borrows its memory from a NumPy array, which later "
+                "calls would not change. Clone the tensor, or make it outside the compiled function and pass it in."
+            )
         self.resize(tensor)
         view, value = self.stored(tensor), _resolved(value, tensor)
         if _repeated(geometry) and not uniform:

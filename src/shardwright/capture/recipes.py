@@ -9,10 +9,13 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 
-from shardwright.capture.captured import Call, Output, Recipe
-from shardwright.capture.frame import Frame, Role, spell
+from shardwright.capture.captured import Output, Recipe
+from shardwright.capture.code import slots_of
+from shardwright.capture.frame import Frame
 from shardwright.capture.host import Symbol, symbol_of
+from shardwright.capture.keys import Role, spell
 from shardwright.capture.recorder import Recorder
+from shardwright.capture.scopes import Contents, SlotScope
 from shardwright.ir import Number, Value
 
 
@@ -21,6 +24,17 @@ def number_recipe(number: Symbol | Number) -> Recipe:
         position = number.position
         return lambda call: call.numbers[position]
     return lambda call: number
+
+
+def _attributes(thing: Any) -> Contents:
+    return {**getattr(thing, "__dict__", {}), **SlotScope(thing).read()}
+
+
+def _replaced(thing: Any, attributes: Contents) -> Any:
+    twin, slots = copy.copy(thing), slots_of(thing)
+    SlotScope(twin).write({name: value for name, value in attributes.items() if name in slots})
+    getattr(twin, "__dict__", {}).update({name: value for name, value in attributes.items() if name not in slots})
+    return twin
 
 
 class Cook:
@@ -52,16 +66,9 @@ class Cook:
             return lambda call: pytree.tree_unflatten([part(call) for part in parts], spec)
         if not self._is_traced(thing, set()):
             return lambda call: thing
-        attributes = {name: self.recipe(value, returned, within) for name, value in vars(thing).items()}
-        shell = copy.copy(thing)
-        vars(shell).update(dict.fromkeys(attributes))
-
-        def build(call: Call) -> Any:
-            rebuilt = copy.copy(shell)
-            vars(rebuilt).update({name: part(call) for name, part in attributes.items()})
-            return rebuilt
-
-        return build
+        attributes = {name: self.recipe(value, returned, within) for name, value in _attributes(thing).items()}
+        shell = _replaced(thing, dict.fromkeys(attributes))
+        return lambda call: _replaced(shell, {name: part(call) for name, part in attributes.items()})
 
     def _is_traced(self, thing: Any, seen: set[int]) -> bool:
         if isinstance(thing, FakeTensor) or isinstance(symbol_of(thing), Symbol):
@@ -69,7 +76,7 @@ class Cook:
         if id(thing) in seen or isinstance(thing, type | types.ModuleType | types.FunctionType):
             return False
         seen.add(id(thing))
-        return any(self._is_traced(leaf, seen) for leaf in pytree.tree_leaves(getattr(thing, "__dict__", {})))
+        return any(self._is_traced(leaf, seen) for leaf in pytree.tree_leaves(_attributes(thing)))
 
     def _tensor(self, fake: torch.Tensor, returned: bool) -> Recipe:
         position = self._inputs.get(id(fake))

@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from shardwright.capture.arguments import map_leaves, tensors_in, type_of
 from shardwright.capture.decompositions import for_each_tensor
 from shardwright.capture.draws import Draws
-from shardwright.capture.frame import device_of, strides_of
 from shardwright.capture.host import Symbol, Tape, proxy, symbol_of
 from shardwright.capture.inference import infer, require_dense
-from shardwright.capture.memory import Memory
+from shardwright.capture.keys import device_of, strides_of
+from shardwright.capture.memory import Memory, Storage
 from shardwright.capture.origins import Origins, user_line
 from shardwright.capture.scalars import item, on_host
 from shardwright.capture.translation import Call, Translator
@@ -56,12 +56,13 @@ class Recorder(TorchDispatchMode):
         value = Value(Type((), wide), name=f"host number {number.position}", weak=dtype is None)
         return cast(self.host_inputs.setdefault((number, dtype is None), value), dtype or wide)
 
-    def bind_host(self, tensor: torch.Tensor, number: Symbol | Number, overwriting: bool = False) -> None:
+    def bind_host(self, tensor: torch.Tensor, number: Symbol | Number, overwriting: bool = False) -> Storage:
         value = self.host_value(number, tensor.dtype)
         storage = self.memory.write(tensor, value) if overwriting else self.memory.bind(tensor, value)
         storage.host = number if storage.base is value else None
         # Reading the element through C++ would yield a plain number, and so a guard on it.
         tensor.item = functools.partial(item, storage)  # type: ignore[method-assign]
+        return storage
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.prim.device.default or op.namespace == "profiler":
@@ -128,16 +129,19 @@ class Recorder(TorchDispatchMode):
                 "Pass its module as an argument."
             )
         fake = self.fake_like(tensor)
-        if fresh and tensor.dim() == 0 and not tensor.is_complex():
-            with _disable_current_modes():
-                self.bind_host(fake, tensor.item())
-            return fake
         value = Value(type_of(tensor), name=f"constant {len(self.constants)}")
-        self.memory.bind(fake, value)
-        if fresh:
-            self.constants.append((tensor, self.fake_like(tensor), value))  # Its writes must not reach the constant.
-        else:
+        if not fresh:
+            self.memory.bind(fake, value)
             self.constants.append((tensor, fake, value))
+            return fake
+        with _disable_current_modes():
+            borrowed = not tensor.untyped_storage().resizable()
+            if tensor.dim() == 0 and not tensor.is_complex():
+                storage = self.bind_host(fake, tensor.item())
+            else:
+                storage, constant = self.memory.bind(fake, value), tensor.clone() if borrowed else tensor
+                self.constants.append((constant, self.fake_like(constant), value))  # Writes must not reach it.
+        storage.borrowed = borrowed
         return fake
 
 

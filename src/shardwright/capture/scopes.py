@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from shardwright.capture.code import slots_of
+
 Contents = dict[Hashable, Any]
 
 
@@ -35,11 +37,37 @@ class Scope:
 
 
 class ListScope(Scope):
+    """A list or a deque."""
+
     def read(self) -> Contents:
         return dict(enumerate(self.container))
 
     def write(self, contents: Contents) -> None:
-        self.container[:] = contents.values()
+        self.container.clear()
+        self.container.extend(contents.values())
+
+
+class SlotScope(Scope):
+    def read(self) -> Contents:
+        thing = self.container
+        return {name: getattr(thing, name) for name in slots_of(thing) if hasattr(thing, name)}
+
+    def write(self, contents: Contents) -> None:
+        for name in self.read().keys() - contents.keys():
+            object.__delattr__(self.container, str(name))
+        for name, value in contents.items():
+            object.__setattr__(self.container, str(name), value)  # Even in a frozen dataclass.
+
+
+class PartialScope(Scope):
+    """The positional arguments of a `functools.partial`."""
+
+    def read(self) -> Contents:
+        return {"args": self.container.args}
+
+    def write(self, contents: Contents) -> None:
+        partial = self.container
+        partial.__setstate__((partial.func, contents["args"], partial.keywords, vars(partial)))
 
 
 class CellScope(Scope):
@@ -57,10 +85,17 @@ class CellScope(Scope):
 
 
 class GradientScope(Scope):
+    """What autograd keeps on a leaf tensor."""
+
     container: torch.Tensor
 
     def read(self) -> Contents:
-        return {"grad": self.container.grad}
+        tensor = self.container
+        return {"requires_grad": tensor.requires_grad, "grad": tensor.grad} if tensor.is_leaf else {}
 
     def write(self, contents: Contents) -> None:
+        if not (contents and self.container.is_leaf):
+            return
+        if self.container.requires_grad != contents["requires_grad"]:
+            self.container.requires_grad_(contents["requires_grad"])
         self.container.grad = contents["grad"]

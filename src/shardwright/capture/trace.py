@@ -13,13 +13,17 @@ import torch
 from shardwright.capture.arguments import type_of
 from shardwright.capture.captured import Assignment, Captured
 from shardwright.capture.draws import isolated_generators
-from shardwright.capture.frame import Frame, Place, Role, device_of, spell, strides_of
+from shardwright.capture.frame import Frame
 from shardwright.capture.host import Symbol, Tape, hint_of, proxy, symbol_of
+from shardwright.capture.interception import Interception
+from shardwright.capture.keys import Path, Place, Role, device_of, spell, strides_of
+from shardwright.capture.optimizers import traceable
 from shardwright.capture.origins import Origins
 from shardwright.capture.overrides import overridden
 from shardwright.capture.recipes import Cook, number_recipe
 from shardwright.capture.recorder import Recorder
-from shardwright.capture.scopes import Contents, GradientScope, ListScope
+from shardwright.capture.scopes import Contents, GradientScope, ListScope, Scope
+from shardwright.capture.sources import HaltedIterator, is_iterator, undisturbed
 from shardwright.errors import Error
 from shardwright.ir import Boundary, Program, Value, simplify
 from shardwright.ir.boundary import owner_of
@@ -78,16 +82,20 @@ class _Trace:
     def __init__(self, frame: Frame, invoke: Invoke, repeated: bool = False) -> None:
         self.frame, self.invoke, self.repeated = frame, invoke, repeated
         self.names = [spell(path) for path in frame.tensor_paths]
-        modules = {id(scope.container): spell(path) for scope, path, _ in frame.scopes}
-        names = {id(m): modules[id(vars(m))] for m in frame.objects if isinstance(m, torch.nn.Module)}
+        paths = {id(scope.container): path for scope, path, _ in frame.scopes}
+        names = {id(m): spell(paths[id(vars(m))]) for m in frame.objects if isinstance(m, torch.nn.Module)}
         self.recorder = Recorder(Tape(frame.host_inputs()), Origins(names))
         self.inputs: dict[int, Value] = {}
         hosts = iter(self.recorder.tape.inputs[len(frame.numbers) :])
         self.fakes = [self._fake(position, hosts) for position in range(len(frame.tensors))]
-        self.scopes = [
-            GradientScope(self._swap(scope.container)) if isinstance(scope, GradientScope) else scope
-            for scope, _, _ in frame.scopes
+        self.storages = [self.recorder.memory.storage(fake) for fake in self.fakes]
+        self.scopes: list[tuple[Scope, Path, Place]] = frame.scopes + [
+            (GradientScope(fake), path, Place.ARGUMENT if role is Role.DATA else Place.MODULE)
+            for fake, path, role in zip(self.fakes, frame.tensor_paths, frame.roles, strict=True)
         ]
+        for real, fake in zip(frame.tensors, self.fakes, strict=True):
+            if real.is_leaf:
+                fake.grad = self._swap(real.grad)
 
     def _fake(self, position: int, hosts: Iterator[Symbol]) -> torch.Tensor:
         real, name = self.frame.tensors[position], self.names[position]
@@ -99,7 +107,7 @@ class _Trace:
         self.recorder.memory.bind(fake, self.inputs[position], owner_of(name))
         fake.requires_grad_(real.requires_grad)
         if isinstance(real, torch.nn.Parameter):
-            fake._is_param = True  # type: ignore[attr-defined]
+            fake._is_param = True
         if real.requires_grad and not real.is_leaf:
             fake.register_hook(lambda _, name=name: _refuse_gradient(name))
         for hook in (real._backward_hooks or {}).values() if real.is_leaf else ():
@@ -117,6 +125,8 @@ class _Trace:
             if all(new is old for new, old in zip(items, value, strict=True)):
                 return value
             return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        if is_iterator(value) and self.frame.object_position(value) is not None:
+            return HaltedIterator(value)
         return proxy(next(numbers)) if numbers and Frame.is_number(value) else value
 
     @contextlib.contextmanager
@@ -128,62 +138,83 @@ class _Trace:
             sites.setdefault(site, []).append(symbol)
         saved = [scope.read() for scope, _, _ in frame.scopes]
         try:
-            for position, (scope, contents) in enumerate(zip(self.scopes, saved, strict=True)):
+            for position, (scope, _, _) in enumerate(frame.scopes):
                 swapped = {}
-                for key, value in scope.read().items() if not isinstance(scope, GradientScope) else contents.items():
+                for key, value in scope.read().items():
                     numbers = None if isinstance(key, torch.Tensor) else sites.get((position, key))
                     swapped[self._swap(key)] = self._swap(value, iter(numbers) if numbers else None)
                 scope.write(swapped)
-            yield [scope.read() for scope in self.scopes]
+            yield [scope.read() for scope, _, _ in self.scopes]
         finally:
             for (scope, _, _), contents in zip(frame.scopes, saved, strict=True):
-                if not isinstance(scope, GradientScope):
-                    scope.write(contents)
+                scope.write(contents)
 
     def run(self) -> Captured:
-        frame, recorder = self.frame, self.recorder
+        frame, recorder, title = self.frame, self.recorder, _title(self.frame)
         with self._substituted() as before:
-            with isolated_generators(_title(frame)), _one_tensor_at_a_time(frame.optimizers):
-                with recorder.origins.watching(), recorder.fake_mode, recorder:
+            with isolated_generators(title), undisturbed(frame.sources, title), traceable(frame.optimizers):
+                with recorder.origins.watching(), recorder.fake_mode, recorder, Interception().active():
                     result = self.invoke(frame.arguments)
                 torch.clear_autocast_cache()
-            after = Frame(frame.function, frame.arguments, frame.static)
+            after = self._frame_now()
+            after = self._frame_now() if self._copy_data_kept_as_state(before, after) else after
             cook = Cook(recorder, frame, self.fakes, after)
             assignments, grew = self._assignments(before, cook)
             captured = self._assemble(cook, assignments, result)
             return dataclasses.replace(captured, steady=self._steady(before)) if grew else captured
 
+    def _frame_now(self) -> Frame:
+        return Frame(self.frame.function, self.frame.arguments, self.frame.static)
+
+    def _copy_data_kept_as_state(self, before: Sequence[Contents], after: Frame) -> bool:
+        """State gets split and overwritten, which must not happen to a tensor that is also the caller's."""
+        data = {id(x) for x, role in zip(self.fakes, self.frame.roles, strict=True) if role is Role.DATA}
+        data |= {id(x) for x, role in zip(after.tensors, after.roles, strict=True) if role is Role.DATA}
+        held = {id(scope.container): old for (scope, _, _), old in zip(self.scopes, before, strict=True)}
+        homes = [scope for scope, _, place in after.scopes if place in (Place.BUFFERS, Place.OPTIMIZER_STATE)]
+        homes += [GradientScope(x) for x, role in zip(after.tensors, after.roles, strict=True) if role is Role.STATE]
+        copied = False
+        for scope in homes:
+            old, new = held.get(id(scope.container), {}), scope.read()
+            for key, value in new.items():
+                if id(value) in data and old.get(key) is not value:
+                    with self.recorder.fake_mode, self.recorder:
+                        new[key], copied = value.detach().clone(), True
+                    scope.write(new)
+        return copied
+
     def _assignments(self, before: Sequence[Contents], cook: Cook) -> tuple[list[Assignment], bool]:
         """What the function did to the scopes, and whether it left something there that the next call will find."""
         assignments, grew = [], False
-        for position, (scope, old) in enumerate(zip(self.scopes, before, strict=True)):
-            _, path, place = self.frame.scopes[position]
-            new = scope.read()
-            assignments += [Assignment(position, cook.recipe(key), None) for key in old.keys() - new.keys()]
+        for position, ((scope, path, place), old) in enumerate(zip(self.scopes, before, strict=True)):
+            new, on_tensor = scope.read(), isinstance(scope, GradientScope)
+            if not on_tensor:
+                assignments += [Assignment(position, cook.recipe(key), None) for key in old.keys() - new.keys()]
             for key, value in new.items():
                 if key in old and _unchanged(old[key], value):
                     continue
                 assignments.append(Assignment(position, cook.recipe(key), cook.recipe(value)))
-                if place is Place.ARGUMENT and not isinstance(scope, ListScope) and key in old:
+                if place is Place.ARGUMENT and not isinstance(scope, ListScope):
                     continue
                 if value is None or (key in old and _same_kind(old[key], value)):
                     continue
                 grew = grew or place is not Place.ARGUMENT
-                if self.repeated or (isinstance(scope, ListScope) and key not in old):
+                if (self.repeated and not on_tensor) or (isinstance(scope, ListScope) and key not in old):
                     what = spell(path if isinstance(scope, ListScope) else (path, key))
                     raise Error(
                         f"{_title(self.frame)} changes {what} on every call, but its Python runs only once. "
                         "Return the value, or keep it in a tensor."
                     )
-        return assignments, grew
+        return assignments, grew and not self.repeated
 
     def _steady(self, before: Sequence[Contents]) -> Captured:
         """Traces the next call. It finds what this one added, but fresh arguments and gradients."""
-        for scope, (_, _, place), old in zip(self.scopes, self.frame.scopes, before, strict=True):
-            if place is Place.ARGUMENT or (isinstance(scope, GradientScope) and old["grad"] is not None):
+        for (scope, _, place), old in zip(self.scopes, before, strict=True):
+            if place is Place.ARGUMENT:
                 scope.write(old)
-        frame = Frame(self.frame.function, self.frame.arguments, self.frame.static)
-        return _Trace(frame, self.invoke, repeated=True).run()
+            elif isinstance(scope, GradientScope) and old.get("grad") is not None:
+                scope.write(scope.read() | {"grad": old["grad"]})
+        return _Trace(self._frame_now(), self.invoke, repeated=True).run()
 
     def _assemble(self, cook: Cook, assignments: Sequence[Assignment], result: Any) -> Captured:
         recorder, frame = self.recorder, self.frame
@@ -225,6 +256,11 @@ class _Trace:
             host_updates=tuple(host_updates),
             assignments=tuple(assignments),
             result=recipe,
+            rebound=tuple(
+                (position, storage.base is not self.inputs[position])
+                for position, storage in enumerate(self.storages)
+                if position in self.inputs and storage and recorder.memory.storage(self.fakes[position]) is not storage
+            ),
         )
 
 
@@ -248,17 +284,3 @@ def _refuse_gradient(name: str) -> None:
         f"backward() reaches {name}, which was computed outside the compiled function, and cannot go on from there. "
         "Compute it inside, or detach it."
     )
-
-
-@contextlib.contextmanager
-def _one_tensor_at_a_time(optimizers: Sequence[torch.optim.Optimizer]) -> Iterator[None]:
-    """Switches off the optimizers' own ways of fusing, which hide the arithmetic that we split and fuse."""
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    saved = [{name: group[name] for name in ("foreach", "fused", "capturable") if name in group} for group in groups]
-    try:
-        for group, options in zip(groups, saved, strict=True):
-            group.update(dict.fromkeys(options, False))
-        yield
-    finally:
-        for group, options in zip(groups, saved, strict=True):
-            group.update(options)

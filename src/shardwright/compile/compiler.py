@@ -79,7 +79,8 @@ class Compiler:
             planning.check_ranks()
             captured = self._capture(frame)
             constants = [zlib.crc32(ranks.as_bytes(x.cpu().contiguous()).numpy().data) for x in captured.constants]
-            return captured, (fingerprint(captured.program, captured.boundary), *constants, planning.cluster is None)
+            computed = fingerprint(captured.program, captured.boundary), captured.tape.fingerprint(), captured.numbers
+            return captured, (*computed, *constants, planning.cluster is None)
 
         captured, traced = ranks.together(trace)
         for other in (number for number, told in enumerate(traced) if told != traced[0]):

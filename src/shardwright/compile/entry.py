@@ -50,6 +50,7 @@ class Entry:
 
     def check(self, frame: Frame) -> None:
         """Raises what has to be raised before anything is changed."""
+        self.captured.prepare(frame)
         self._admission.check(self._given(frame))
 
     def _given(self, frame: Frame) -> list[torch.Tensor]:

@@ -1,0 +1,41 @@
+"""Catches the calls of PyTorch's Python API that lose their meaning on the way down to ATen."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from shardwright.capture.host import Symbol, symbol_of
+from shardwright.capture.patches import patched
+
+
+class Interception(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._handlers: dict[Any, Callable[..., Any]] = dict.fromkeys((torch.tensor, torch.as_tensor), _from_number)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """A mode is off during a call that it has seen, but hooks and recomputation in `backward` need it too."""
+
+        def run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with self:
+                return original(*args, **kwargs)
+
+        with self, patched(torch.autograd, "_engine_run_backward", run_backward):
+            yield
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        handler = self._handlers.get(function)
+        return handler(function, *args, **(kwargs or {})) if handler else function(*args, **(kwargs or {}))
+
+
+def _from_number(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """PyTorch would ask a host number for its value, which every later call would then have to share."""
+    symbol = symbol_of(args[0]) if len(args) == 1 else None
+    if not isinstance(symbol, Symbol):
+        return function(*args, **options)
+    usual = torch.get_default_dtype() if isinstance(symbol.hint, float) else torch.int64
+    return torch.full((), args[0], dtype=options.pop("dtype", None) or usual, **options)
