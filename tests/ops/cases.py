@@ -1,6 +1,7 @@
 """One table of small programs that between them use every primitive, with inputs of distinct values and mixed sign."""
 
 import math
+import re
 
 import torch
 
@@ -10,9 +11,11 @@ from shardwright.ops import library, views
 from shardwright.ops.attention import Attention, AttentionGradient
 from shardwright.ops.checks import check_divisor
 from shardwright.ops.custom import Custom, Declaration
+from shardwright.ops.grouped import GroupedMatmul, GroupedOuter
 from shardwright.ops.indexing import gather, scatter_sum
 from shardwright.ops.lowering import aten, lowering_for
 from shardwright.ops.random import counters, random_bits
+from shardwright.ops.recurrent import Recurrence, RecurrenceGradient
 from shardwright.ops.reductions import reduce
 from shardwright.ops.strided import Strided, StridedWrite
 
@@ -123,6 +126,9 @@ def _reductions_and_lookups():
 def _products():
     aten_case(aten.mm.default, reals(4, 6), reals(6, 3))
     aten_case(aten.bmm.default, reals(2, 3, 2), reals(2, 2, 1))
+    rows = torch.tensor([0, 0, 3, 1, 0, -1])
+    case("grouped", lambda *xs: GroupedMatmul()(Type((6, 3), xs[0].dtype), *xs), reals(6, 2), reals(4, 2, 3), rows)
+    case("outer", lambda *xs: GroupedOuter()(Type((4, 2, 3), xs[0].dtype), *xs), reals(6, 2), reals(6, 3), rows)
     for label, image, weight, groups, transposed in [
         ("plain", (2, 4, 5, 4), (3, 4, 3, 2), 1, False),
         ("grouped", (2, 4, 5), (6, 2, 3), 2, False),
@@ -135,18 +141,48 @@ def _products():
         aten_case(aten.convolution_backward.default, *arguments, label=label)
 
 
-def _attention(label, *, heads=4, width=3, causal=False, dropout=0.0, mask=None):
+def _attention(label, *, heads=4, width=3, causal=False, dropout=0.0, mask=None, learned=False):
     def build(query, key, value, gradient, *extras):
         options = causal, 0.7, dropout, mask is not None
         extras = [*extras, counters(query.shape[:3])] if dropout else extras
         types = [gradient.type, Type(query.shape[:3], query.dtype)]
         results = Node(Attention(*options), [query, key, value, *extras], types).results
         operands = [query, key, value, *results, gradient, *extras]
-        return Node(AttentionGradient(*options), operands, [query.type, key.type, value.type]).results
+        types = [x.type for x in (query, key, value, *extras[:learned])]
+        return Node(AttentionGradient(*options, learned), operands, types).results
 
     tensors = [reals(2, heads, 3, 3), reals(2, 2, 5, 3), reals(2, 2, 5, width), reals(2, heads, 3, width)]
     extras = ([reals(*mask)] if mask else []) + ([torch.tensor(12345)] if dropout else [])
     case(f"attention {label}", build, *tensors, *extras)
+
+
+def _recurrence():
+    def build(*values):
+        inputs, gradients, options = values[:5], values[5:], ("lstm", False, False)
+        results = Node(Recurrence(*options), inputs, [x.type for x in gradients]).results
+        return results + Node(RecurrenceGradient(*options), values, [x.type for x in inputs]).results
+
+    shapes = [(3, 4, 3), (1, 4, 2), (1, 4, 2), (8, 3), (8, 2), (3, 4, 2), (1, 4, 2), (1, 4, 2)]
+    case("recurrence", build, *(reals(*shape) for shape in shapes))
+
+
+def _resampling():
+    for op in library._UPSAMPLINGS:
+        rank = int(re.search(r"(\d)d", op.__name__)[1])
+        small, large, corners = (2, 3, *[2] * rank), (2, 3, *[3] * rank), [False] * ("nearest" not in op.__name__)
+        if op.__name__.endswith("_backward"):
+            aten_case(op.default, reals(*large), large[2:], small, *corners)
+        else:
+            aten_case(op.default, reals(*small), large[2:], *corners)
+    x, grid, window = reals(3, 2, 3, 3), reals(3, 2, 2, 2), ([2, 2], [1, 1], [0, 0], [1, 1])
+    y = aten_case(aten.grid_sampler_2d.default, x, grid, 0, 0, False)
+    aten_case(aten.grid_sampler_2d_backward.default, y, x, grid, 0, 0, False, [True, True])
+    for label, image in (("batched", x), ("unbatched", x[0])):
+        patches = aten_case(aten.im2col.default, image, *window, label=label)
+        aten_case(aten.col2im.default, patches, [3, 3], *window, label=label)
+    spectrum = aten_case(aten._fft_r2c.default, reals(3, 4), [1], 0, True)
+    aten_case(aten._fft_c2c.default, spectrum, [0], 0, True)
+    aten_case(aten._fft_c2r.default, spectrum, [1], 0, 4)
 
 
 def _library():
@@ -166,9 +202,6 @@ def _library():
                 options = [] if "adaptive" in name else options
                 backward = getattr(aten, f"{name}_backward").default
                 aten_case(backward, reals(*y.shape), x, *options, *indices, label=label)
-    aten_case(aten.upsample_nearest2d.default, reals(2, 3, 2, 2), [2, 4])
-    for op in (aten.upsample_bilinear2d, aten.upsample_bicubic2d):
-        aten_case(op.default, reals(2, 3, 2, 2), [2, 4], False)
     for op in (aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp, aten.sort):
         aten_case(op.default, reals(3, 3, 2), 1)
     aten_case(aten.sort.stable, reals(3, 3, 2), stable=True, dim=0)
@@ -176,6 +209,7 @@ def _library():
     aten_case(aten.flip.default, reals(3, 3, 2), [0, -1])
     aten_case(aten.scatter.src, reals(3, 4), 1, reals(3, 4).argsort(1), reals(3, 4))
     aten_case(aten.scatter.value, reals(3, 4), 1, picks(4, 2, 2), 0.5)
+    aten_case(aten.scatter_reduce.two, reals(3, 4), 1, picks(4, 3, 2), reals(3, 2), "amax")
     aten_case(aten.hypot.default, reals(3, 4), reals(4))
     aten_case(aten.polar.default, reals(3, 4), reals(3, 4))
     aten_case(aten.view_as_real.default, aten_case(aten.view_as_complex.default, reals(3, 2, 2)))
@@ -200,4 +234,7 @@ _attention("causal", heads=2, causal=True)
 _attention("masked", mask=(2, 1, 3, 5))
 _attention("with wider values", heads=2, width=2, mask=(1, 2, 1, 5))
 _attention("with dropout", dropout=0.4)
+_attention("with a learned mask", mask=(1, 4, 3, 5), learned=True)
+_recurrence()
+_resampling()
 _library()

@@ -151,8 +151,45 @@ def without_samples():
             zero_tensor=(lambda x: x + aten._efficientzerotensor([4]), x),
             other_views=(lambda x: (aten._reshape_alias(x, [12], [1]), aten.unsafe_split_with_sizes(x, [1, 2])), x),
             put=(lambda x, i: aten._index_put_impl(x, [i], x[:2], True), x, picks(3, 2)),
+            one_hot=(F.one_hot, picks(4, 2, 3), 5),
+            fills=(lambda x, i: (x.index_fill(1, i, 2.5), x.index_fill(-1, i, x.sum())), x, picks(8, 3) - 4),
+            scaled_places=(lambda x, i: x.scatter(1, i, 2.5, reduce="multiply"), x, picks(4, 3, 2)),
             empties=(lambda x: [y.fill_(2) for y in _empties(x)], x),
         ),
+    ]
+
+
+def layers():
+    def grouped(x, y, ends):
+        return F.grouped_mm(x, y, offs=ends)
+
+    def recurrent(kind, **options):
+        layer = kind(3, 4, **options).double()
+        run, weights = getattr(torch, layer.mode.lower()), layer.parameters()
+        depth, first = layer.num_layers * (1 + layer.bidirectional), 5 if layer.batch_first else 2
+        states = [reals(depth, first, layer.proj_size or 4), reals(depth, first, 4)]
+        settings = layer.bias, layer.num_layers, 0.0, True, layer.bidirectional, layer.batch_first
+        arguments = reals(5, 2, 3), states if layer.mode == "LSTM" else states[0], [reals(*x.shape) for x in weights]
+        return Trial(f"{layer}", lambda *tensors: run(*tensors, *settings), arguments, backward=True)
+
+    def in_inference_mode(x, weight):
+        with torch.inference_mode():
+            y = F.linear(x, weight).reshape(2, -1).softmax(-1)
+        return y.clone()
+
+    ends, attention = torch.tensor([3, 3, 8], dtype=torch.int32), F.scaled_dot_product_attention
+    rows, stack = reals(8, 4).float(), reals(3, 4, 12).float()
+    return [
+        Trial("grouped rows", grouped, (rows, stack, ends), backward=True),
+        Trial("grouped columns", grouped, (stack.mT, rows.T, ends), backward=True),
+        Trial("grouped sums", grouped, (rows.T, reals(8, 12).float(), ends)),
+        Trial("grouped stacks", grouped, (stack, stack.mT, None), backward=True),
+        recurrent(torch.nn.LSTM, num_layers=2, bidirectional=True, proj_size=2),
+        recurrent(torch.nn.GRU, num_layers=2, batch_first=True, bias=False),
+        recurrent(torch.nn.RNN, nonlinearity="relu"),
+        Trial("learned mask", attention, (*(reals(2, 2, 3, 4) for _ in "qkv"), reals(2, 1, 3)), backward=True),
+        Trial("restrided", lambda x: F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1), (reals(2, 3, 3, 4),), {}, True),
+        Trial("inference mode", in_inference_mode, (reals(2, 3, 4), reals(5, 4))),
     ]
 
 
@@ -161,4 +198,4 @@ def _empties(x):
     return torch.empty(2), torch.empty_like(x.T), x.new_empty(3), torch.empty_permuted((2, 3), (1, 0)), *strided
 
 
-GROUPS = [extreme_values, integer_limits, promotion, scalars_and_out, aliasing, lists, without_samples]
+GROUPS = [extreme_values, integer_limits, promotion, scalars_and_out, aliasing, lists, without_samples, layers]

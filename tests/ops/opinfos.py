@@ -35,14 +35,15 @@ NAMES = """
 
     addmm addmv addr baddbmm bmm dot einsum matmul mm mv F.linear F.conv1d F.conv2d F.conv3d F.conv_transpose1d
     F.conv_transpose2d F.scaled_dot_product_attention F.adaptive_avg_pool2d F.adaptive_max_pool2d F.avg_pool2d
-    F.max_pool2d F.max_pool3d F.interpolate F.pad F.pixel_shuffle F.pixel_unshuffle
+    F.max_pool2d F.max_pool3d F.interpolate F.pad F.pixel_shuffle F.pixel_unshuffle F.unfold F.grid_sample fft.rfft
 
     alias_copy as_strided as_strided_copy as_strided_scatter cat chunk clone constant_pad_nd contiguous diagonal expand
     expand_copy flatten movedim
     permute repeat reshape select select_scatter slice slice_scatter split split_with_sizes squeeze squeeze_copy stack
     t t_copy transpose transpose_copy tril triu unbind unfold unsafe_split unsqueeze unsqueeze_copy view
 
-    __getitem__ F.embedding gather index_add index_put index_select scatter scatter_add take_along_dim
+    __getitem__ F.embedding gather index_add index_copy index_put index_select scatter scatter_add
+    scatter_reduce take_along_dim
 
     arange eye fill full full_like new_full new_ones new_zeros ones ones_like scalar_tensor zero_ zeros zeros_like
 """.split()  # noqa: SIM905

@@ -1,5 +1,7 @@
 """The corners of PyTorch's semantics, and what is refused because it cannot be kept."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -44,6 +46,9 @@ def test_a_number_that_decides_a_shape_is_guarded():
         (lambda x: torch.polar(x, x) / torch.complex(x, x), [reals(4, 6)]),
         (lambda x, y: torch._foreach_lerp_([x], [y], 0.5), [reals(4, 6), reals(4, 6)]),
         (lambda x, order: (torch.linalg.vector_norm(x, order, 1), x.std(1, correction=order)), [reals(4, 6), 3]),
+        (lambda x: F.conv_transpose1d(x, x[:, :, None], stride=2, output_padding=1), [reals(4, 4)]),
+        (lambda x: torch.ops.aten.hardtanh_backward(x, x, -0.5, 0.5), [reals(4, 6)]),
+        (lambda x: F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1).cumsum(0), [reals(2, 3, 3, 4)]),
         (lambda x: (F.instance_norm(x), F.rms_norm(x, [6])), [reals(4, 3, 6)]),
     ],
 )
@@ -60,7 +65,7 @@ def test_these_do_not_run_whole(function, args):
         (lambda x: (F.pad(x, (1, 1), "reflect"), F.max_pool2d(x[None], 2), F.unfold(x[None], 2)), False),
         (lambda x: (F.conv1d(x, x[..., None]), torch.fft.rfft(x), torch.cdist(x, x), torch.randperm(3)), False),
         (lambda x: x.take(x.long()), True),
-        (lambda x: x.index_copy(0, x[0].long(), x), True),
+        (lambda x: x.put(x.long(), x), True),
         (lambda x: torch.linalg.cholesky(x), True),
         (lambda x: torch.linalg.svdvals(x), True),
         (lambda x: torch.multinomial(x, 2), True),
@@ -102,6 +107,30 @@ def test_the_gpus_fused_rms_norm(eps):
     torch.testing.assert_close(interpret(program, [x, weight]), torch.ops.aten._fused_rms_norm(x, [3, 4], weight, eps))
 
 
+def test_a_memo_of_index_tables_keeps_no_traced_tensor():
+    order = functools.lru_cache(lambda size: (torch.arange(size).flip(0),))
+
+    def step(x):
+        (x[order(len(x))[0]] * torch.arange(3)).sum().backward()
+
+    x = reals(3).requires_grad_()
+    sw.jit(step, backend="reference")(x)
+    step(x)
+    assert x.grad.tolist() == [4, 2, 0]
+
+
+def _penalty(function):
+    def step(x):
+        (gradient,) = torch.autograd.grad(function(x.requires_grad_()).sum(), x, create_graph=True)
+        gradient.square().sum().backward()
+
+    return step
+
+
+def _recurrent(x):
+    return torch.rnn_tanh(x[None], x[None, :, :3], [x, x[:, :3]], False, 1, 0.0, True, False, False)[0]
+
+
 @pytest.mark.parametrize(
     ("function", "error", "message"),
     [
@@ -116,6 +145,11 @@ def test_the_gpus_fused_rms_norm(eps):
         (lambda x: x.scatter(1, x.long() + 4, 1.0), IndexError, "out of range"),
         (lambda x: F.binary_cross_entropy(x, x.sigmoid()), RuntimeError, "input should be between 0 and 1"),
         (lambda x: F.binary_cross_entropy(x.sigmoid(), x.sqrt()), RuntimeError, "target should be between 0 and 1"),
+        (lambda x: F.one_hot(x.long(), 5), IndexError, "out of range"),
+        (lambda x: x.index_copy(1, x[0].long() - 2, x), IndexError, "out of range"),
+        (lambda x: F.grouped_mm(x, x.T[None]), RuntimeError, "int32 offsets"),
+        (_penalty(lambda x: F.scaled_dot_product_attention(x, x, x)), sw.Error, "second derivative"),
+        (_penalty(_recurrent), sw.Error, "second derivative"),
         (torch.bernoulli, RuntimeError, "between 0 and 1"),
         (lambda x: torch._foreach_add([x, x], [x]), RuntimeError, "length|same number"),
     ],

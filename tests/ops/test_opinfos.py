@@ -43,8 +43,8 @@ def test_the_samples_reach_every_lowering():
         draw_all(torch.ones(2))
         for trial in trials:
             trial.eager()
-    # Eager PyTorch on a CPU never calls these. Captured attention reaches ours, and test_corners.py the others.
-    ours = {torch.ops.shardwright.attention, torch.ops.shardwright.attention_backward, torch.ops.shardwright.draw}
+    # Eager PyTorch on a CPU never calls these. Captured layers reach ours, and test_corners.py the others.
+    ours = {op for op in lowered_ops() if str(op).startswith("shardwright.")}
     gpu = {getattr(aten, f"{name}_batch_norm{end}") for name in ("cudnn", "miopen") for end in ("", "_backward")}
     gpu.add(aten._fused_rms_norm)
     assert set(lowered_ops()) - seen.ops - ours - gpu == set()

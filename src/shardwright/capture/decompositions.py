@@ -9,6 +9,7 @@ from torch._decomp import core_aten_decompositions
 
 from shardwright.ops.lowering import aten
 
+_CPU = torch._C.DispatchKey.CPU
 _DECOMPOSED = """
     aminmax binary_cross_entropy_backward binary_cross_entropy_with_logits elu_backward
     eye glu glu_backward hardshrink hardsigmoid hardswish hardswish_backward hardtanh_backward
@@ -31,20 +32,33 @@ def _as_strided_scatter(x: torch.Tensor, source: torch.Tensor, *geometry: Any) -
     return result
 
 
+def _weight_norm_backward(
+    gradient: torch.Tensor, v: torch.Tensor, g: torch.Tensor, norms: torch.Tensor, dim: int
+) -> Any:
+    direction = v / norms
+    for_g = (gradient * direction).sum_to_size(norms.shape)
+    return ((gradient - direction * for_g) * (g / norms)).to(v.dtype), for_g.to(g.dtype)
+
+
 @functools.cache
 def _table() -> dict[Any, Callable[..., Any]]:
     core = core_aten_decompositions()
     table = {op: core[op] for op in core if op.namespace == "aten" and op.overloadpacket.__name__ in _DECOMPOSED}
-    # These two read eager's strides, which a compiled function's own tensors need not have.
     return table | {
+        aten._weight_norm_interface_backward.default: _weight_norm_backward,
+        # These two read eager's strides, which a compiled function's own tensors need not have.
         aten.as_strided_copy.default: _as_strided_copy,
         aten.as_strided_scatter.default: _as_strided_scatter,
     }
 
 
 def decomposition_for(op: Any) -> Callable[..., Any] | None:
-    """The rewriting of a pure op, if it has one."""
-    return _table().get(op)
+    """The rewriting of a pure op, if it has one.
+
+    Autograd takes composite ops apart, but not those that another rewriting calls, nor any in inference mode.
+    """
+    composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    return _table().get(op) or (op.decompose if composite and not op.has_kernel_for_dispatch_key(_CPU) else None)
 
 
 def _add_product(name: str) -> Callable[..., Any]:

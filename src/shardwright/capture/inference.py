@@ -17,7 +17,10 @@ from shardwright.capture.arguments import leaves, map_leaves, tensors_in
 from shardwright.capture.host import hint_of
 from shardwright.capture.origins import user_line
 from shardwright.errors import Error
+from shardwright.ops.grouped import fake_grouped_mm
 
+_FAKE_KERNELS = {torch.ops.aten._grouped_mm.default: fake_grouped_mm}
+"""In place of those of PyTorch's that refuse what the real op accepts."""
 _MOST_REMEMBERED = 1 << 14
 _remembered: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device] | None] = {}
 """For calls that repeat, as they do in every layer: the layout of the result, or None if it is the first argument."""
@@ -61,7 +64,7 @@ def _described(argument: Any) -> Hashable:
 
 def _run(op: Any, args: Any, kwargs: Any) -> Any:
     try:
-        result = op(*map_leaves(hint_of, args), **map_leaves(hint_of, kwargs))
+        result = _FAKE_KERNELS.get(op, op)(*map_leaves(hint_of, args), **map_leaves(hint_of, kwargs))
     except DataDependentOutputException:
         raise value_error() from None
     except DynamicOutputShapeException:

@@ -1,15 +1,17 @@
-"""Catches dropout and attention above autograd, before PyTorch picks a decomposition that depends on the device."""
+"""Catches ops above autograd, before PyTorch picks a decomposition that depends on the device or drops a check."""
 
 import contextlib
+import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 aten = torch.ops.aten
+_CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
@@ -53,7 +55,7 @@ def _attention(
         and query.shape[-1] == key.shape[-1]
         and query.shape[:-3] == key.shape[:-3]
         and (query.shape[:-2] == key.shape[:-2] or (enable_gqa and query.shape[-3] % key.shape[-3] == 0))
-        and (mask is None or (mask.dim() <= query.dim() and mask.dtype == query.dtype and not mask.requires_grad))
+        and (mask is None or (mask.dim() <= query.dim() and mask.dtype == query.dtype))
     )
     if not regular:
         return _plain_attention(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa)
@@ -75,7 +77,7 @@ def _plain_attention(
     scale: float,
     grouped: bool,
 ) -> torch.Tensor:
-    """Attention as products and a softmax: for a mask that is learned, and for operands that broadcast."""
+    """Attention as products and a softmax: for operands that broadcast."""
     dtype = query.dtype
     query, key, value = (x if dtype == torch.float64 else x.float() for x in (query, key, value))
     if grouped:
@@ -88,7 +90,32 @@ def _plain_attention(
     return (_dropout(weights, dropout, True) @ value).to(dtype)
 
 
-def _for_fakes(op: Any, replacement: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+def _recurrent(cell: str, x: torch.Tensor, initial: Any, weights: Sequence[torch.Tensor], *options: Any) -> Any:
+    biased, layers, dropout, training, bidirectional, batch_first = options
+    states, kind = initial if cell == "lstm" else [initial], x.device.type
+    if torch.is_autocast_enabled(kind) and x.dtype != torch.float64:
+        narrow = torch.get_autocast_dtype(kind)
+        x, states, weights = x.to(narrow), [z.to(narrow) for z in states], [z.to(narrow) for z in weights]
+    if any(tensor.dtype != x.dtype for tensor in (*states, *weights)):
+        raise RuntimeError(f"{cell} needs an input, states and weights of one dtype")
+    x, count, finals = x.transpose(0, 1) if batch_first else x, len(weights) // layers, []
+    for layer in range(layers):
+        own = [*(state.chunk(layers)[layer] for state in states), *weights[layer * count : (layer + 1) * count]]
+        x = _dropout(x, dropout, training and layer > 0)
+        x, *final = torch.ops.shardwright.recurrence([x, *own], cell, biased, bidirectional)
+        finals.append(final)
+    return x.transpose(0, 1) if batch_first else x, *(torch.cat(parts) for parts in zip(*finals, strict=True))
+
+
+def _one_hot(labels: torch.Tensor, num_classes: int = -1) -> Any:
+    """PyTorch's version for fake tensors gives zeros for a label that is out of range. Gathering raises."""
+    if num_classes < 1 or labels.dtype != torch.int64:
+        return aten.one_hot.default.decompose(labels, num_classes)
+    classes = torch.arange(num_classes, device=labels.device)
+    return (classes.gather(0, labels.flatten()).view(*labels.shape, 1) == classes).long()
+
+
+def _for_fakes(op: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
     """The override is process-wide, so real tensors, as in a data loader's thread, keep PyTorch's own version."""
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -100,10 +127,12 @@ def _for_fakes(op: Any, replacement: Callable[..., torch.Tensor]) -> Callable[..
 
 @contextlib.contextmanager
 def overridden() -> Iterator[None]:
-    replacements: dict[Any, Callable[..., torch.Tensor]] = {
+    replacements: dict[Any, Callable[..., Any]] = {
         aten.dropout.default: _dropout,
         aten.dropout_.default: _dropout_in_place,
         aten.scaled_dot_product_attention.default: _attention,
+        aten.one_hot.default: _one_hot,
+        **{getattr(aten, cell).input: functools.partial(_recurrent, cell) for cell in _CELLS},
     }
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():

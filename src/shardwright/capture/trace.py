@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import inspect
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from shardwright.capture.frame import Frame
 from shardwright.capture.host import Symbol, Tape, hint_of, proxy, symbol_of
 from shardwright.capture.interception import Interception
 from shardwright.capture.keys import Path, Place, Role, device_of, spell, strides_of
+from shardwright.capture.memos import forget_memos
 from shardwright.capture.optimizers import traceable
 from shardwright.capture.origins import Origins
 from shardwright.capture.overrides import overridden
@@ -62,6 +64,8 @@ def capture(frame: Frame, invoke: Invoke) -> Captured:
         trace = _Trace(frame, invoke)
         captured, made = trace.run(), trace.recorder.made
         del trace
+    if captured.steady or any(reference() is not None for reference, _ in made):
+        forget_memos()
     if any(reference() is not None for reference, _ in made):
         gc.collect()
     leaked = next((line for reference, line in made if reference() is not None), None)
@@ -120,6 +124,8 @@ class _Trace:
         if isinstance(value, torch.Tensor):
             position = self.frame.position(value)
             return value if position is None else self.fakes[position]
+        if isinstance(value, weakref.ref) and self.frame.position(value()) is not None:  # As recurrent layers keep.
+            return weakref.ref(self._swap(value()))
         if isinstance(value, tuple):
             items = [self._swap(item, numbers) for item in value]
             if all(new is old for new, old in zip(items, value, strict=True)):
@@ -214,6 +220,7 @@ class _Trace:
                 scope.write(old)
             elif isinstance(scope, GradientScope) and old.get("grad") is not None:
                 scope.write(scope.read() | {"grad": old["grad"]})
+        forget_memos()
         return _Trace(self._frame_now(), self.invoke, repeated=True).run()
 
     def _assemble(self, cook: Cook, assignments: Sequence[Assignment], result: Any) -> Captured:

@@ -18,7 +18,7 @@ from shardwright.ops import elementwise as e
 from shardwright.ops.contractions import matmul
 from shardwright.ops.creation import positions
 from shardwright.ops.elementwise import cast, widen, working
-from shardwright.ops.lowering import aten, lowers
+from shardwright.ops.lowering import aten, lowers, refuse_gradient
 from shardwright.ops.normalizations import softmax_parts
 from shardwright.ops.random import chance, counters
 from shardwright.ops.reductions import total
@@ -123,8 +123,15 @@ class Attention(_Attention):
 class AttentionGradient(_Attention):
     """Also takes, after the value, the two results of `Attention` and the gradient of the first."""
 
+    learned: bool = False
+    """Whether the mask's gradient is a fourth result."""
+
     def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
-        return self._describe(f"{_INPUTS}, {_OUTPUTS}, b (h g) q e{{}} -> {_INPUTS}", operands, results)
+        given = _INPUTS + ", b (h g) q k" * self.learned
+        return self._describe(f"{_INPUTS}, {_OUTPUTS}, b (h g) q e{{}} -> {given}", operands, results)
+
+    def _fused(self, operands: Sequence[Value | torch.Tensor], device: torch.device) -> bool:
+        return not self.learned and super()._fused(operands, device)
 
     def flops(self, node: Node) -> float:
         return 2.5 * super().flops(node)
@@ -146,12 +153,14 @@ class AttentionGradient(_Attention):
         weights = e.mul(weights, e.div(1, weight))
         dropped = self._drop(weights, operands)
         products = e.mul(dropped, _per_query(gradient, transpose(widen(value))))
-        for_scores = e.mul(e.sub(products, e.mul(weights, total(products, [3]))), self.scale)
+        for_mask = e.sub(products, e.mul(weights, total(products, [3])))
+        for_scores = e.mul(for_mask, self.scale)
 
         def per_key(x: Value, y: Value) -> Value:
             return matmul(transpose(_stack_groups(x, key.shape[1])), _stack_groups(y, key.shape[1]))
 
-        gradients = _per_query(for_scores, widen(key)), per_key(for_scores, query), per_key(dropped, gradient)
+        gradients = [_per_query(for_scores, widen(key)), per_key(for_scores, query), per_key(dropped, gradient)]
+        gradients += [total(for_mask, [dim for dim in range(4) if mask.shape[dim] == 1]) for mask in types[3:]]
         return [cast(x, type_.dtype) for x, type_ in zip(gradients, types, strict=True)]
 
 
@@ -161,7 +170,7 @@ _QKV = "Tensor query, Tensor key, Tensor value"
 torch.library.define("shardwright::attention", f"({_QKV}, {_OPTIONS}) -> (Tensor, Tensor)")
 torch.library.define(
     "shardwright::attention_backward",
-    f"({_QKV}, Tensor output, Tensor sums, Tensor gradient, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+    f"({_QKV}, Tensor output, Tensor sums, Tensor gradient, {_OPTIONS}, bool learned) -> Tensor[]",
 )
 
 
@@ -171,8 +180,9 @@ def _fake_forward(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *
     return output, query.new_empty(shape[:3], dtype=working(query.dtype))
 
 
-def _fake_backward(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any) -> Any:
-    return torch.empty_like(query), torch.empty_like(key), torch.empty_like(value)
+def _fake_backward(*args: Any) -> Any:
+    mask, learned = args[6], args[-1]
+    return [torch.empty_like(x) for x in (*args[:3], *[mask] * learned)]
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
@@ -182,18 +192,23 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> No
 
 def _differentiate(ctx: Any, gradient: torch.Tensor, _: torch.Tensor) -> Any:
     *saved, mask, draw = ctx.saved_tensors
-    return *torch.ops.shardwright.attention_backward(*saved, gradient, mask, draw, *ctx.options), *[None] * 5
+    learned = mask is not None and ctx.needs_input_grad[3]
+    gradients = torch.ops.shardwright.attention_backward(*saved, gradient, mask, draw, *ctx.options, learned)
+    return *gradients, *[None] * (8 - len(gradients))
 
 
 torch.library.register_fake("shardwright::attention", _fake_forward)
 torch.library.register_fake("shardwright::attention_backward", _fake_backward)
 torch.library.register_autograd("shardwright::attention", _differentiate, setup_context=_save)
+refuse_gradient("shardwright::attention_backward", "scaled_dot_product_attention")
 
 
 @lowers(torch.ops.shardwright.attention, torch.ops.shardwright.attention_backward)
 def _attention(out: Sequence[Type], *args: Any) -> Sequence[Value]:
-    *operands, mask, draw, causal, scale, dropout = args
-    op = (Attention if len(operands) == 3 else AttentionGradient)(causal, scale, dropout, mask is not None)
+    forward = len(out) == 2
+    *operands, mask, draw, causal, scale, dropout = args if forward else args[:-1]
+    options = causal, scale, dropout, mask is not None
+    op = Attention(*options) if forward else AttentionGradient(*options, learned=args[-1])
     operands += [mask] if mask is not None else []
     operands += [draw, counters(operands[0].shape[:3])] if dropout else []
     return Node(op, operands, out).results

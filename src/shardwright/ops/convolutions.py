@@ -102,10 +102,15 @@ def _geometry(x: Value, *lists: Sequence[int]) -> list[tuple[int, ...]]:
     return [tuple(values) * (x.rank - 2) if len(values) == 1 else tuple(values) for values in lists]
 
 
+def _overhangs(x: Value, stride: Sequence[int], output_padding: Sequence[int]) -> bool:
+    """Whether a transposed convolution's result is too large to be the image of its input. Dilation allows that."""
+    return any(extra >= step for step, extra in zip(*_geometry(x, stride, output_padding), strict=False))
+
+
 @lowers(aten.convolution)
 def _convolution(out: Type, x: Value, weight: Value, bias: Value | None, *options: Any) -> Any:
     stride, padding, dilation, transposed, output_padding, _ = options
-    if x.type.numel == 0 or any(output_padding) or not x.dtype.is_floating_point:
+    if x.type.numel == 0 or _overhangs(x, stride, output_padding) or not x.dtype.is_floating_point:
         return NotImplemented
     op = ConvolutionImageGradient if transposed else Convolution
     y = op(*_geometry(x, stride, padding, dilation))(out, x, weight)
@@ -115,7 +120,7 @@ def _convolution(out: Type, x: Value, weight: Value, bias: Value | None, *option
 @lowers(aten.convolution_backward)
 def _convolution_backward(out: Any, gradient: Value, x: Value, weight: Value, bias_sizes: Any, *options: Any) -> Any:
     stride, padding, dilation, transposed, output_padding, *_ = options
-    if x.type.numel == 0 or gradient.type.numel == 0 or any(output_padding):
+    if x.type.numel == 0 or gradient.type.numel == 0 or _overhangs(x, stride, output_padding):
         return NotImplemented
     geometry = _geometry(x, stride, padding, dilation)
     features, image = (x, gradient) if transposed else (gradient, x)

@@ -17,9 +17,10 @@ from shardwright.ir.index import Lookup, dense_strides
 from shardwright.ops import elementwise as e
 from shardwright.ops import library
 from shardwright.ops.checks import check_indices
+from shardwright.ops.creation import iota
 from shardwright.ops.elementwise import cast, widen
 from shardwright.ops.lowering import Operand, aten, lowers
-from shardwright.ops.views import along, broadcast, reshape, take_slice
+from shardwright.ops.views import along, broadcast, full, reshape, take_slice
 
 
 def _names(type_: Type, dim: int, name: str) -> tuple[Type, list[Hashable]]:
@@ -139,6 +140,7 @@ def _scatter(overload: Any, out: Type, x: Value, dim: int, indices: Value, *args
 
 for _overload in (aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce):
     lowers(_overload)(functools.partial(_scatter, _overload))
+lowers(aten.scatter_reduce.two)(functools.partial(_scatter, aten.scatter_reduce.two))
 
 
 @lowers(aten.index_add.default)
@@ -148,6 +150,28 @@ def _index_add(out: Type, x: Value, dim: int, indices: Value, source: Value, alp
     dim, source = dim % x.rank, widen(source)
     indices = along(check_indices(indices, x.shape[dim]), dim, x.rank)
     return e.add(widen(x), scatter_sum(e.mul(source, cast(alpha, source.dtype)), dim, indices, x.shape[dim]))
+
+
+def _overwritten(x: Value, dim: int, indices: Value, source: Value) -> Value:
+    """`x` with the source's slices at `indices`. If a place is named twice, the last one counts.
+
+    Only the indices are scattered. Each place then gathers its slice, which can be split and fused.
+    """
+    count, nobody = indices.type.numel, full((x.shape[dim],), -1, torch.int64)
+    arguments = [nobody, 0, reshape(cast(indices, torch.int64), (count,)), iota(count), "amax"]
+    writers = along(library.call(aten.scatter_reduce.two, arguments, {}, [nobody.type]).result, dim, x.rank)
+    source = cast(source, x.dtype)
+    return e.where(e.ge(writers, 0), gather(source, dim, writers) if source.rank else source, x)
+
+
+@lowers(aten.index_copy.default, aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def _index_copy(out: Type, x: Value, dim: int, indices: Value, source: Operand) -> Any:
+    source = cast(source, x.dtype)
+    if x.rank == 0 or indices.type.numel == 0:
+        return NotImplemented
+    size, dim = x.shape[dim], dim % x.rank
+    indices = check_indices(indices, size, negative=source.rank == 0)  # Only a fill counts from the end.
+    return _overwritten(x, dim, e.where(e.lt(indices, 0), e.add(indices, size), indices), source)
 
 
 def _merge_indexed(x: Value, indices: Sequence[Value | None]) -> tuple[Value, int, Value] | None:
@@ -179,13 +203,15 @@ def _index_put(out: Type, x: Value, indices: Any, source: Value, accumulate: boo
     if len(indices) == 1 and mask.dtype == torch.bool and source.type.numel == 1 and not accumulate:
         mask = reshape(mask, mask.shape + (1,) * (x.rank - mask.rank))
         return e.where(mask, reshape(cast(source, x.dtype), ()), x)
-    merged = _merge_indexed(x, indices) if accumulate and x.dtype != torch.bool else None
+    merged = None if accumulate and x.dtype == torch.bool else _merge_indexed(x, indices)
     if merged is None:
         return NotImplemented
     table, dim, flat = merged
     before, after = table.shape[:dim], table.shape[dim + 1 :]
-    if source.rank > len(before + flat.shape + after):
+    if source.rank > len(before + flat.shape + after) or flat.type.numel == 0:
         return NotImplemented
     source = reshape(broadcast(widen(source), before + flat.shape + after), (*before, flat.type.numel, *after))
+    if not accumulate:
+        return reshape(_overwritten(table, dim, flat, source), x.shape)
     added = scatter_sum(source, dim, along(flat, dim, table.rank), table.shape[dim])
     return e.add(widen(x), reshape(added, x.shape))

@@ -1,6 +1,7 @@
 """Ops that run as PyTorch's own kernels. Those with a signature here can be split; any other runs whole."""
 
 import contextlib
+import enum
 import functools
 import itertools
 import re
@@ -28,14 +29,15 @@ class Slot:
         return f"${self.position}"
 
 
-class _Device:
-    """Stands for the device that runs the program."""
+class _Local(enum.Enum):
+    """Stands for an argument that differs from rank to rank."""
+
+    DEVICE = "device"
+    RESULT_SHAPE = "shape"
 
     def __repr__(self) -> str:
-        return "device"
+        return self.value
 
-
-DEVICE = _Device()
 
 Order = tuple[int, ...] | None
 """The dimensions of a tensor with no gaps, from outermost to innermost in memory. None for any other operand."""
@@ -115,7 +117,9 @@ class Aten(Op):
                 return operands[argument.position].item() if argument.number else operands[argument.position]
             if isinstance(argument, tuple):
                 return [fill(item) for item in argument]
-            return device if argument is DEVICE else argument
+            if isinstance(argument, _Local):
+                return device if argument is _Local.DEVICE else types[0].shape
+            return argument
 
         args, kwargs = fill(self.args), {name: fill(value) for name, value in self.kwargs}
         with _seeded(device, int(operands[-1])) if self.seeded else contextlib.nullcontext():
@@ -182,8 +186,10 @@ def call(
             return Slot(len(operands) - 1, argument.weak, overwritten)
         if isinstance(argument, tuple | list):
             return tuple(template(item, overwritten) for item in argument)
-        return DEVICE if isinstance(argument, torch.device) else argument
+        return _Local.DEVICE if isinstance(argument, torch.device) else argument
 
+    if overload.overloadpacket in _UPSAMPLINGS and overload.overloadpacket.__name__.endswith("_backward"):
+        args = [*args[:2], _Local.RESULT_SHAPE, *args[3:]]
     positional = tuple(template(argument, position in changed) for position, argument in enumerate(args))
     named = tuple((name, template(argument, name in changed)) for name, argument in kwargs.items())
     spelling = ", ".join([*map(repr, positional), *(f"{name}={value!r}" for name, value in named)])
@@ -225,6 +231,17 @@ def _spatial(rank: int) -> Description:
     return lambda op, operands, results: _except_along(range(-rank, 0), operands, results)
 
 
+def _by_sample(op: Aten, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
+    terms = [", ".join(["n *"] * len(side)) for side in (operands, results)]
+    return Signature.parse(" -> ".join(terms), operands, results)
+
+
+def _by_image(op: Aten, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
+    """For an op between images and their patches, which may lack the dimension of samples."""
+    batched = max(len(type_.shape) for type_ in operands + results) == 4
+    return _by_sample(op, operands, results) if batched else Signature.opaque(operands, results)
+
+
 _CHECKING = re.compile(
     r"linalg_(?!cross|vector_norm)|cholesky|^_?lu_|solve|hist|bincount|quantize|assert|masked_scatter"
 )
@@ -238,17 +255,27 @@ _POOLS = {
     for rank in (2, 3)
     for suffix in ("", "_backward")
 }
+_UPSAMPLINGS = {
+    getattr(aten, name + suffix): _spatial(rank)
+    for rank, names in enumerate(["linear1d", "bilinear2d bicubic2d bilinear2d_aa bicubic2d_aa", "trilinear3d"], 1)
+    for kind in (*names.split(), f"nearest{rank}d", f"nearest_exact{rank}d")
+    for name in ["_" * ("_" in kind) + f"upsample_{kind}"]
+    for suffix in ("", "_backward")
+}
 _descriptions: dict[Any, Description] = {
     **_POOLS,
+    **_UPSAMPLINGS,
     **{
         getattr(aten, f"{name}_pad{rank}d{suffix}"): _spatial(rank)
         for name in ("reflection", "replication")
         for rank in (1, 2, 3)
         for suffix in ("", "_backward")
     },
-    **dict.fromkeys([aten.upsample_nearest2d, aten.upsample_bilinear2d, aten.upsample_bicubic2d], _spatial(2)),
+    **dict.fromkeys([aten.grid_sampler_2d, aten.grid_sampler_2d_backward], _by_sample),
+    **dict.fromkeys([aten.im2col, aten.col2im], _by_image),
+    **dict.fromkeys([aten._fft_r2c, aten._fft_c2c, aten._fft_c2r], _along(1)),
     **dict.fromkeys([aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp], _along(1)),
-    **dict.fromkeys([aten.sort, aten.scatter, aten.flip], _along(1)),
+    **dict.fromkeys([aten.sort, aten.scatter, aten.scatter_reduce, aten.flip], _along(1)),
     aten.topk: _along(2),
     aten.view_as_real: lambda op, operands, results: Signature.parse(
         "... -> ... pair", operands, results, whole="pair"

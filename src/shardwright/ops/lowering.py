@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from shardwright.errors import Error
 from shardwright.ir import Number, Value
 
 aten = torch.ops.aten
@@ -45,3 +46,12 @@ def lowering_for(op: Any) -> Callable[..., Any] | None:
 
 def lowered_ops() -> list[Any]:
     return list(_lowerings)
+
+
+def refuse_gradient(op: str, what: str) -> None:
+    """For the backward pass of an op of ours. Left alone, autograd would only warn, and take its gradient for zero."""
+
+    def refuse(*_: Any) -> None:
+        raise Error(f"The second derivative of {what} cannot be captured. Write it out as products and activations.")
+
+    torch.library.register_autograd(op, refuse)
