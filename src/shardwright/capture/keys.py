@@ -72,7 +72,7 @@ def spell(path: Path) -> str:
 
 def strides_of(tensor: torch.Tensor) -> Strides:
     """The strides that the tensor has when whole."""
-    return getattr(tensor, "whole_strides", None) or tensor.stride()
+    return tuple(tensor.whole_strides if hasattr(tensor, "whole_strides") else tensor.stride())
 
 
 def device_of(tensor: torch.Tensor) -> torch.device:
