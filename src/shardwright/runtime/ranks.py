@@ -1,7 +1,8 @@
 """How the ranks of a job stay of one mind: they compare notes, and whatever stops one stops all."""
 
+import contextlib
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -29,7 +30,8 @@ def carrier(device: torch.device) -> torch.device:
 def from_all(item: T) -> list[T]:
     items: list[Any] = [item] * world()[1]
     if len(items) > 1:
-        dist.all_gather_object(items, item)
+        with in_contact("while comparing notes"):
+            dist.all_gather_object(items, item)
     return items
 
 
@@ -46,6 +48,11 @@ def together(work: Callable[[], tuple[T, Any]]) -> tuple[T, list[Any]]:
     reports = from_all((told, _describe(failure)))
     _raise_any(failure, [problem for _, problem in reports])
     return kept, [told for told, _ in reports]  # type: ignore[return-value]
+
+
+def jointly(work: Callable[[], object]) -> None:
+    """`together`, for work that has nothing to keep or tell."""
+    together(lambda: (work(), None))
 
 
 def roll_call(purpose: str, numbers: Sequence[int], failure: Exception | None = None) -> list[list[int]]:
@@ -78,15 +85,22 @@ def _tell_all(numbers: Sequence[int], when: str) -> list[list[int]]:
     rank, size = world()
     table = torch.tensor([[*numbers, *[0] * (_FIELDS - len(numbers))]] * size, dtype=torch.int64, device=carrier(_HOST))
     peers = [peer for peer in range(size) if peer != rank]
-    try:
+    with in_contact(when):
         posts = [dist.P2POp(dist.irecv, table[peer], peer) for peer in peers]
         posts += [dist.P2POp(dist.isend, table[rank], peer) for peer in peers]
         for work in dist.batch_isend_irecv(posts) if posts else ():
             work.wait()
-    except RuntimeError as error:
-        raise lost_contact(when, error) from error
     rows: list[list[int]] = table.tolist()
     return rows
+
+
+@contextlib.contextmanager
+def in_contact(when: str) -> Iterator[None]:
+    """Around messages. The back ends report a dead peer, and a time-out, as a bare `RuntimeError`."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise lost_contact(when, error) from error
 
 
 def lost_contact(when: str, error: Exception) -> Error:

@@ -13,7 +13,7 @@ from shardwright.errors import Error
 from shardwright.partition.exchange import within
 from shardwright.plan.placement import FactorView, Partial, Placement, extents, local_shape
 from shardwright.runtime.hollow import Claim, Hollow, Shard, fill_in, hollow_out
-from shardwright.runtime.ranks import as_bytes, carrier, from_all, roll_call, world
+from shardwright.runtime.ranks import as_bytes, carrier, from_all, in_contact, roll_call, world
 
 
 def _region(whole: torch.Tensor, placement: Placement, coordinates: Sequence[int]) -> torch.Tensor:
@@ -55,7 +55,8 @@ def split(tensor: torch.Tensor, name: str, mesh: Mesh, placement: Placement, dev
             else torch.empty(tensor.shape, dtype=tensor.dtype, device=carrier(tensor.device))
         )
         if size > 1 and whole.numel():
-            dist.broadcast(as_bytes(whole), 0)
+            with in_contact(f"while splitting {name}"):
+                dist.broadcast(as_bytes(whole), 0)
         hollow_out(tensor, Shard(_part_of(whole, mesh, placement, device), mesh, placement, name), tensor.stride())
 
 
@@ -70,7 +71,8 @@ def assemble(tensor: Hollow) -> torch.Tensor:
             continue
         piece = shard.local.view(shape).to(whole.device) if holder == rank else whole.new_empty(shape)
         if size > 1:
-            dist.broadcast(as_bytes(piece), holder)
+            with in_contact(f"while gathering {shard.name}"):
+                dist.broadcast(as_bytes(piece), holder)
         region = _region(whole, shard.placement, at)
         region.add_(piece) if Partial() in shard.placement else region.copy_(piece)
     return whole.to(tensor.device)
@@ -78,7 +80,9 @@ def assemble(tensor: Hollow) -> torch.Tensor:
 
 def require_valid(shard: Shard) -> None:
     if not shard.valid:
-        raise Error(f"{shard.name} was left half updated by a step that failed. Build or load the state afresh.")
+        raise Error(
+            f"{shard.name} was left half updated by a step that failed. Restore it with sw.load, or build it afresh."
+        )
 
 
 def _tensors_in(thing: Any) -> Iterator[torch.Tensor]:
