@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["Cluster", "Error", "Plan", "gather", "jit", "parallelize", "register_op"]
+__all__ = ["Cluster", "Error", "Plan", "gather", "jit", "load", "parallelize", "register_op", "save", "state_dict"]
 
 # A name is imported when it is first used, so that `shardwright --help` does not wait for PyTorch.
 _HOMES = {
@@ -12,13 +12,17 @@ _HOMES = {
     "Plan": "shardwright.plan",
     "gather": "shardwright.runtime.state",
     "jit": "shardwright.api",
+    "load": "shardwright.checkpoint",
     "parallelize": "shardwright.api",
     "register_op": "shardwright.capture.registration",
+    "save": "shardwright.checkpoint",
+    "state_dict": "shardwright.checkpoint",
 }
 
 if TYPE_CHECKING:
     from shardwright.api import jit, parallelize
     from shardwright.capture.registration import register_op
+    from shardwright.checkpoint import load, save, state_dict
     from shardwright.cluster import Cluster
     from shardwright.errors import Error
     from shardwright.plan import Plan

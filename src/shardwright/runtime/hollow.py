@@ -3,7 +3,9 @@
 So optimizers' keys and users' references stay valid, and nothing can mistake a shard for the whole.
 """
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +18,7 @@ from shardwright.plan.placement import Placement
 
 ADVICE = (
     "is split over the ranks, so it cannot be used outside a compiled function. "
-    "Call sw.gather(model, optimizer) on all ranks first."
+    "Call sw.gather(model, optimizer) on all ranks first, or save it with sw.save or sw.state_dict."
 )
 
 _METADATA = {
@@ -115,6 +117,17 @@ def fill_in(tensor: Hollow, whole: torch.Tensor) -> None:
     tensor.data = whole
 
 
+def leave_meta(tensor: torch.Tensor, memory: torch.Tensor) -> None:
+    """Gives a tensor on the meta device memory, which assigning to `.data` cannot. It stays the same object."""
+    donor = memory.detach().requires_grad_(tensor.requires_grad)
+    donor.__class__ = type(tensor)
+    vars(donor).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, donor)
+    for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if getattr(tensor, hooks) is not None:
+            setattr(tensor, hooks, getattr(tensor, hooks))  # Tells autograd of them again.
+
+
 def watch(optimizer: torch.optim.Optimizer) -> None:
     """Makes an optimizer refuse to step, save or load by itself while any of its tensors is hollow."""
     if not vars(optimizer).get(_WATCHED):
@@ -124,12 +137,23 @@ def watch(optimizer: torch.optim.Optimizer) -> None:
         vars(optimizer)[_WATCHED] = True
 
 
+@contextlib.contextmanager
+def unwatched(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """For code that knows what to do with hollow tensors."""
+    _excused.add(id(optimizer))
+    try:
+        yield
+    finally:
+        _excused.discard(id(optimizer))
+
+
 def _refuse(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     tensors = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     tensors += [value for state in optimizer.state.values() for value in state.values()]
-    if any(isinstance(tensor, Hollow) for tensor in tensors):
+    if id(optimizer) not in _excused and any(isinstance(tensor, Hollow) for tensor in tensors):
         raise Error(f"The optimizer's state {ADVICE}")
 
 
 _refuse._shardwright_hook = True  # type: ignore[attr-defined]  # Guards look past it.
 _WATCHED = "_shardwright_hook"
+_excused: set[int] = set()

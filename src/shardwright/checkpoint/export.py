@@ -1,0 +1,59 @@
+"""`sw.state_dict`: a split model's whole tensors, on rank 0."""
+
+import copy
+from typing import Any
+
+import torch
+
+from shardwright.checkpoint.filling import CPU
+from shardwright.cluster import format_bytes, join
+from shardwright.cluster.memory import memory_pools
+from shardwright.errors import Error
+from shardwright.runtime import ranks
+from shardwright.runtime.hollow import Hollow
+from shardwright.runtime.state import assemble, require_valid
+
+
+def state_dict(model: torch.nn.Module) -> dict[str, Any]:
+    """A copy of `model.state_dict()` on rank 0's CPU, and an empty dictionary elsewhere. Call it on all ranks.
+
+    The shards stay where they are. Tensors travel one at a time, and tied ones stay tied.
+    """
+    join()
+    ranks.roll_call("sw.state_dict", [])
+    is_first = ranks.world()[0] == 0
+
+    def look() -> tuple[dict[str, Any], list[str]]:
+        if not isinstance(model, torch.nn.Module):
+            raise Error(f"sw.state_dict takes a module, not {type(model).__name__}. sw.save takes other state too.")
+        contents = model.state_dict(keep_vars=True)
+        tensors = {key: value for key, value in contents.items() if isinstance(value, torch.Tensor)}
+        for key, tensor in tensors.items():
+            if tensor.is_meta:
+                raise Error(f"{key} is on the meta device, so it has no values.")
+            if isinstance(tensor, Hollow):
+                require_valid(tensor.shard)
+        needed, free = sum({id(x): x.nbytes for x in tensors.values()}.values()), min(memory_pools(CPU).values())
+        if is_first and needed > free:
+            raise Error(
+                f"sw.state_dict needs {format_bytes(needed)} on rank 0, which has {format_bytes(free)} free. "
+                "sw.save needs no such room."
+            )
+        return contents, [key for key, tensor in tensors.items() if isinstance(tensor, Hollow)]
+
+    contents, split = ranks.together(look)
+    for rank in (rank for rank, keys in enumerate(split) if keys != split[0]):
+        raise Error(f"sw.state_dict was given another model on rank {rank} than on rank 0.")
+    copies: dict[int, Any] = {}
+    with torch.no_grad():
+        for value in {id(value): value for value in contents.values()}.values():
+            if isinstance(value, Hollow):
+                values = assemble(value)
+                copies[id(value)] = values.cpu() if is_first else None
+            elif is_first:
+                is_tensor = isinstance(value, torch.Tensor)
+                copies[id(value)] = value.detach().to(CPU, copy=True) if is_tensor else copy.deepcopy(value)
+    if not is_first:
+        return {}
+    contents.update({key: copies[id(value)] for key, value in contents.items()})
+    return contents

@@ -1,0 +1,117 @@
+"""Puts values from files into tensors, in place. Each rank reads only the boxes that it is to hold."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from shardwright.checkpoint.boxes import Index, held_boxes, overlap, whole
+from shardwright.cluster import Link, Mesh
+from shardwright.errors import Error
+from shardwright.ir import Shape
+from shardwright.partition.exchange import within
+from shardwright.plan.placement import Box, Partial, Placement, Shares, Split, local_shape
+from shardwright.runtime import ranks
+from shardwright.runtime.hollow import Hollow, Shard, hollow_out, leave_meta, placeholder
+
+CPU = torch.device("cpu")
+
+
+class Source(Protocol):
+    def check(self, wanted: Sequence[Box]) -> None:
+        """Raises if these boxes cannot be read."""
+
+    def pieces(self, wanted: Sequence[Box]) -> Iterator[tuple[Box, torch.Tensor]]:
+        """Boxes that cover the wanted ones, with their values."""
+
+
+@dataclass(frozen=True)
+class Ready:
+    """Values that are in memory already."""
+
+    values: torch.Tensor
+
+    def check(self, wanted: Sequence[Box]) -> None:
+        pass
+
+    def pieces(self, wanted: Sequence[Box]) -> Iterator[tuple[Box, torch.Tensor]]:
+        yield whole(self.values.shape), self.values
+
+
+@dataclass(frozen=True)
+class Fill:
+    """A tensor keeps its placement. One on the meta device gets memory on `device`, split evenly if it `may_split`.
+
+    That split is provisional: the first step moves each shard to where its plan wants it.
+    """
+
+    name: str
+    tensor: torch.Tensor
+    source: Source
+    device: torch.device = CPU
+    may_split: bool = True
+
+    def check(self) -> None:
+        if self.tensor.is_meta and weakref.getweakrefs(self.tensor):
+            raise Error(f"{self.name} cannot leave the meta device while there is a weak reference to it.")
+        self.source.check([box for box, _ in self._boxes()])
+
+    def run(self) -> None:
+        boxes, tensor = self._boxes(), self.tensor
+        if tensor.is_meta:
+            self._allocate()
+        shard = tensor.shard if isinstance(tensor, Hollow) else None
+        memory = shard.local if shard else tensor.detach()
+        if shard and not boxes:
+            memory.zero_()
+        for piece, values in self.source.pieces([box for box, _ in boxes]):
+            for box, index in boxes:
+                common = overlap(piece, box)
+                if common is not None:
+                    memory[index][within(common, box)].copy_(values[within(common, piece)])
+        if shard:
+            shard.valid = True
+
+    def _layout(self) -> tuple[Mesh, Placement] | None:
+        tensor, (_, size) = self.tensor, ranks.world()
+        if isinstance(tensor, Hollow):
+            return tensor.shard.mesh, tensor.shard.placement
+        if tensor.is_meta and self.may_split and size > 1 and tensor.numel() > 1:
+            return _even_split(tuple(tensor.shape), size)
+        return None
+
+    def _boxes(self) -> list[tuple[Box, Index]]:
+        layout, shape, (rank, _) = self._layout(), tuple(self.tensor.shape), ranks.world()
+        if layout is None:
+            return held_boxes(shape, (), ())
+        mesh, placement = layout
+        if rank not in mesh.ranks:
+            return []
+        at = mesh.coordinates(rank)
+        adds_nothing = any(isinstance(entry, Partial) and member for entry, member in zip(placement, at, strict=True))
+        return [] if adds_nothing else held_boxes(shape, placement, at)
+
+    def _allocate(self) -> None:
+        tensor, layout = self.tensor, self._layout()
+        if layout is None:
+            leave_meta(tensor, torch.empty_like(tensor, device=self.device))
+            return
+        (mesh, placement), strides = layout, tensor.stride()
+        shape = local_shape(tuple(tensor.shape), placement, mesh.coordinates(ranks.world()[0]))
+        local = torch.empty(shape, dtype=tensor.dtype, device=self.device)
+        leave_meta(tensor, placeholder(tensor.shape, tensor.dtype, self.device))
+        hollow_out(tensor, Shard(local, mesh, placement, self.name), strides)
+
+
+def _even_split(shape: Shape, size: int) -> tuple[Mesh, Placement]:
+    dim = next((dim for dim, extent in enumerate(shape) if extent >= size), shape.index(max(shape)))
+    unmeasured = Link(1.0, 0.0)  # No plan is made on this mesh.
+    return Mesh((size,), tuple(range(size)), (unmeasured,)), (Split(dim, 1, shape[dim], Shares.even(size)),)
+
+
+def read_whole(source: Source, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device=CPU)
+    Fill("", tensor, source).run()
+    return tensor

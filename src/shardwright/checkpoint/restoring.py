@@ -1,0 +1,253 @@
+"""Matches a checkpoint with the objects that it is to be loaded into."""
+
+import copy
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from shardwright.checkpoint import kinds
+from shardwright.checkpoint.changes import Changes, Trial, listed
+from shardwright.checkpoint.chunks import Stored
+from shardwright.checkpoint.filling import CPU, Fill, read_whole
+from shardwright.checkpoint.folder import Checkpoint
+from shardwright.checkpoint.initial import initialise
+from shardwright.checkpoint.trees import Tree, decode
+from shardwright.errors import Error
+from shardwright.runtime import ranks
+from shardwright.runtime.hollow import Hollow, unwatched, watch
+
+
+def changes_for(checkpoint: Checkpoint, state: Mapping[str, Any]) -> Changes:
+    restorer = _Restorer(checkpoint, state)
+    for name, thing in state.items():
+        restorer.add(name, thing)
+    for name, entry in checkpoint.state.items():
+        if entry["kind"] == "value":
+            restorer.changes.values[name] = restorer.own_contents(name, entry)
+    if restorer.resumes:
+        restorer.add_generators()
+    return restorer.changes
+
+
+class _Restorer:
+    def __init__(self, checkpoint: Checkpoint, state: Mapping[str, Any]) -> None:
+        self.checkpoint, self.state, self.changes = checkpoint, state, Changes(checkpoint.identity)
+        optimizers = {name for name, entry in checkpoint.state.items() if entry["kind"] == "optimizer"}
+        self.resumes = bool(optimizers & state.keys() if optimizers else state)
+        """Whether the run goes on. One that takes only the weights keeps its own seed and gradients."""
+        self._filled: dict[int, tuple[str, Stored]] = {}
+
+    def add(self, name: str, thing: Any) -> None:
+        entry, kind = self.checkpoint.state.get(name), kinds.kind_of(thing)
+        if entry is None:
+            raise self._mismatch(f"it has no {name}, only {listed(self.checkpoint.state, 20)}")
+        if isinstance(thing, torch.Tensor) and entry["kind"] in ("value", "parameter"):
+            self._fill(name, thing, self._stored(_of_rank(entry, self.checkpoint.ranks)))
+            self._add_gradients(name, {"": thing} if thing.is_leaf else {}, entry)
+        elif kind != entry["kind"] or (kind == "optimizer" and type(thing).__name__ != entry["class"]):
+            raise self._other_class(name, thing)
+        elif kind == "module":
+            self._add_module(name, thing, entry)
+        elif kind == "optimizer":
+            self._add_optimizer(name, thing, entry)
+        elif kind == "object":
+            self._add_object(name, thing, self.own_contents(name, entry))
+        elif isinstance(thing, dict | list):
+            if not isinstance(self._stored(entry["contents"]), dict if isinstance(thing, dict) else list):
+                raise self._other_class(name, thing)
+            self.changes.endings.append(lambda: _replace_contents(thing, self.changes.values[name]))
+
+    def own_contents(self, name: str, entry: Mapping[str, Any]) -> Any:
+        saved, size = self.checkpoint.ranks, ranks.world()[1]
+        if "others" in entry and saved != size:
+            self.changes.notes.append(
+                f"{name} differed among the {saved} ranks that saved it. Now that there are {size}, each gets rank 0's."
+            )
+        return self._read(_of_rank(entry, saved))
+
+    def add_generators(self) -> None:
+        """Generators that differed stay different: a rank that is new then keeps its own."""
+        rank, _ = ranks.world()
+        for name, generator in kinds.global_generators().items():
+            entry = self.checkpoint.random.get(name)
+            if entry and (rank < self.checkpoint.ranks or "others" not in entry):
+                saved = self._read(entry.get("others", {}).get(str(rank), entry["contents"]))
+                self.changes.trials.append(_trial(f"The {name} generator", generator, saved))
+
+    def _add_object(self, name: str, thing: Any, saved: Any) -> None:
+        access = kinds.access_to(thing)
+        assert access is not None
+        if type(thing).__name__ != self.checkpoint.state[name]["class"]:  # It may only have been renamed.
+            current = access.get()
+            if not (isinstance(current, dict) and isinstance(saved, dict) and current.keys() == saved.keys()):
+                raise self._other_class(name, thing)
+        self.changes.trials.append(_trial(name, thing, saved))
+
+    def _add_module(self, name: str, module: torch.nn.Module, entry: Mapping[str, Any]) -> None:
+        contents, saved = module.state_dict(keep_vars=True), self._stored(entry["contents"])
+        absent = [f"{name}.{key}" for key in contents if key not in saved]
+        extra = [f"{name}.{key}" for key in saved if key not in contents]
+        if absent or extra:
+            problems = [f"it lacks {listed(absent)}"] * bool(absent) + [f"it also has {listed(extra)}"] * bool(extra)
+            raise self._mismatch("; ".join(problems))
+        own = set(map(id, kinds.own_tensors(module).values()))
+        for key, value in contents.items():
+            if id(value) in own:
+                self._fill(f"{name}.{key}", value, saved[key])
+        computed = {key: value for key, value in contents.items() if id(value) not in own}
+        if computed:  # Extra state, or what a hook made. Only the module knows where that goes.
+
+            def put(values: Mapping[str, Any]) -> None:
+                versioned = OrderedDict(values)
+                vars(versioned).update(vars(contents))
+                module.load_state_dict(versioned, strict=False)
+
+            new, old = _map_stored(_read_stored, {key: saved[key] for key in computed}), copy.deepcopy(computed)
+            self.changes.trials.append(Trial(name, lambda: put(new), lambda: put(old)))
+        buffers = self._stored(entry["buffers"])
+        for key, buffer in kinds.transient_buffers(module, contents).items():
+            is_lost = buffer.is_meta or (isinstance(buffer, Hollow) and not buffer.shard.valid)
+            if is_lost and key in buffers and _fits(buffer, buffers[key]):
+                self._fill(f"{name}.{key}", buffer, buffers[key], may_split=False)
+        self.changes.fills += initialise(name, module, loaded=self._filled.keys())
+        self._add_gradients(name, dict(module.named_parameters()), entry)
+
+    def _add_gradients(self, name: str, parameters: Mapping[str, torch.Tensor], entry: Mapping[str, Any]) -> None:
+        saved = self._stored(entry.get("gradients", {})) if self.resumes else {}
+        for key, parameter in parameters.items():
+            old, new = parameter.grad, None
+            if key in saved:
+                new = self._reused(f"{name}.{key}".rstrip(".") + ".grad", old, saved[key], parameter)
+            if self.resumes or (isinstance(old, Hollow) and not old.shard.valid):
+                self.changes.endings.append(functools.partial(setattr, parameter, "grad", new))
+
+    def _add_optimizer(self, name: str, optimizer: torch.optim.Optimizer, entry: Mapping[str, Any]) -> None:
+        saved = self._stored(entry["contents"])
+        saved_state, state = saved.pop("state"), {}
+        for label, parameter, group in self._pair_parameters(name, optimizer, saved["param_groups"], entry["shapes"]):
+            if label in saved_state:
+                state[parameter] = dict(saved_state.pop(label))
+                for key, value in state[parameter].items():
+                    # PyTorch's optimizers keep their counters on the host.
+                    counts = (parameter.dim() or key == "step") and not (group.get("fused") or group.get("capturable"))
+                    old, where = optimizer.state.get(parameter, {}).get(key), f"{name}.state[{label}].{key}"
+                    state[parameter][key] = _map_stored(
+                        functools.partial(self._reused, where, old, like=parameter, scalar_on_host=bool(counts)),
+                        value,
+                    )
+        # The tensors go around `load_state_dict`, which would cast them to their parameters' dtypes.
+        rest, before = _map_stored(_read_stored, {**saved, "state": saved_state}), dict(vars(optimizer))
+        for group in rest["param_groups"]:
+            group.pop("param_names", None)  # They are in the saved order.
+
+        def put() -> None:
+            with unwatched(optimizer):
+                optimizer.load_state_dict(rest)
+
+        def attach() -> None:
+            optimizer.state.update(state)
+            if ranks.world()[1] > 1:
+                watch(optimizer)
+
+        self.changes.trials.append(Trial(name, put, lambda: vars(optimizer).update(before)))
+        self.changes.endings.append(attach)
+
+    def _pair_parameters(
+        self, name: str, optimizer: torch.optim.Optimizer, groups: Sequence[Any], shapes: Sequence[Any]
+    ) -> list[tuple[str | int, torch.Tensor, Mapping[str, Any]]]:
+        """Each parameter's label in the checkpoint, and its saved group. By name, if both sides have names."""
+        sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (optimizer.param_groups, groups))
+        if sizes != saved_sizes:
+            raise self._mismatch(f"{name} has groups of {sizes} parameters, but was saved with {saved_sizes}")
+        labels = [label for group in groups for label in group["params"]]
+        homes = [group for group in groups for _ in group["params"]]
+        places = {label: place for place, label in enumerate(labels)}
+        names = kinds.parameter_names(optimizer, self.state) if all(isinstance(x, str) for x in labels) else None
+        pairs = []
+        for place, parameter in enumerate(kinds.parameters_of(optimizer)):
+            label = names[place] if names else labels[place]
+            if label not in places or homes[places[label]] is not homes[place]:
+                raise self._mismatch(f"{name} has {label} in a group that was saved without it")
+            if list(parameter.shape) != shapes[places[label]]:
+                raise self._mismatch(
+                    f"{name}'s parameter {label} is {list(parameter.shape)}, but was saved as {shapes[places[label]]}"
+                )
+            pairs.append((label, parameter, homes[place]))
+        return pairs
+
+    def _fill(self, name: str, tensor: torch.Tensor, stored: Any, may_split: bool = True) -> None:
+        if not _fits(tensor, stored):
+            saved = f"{stored.dtype}{list(stored.shape)}" if isinstance(stored, Stored) else type(stored).__name__
+            raise self._mismatch(f"{name} is {tensor.dtype}{list(tensor.shape)}, but was saved as {saved}")
+        if id(tensor) not in self._filled:
+            self._filled[id(tensor)] = name, stored
+            self.changes.fills.append(Fill(name, tensor, stored, may_split=may_split))
+        elif self._filled[id(tensor)][1] is not stored:
+            raise self._mismatch(f"{self._filled[id(tensor)][0]} and {name} are one tensor, but were saved as two")
+
+    def _reused(
+        self, name: str, old: Any, stored: Stored, like: torch.Tensor, scalar_on_host: bool = False
+    ) -> torch.Tensor:
+        """The tensor for a parameter's gradient or optimizer state: the `old` one if that can take it, or a new one."""
+        is_usable = _fits(old, stored) and id(old) not in self._filled and not old.is_meta
+        if is_usable and (isinstance(old, Hollow) or 0 not in old.stride()):
+            tensor: torch.Tensor = old
+        else:
+            tensor = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
+            strides = like.whole_strides if isinstance(like, Hollow) else like.stride()
+            if stored.shape == like.shape and 0 not in strides:
+                tensor = torch.empty_strided(stored.shape, strides, dtype=stored.dtype, device="meta")
+        device = CPU if like.is_meta or (scalar_on_host and not stored.shape) else like.device
+        self._filled[id(tensor)] = name, stored
+        self.changes.fills.append(Fill(name, tensor, stored, device))
+        return tensor
+
+    def _stored(self, tree: Tree) -> Any:
+        return decode(tree, self.checkpoint.tensors.__getitem__)
+
+    def _read(self, tree: Tree) -> Any:
+        return decode(tree, functools.cache(lambda key: _read_stored(self.checkpoint.tensors[key])))
+
+    def _mismatch(self, problem: str) -> Error:
+        return Error(f"The checkpoint {self.checkpoint.folder} does not match: {problem}. Nothing was loaded.")
+
+    def _other_class(self, name: str, thing: Any) -> Error:
+        saved = self.checkpoint.state[name]["class"]
+        return self._mismatch(f"{name} is of class {type(thing).__name__}, but was saved from one of class {saved}")
+
+
+def _of_rank(entry: Mapping[str, Any], saved_ranks: int) -> Tree:
+    rank, size = ranks.world()
+    return entry.get("others", {}).get(str(rank if size == saved_ranks else 0), entry["contents"])
+
+
+def _fits(tensor: Any, stored: Any) -> bool:
+    are_tensors = isinstance(tensor, torch.Tensor) and isinstance(stored, Stored)
+    return are_tensors and (tensor.shape, tensor.dtype) == (stored.shape, stored.dtype)
+
+
+def _read_stored(stored: Stored) -> torch.Tensor:
+    return read_whole(stored, stored.shape, stored.dtype)
+
+
+def _map_stored(function: Callable[[Stored], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return type(value)({key: _map_stored(function, item) for key, item in value.items()})
+    if isinstance(value, list | tuple):
+        return type(value)(_map_stored(function, item) for item in value)
+    return function(value) if isinstance(value, Stored) else value
+
+
+def _trial(name: str, thing: Any, saved: Any) -> Trial:
+    access = kinds.access_to(thing)
+    assert access is not None
+    old = copy.deepcopy(access.get())
+    return Trial(name, lambda: access.set(saved), lambda: access.set(old))
+
+
+def _replace_contents(container: dict[Any, Any] | list[Any], new: Any) -> None:
+    container.clear()
+    container.update(new) if isinstance(container, dict) else container.extend(new)
