@@ -51,8 +51,16 @@ _NOWHERE = (0, None)
 
 
 class Frame:
-    def __init__(self, function: Callable[..., Any], arguments: dict[str, Any], static: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: dict[str, Any],
+        static: Iterable[str] = (),
+        surprises: tuple[int, ...] = (),
+    ) -> None:
         self.function, self.arguments, self.static = function, arguments, frozenset(static)
+        self.surprises = surprises
+        """The branches on finiteness that are known to go the unusual way in this call."""
         self.tensors: list[Tensor] = []
         self.tensor_paths: list[Path] = []
         self.roles: list[Role] = []
@@ -76,7 +84,7 @@ class Frame:
 
         with torch._C.DisableTorchFunction():  # Split state answers for its metadata, but slowly.
             self._walk()
-        self.key = tuple(self._key)
+        self.key = (*self._key, surprises)
 
     @functools.cached_property
     def scopes(self) -> list[tuple[Scope, Path, Place]]:

@@ -97,5 +97,6 @@ def value_error() -> Error:
     return Error(
         f"{user_line()}: this reads a tensor's value in Python (a branch on it, item(), float() or tolist()), but "
         "values are not known while the step is captured. Choose with torch.where, or return the value and use it "
-        "outside the compiled function."
+        "outside the compiled function. To skip a bad update, write `if torch.isfinite(x).all(): optimizer.step()`: "
+        "a branch on isfinite, isnan or isinf is followed."
     )

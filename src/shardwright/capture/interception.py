@@ -9,11 +9,13 @@ from torch.overrides import TorchFunctionMode
 
 from shardwright.capture.host import Symbol, symbol_of
 from shardwright.capture.patches import patched
+from shardwright.capture.recorder import Recorder
 
 
 class Interception(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         super().__init__()
+        self._recorder = recorder
         self._handlers: dict[Any, Callable[..., Any]] = dict.fromkeys((torch.tensor, torch.as_tensor), _from_number)
 
     @contextlib.contextmanager

@@ -14,6 +14,8 @@ from shardwright.capture.patches import patched
 from shardwright.errors import Error
 
 _FUSING: tuple[str, ...] = ("foreach", "fused", "capturable")
+_UNSCALES = "_step_supports_amp_scaling"
+"""Tells a `GradScaler` to leave its work to the fused kernel."""
 
 
 @contextlib.contextmanager
@@ -47,10 +49,15 @@ def _one_tensor_at_a_time(optimizers: Sequence[Optimizer]) -> Iterator[None]:
     """Switches off the optimizers' own ways of fusing, which hide the arithmetic that we split and fuse."""
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     saved = [{name: group[name] for name in _FUSING if name in group} for group in groups]
+    unscaling = [optimizer for optimizer in optimizers if vars(optimizer).get(_UNSCALES)]
     try:
         for group, options in zip(groups, saved, strict=True):
             group.update(dict.fromkeys(options, False))
+        for optimizer in unscaling:
+            setattr(optimizer, _UNSCALES, False)
         yield
     finally:
+        for optimizer in unscaling:
+            setattr(optimizer, _UNSCALES, True)
         for group, options in zip(groups, saved, strict=True):
             group.update(options)

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from shardwright.capture.arguments import map_leaves, tensors_in, type_of
+from shardwright.capture.branches import Branches
 from shardwright.capture.decompositions import for_each_tensor
 from shardwright.capture.draws import Draws
 from shardwright.capture.host import Symbol, Tape, proxy, symbol_of
@@ -28,13 +29,14 @@ from shardwright.ops.lowering import aten
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, tape: Tape, origins: Origins) -> None:
+    def __init__(self, tape: Tape, origins: Origins, surprises: Collection[int] = ()) -> None:
         TorchDispatchMode.__init__(self)
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
         self.tape, self.origins = tape, origins
         self.memory, self.draws = Memory(), Draws()
         self.effects: list[Node] = []
         self._translator = Translator(self.memory, self.draws, self.effects)
+        self._branches = Branches(surprises, self.effects)
         self.constants: list[tuple[torch.Tensor, FakeTensor, Value]] = []
         """The real tensors that turned up, which become inputs too."""
         self.host_inputs: dict[tuple[Symbol, bool], Value] = {}
@@ -61,7 +63,8 @@ class Recorder(TorchDispatchMode):
         storage = self.memory.write(tensor, value) if overwriting else self.memory.bind(tensor, value)
         storage.host = number if storage.base is value else None
         # Reading the element through C++ would yield a plain number, and so a guard on it.
-        tensor.item = functools.partial(item, storage)  # type: ignore[method-assign]
+        if tensor.dtype != torch.bool:
+            tensor.item = functools.partial(item, storage)  # type: ignore[method-assign]
         return storage
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -77,7 +80,10 @@ class Recorder(TorchDispatchMode):
             if results is not NotImplemented:
                 return results
         if op is aten._local_scalar_dense.default:
-            return item(self.memory.storage(args[0]))
+            storage = self.memory.storage(args[0])
+            if storage is not None and storage.host is None and args[0].dtype == torch.bool:
+                return self._branches.decide(self.memory.read(args[0]), self.origins.current(""))
+            return item(storage)
         return self._record(op, args, kwargs)
 
     def _record(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -12,18 +12,21 @@ from typing import Any
 import torch
 
 from shardwright.capture.arguments import type_of
+from shardwright.capture.branches import behind_assumptions
 from shardwright.capture.captured import Assignment, Captured
 from shardwright.capture.draws import isolated_generators
 from shardwright.capture.frame import Frame
 from shardwright.capture.host import Symbol, Tape, hint_of, proxy, symbol_of
 from shardwright.capture.interception import Interception
 from shardwright.capture.keys import Path, Place, Role, device_of, spell, strides_of
+from shardwright.capture.maths import traceable_math
 from shardwright.capture.memos import forget_memos
 from shardwright.capture.optimizers import traceable
 from shardwright.capture.origins import Origins
 from shardwright.capture.overrides import overridden
 from shardwright.capture.recipes import Cook, number_recipe
 from shardwright.capture.recorder import Recorder
+from shardwright.capture.scaling import traceable_scalers
 from shardwright.capture.scopes import Contents, GradientScope, ListScope, Scope
 from shardwright.capture.sources import HaltedIterator, is_iterator, undisturbed
 from shardwright.errors import Error
@@ -88,7 +91,7 @@ class _Trace:
         self.names = [spell(path) for path in frame.tensor_paths]
         paths = {id(scope.container): path for scope, path, _ in frame.scopes}
         names = {id(m): spell(paths[id(vars(m))]) for m in frame.objects if isinstance(m, torch.nn.Module)}
-        self.recorder = Recorder(Tape(frame.host_inputs()), Origins(names))
+        self.recorder = Recorder(Tape(frame.host_inputs()), Origins(names), frame.surprises)
         self.inputs: dict[int, Value] = {}
         hosts = iter(self.recorder.tape.inputs[len(frame.numbers) :])
         self.fakes = [self._fake(position, hosts) for position in range(len(frame.tensors))]
@@ -158,8 +161,14 @@ class _Trace:
     def run(self) -> Captured:
         frame, recorder, title = self.frame, self.recorder, _title(self.frame)
         with self._substituted() as before:
-            with isolated_generators(title), undisturbed(frame.sources, title), traceable(frame.optimizers):
-                with recorder.origins.watching(), recorder.fake_mode, recorder, Interception().active():
+            with (
+                isolated_generators(title),
+                undisturbed(frame.sources, title),
+                traceable(frame.optimizers),
+                traceable_scalers(frame.objects, title),
+                traceable_math(),
+            ):
+                with recorder.origins.watching(), recorder.fake_mode, recorder, Interception(recorder).active():
                     result = self.invoke(frame.arguments)
                 torch.clear_autocast_cache()
             after = self._frame_now()
@@ -211,7 +220,7 @@ class _Trace:
                         f"{_title(self.frame)} changes {what} on every call, but its Python runs only once. "
                         "Return the value, or keep it in a tensor."
                     )
-        return assignments, grew and not self.repeated
+        return assignments, grew and not (self.repeated or self.frame.surprises)
 
     def _steady(self, before: Sequence[Contents]) -> Captured:
         """Traces the next call. It finds what this one added, but fresh arguments and gradients."""
@@ -251,7 +260,7 @@ class _Trace:
         state = frozenset(position for position, role in enumerate(roles) if role is not Role.DATA)
         return Captured(
             key=frame.key,
-            program=simplify(Program.of(inputs, outputs, updates, recorder.effects)),
+            program=behind_assumptions(simplify(Program.of(inputs, outputs, updates, recorder.effects))),
             boundary=Boundary(state, cook.created, frozenset(gradients)),
             tape=recorder.tape,
             tensors=tuple(self.inputs),
@@ -283,7 +292,7 @@ def _same_kind(old: Any, new: Any) -> bool:
         return type(hint_of(old)) is type(hint_of(new))
     if type(old) is type(new) and isinstance(new, list | tuple) and len(old) == len(new):
         return all(_unchanged(a, b) or _same_kind(a, b) for a, b in zip(old, new, strict=True))
-    return False
+    return type(old) is type(new) and isinstance(new, dict) and not (old or new)
 
 
 def _refuse_gradient(name: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 import threading
@@ -25,12 +26,27 @@ from shardwright.compile.planning import Planning
 from shardwright.compile.speeds import Speeds, slowed
 from shardwright.compile.tracing import Recording
 from shardwright.errors import Error
+from shardwright.ops.checks import Surprise
 from shardwright.plan import Plan
 from shardwright.runtime import ranks
 from shardwright.runtime.stopwatch import Stopwatch
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+@dataclasses.dataclass
+class _Attempt:
+    """What a call keeps when a branch goes the unusual way, and it starts again."""
+
+    surprises: tuple[int, ...] = ()
+    seed: int | None = None
+
+    def seed_for(self, entry: Entry | None) -> int:
+        """A step's one draw from PyTorch's generator, which is how `torch.manual_seed` decides its randomness."""
+        if self.seed is None and entry is not None and entry.captured.random:
+            self.seed = int(torch.randint(1 << 62, (), device="cpu"))
+        return self.seed or 0
 
 
 class Function(Generic[P, R]):
@@ -60,9 +76,13 @@ class Function(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_capturing() or _is_disabled():
             return self._function(*args, **kwargs)
-        together = self._joins_others()
+        call, attempt = self._call_together if self._joins_others() else self._call_alone, _Attempt()
         with self._lock:
-            return cast(R, (self._call_together if together else self._call_alone)(args, kwargs))
+            while True:
+                try:
+                    return cast(R, call(args, kwargs, attempt))
+                except Surprise as surprise:
+                    attempt.surprises += (surprise.branch,)
 
     def lower(self, *args: P.args, **kwargs: P.kwargs) -> Lowered:
         """Captures and plans the steady step, without running or changing anything.
@@ -118,8 +138,8 @@ class Function(Generic[P, R]):
     def _whole(self, args: Any, kwargs: Any) -> Batch:
         return whole_batch(self._batch, self._compiler.name, self._arguments.by_name(args, kwargs), self._static)
 
-    def _frame(self, args: Any, kwargs: Any) -> Frame:
-        return Frame(self._function, self._arguments.by_name(args, kwargs), self._static)
+    def _frame(self, arguments: dict[str, Any], attempt: _Attempt) -> Frame:
+        return Frame(self._function, arguments, self._static, attempt.surprises)
 
     def _find(self, frame: Frame) -> tuple[Entry | None, Any]:
         """The program that serves this call, and the host numbers for it."""
@@ -135,33 +155,32 @@ class Function(Generic[P, R]):
         entry.number = self._entries[-1].number + 1 if self._entries else 0
         self._entries = [*self._entries, entry][-MOST_PROGRAMS:]
 
-    def _call_alone(self, args: Any, kwargs: Any) -> Any:
-        frame = self._frame(args, kwargs)
+    def _call_alone(self, args: Any, kwargs: Any, attempt: _Attempt) -> Any:
+        frame = self._frame(self._arguments.by_name(args, kwargs), attempt)
         entry, numbers = self._find(frame)
         if entry is None:
             self._remember(entry := self._compiler.alone(frame))
             entry.check(frame)
             numbers = entry.captured.tape.replay(frame.host_inputs())
         stopwatch = self._recording.stopwatch(entry) if self._recording else None
-        return entry.run(frame, numbers, _draw_seed() if entry.captured.random else 0, stopwatch)
+        return entry.run(frame, numbers, attempt.seed_for(entry), stopwatch)
 
-    def _call_together(self, args: Any, kwargs: Any) -> Any:
+    def _call_together(self, args: Any, kwargs: Any, attempt: _Attempt) -> Any:
         """One exchange decides for all ranks whether to run, to compile first or to raise."""
-        seed, compiled = None, False
+        seed, compiled = 0, False
         batch = None if self._batch == "same" else self._whole(args, kwargs)
         while True:
             frame, entry, numbers, mark, failure = None, None, None, 0, None
             try:
-                frame = Frame(self._function, batch.arguments, self._static) if batch else self._frame(args, kwargs)
+                frame = self._frame(batch.arguments if batch else self._arguments.by_name(args, kwargs), attempt)
                 mark = inputs.digest(frame)
                 entry, numbers = self._find(frame)
                 if entry is None and compiled:
                     raise Error(f"What {self._compiler.name} can see changes between calls even when nothing runs.")
-                if entry is not None and entry.captured.random and seed is None:
-                    seed = _draw_seed()
+                seed = attempt.seed_for(entry)
             except Exception as error:
                 failure = error
-            answers = ranks.roll_call(self._compiler.name, [mark, entry.number if entry else -1, seed or 0], failure)
+            answers = ranks.roll_call(self._compiler.name, [mark, entry.number if entry else -1, seed], failure)
             assert frame is not None
             if any(answer[0] != mark for answer in answers):
                 raise inputs.difference(frame)
@@ -174,7 +193,7 @@ class Function(Generic[P, R]):
         result = entry.run(frame, cast(Any, numbers), answers[0][2], stopwatch)
         if batch:
             batch.write_back()
-        if self._latest is None or entry.trains or not self._latest.trains:
+        if not attempt.surprises and (self._latest is None or entry.trains or not self._latest.trains):
             self._latest = entry
         self._speeds.note(entry, stopwatch)
         return result
@@ -182,8 +201,3 @@ class Function(Generic[P, R]):
 
 def _is_disabled() -> bool:
     return os.environ.get("SHARDWRIGHT_DISABLE", "0") not in ("", "0")
-
-
-def _draw_seed() -> int:
-    """A step's one draw from PyTorch's generator, which is how `torch.manual_seed` decides its randomness."""
-    return int(torch.randint(1 << 62, (), device="cpu"))

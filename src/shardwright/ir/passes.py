@@ -51,3 +51,14 @@ def simplify(program: Program) -> Program:
         return seen[key]
 
     return rewrite(program, lambda node, operands: build(node.op, operands, node.types, node.origin))
+
+
+def equivalent(first: Value, second: Value, depth: int = 8) -> bool:
+    """Whether two values are computed alike from the same ones, as far as `depth` nodes back."""
+    if first is second:
+        return True
+    a, b = first.node, second.node
+    if a is None or b is None or not depth or (a.op, a.types, len(a.operands)) != (b.op, b.types, len(b.operands)):
+        return False
+    pairs = zip(a.operands, b.operands, strict=True)
+    return a.results.index(first) == b.results.index(second) and all(equivalent(x, y, depth - 1) for x, y in pairs)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from shardwright.errors import Error
 from shardwright.ir import Op, Signature, Type, Value
 
 
@@ -44,6 +45,28 @@ class CheckTrue(Check):
     def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> torch.Tensor:
         if not operands[0].all():
             raise RuntimeError(self.message)
+        return operands[0]
+
+
+class Surprise(Error):
+    """A branch goes the other way than its program was captured for. No state has been written."""
+
+    def __init__(self, branch: int) -> None:
+        super().__init__(branch)
+        self.branch = branch
+
+    def __str__(self) -> str:
+        return "A value is not finite, and this program holds only the side of the branch on which it is."
+
+
+@dataclass(frozen=True)
+class Assume(Check):
+    effectful = True
+    branch: int
+
+    def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> torch.Tensor:
+        if not operands[0]:
+            raise Surprise(self.branch)
         return operands[0]
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from shardwright.errors import Error
+from shardwright.ops.checks import Surprise
 
 T = TypeVar("T")
 
@@ -70,15 +71,18 @@ def conclude(failure: Exception | None, progress: int, overwrote: bool) -> tuple
     """The exchange that ends a step. Gives what this rank has to raise, and whether any rank has written state.
 
     A rank that fails goes on sending zeros, on which others may fail in turn. So the cause is the failure with the
-    least `progress`.
+    least `progress`. A `Surprise` starts the call again, so either all ranks get it or none does.
     """
     rows = _tell_all([failure is not None, progress, overwrote], "at the end of a step")
     written = any(row[2] for row in rows)
     failures = [(row[1], rank) for rank, row in enumerate(rows) if row[0]]
     if not failures:
         return None, written
-    problems, (least, first) = from_all(_describe(failure)), min(failures)
-    return failure if failure and progress == least else Error(f"On rank {first}: {problems[first]}"), written
+    surprised, (least, first) = isinstance(failure, Surprise), min(failures)
+    cause = from_all(failure if surprised else _describe(failure))[first]
+    if isinstance(cause, Surprise):
+        return cause, written
+    return failure if failure and progress == least and not surprised else Error(f"On rank {first}: {cause}"), written
 
 
 def _tell_all(numbers: Sequence[int], when: str) -> list[list[int]]:
