@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._functorch import eager_transforms
+from torch.fx.experimental.const_fold import split_const_subgraphs
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
 from shardwright.capture.host import Symbol, symbol_of
@@ -17,21 +20,34 @@ class Interception(TorchFunctionMode):
         super().__init__()
         self._recorder = recorder
         self._handlers: dict[Any, Callable[..., Any]] = dict.fromkeys((torch.tensor, torch.as_tensor), _from_number)
+        self.differentiated = self.accumulated = False
+        """Whether a backward pass has run, and whether one has added to `.grad`s."""
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """A mode is off during a call that it has seen, but hooks and recomputation in `backward` need it too."""
 
         def run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self.differentiated = True
+            self.accumulated = self.accumulated or kwargs.get("accumulate_grad", False)
             with self:
                 return original(*args, **kwargs)
 
-        with self, patched(torch.autograd, "_engine_run_backward", run_backward):
+        with self, patched(torch.autograd, "_engine_run_backward", run_backward), _linearizing_in_line():
             yield
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         handler = self._handlers.get(function)
         return handler(function, *args, **(kwargs or {})) if handler else function(*args, **(kwargs or {}))
+
+
+def _linearizing_in_line() -> contextlib.AbstractContextManager[None]:
+    """`torch.func.linearize` traces a function to fold its constants. Calling it does as well: repeats are merged."""
+    stand_ins: dict[Any, Callable[[Any], Any]] = {
+        make_fx: lambda function: lambda _: function,
+        split_const_subgraphs: lambda function: lambda *tangents: function(tangents),
+    }
+    return patched(eager_transforms, "lazy_dynamo_disallow", lambda _, step: stand_ins[step])
 
 
 def _from_number(function: Callable[..., Any], *args: Any, **options: Any) -> Any:

@@ -42,6 +42,8 @@ class Origins:
         self._modules = [""]
         self._forward: dict[int, Origin] = {}
         self._backward_ran = False
+        self._outer = torch._C._current_autograd_node()
+        """A derivative of a compiled function is captured in the middle of the caller's backward pass."""
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -57,7 +59,7 @@ class Origins:
     def current(self, owner: str) -> Origin:
         """An op of the optimizer belongs to `owner`, the module whose tensor it works on."""
         node = torch._C._current_autograd_node()
-        if node is not None:
+        if node is not None and node is not self._outer:
             self._backward_ran = True
             forward = self._forward.get(node._sequence_nr(), Origin(owner))
             return Origin(

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
+from shardwright.capture.levels import bare, in_torch_func
+
 aten = torch.ops.aten
 _CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
@@ -48,8 +50,11 @@ def _attention(
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, 0.0, -math.inf).to(query.dtype)
     tensors = [query, key, value] + ([] if mask is None else [mask])
+    # The fused op has one reverse derivative. Turning flash attention off is how eager code asks for more.
     regular = (
-        query.dim() == key.dim() == value.dim() <= 4
+        torch.backends.cuda.flash_sdp_enabled()
+        and not in_torch_func()
+        and query.dim() == key.dim() == value.dim() <= 4
         and all(tensor.numel() for tensor in tensors)
         and key.shape[:-1] == value.shape[:-1]
         and query.shape[-1] == key.shape[-1]
@@ -77,7 +82,7 @@ def _plain_attention(
     scale: float,
     grouped: bool,
 ) -> torch.Tensor:
-    """Attention as products and a softmax: for operands that broadcast."""
+    """Attention as products and a softmax: for operands that broadcast, and under any transformation."""
     dtype = query.dtype
     query, key, value = (x if dtype == torch.float64 else x.float() for x in (query, key, value))
     if grouped:
@@ -91,6 +96,8 @@ def _plain_attention(
 
 
 def _recurrent(cell: str, x: torch.Tensor, initial: Any, weights: Sequence[torch.Tensor], *options: Any) -> Any:
+    if in_torch_func():  # The whole layer has only one reverse derivative, and its steps have them all.
+        return getattr(aten, cell).input.decompose(x, initial, weights, *options)
     biased, layers, dropout, training, bidirectional, batch_first = options
     states, kind = initial if cell == "lstm" else [initial], x.device.type
     if torch.is_autocast_enabled(kind) and x.dtype != torch.float64:
@@ -119,7 +126,7 @@ def _for_fakes(op: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
     """The override is process-wide, so real tensors, as in a data loader's thread, keep PyTorch's own version."""
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        traced = any(isinstance(argument, FakeTensor) for argument in args)
+        traced = any(isinstance(bare(x), FakeTensor) for x in args if isinstance(x, torch.Tensor))
         return (replacement if traced else op.decompose)(*args, **kwargs)
 
     return kernel
@@ -140,4 +147,6 @@ def overridden() -> Iterator[None]:
             for op, replacement in replacements.items():
                 for key in ("AutogradCPU", "AutogradCUDA"):
                     library.impl(op, _for_fakes(op, replacement), key)
+            attention = aten.scaled_dot_product_attention.default  # `vmap` would decompose it before autograd sees it.
+            library.impl(attention, _for_fakes(attention, _attention), "FuncTorchDynamicLayerFrontMode")
         yield
