@@ -9,6 +9,7 @@ from torch._functorch import eager_transforms
 from torch.fx.experimental.const_fold import split_const_subgraphs
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 
 from shardwright.capture.host import Symbol, symbol_of
 from shardwright.capture.patches import patched
@@ -45,7 +46,7 @@ def _linearizing_in_line() -> contextlib.AbstractContextManager[None]:
     """`torch.func.linearize` traces a function to fold its constants. Calling it does as well: repeats are merged."""
     stand_ins: dict[Any, Callable[[Any], Any]] = {
         make_fx: lambda function: lambda _: function,
-        split_const_subgraphs: lambda function: lambda *tangents: function(tangents),
+        split_const_subgraphs: lambda function: lambda *tangents: pytree.tree_leaves(function(tangents)),
     }
     return patched(eager_transforms, "lazy_dynamo_disallow", lambda _, step: stand_ins[step])
 
