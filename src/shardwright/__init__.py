@@ -3,12 +3,25 @@
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["Cluster", "Error", "Plan", "gather", "jit", "load", "parallelize", "register_op", "save", "state_dict"]
+__all__ = [
+    "Cluster",
+    "Error",
+    "Exported",
+    "Plan",
+    "gather",
+    "jit",
+    "load",
+    "parallelize",
+    "register_op",
+    "save",
+    "state_dict",
+]
 
 # A name is imported when it is first used, so that `shardwright --help` does not wait for PyTorch.
 _HOMES = {
     "Cluster": "shardwright.cluster",
     "Error": "shardwright.errors",
+    "Exported": "shardwright.compile.exported",
     "Plan": "shardwright.plan",
     "gather": "shardwright.runtime.state",
     "jit": "shardwright.api",
@@ -24,6 +37,7 @@ if TYPE_CHECKING:
     from shardwright.capture.registration import register_op
     from shardwright.checkpoint import load, save, state_dict
     from shardwright.cluster import Cluster
+    from shardwright.compile.exported import Exported
     from shardwright.errors import Error
     from shardwright.plan import Plan
     from shardwright.runtime.state import gather

@@ -13,13 +13,13 @@ A call goes through these stages, each a package of its own:
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Literal, ParamSpec, TypeVar, Unpack, overload
 
 import torch
 
 from shardwright.cluster import Cluster
 from shardwright.compile.function import Function
-from shardwright.compile.options import KernelOptions
+from shardwright.compile.options import KernelArguments, check_names, device_named, kernel_options, names_in
 from shardwright.compile.planning import Planning
 from shardwright.errors import Error
 from shardwright.plan import Plan, Request
@@ -29,11 +29,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class JitOptions(TypedDict, total=False):
+class JitOptions(KernelArguments, total=False):
     static_argnames: str | Sequence[str]
-    backend: Literal["c", "triton", "reference"] | None
-    unfused: str | Sequence[str]
-    tune: float
 
 
 class ParallelizeOptions(JitOptions, total=False):
@@ -64,10 +61,10 @@ def jit(fn: Any = None, **options: Any) -> Any:
         unfused: Ops to run through PyTorch, by their names in `lower(...).program`. It helps to find a faulty kernel.
         tune: The seconds to spend on timing kernels and library routes, once. With 0, nothing depends on timings.
     """
-    _check_names("jit", options, JitOptions)
+    check_names("sw.jit", options, JitOptions)
     if fn is None:
         return functools.partial(jit, **options)
-    return Function(fn, _names(options, "static_argnames"), None, None, _kernel_options(options))
+    return Function(fn, names_in(options, "static_argnames"), None, None, kernel_options(options))
 
 
 @overload
@@ -90,7 +87,7 @@ def parallelize(fn: Any = None, **options: Any) -> Any:
         strategy: "data" or "zero" for plain data parallelism or ZeRO. With "auto", the planner is free.
         time_limit: The seconds after which planning settles for the best plan so far.
     """
-    _check_names("parallelize", options, ParallelizeOptions)
+    check_names("sw.parallelize", options, ParallelizeOptions)
     if fn is None:
         return functools.partial(parallelize, **options)
     batch = options.get("batch", "same")
@@ -101,24 +98,8 @@ def parallelize(fn: Any = None, **options: Any) -> Any:
         raise Error(f"A given plan has settled {', '.join(steering)} already. Pass one or the other.")
     request = Request(**{name: options[name] for name in (*steering, "time_limit") if name in options})
     planning = Planning(_loaded(Cluster, options, "cluster"), request, _loaded(Plan, options, "plan"))
-    static, device = _names(options, "static_argnames"), _device(options.get("device"))
-    return Function(fn, static, planning, device, _kernel_options(options), batch)
-
-
-def _check_names(decorator: str, options: Mapping[str, Any], known: Any) -> None:
-    for name in options.keys() - known.__annotations__.keys():
-        raise Error(f"sw.{decorator} has no option {name!r}. It takes {', '.join(known.__annotations__)}.")
-
-
-def _names(options: Mapping[str, Any], option: str) -> tuple[str, ...]:
-    names = options.get(option, ())
-    return (names,) if isinstance(names, str) else tuple(names)
-
-
-def _kernel_options(options: Mapping[str, Any]) -> KernelOptions:
-    return KernelOptions(
-        options.get("backend"), frozenset(_names(options, "unfused")), options.get("tune", KernelOptions.tune)
-    )
+    static, device = names_in(options, "static_argnames"), device_named(options.get("device"))
+    return Function(fn, static, planning, device, kernel_options(options), batch)
 
 
 def _loaded(kind: Any, options: Mapping[str, Any], name: str) -> Any:
@@ -126,12 +107,3 @@ def _loaded(kind: Any, options: Mapping[str, Any], name: str) -> Any:
     if value is not None and not isinstance(value, kind | str | os.PathLike):
         raise Error(f"{name} is an sw.{kind.__name__} or the path of its file, not {value!r}.")
     return kind.load(value) if isinstance(value, str | os.PathLike) else value
-
-
-def _device(name: torch.device | str | None) -> torch.device | None:
-    if name is None:
-        return None
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise Error(f"device={name!r} cannot be used: {error}") from None

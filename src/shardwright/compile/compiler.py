@@ -44,14 +44,14 @@ class Compiler:
         captured, device = self._capture(frame), self._device_for(frame)
         shards, steady = shards_of(captured, frame), captured.steady or captured
         if self.planning is None:
-            return Lowered(steady, Target(device), self._options)
+            return Lowered(captured, frame, Target(device), self._options)
         if self.planning.cluster is None:
             join()
         cluster, (rank, _) = self.planning.cluster_for(device), ranks.world()
         plan = self.planning.plan(steady, shards, cluster)
         rank = rank if rank in plan._mesh.ranks else plan._mesh.ranks[0]
         claim = self.planning.claim_for(captured) if len(cluster) > 1 else None
-        return Lowered(steady, Target(device, plan, rank, claim=claim), self._options)
+        return Lowered(captured, frame, Target(device, plan, rank, claim=claim), self._options)
 
     @rare_collections()
     def alone(self, frame: Frame) -> Entry:

@@ -1,11 +1,15 @@
 """What `lower` returns: each stage of the pipeline, for a person to read."""
 
+import os
 from functools import cached_property
+from pathlib import Path
 
-from shardwright.capture import Captured
+from shardwright.capture import Captured, Frame
+from shardwright.compile.arguments import Arguments
 from shardwright.compile.options import KernelOptions
 from shardwright.compile.pipeline import Local, Target, localize
 from shardwright.errors import Error
+from shardwright.export import pack, write_folder
 from shardwright.fuse.printer import format_kernel
 from shardwright.ir import Program
 from shardwright.plan import Plan
@@ -25,8 +29,9 @@ class Kernels(tuple[str, ...]):
 
 
 class Lowered:
-    def __init__(self, captured: Captured, target: Target, options: KernelOptions) -> None:
-        self._captured, self._target, self._options = captured, target, options
+    def __init__(self, first: Captured, frame: Frame, target: Target, options: KernelOptions) -> None:
+        self._first, self._frame = first, frame
+        self._captured, self._target, self._options = first.steady or first, target, options
 
     @property
     def program(self) -> Program:
@@ -62,3 +67,18 @@ class Lowered:
         """Builds this rank's share and times each kernel and library call, on made-up data of the step's size."""
         local = localize(self._captured, self._target, self._options)
         return profile(Executable(local.schedule, local.backend, local.choices, Arena(self._target.device)))
+
+    def export(self, folder: str | os.PathLike[str], *, weights: bool = True) -> None:
+        """Writes the function, for one device, as a folder that `sw.Exported.load` runs without the model's code.
+
+        It replaces an earlier export there, and nothing else. Without `weights`, they are given to `load`.
+        """
+        frame = self._frame
+        positional, keywords = Arguments(frame.function).spread(frame.arguments)
+        try:
+            portable, tensors = pack(self._first, frame, positional | keywords, weights)
+            ending = "py" if self._options.backend == "triton" or self._target.device.type == "cuda" else "c"
+            texts = {f"kernels/{number}.{ending}": source for number, source in enumerate(self.kernels)}
+            write_folder(Path(folder), portable, tensors, texts | {"program.txt": f"{self.program}\n"})
+        except Error as error:
+            raise Error(f"Cannot export to {os.fspath(folder)}: {error}.") from None

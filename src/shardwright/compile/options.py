@@ -1,9 +1,19 @@
 """The user's say in how one rank's program becomes kernels."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+import torch
 
 from shardwright.backends import BACKENDS
 from shardwright.errors import Error
+
+
+class KernelArguments(TypedDict, total=False):
+    backend: Literal["c", "triton", "reference"] | None
+    unfused: str | Sequence[str]
+    tune: float
 
 
 @dataclass(frozen=True)
@@ -18,3 +28,28 @@ class KernelOptions:
             raise Error(f"backend is one of {', '.join(map(repr, BACKENDS))}, not {self.backend!r}.")
         if isinstance(self.tune, bool) or not isinstance(self.tune, int | float) or not self.tune >= 0:
             raise Error(f"tune is the number of seconds to spend on timing kernels, or 0 for none, not {self.tune!r}.")
+
+
+def check_names(taker: str, options: Mapping[str, Any], known: Any) -> None:
+    for name in options.keys() - known.__annotations__.keys():
+        raise Error(f"{taker} has no option {name!r}. It takes {', '.join(known.__annotations__)}.")
+
+
+def names_in(options: Mapping[str, Any], option: str) -> tuple[str, ...]:
+    names = options.get(option, ())
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def kernel_options(options: Mapping[str, Any]) -> KernelOptions:
+    return KernelOptions(
+        options.get("backend"), frozenset(names_in(options, "unfused")), options.get("tune", KernelOptions.tune)
+    )
+
+
+def device_named(name: torch.device | str | None) -> torch.device | None:
+    if name is None:
+        return None
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise Error(f"device={name!r} cannot be used: {error}") from None

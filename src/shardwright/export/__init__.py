@@ -1,0 +1,7 @@
+"""A captured function as a folder of data, and back. docs/formats.md describes the format."""
+
+from shardwright.export.folder import read_folder, write_folder
+from shardwright.export.packing import pack
+from shardwright.export.portable import Portable
+
+__all__ = ["Portable", "pack", "read_folder", "write_folder"]

@@ -1,0 +1,208 @@
+"""A portable function as the keys of `export.json`, and back."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardwright.capture.host import Symbol
+from shardwright.errors import Error
+from shardwright.export import arithmetic, vocabulary
+from shardwright.export.portable import NumberSlot, Portable, TensorSlot
+from shardwright.export.values import (
+    look_up,
+    read_dtype,
+    read_plain,
+    read_type,
+    require,
+    tagged,
+    write_dtype,
+    write_plain,
+    write_type,
+)
+from shardwright.ir import Node, Program, Type, Value, literal, verify
+from shardwright.plan.records import typed
+
+
+@dataclass(frozen=True)
+class _Node:
+    op: str
+    operands: tuple[Any, ...]
+    results: tuple[tuple[str, str], ...]
+    attributes: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class _Document:
+    arguments: tuple[str, ...]
+    inputs: dict[str, str]
+    fixed: dict[str, Any]
+    weights: dict[str, str]
+    constants: dict[str, str]
+    numbers: dict[str, Any]
+    arithmetic: tuple[arithmetic.Step, ...]
+    scalars: dict[str, str]
+    seed: str | None
+    nodes: tuple[_Node, ...]
+    outputs: dict[str, Any]
+    updates: dict[str, Any]
+    counters: dict[str, str]
+    result: Any
+
+
+def write_document(portable: Portable) -> dict[str, Any]:
+    program = portable.program
+    steps, numbers = arithmetic.write_tape(portable.tape, list(portable.numbers))
+    names = dict(zip(program.inputs, [*portable.inputs, *portable.weights, *portable.constants], strict=False))
+
+    def define(value: Value) -> str:
+        return names.setdefault(value, f"%{len(names)}")
+
+    def use(value: Value) -> Any:
+        if value.number is None:
+            return names[value]
+        return {write_dtype(value.dtype): write_plain(value.number.real if value.dtype.is_complex else value.number)}
+
+    def write_node(node: Node) -> dict[str, Any]:
+        try:
+            op, attributes = vocabulary.write_op(node.op)
+        except Error as error:
+            raise Error(f"{node.origin.line}: {error}") from None
+        results = [[define(value), write_type(value.type)] for value in node.results]
+        stored = {"results": results, "op": op, "operands": [*map(use, node.operands)]}
+        return stored | ({"attributes": attributes} if attributes else {})
+
+    scalars = zip(program.inputs[len(names) :], portable.scalars, strict=False)
+    return {
+        "arguments": list(portable.arguments),
+        "inputs": _write_types(portable.inputs),
+        "fixed": {name: write_plain(value) for name, value in portable.fixed.items()},
+        "weights": _write_types(portable.weights),
+        "constants": _write_types(portable.constants),
+        "numbers": {name: write_plain(number) for name, number in portable.numbers.items()},
+        "arithmetic": steps,
+        "scalars": {define(value): numbers[position] for value, position in scalars},
+        "seed": define(program.inputs[-1]) if portable.random else None,
+        "nodes": [write_node(node) for node in program.nodes],
+        "outputs": {name: use(value) for name, value in zip(portable.outputs, program.outputs, strict=False)},
+        "updates": {use(program.inputs[at]): use(program.outputs[output]) for output, at in program.updates.items()},
+        "counters": {name: numbers[position] for name, position in portable.counters.items()},
+        "result": _write_result(portable.result, portable.outputs, numbers),
+    }
+
+
+def _write_types(types: Mapping[str, Type]) -> dict[str, str]:
+    return {name: write_type(type_) for name, type_ in types.items()}
+
+
+def _write_result(result: Any, outputs: Sequence[str], numbers: Sequence[str]) -> Any:
+    if isinstance(result, TensorSlot):
+        return {"output": outputs[result.position]}
+    if isinstance(result, NumberSlot):
+        return {"number": numbers[result.position]}
+    if isinstance(result, dict):
+        return {"dict": [[write_plain(key), _write_result(item, outputs, numbers)] for key, item in result.items()]}
+    if isinstance(result, tuple | list):
+        return {type(result).__name__: [_write_result(item, outputs, numbers) for item in result]}
+    return write_plain(result)
+
+
+@contextlib.contextmanager
+def _reading(where: str) -> Iterator[None]:
+    """Ops and PyTorch find fault with what they are given in all manner of ways."""
+    try:
+        yield
+    except KeyError as error:
+        raise Error(f"{where}: {error} is missing") from None
+    except Exception as error:
+        raise Error(f"{where}: {error}") from None
+
+
+def read_document(members: Mapping[str, Any]) -> Portable:
+    document: _Document = typed(_Document, members, "")
+    with _reading("numbers"):
+        given = {name: read_plain(number) for name, number in document.numbers.items()}
+        require(all(type(number) in (int, float) for number in given.values()), "one is not a number")
+        tape, numbers = arithmetic.read_tape(given)
+    for position, step in enumerate(document.arithmetic):
+        with _reading(f"arithmetic[{position}]"):
+            arithmetic.read_step(step, tape, numbers)
+    symbols = {name: number for name, number in numbers.items() if isinstance(number, Symbol)}
+    values: dict[str, Value] = {}
+
+    def define(name: str, value: Value) -> None:
+        require(values.setdefault(name, value) is value, f"{name} is defined twice")
+
+    def declare(key: str) -> dict[str, Type]:
+        with _reading(key):
+            for name, text in getattr(document, key).items():
+                define(name, Value(read_type(text), name=name))
+        return {name: values[name].type for name in getattr(document, key)}
+
+    def use(operand: Any) -> Value:
+        if isinstance(operand, str):
+            value: Value = look_up(values, operand, "a tensor that is defined by now")
+            return value
+        dtype, number = tagged(operand)
+        return literal(read_plain(number), read_dtype(dtype))
+
+    inputs, weights, constants = map(declare, ("inputs", "weights", "constants"))
+    with _reading("scalars"):
+        scalars = [look_up(symbols, name, "a number that varies") for name in document.scalars.values()]
+        for name, symbol in zip(document.scalars, scalars, strict=True):
+            require(isinstance(symbol.hint, int | float), f"{name} is not a number")
+            define(name, Value(Type((), torch.float64 if isinstance(symbol.hint, float) else torch.int64), name=name))
+        if document.seed is not None:
+            define(document.seed, Value(Type((), torch.int64), name="seed"))
+    taken, nodes = tuple(values.values()), []
+    for position, node in enumerate(document.nodes):
+        with _reading(f"nodes[{position}]"):
+            types = [read_type(text) for _, text in node.results]
+            nodes.append(vocabulary.read_node(node.op, node.attributes or {}, [*map(use, node.operands)], types))
+            for (name, _), value in zip(node.results, nodes[-1].results, strict=True):
+                define(name, value)
+    with _reading("outputs"):
+        places = {name: position for position, name in enumerate([*inputs, *weights, *constants])}
+        targets = [look_up(places, name, "a tensor that can be updated") for name in document.updates]
+        outputs = tuple(map(use, [*document.outputs.values(), *document.updates.values()]))
+        program = Program(taken, tuple(nodes), outputs, dict(enumerate(targets, len(document.outputs))))
+    with _reading("nodes"):
+        verify(program)
+    with _reading("counters"):
+        counters = {name: look_up(symbols, step, "a number that varies") for name, step in document.counters.items()}
+        require(all(type(given[name]) is type(new.hint) for name, new in counters.items()), "one changes its type")
+    with _reading("fixed"):
+        fixed = {name: read_plain(value) for name, value in document.fixed.items()}
+    with _reading("result"):
+        result = _read_result(document.result, {name: at for at, name in enumerate(document.outputs)}, symbols)
+    return Portable(
+        program=program,
+        arguments=document.arguments,
+        inputs=inputs,
+        weights=weights,
+        constants=constants,
+        fixed=fixed,
+        numbers=given,
+        tape=tape,
+        scalars=tuple(symbol.position for symbol in scalars),
+        counters={name: symbol.position for name, symbol in counters.items()},
+        random=document.seed is not None,
+        outputs=tuple(document.outputs),
+        result=result,
+    )
+
+
+def _read_result(stored: Any, outputs: Mapping[str, int], symbols: Mapping[str, Symbol]) -> Any:
+    kind, contents = tagged(stored) if isinstance(stored, dict) else ("", stored)
+    if kind == "output":
+        return TensorSlot(look_up(outputs, contents, "an output"))
+    if kind == "number":
+        return NumberSlot(look_up(symbols, contents, "a number that varies").position)
+    if kind == "dict":
+        return {read_plain(key): _read_result(item, outputs, symbols) for key, item in contents}
+    if kind in ("tuple", "list"):
+        items = [_read_result(item, outputs, symbols) for item in contents]
+        return items if kind == "list" else tuple(items)
+    return read_plain(stored)

@@ -1,0 +1,28 @@
+"""Names what lies in nested arguments and results by its path, such as `batch.tokens` or `output.0`."""
+
+import dataclasses
+import types
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from shardwright.capture.pytrees import children
+
+
+def members(value: Any) -> list[tuple[Any, Any]] | None:
+    """A container's keys and items. None for anything else."""
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, tuple | list | deque):
+        return list(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return list(vars(value).items()) if isinstance(value, types.SimpleNamespace) else children(value)
+
+
+def named_leaves(name: str, value: Any, within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    items = None if id(value) in within else members(value)
+    if items is None:
+        yield name, value
+    for key, item in items or ():
+        yield from named_leaves(f"{name}.{key}", item, (*within, id(value)))

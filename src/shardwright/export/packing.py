@@ -1,0 +1,231 @@
+"""Turns a captured call into plain data. Whatever of it needs Python, and would be lost, is refused."""
+
+import itertools
+from collections import Counter
+from collections.abc import Container, Mapping
+from typing import Any
+
+import torch
+
+from shardwright.capture import Captured, Frame, Role
+from shardwright.capture.captured import Call
+from shardwright.capture.keys import MODES, spell
+from shardwright.export.naming import members, named_leaves
+from shardwright.export.portable import NumberSlot, Portable, TensorSlot
+from shardwright.export.values import is_plain, require
+from shardwright.ir import Number, Program, Value
+from shardwright.runtime.hollow import Hollow
+
+Tensors = dict[str, torch.Tensor]
+_STALE = "its state has changed since it was lowered. Lower it again"
+
+
+def pack(captured: Captured, frame: Frame, arguments: Mapping[str, Any], weights: bool) -> tuple[Portable, Tensors]:
+    """Also gives the tensors to store. `arguments` are the frame's, with the positional ones first."""
+    _require_settled(captured)
+    now = Frame(frame.function, frame.arguments, frame.static)
+    require(now.key[len(MODES) :] == frame.key[len(MODES) :], _STALE)
+    packer = _Packer(captured, now, arguments)
+    portable = packer.portable()
+    stored = {name: x for name, x in packer.held.items() if weights or name in portable.constants}
+    for name, tensor in stored.items():
+        require(not tensor.is_meta, f"{name} is on the meta device. Export with weights=False")
+        require(not isinstance(tensor, Hollow), f"{name} is split. Call sw.gather first, or export with weights=False")
+    _require_apart(portable, packer.held)
+    return portable, stored
+
+
+def _require_apart(portable: Portable, held: Tensors) -> None:
+    """Each tensor is stored by itself, so a write to one would no longer reach another."""
+    program = portable.program
+    names = [*portable.inputs, *portable.weights, *portable.constants]
+    updated = {names[position] for position in program.updates.values()}
+    spans = []
+    for name, x in held.items():
+        if x.numel() and not (x.is_meta or isinstance(x, Hollow)):
+            last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+            spans.append((x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size(), name))
+    reaching: list[tuple[int, str]] = []
+    for start, end, name in sorted(spans):
+        reaching = [*((stop, other) for stop, other in reaching if stop > start), (end, name)]
+        for _, other in reaching[:-1]:
+            require(not {name, other} & updated, f"{other} and {name} share memory, and one is overwritten. Clone one")
+
+
+def _require_settled(captured: Captured) -> None:
+    """An export does the same at each call. A first call that only sets a flag does so too."""
+    steady = captured.steady or captured
+    require(
+        str(steady.program) == str(captured.program) and steady.tape.fingerprint() == captured.tape.fingerprint(),
+        "its first call differs from the later ones, as when an optimizer creates its state. "
+        "Call it once, and lower it again",
+    )
+
+
+class _Packer:
+    def __init__(self, captured: Captured, frame: Frame, arguments: Mapping[str, Any]) -> None:
+        self.captured, self.frame, program = captured, frame, captured.program
+        self.tensors = [*(frame.tensors[position] for position in captured.tensors), *captured.constants]
+        self.positions = {id(tensor): position for position, tensor in enumerate(self.tensors)}
+        self.updates = {target: program.outputs[output] for output, target in program.updates.items()}
+        self.outputs: dict[str, Value] = {}
+        self.counters: dict[str, int] = {}
+        self.held: Tensors = {}
+        self.names: dict[int, str] = {}
+        """Of the tensors that the export takes, by position."""
+        self.fixed: dict[str, Any] = {}
+        self.numbers, sites = _numbers(frame)
+        self.arguments = [name for name, value in arguments.items() if self._take(name, value)]
+        self.inputs = list(self.names)
+        given = tuple(f"{argument}." for argument in self.arguments)
+        self.sites = {site: name for site, name in sites.items() if not f"{name}.".startswith(given)}
+        """The numbers that are state."""
+        # Recipes are run on stand-ins, which then show where each output and number ends up.
+        made = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in program.outputs[: len(captured.outputs)]]
+        self.made = {id(stand_in): value for stand_in, value in zip(made, program.outputs, strict=False)}
+        tape = captured.tape.replay(list(self.numbers.values()))
+        require(tape is not None, _STALE)
+        self.call = Call(frame, [NumberSlot(position) for position in range(len(tape or ()))], made)
+
+    def _take(self, argument: str, value: Any) -> bool:
+        """Whether the argument is one that the export takes too. Modules and optimizers are not."""
+        taken, leaves = False, list(named_leaves(argument, value))
+        for name in (name for name, count in Counter(name for name, _ in leaves).items() if count > 1):
+            require(False, f"two inputs would both be named {name}. Rename one")
+        for name, leaf in leaves:
+            if isinstance(leaf, torch.Tensor) and id(leaf) in self.positions:
+                first = self.names.setdefault(self.positions[id(leaf)], name)
+                require(first == name, f"{first} and {name} are one tensor, so would be one input. Lower with a clone")
+            elif is_plain(leaf) and name not in self.numbers:
+                self.fixed[name] = leaf
+            elif name not in self.numbers:
+                continue
+            taken = True
+        return taken or not leaves
+
+    def portable(self) -> Portable:
+        captured, program = self.captured, self.captured.program
+        result = self._result("output", captured.result(self.call))
+        self._follow_effects()
+        effects = [node for node in program.nodes if node.op.effectful]
+        outputs = [*self.outputs.values(), *self.updates.values()]
+        nodes = Program.of(program.inputs, outputs, effects=effects).nodes
+        weights, constants = self._hold({*outputs, *(x for node in nodes for x in node.operands)})
+        order = [*self.inputs, *weights, *constants]
+        updates = dict(enumerate(map(order.index, self.updates), len(self.outputs)))
+        inputs = (*(program.inputs[position] for position in order), *program.inputs[len(self.tensors) :])
+        types = [{self.names[at]: program.inputs[at].type for at in part} for part in (self.inputs, weights, constants)]
+        return Portable(
+            program=Program(inputs, nodes, tuple(outputs), updates),
+            arguments=tuple(self.arguments),
+            inputs=types[0],
+            weights=types[1],
+            constants=types[2],
+            fixed=self.fixed,
+            numbers=self.numbers,
+            tape=captured.tape,
+            scalars=captured.numbers,
+            counters=self.counters,
+            random=captured.random,
+            outputs=tuple(self.outputs),
+            result=result,
+        )
+
+    def _final(self, tensor: Any) -> Value | None:
+        """What the tensor holds when the function returns."""
+        position, program = self.positions.get(id(tensor)), self.captured.program
+        if position is None:
+            return self.made.get(id(tensor))
+        written = (program.outputs[output] for output, target in program.updates.items() if target == position)
+        return next(written, program.inputs[position])
+
+    def _result(self, name: str, thing: Any, within: tuple[int, ...] = ()) -> Any:
+        if isinstance(thing, NumberSlot) or is_plain(thing):
+            return thing
+        if (value := self._final(thing)) is not None:
+            self.outputs[_unused(name, self.outputs)] = value
+            return TensorSlot(len(self.outputs) - 1)
+        items = None if id(thing) in within else members(thing)
+        require(
+            items is not None and all(is_plain(key) for key, _ in items),
+            f"{name} is a {type(thing).__name__}, which a process without its class could not build. "
+            "Return tensors and numbers, in tuples, lists, dictionaries or dataclasses",
+        )
+        parts = {key: self._result(f"{name}.{key}", item, (*within, id(thing))) for key, item in items or ()}
+        if isinstance(thing, tuple | list):
+            return tuple(parts.values()) if isinstance(thing, tuple) else list(parts.values())
+        return parts
+
+    def _follow_effects(self) -> None:
+        """A tensor or a number that the function stores in place of another is an update of that one."""
+        frame, call, names = self.frame, self.call, list(self.numbers)
+        hosts = [position for position, role in enumerate(frame.roles) if role is Role.HOST]
+        for host, recipe in self.captured.host_updates:
+            name, new = names[len(frame.numbers) + hosts.index(host)], recipe(call)
+            require(isinstance(new, NumberSlot), f"it sets {name} to a constant or from a tensor. Do that outside")
+            self.counters[name] = new.position
+        holders = Counter(id(value) for scope, _, _ in frame.scopes for value in scope.read().values())
+        paths = [path for _, path, _ in frame.scopes] + frame.tensor_paths
+        for assignment in self.captured.assignments:
+            key, scope = assignment.key(call), assignment.scope
+            old, new = frame.scope(scope).read().get(key), assignment.value(call) if assignment.value else None
+            position, value, site = self.positions.get(id(old)), self._final(new), self.sites.get((scope, key))
+            if position is not None and position not in self.inputs and holders[id(old)] <= 1:
+                if value is not None and value.type == self.captured.program.inputs[position].type:
+                    self.updates[position] = value
+                    continue
+            elif site is not None and isinstance(new, NumberSlot):
+                self.counters[site] = new.position
+                continue
+            elif site is None and is_plain(old) and is_plain(new) and self.captured.steady is not None:
+                continue
+            require(
+                False,
+                f"it sets {spell((paths[scope], key))}, and an export can only overwrite tensors that exist. "
+                "Return the value. If it is a gradient, end the step with zero_grad()",
+            )
+
+    def _hold(self, read: set[Value]) -> tuple[list[int], list[int]]:
+        """Names the other tensors that matter. Weights are those that a checkpoint would have, or that have no data."""
+        frame, captured, taken = self.frame, self.captured, {*self.names.values(), *self.numbers}
+        modules = [thing for thing in frame.objects if isinstance(thing, torch.nn.Module)]
+        unsaved = {id(getattr(module, name)) for module in modules for name in module._non_persistent_buffers_set}
+        weights, constants = [], []
+        for position, (tensor, value) in enumerate(zip(self.tensors, captured.program.inputs, strict=False)):
+            if position not in self.names and (value in read or position in self.updates):
+                name = self.names[position] = _unused(value.name, taken)
+                taken.add(name)
+                self.held[name] = tensor
+                saved = position in captured.boundary.state and id(tensor) not in unsaved
+                if saved or tensor.is_meta or tensor.requires_grad or isinstance(tensor, Hollow):
+                    weights.append(position)
+                else:
+                    constants.append(position)
+        return weights, constants
+
+
+def _numbers(frame: Frame) -> tuple[dict[str, Number], dict[tuple[int, Any], str]]:
+    """The tape's inputs by name. Also the names of those that are not within tuples, by where they lie."""
+
+    def suffixes(value: Any) -> list[str]:
+        if isinstance(value, tuple):
+            return [f".{position}{rest}" for position, item in enumerate(value) for rest in suffixes(item)]
+        return [""] * Frame.is_number(value)
+
+    endings = {(at, key): iter(suffixes(frame.scope(at).read()[key])) for at, key in frame.number_sites}
+    numbers: dict[str, Number] = {}
+    sites = {}
+    for name, number, site in itertools.zip_longest(frame.host_names(), frame.host_inputs(), frame.number_sites):
+        ending = next(endings[site]) if site else ""
+        numbers[name := _unused(name + ending, numbers)] = number
+        if site and not ending:
+            sites[site] = name
+    return numbers, sites
+
+
+def _unused(name: str, taken: Container[str]) -> str:
+    number, free = 1, name
+    while free in taken:
+        number += 1
+        free = f"{name}#{number}"
+    return free
