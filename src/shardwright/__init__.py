@@ -15,6 +15,7 @@ __all__ = [
     "register_op",
     "save",
     "state_dict",
+    "verify",
 ]
 
 # A name is imported when it is first used, so that `shardwright --help` does not wait for PyTorch.
@@ -30,6 +31,7 @@ _HOMES = {
     "register_op": "shardwright.capture.registration",
     "save": "shardwright.checkpoint",
     "state_dict": "shardwright.checkpoint",
+    "verify": "shardwright.compile.verification",
 }
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     from shardwright.checkpoint import load, save, state_dict
     from shardwright.cluster import Cluster
     from shardwright.compile.exported import Exported
+    from shardwright.compile.verification import verify
     from shardwright.errors import Error
     from shardwright.plan import Plan
     from shardwright.runtime.state import gather

@@ -69,9 +69,9 @@ class Arguments:
                 positional[name] = keywords.pop(name)
         return positional, keywords
 
-    def invoke(self, named: dict[str, Any]) -> Any:
-        positional, keywords = self.spread(named)
-        return self._function(*positional.values(), **{name.removeprefix(_EXTRA): x for name, x in keywords.items()})
+    def invoke(self, named: dict[str, Any], stand_in: Callable[..., Any] | None = None) -> Any:
+        (positional, keywords), function = self.spread(named), stand_in or self._function
+        return function(*positional.values(), **{name.removeprefix(_EXTRA): x for name, x in keywords.items()})
 
 
 def _signature(function: Callable[..., Any], follow_wrapped: bool) -> Signature:

@@ -1,0 +1,95 @@
+"""Runs plain PyTorch so that it can be compared with a compiled call: on copies, and with our random numbers."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardwright.capture.arguments import tensors_in
+from shardwright.capture.frame import Frame
+from shardwright.capture.host import Tape
+from shardwright.capture.origins import Origins
+from shardwright.capture.recorder import Recorder
+from shardwright.capture.variants import traits
+from shardwright.ir import Program, interpret
+
+
+@contextlib.contextmanager
+def on_copies(frame: Frame, copy_of: Callable[[int], torch.Tensor]) -> Iterator[None]:
+    """Within the block, each of the frame's tensors has a copy in its place. All that it can see is put back after."""
+    copies = [_dressed(copy_of(position), real) for position, real in enumerate(frame.tensors)]
+
+    def swap(value: Any) -> Any:
+        if isinstance(value, weakref.ref) and frame.position(value()) is not None:
+            return weakref.ref(swap(value()))
+        if isinstance(value, tuple) and any(swap(item) is not item for item in value):
+            return getattr(value, "_make", type(value))(map(swap, value))
+        position = frame.position(value)
+        return value if position is None else copies[position]
+
+    for real, copy in zip(frame.tensors, copies, strict=True):
+        if real.is_leaf:
+            copy.grad = swap(real.grad)
+    saved = [(scope, scope.read()) for scope, _, _ in frame.scopes]
+    try:
+        for scope, contents in saved:
+            scope.write({swap(key): swap(value) for key, value in contents.items()})
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        for scope, contents in saved:
+            scope.write(contents)
+
+
+def _dressed(copy: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+    """Gives the copy the original's part in autograd."""
+    copy.requires_grad_(real.requires_grad)
+    if not real.is_leaf:
+        with torch.enable_grad():
+            return copy.view_as(copy)
+    if real.requires_grad:
+        for hook in (real._backward_hooks or {}).values():
+            copy.register_hook(hook)
+        for hook in (real._post_accumulate_grad_hooks or {}).values():
+            copy.register_post_accumulate_grad_hook(hook)
+    return copy
+
+
+class SameDraws(TorchDispatchMode):
+    """For one eager step. Its random ops give what they give in a compiled step, which starts by drawing a seed."""
+
+    def __init__(self) -> None:
+        TorchDispatchMode.__init__(self)
+        self._seed, self._recorder = int(torch.randint(1 << 62, (), device="cpu")), Recorder(Tape([]), Origins({}))
+        self.dtypes: set[torch.dtype] = set()
+        """The floating types in which the step has computed, apart from those of single numbers."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = self._draw(op, args, kwargs or {}) if _draws(op) else op(*args, **(kwargs or {}))
+        self.dtypes |= {x.dtype for x in tensors_in(result) if x.is_floating_point() and x.numel() > 1}
+        return result
+
+    def _draw(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Captures the one op, and interprets it."""
+        recorder = self._recorder
+        plain = {id(x): x.detach().requires_grad_(False) for x in tensors_in([args, kwargs])}
+        with recorder.fake_mode, recorder:
+            fakes = op(*(plain.get(id(x), x) for x in args), **{key: plain.get(id(x), x) for key, x in kwargs.items()})
+        reals, _, inputs = zip(*recorder.constants, strict=True) if recorder.constants else ((), (), ())
+        results = tensors_in(fakes)
+        program = Program.of([recorder.draws.seed, *inputs], [recorder.memory.read(fake) for fake in results])
+        values = interpret(program, [torch.tensor(self._seed, device=results[0].device), *reals])
+        recorder.constants.clear()
+        targets = [args[at] if at < len(args) else kwargs[name] for at, name in traits(op).targets]
+        targets = targets or [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in results]
+        filled = [target.copy_(value) for target, value in zip(targets, values, strict=True)]
+        return filled[0] if isinstance(fakes, torch.Tensor) else tuple(filled)
+
+
+def _draws(op: Any) -> bool:
+    """A library's fused attention or recurrence counts as random even without dropout. With it, it keeps its own."""
+    names = [argument.name for argument in op._schema.arguments] if traits(op).random else None
+    return names is not None and not {"dropout_p", "dropout"} & set(names)

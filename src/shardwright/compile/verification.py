@@ -1,0 +1,149 @@
+"""`sw.verify`: one step both ways, on copies."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from shardwright.capture import Frame, Role
+from shardwright.capture.eager import SameDraws, on_copies
+from shardwright.capture.keys import spell, strides_of
+from shardwright.compile.differences import Values, Verification, change, distance, judge, nudge_for, nudged
+from shardwright.compile.function import Function, _is_disabled
+from shardwright.errors import Error
+from shardwright.runtime import ranks
+from shardwright.runtime.hollow import Hollow, hollow_out, placeholder
+from shardwright.runtime.state import assemble
+
+T = TypeVar("T")
+
+_NUDGES = ((0, 1), (0, -1), (1, 1), (1, -1))
+"""Seeds and signs. A value that rounding could take across a ReLU's corner crosses it under one of two signs."""
+
+
+def verify(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verification:
+    """Runs a compiled function and the plain one on copies of all that they use, and compares every result and update.
+
+    Print the report, or assert it. Call it on all ranks. Rank 0 runs the plain function, so it needs room for that.
+    """
+    while isinstance(step, functools.partial):  # As a compiled method is.
+        step, args, kwargs = step.func, (*step.args, *args), step.keywords | kwargs
+    if not isinstance(step, Function):
+        raise Error(f"sw.verify takes a function under sw.jit or sw.parallelize, and then its arguments, not {step!r}.")
+    if _is_disabled():
+        raise Error("SHARDWRIGHT_DISABLE is set, so there is no compiled step to verify.")
+    is_joint = step._joins_others()
+    is_first = not is_joint or ranks.world()[0] == 0
+    if is_joint:
+        ranks.roll_call(f"sw.verify of {step._compiler.name}", [])
+
+    def agreed(work: Callable[[], T], tell: bool = False) -> T:
+        if not is_joint:
+            return work()
+        kept, told = ranks.together(lambda: (result := work(), result if tell else None))
+        return told[0] if tell else kept
+
+    def wholes(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Only the first rank keeps them."""
+        return [whole for x in tensors for whole in [assemble(x) if isinstance(x, Hollow) else x.detach()] if is_first]
+
+    collects = is_joint and step._batch != "same"
+    frame = own = agreed(lambda: Frame(step._function, step._arguments.by_name(args, kwargs), step._static))
+    if collects:
+        frame = Frame(own.function, step._whole(args, kwargs).arguments, own.static)
+    captured = agreed(lambda: step._compiler._capture(frame))
+    hidden = [(x, x.clone()) for x in captured.constants]
+
+    @contextlib.contextmanager
+    def trial(frame: Frame, copy_of: Callable[[int], torch.Tensor]) -> Iterator[None]:
+        try:
+            with on_copies(frame, copy_of):
+                yield
+        finally:
+            for tensor, values in hidden:  # No scope holds these, so they cannot be replaced.
+                tensor.data = values.clone()
+
+    with contextlib.ExitStack() as stack:
+        agreed(lambda: stack.enter_context(trial(own, lambda position: _copy(own.tensors[position]))))
+        compiled = _outcome(own, step._arguments.invoke(own.arguments, step), collects)
+    before, ours = wholes(frame.tensors), dict(zip(compiled, wholes(list(compiled.values())), strict=is_first))
+    del compiled
+
+    def eager(start: Callable[[int], torch.Tensor]) -> tuple[Values, set[torch.dtype]]:
+        with trial(frame, lambda position: _copy(frame.tensors[position], start(position))), _plain(captured.random):
+            with SameDraws() as draws:
+                result = step._arguments.invoke(frame.arguments)
+            return _outcome(frame, result, collects), draws.dtypes
+
+    return agreed(lambda: _compare(frame, before, ours, eager) if is_first else Verification(()), tell=True)
+
+
+def _compare(
+    frame: Frame,
+    before: Sequence[torch.Tensor],
+    ours: Values,
+    eager: Callable[[Callable[[int], torch.Tensor]], tuple[Values, set[torch.dtype]]],
+) -> Verification:
+    """What rounding can explain is measured: the plain function runs again, on inputs whose last digits are changed."""
+    positions = {spell(path): position for position, path in enumerate(frame.tensor_paths)}
+    starts = {name: before[position] for name, position in positions.items()}
+    expected, dtypes = eager(before.__getitem__)
+    nudge, noise = max(map(nudge_for, dtypes or {torch.get_default_dtype()})), dict.fromkeys(expected, 0.0)
+
+    def start(seed: int, sign: int, position: int) -> torch.Tensor:
+        amount = 0.0 if frame.roles[position] is Role.HOST else sign * nudge
+        return nudged(before[position], amount, 2 * position + seed)
+
+    for seed, sign in _NUDGES:
+        for name, values in eager(functools.partial(start, seed, sign))[0].items():
+            if name in expected and values.shape == expected[name].shape:
+                moved = change(values, start(seed, sign, positions[name]) if name in positions else None)
+                noise[name] = max(noise[name], distance(moved, change(expected[name], starts.get(name))))
+    return judge(ours, expected, starts, noise, nudge)
+
+
+def _copy(real: torch.Tensor, values: torch.Tensor | None = None) -> torch.Tensor:
+    """A tensor like `real`, with its strides. It is whole if it is given `values`."""
+    if real.is_meta:
+        raise Error("sw.verify needs values, but a tensor is on the meta device. Fill the model with sw.load first.")
+    stays_split, strides = isinstance(real, Hollow) and values is None, strides_of(real)
+    if stays_split:
+        copy = placeholder(real.shape, real.dtype, real.device)
+    else:
+        copy = torch.empty_strided(real.shape, strides, dtype=real.dtype, device=real.device)
+        once = tuple(slice(None if stride else 1) for stride in strides)
+        copy[once].copy_((real.detach() if values is None else values)[once])
+    copy = torch.nn.Parameter(copy, False) if isinstance(real, torch.nn.Parameter) else copy.detach()
+    vars(copy).update({key: value for key, value in vars(real).items() if key not in ("shard", "whole_strides")})
+    if stays_split and isinstance(real, Hollow):
+        hollow_out(copy, dataclasses.replace(real.shard, local=real.shard.local.clone()), strides)
+    return copy
+
+
+def _outcome(frame: Frame, result: Any, without_batch: bool) -> dict[str, torch.Tensor]:
+    """Every tensor and number that a call has returned, or has left where the next call will see it."""
+    after, returned = Frame(frame.function, frame.arguments, frame.static), Frame(len, {"result": result})
+    values = {}
+    for part in (after, returned):
+        named = zip(map(spell, part.tensor_paths), part.tensors, part.roles, strict=True)
+        values |= {name: x for name, x, role in named if not (without_batch and part is after and role is Role.DATA)}
+        numbers = zip(part.host_names(), part.numbers, strict=False)
+        values |= {name: torch.tensor(number, dtype=torch.float64, device="cpu") for name, number in numbers}
+    return values
+
+
+@contextlib.contextmanager
+def _plain(is_random: bool) -> Iterator[None]:
+    """Compiled functions that the step calls run as plain ones too. Fused attention would draw its own dropout."""
+    before = os.environ.get("SHARDWRIGHT_DISABLE", "0")
+    os.environ["SHARDWRIGHT_DISABLE"] = "1"
+    try:
+        with sdpa_kernel(SDPBackend.MATH) if is_random else contextlib.nullcontext():
+            yield
+    finally:
+        os.environ["SHARDWRIGHT_DISABLE"] = before
