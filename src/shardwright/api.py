@@ -18,7 +18,7 @@ from typing import Any, Literal, ParamSpec, TypeVar, Unpack, overload
 import torch
 
 from shardwright.cluster import Cluster
-from shardwright.compile.function import Function
+from shardwright.compile.decorated import Decorated, decorate
 from shardwright.compile.options import KernelArguments, check_names, device_named, kernel_options, names_in
 from shardwright.compile.planning import Planning
 from shardwright.errors import Error
@@ -27,6 +27,7 @@ from shardwright.plan.request import Pin
 
 P = ParamSpec("P")
 R = TypeVar("R")
+M = TypeVar("M", bound=torch.nn.Module)
 
 
 class JitOptions(KernelArguments, total=False):
@@ -47,14 +48,17 @@ class ParallelizeOptions(JitOptions, total=False):
 
 
 @overload
-def jit(fn: Callable[P, R], **options: Unpack[JitOptions]) -> Function[P, R]: ...
+def jit(fn: M, **options: Unpack[JitOptions]) -> M: ...  # type: ignore[overload-overlap]
 @overload
-def jit(**options: Unpack[JitOptions]) -> Callable[[Callable[P, R]], Function[P, R]]: ...
+def jit(fn: Callable[P, R], **options: Unpack[JitOptions]) -> Decorated[P, R]: ...
+@overload
+def jit(**options: Unpack[JitOptions]) -> Callable[[Callable[P, R]], Decorated[P, R]]: ...
 def jit(fn: Any = None, **options: Any) -> Any:
     """Compiles a function for one device. It means what the plain function means.
 
     Modules and optimizers among the arguments are state, and are updated in place. Python numbers are inputs,
-    unless they decide a branch or a shape, or are named in `static_argnames`.
+    unless they decide a branch or a shape, or are named in `static_argnames`. Given a module, it returns a module
+    that shares all of that one's state, and whose call is compiled.
 
     Args:
         backend: "c", "triton", or "reference" to run each op through PyTorch. By default, the best for the device.
@@ -62,15 +66,18 @@ def jit(fn: Any = None, **options: Any) -> Any:
         tune: The seconds to spend on timing kernels and library routes, once. With 0, nothing depends on timings.
     """
     check_names("sw.jit", options, JitOptions)
+    decorator = functools.partial(jit, **options)
     if fn is None:
-        return functools.partial(jit, **options)
-    return Function(fn, names_in(options, "static_argnames"), None, None, kernel_options(options))
+        return decorator
+    return decorate(fn, decorator, names_in(options, "static_argnames"), None, None, kernel_options(options))
 
 
 @overload
-def parallelize(fn: Callable[P, R], **options: Unpack[ParallelizeOptions]) -> Function[P, R]: ...
+def parallelize(fn: M, **options: Unpack[ParallelizeOptions]) -> M: ...  # type: ignore[overload-overlap]
 @overload
-def parallelize(**options: Unpack[ParallelizeOptions]) -> Callable[[Callable[P, R]], Function[P, R]]: ...
+def parallelize(fn: Callable[P, R], **options: Unpack[ParallelizeOptions]) -> Decorated[P, R]: ...
+@overload
+def parallelize(**options: Unpack[ParallelizeOptions]) -> Callable[[Callable[P, R]], Decorated[P, R]]: ...
 def parallelize(fn: Any = None, **options: Any) -> Any:
     """Like `jit`, but splits the function over all ranks of a torchrun job.
 
@@ -88,8 +95,9 @@ def parallelize(fn: Any = None, **options: Any) -> Any:
         time_limit: The seconds after which planning settles for the best plan so far.
     """
     check_names("sw.parallelize", options, ParallelizeOptions)
+    decorator = functools.partial(parallelize, **options)
     if fn is None:
-        return functools.partial(parallelize, **options)
+        return decorator
     batch = options.get("batch", "same")
     if batch not in ("same", "local", "rank0"):
         raise Error(f"batch is one of 'same', 'local', 'rank0', not {batch!r}.")
@@ -99,7 +107,7 @@ def parallelize(fn: Any = None, **options: Any) -> Any:
     request = Request(**{name: options[name] for name in (*steering, "time_limit") if name in options})
     planning = Planning(_loaded(Cluster, options, "cluster"), request, _loaded(Plan, options, "plan"))
     static, device = names_in(options, "static_argnames"), device_named(options.get("device"))
-    return Function(fn, static, planning, device, kernel_options(options), batch)
+    return decorate(fn, decorator, static, planning, device, kernel_options(options), batch)
 
 
 def _loaded(kind: Any, options: Mapping[str, Any], name: str) -> Any:

@@ -12,10 +12,11 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import gc
 import operator
 import types
-from collections import UserDict, deque
-from collections.abc import Callable, Hashable, Iterable
+from collections import OrderedDict, UserList, deque
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from torch.utils import _pytree as pytree
 from shardwright.capture.code import is_library, names_in, slots_of, unwrapped
 from shardwright.capture.host import hint_of
 from shardwright.capture.keys import CPU, Identity, Path, Place, Role, modes, spell
+from shardwright.capture.pytrees import holders
 from shardwright.capture.scopes import CellScope, GradientScope, ListScope, PartialScope, Scope, SlotScope
 from shardwright.capture.sources import GENERATORS
 from shardwright.ir import Number
@@ -41,6 +43,7 @@ _VARYING = (_ARGUMENT, _OPTIMIZER, _OPTIMIZER_STATE)
 
 _INERT = {type(None), bool, str, bytes, complex, range, torch.dtype, torch.device, torch.Size, torch.memory_format}
 _PLAIN = _INERT | {int}
+_VIEWS = {types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items())}
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 _OWN_HOOK = "_shardwright_hook"
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -75,6 +78,7 @@ class Frame:
         self._scopes: list[tuple[Callable[[Any], Scope], Any, Path, Place]] = []
         self._seen: dict[int, int] = {}
         self._tensor_positions: dict[int, int] = {}
+        self._holders: set[int] = set()
         self._names = {"forward", "__call__"}
         self._classes: set[tuple[type, bool]] = set()
         self._home = getattr(unwrapped(function), "__globals__", {})
@@ -155,6 +159,8 @@ class Frame:
             key += kind, len(value)
             for position, item in enumerate(value):
                 self._visit(item, (path, position), place, site)
+            if kind is not tuple and getattr(value, "__dict__", None):
+                self._visit(vars(value), path, place)
         elif kind in (set, frozenset, slice):
             key.append(frozenset(value) if kind is not slice else repr(value))
         elif isinstance(value, np.ndarray | np.generic):
@@ -179,15 +185,19 @@ class Frame:
             self._postponed.append((value, path))
         elif isinstance(value, list | deque):
             self._key.append(getattr(value, "maxlen", None))
-            self._visit_scope(ListScope, value, path, place)
+            self._visit_container(ListScope, value, path, place)
         elif isinstance(value, dict) and (kind is dict or not dataclasses.is_dataclass(value)):
-            self._visit_scope(Scope, value, path, place)
+            self._visit_container(Scope, value, path, place)
+        elif kind in _VIEWS:  # Only the garbage collector knows the dictionary behind one.
+            self._visit(gc.get_referents(value)[0], path, place)
         elif isinstance(value, types.FunctionType | types.MethodType | functools.partial):
             self._visit_callable(value, path, place)
         elif callable(value) and unwrapped(value) is not value:  # A compiled function, say.
             self._key.append(Identity(value))
             self._visit(unwrapped(value), path, place)
-        elif _is_record(value):
+        elif id(value) in self._holders or _is_record(value):
+            if kind in pytree.SUPPORTED_NODES and not dataclasses.is_dataclass(value):
+                self._holders |= holders(value)
             if hasattr(value, "__dict__"):
                 self._visit_scope(Scope, vars(value), path, place)
             if slots_of(value):
@@ -197,6 +207,11 @@ class Frame:
         else:
             self._key.append(Identity(value))
             self._note_opaque(value, path, place)
+
+    def _visit_container(self, kind: Callable[[Any], Scope], container: Any, path: Path, place: Place) -> None:
+        self._visit_scope(kind, container, path, place)
+        if getattr(container, "__dict__", None) and type(container) is not OrderedDict:  # A subclass's own attributes.
+            self._visit(vars(container), path, place)
 
     def _visit_scope(self, kind: Callable[[Any], Scope], container: Any, path: Path, place: Place) -> None:
         self._scopes.append((kind, container, path, place))
@@ -398,6 +413,6 @@ def _is_record(value: Any) -> bool:
     """Whether the object is plain data, to be compared by all of its attributes and not by identity."""
     return (hasattr(value, "__dict__") or bool(slots_of(value))) and (
         dataclasses.is_dataclass(value)
-        or isinstance(value, UserDict | types.SimpleNamespace)
+        or isinstance(value, Mapping | UserList | types.SimpleNamespace)
         or type(value) in pytree.SUPPORTED_NODES
     )

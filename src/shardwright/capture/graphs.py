@@ -11,9 +11,15 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._ops import OpOverload
 
 from shardwright.capture.arguments import leaves
+from shardwright.ops.lowering import aten
 
 Run = Callable[..., Sequence[Any]]
 _VALUE_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_RAW = {aten.as_strided.default, aten.as_strided_scatter.default, aten.sym_storage_offset.default}
+"""These count positions from the start of a tensor's memory, and not from its first element."""
+_SHIFTED = {getattr(aten, f"{view}_scatter").default for view in ("slice", "select", "diagonal", "as_strided")}
+_SHIFTED |= {aten.copy.default}
+"""In PyTorch these give their operand's offset and gaps, which our results never have."""
 
 
 def differentiated(graph: fx.GraphModule, examples: Sequence[Any], compile_: Callable[[Run], Run]) -> Any:
@@ -44,7 +50,7 @@ def _is_light(node: fx.Node) -> bool:
     if node.op != "call_function" or node.is_impure() or _needs_values(node):
         return False
     op, results = _producer(node), _example(node)
-    if isinstance(op, OpOverload) and (op.is_view or op is torch.ops.aten._unsafe_view.default):
+    if isinstance(op, OpOverload) and (op.is_view or op is aten._unsafe_view.default):
         return True
     sizes = all(isinstance(result, torch.SymInt | torch.SymFloat | torch.SymBool) for result in results)
     return sizes and node.target is not operator.getitem
@@ -57,7 +63,7 @@ def _needs_values(node: fx.Node) -> bool:
         return True
     if not isinstance(op, OpOverload) or not _VALUE_DEPENDENT & set(op.tags):
         return False
-    if op is torch.ops.aten.index.Tensor:  # Its shape depends on values only with a mask.
+    if op is aten.index.Tensor:  # Its shape depends on values only with a mask.
         indexing: Any = node.args[1]
         return any(x is not None and x.meta["val"].dtype in (torch.bool, torch.uint8) for x in indexing)
     return True
@@ -75,9 +81,10 @@ def _is_ours(node: fx.Node) -> bool:
 def _stretches(graph: fx.Graph) -> list[list[fx.Node]]:
     """The runs of ops that compute, between those that PyTorch has to run."""
     stretches: list[list[fx.Node]] = [[]]
+    raw = any(node.target in _RAW for node in graph.nodes)
     for node in graph.nodes:
         if node.op == "call_function" and not _is_light(node):
-            if _is_ours(node):
+            if _is_ours(node) and not (raw and node.target in _SHIFTED):
                 stretches[-1].append(node)
             else:
                 stretches.append([])
@@ -118,7 +125,7 @@ def _replace(graph: fx.Graph, heavy: Sequence[fx.Node], compile_: Callable[[Run]
 
 def _reads_memory(node: fx.Node, members: set[fx.Node]) -> bool:
     """Whether a light node looks past the elements of a tensor from outside, which capture cannot see."""
-    raw = node.target in (torch.ops.aten.as_strided.default, torch.ops.aten.sym_storage_offset.default)
+    raw = node.target in _RAW
     while raw and _is_light(node):
         node = node.all_input_nodes[0]
     return raw and node not in members

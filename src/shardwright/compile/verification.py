@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from shardwright.capture import Frame, Role
 from shardwright.capture.eager import SameDraws, on_copies
 from shardwright.capture.keys import spell, strides_of
+from shardwright.compile.decorated import function_behind
 from shardwright.compile.differences import Values, Verification, change, distance, judge, nudge_for, nudged
 from shardwright.compile.function import Function, _is_disabled
 from shardwright.errors import Error
@@ -31,8 +32,9 @@ def verify(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verificati
 
     Print the report, or assert it. Call it on all ranks. Rank 0 runs the plain function, so it needs room for that.
     """
-    while isinstance(step, functools.partial):  # As a compiled method is.
-        step, args, kwargs = step.func, (*step.args, *args), step.keywords | kwargs
+    while isinstance(given := step, functools.partial):  # As a compiled method is.
+        step, args, kwargs = given.func, (*given.args, *args), given.keywords | kwargs
+    step = function_behind(step)
     if not isinstance(step, Function):
         raise Error(f"sw.verify takes a function under sw.jit or sw.parallelize, and then its arguments, not {step!r}.")
     if _is_disabled():

@@ -52,7 +52,7 @@ def write_tape(tape: Tape, inputs: Sequence[str]) -> tuple[list[dict[str, Any]],
     steps: list[dict[str, Any]] = []
     names = list(inputs)
     for position, entry in enumerate(tape._entries, len(inputs)):
-        function = entry.function
+        function: Any = getattr(entry.function, "__wrapped__", entry.function)
         attributes: dict[str, Any] = {}
         if function is None:
             called, attributes = "constant", {"value": write_argument(entry.hint)}
@@ -111,6 +111,7 @@ def _on_host(stored: Any) -> Any:
 def _bounded(function: Callable[..., Any]) -> Callable[..., Any]:
     """Python's integers grow without limit, and a few steps could fill the memory."""
 
+    @functools.wraps(function, assigned=(), updated=())
     def call(*numbers: Any) -> Any:
         whole = [number for number in numbers if isinstance(number, int)]
         grows = function in (operator.pow, operator.lshift, round) and len(whole) == 2 and abs(whole[1]) > _MOST_BITS

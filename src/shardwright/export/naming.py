@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shardwright.capture.pytrees import children
+from shardwright.export.portable import NumberSlot
 
 
 def members(value: Any) -> list[tuple[Any, Any]] | None:
@@ -15,7 +16,7 @@ def members(value: Any) -> list[tuple[Any, Any]] | None:
         return list(value.items())
     if isinstance(value, tuple | list | deque):
         return list(enumerate(value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | NumberSlot):
         return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
     return list(vars(value).items()) if isinstance(value, types.SimpleNamespace) else children(value)
 

@@ -177,8 +177,8 @@ class _Packer:
             elif site is not None and isinstance(new, NumberSlot):
                 self.counters[site] = new.position
                 continue
-            elif site is None and is_plain(old) and is_plain(new) and self.captured.steady is not None:
-                continue
+            elif site is None and self.captured.steady is not None and not (_is_traced(old) or _is_traced(new)):
+                continue  # Set-up that the first call does, and that changes no program.
             require(
                 False,
                 f"it sets {spell((paths[scope], key))}, and an export can only overwrite tensors that exist. "
@@ -202,6 +202,10 @@ class _Packer:
                 else:
                     constants.append(position)
         return weights, constants
+
+
+def _is_traced(value: Any) -> bool:
+    return any(isinstance(leaf, torch.Tensor | NumberSlot) for _, leaf in named_leaves("", value))
 
 
 def _numbers(frame: Frame) -> tuple[dict[str, Number], dict[tuple[int, Any], str]]:
