@@ -17,24 +17,25 @@ _FAMILIES = r"""
     linalg_\w+ fft_\w+ upsample_\w+ (reflection|replication)_pad\dd (adaptive_|fractional_)?(avg|max)_(un)?pool\dd
     max_pool\dd_with_indices grid_sampler_\dd affine_grid_generator im2col col2im channel_shuffle pixel_(un)?shuffle
     convolution conv_tbc embedding_bag(_forward_only|_dense|_per_sample_weights)? embedding_(renorm|dense)
-    native_(batch|layer|group)_norm(_legit_functional)? batch_norm(_no_update|_with_update_functional)?
+    native_(batch|layer|group)_norm(_legit_functional)? batch_norm(_no_update|_with_update(_functional)?)?
     scaled_dot_product_\w+ (log_|safe_|masked_)?softmax(_backward_data)? glu rrelu_with_noise(_functional)?
     (ctc|soft_margin|multi_margin|multilabel_margin)_loss(_forward)? assert_async
-    (add|b|badd|addb|int_)?mm (add)?mv addr v?dot trilinear [cp]?dist euclidean_dist norm renorm trace
+    (add|b|baddb|addb|int_|scaled_)?mm(_v2)? (add)?mv addr v?dot trilinear [cp]?dist euclidean_dist norm renorm trace
     cholesky(_inverse|_solve|_solve_helper)? triangular_solve geqrf ormqr lu_unpack
     sum nansum all any max min aminmax count_nonzero logsumexp (std|var)(_mean)? (nan)?median mode kthvalue
-    cum(max|min|prod) logcumsumexp segment_reduce hist(c|ogram) is_(all|any)_true
+    cum(max|min|prod) logcumsumexp segment_reduce hist(c|ogram(dd_\w+)?) is_(all|any)_true
     sort searchsorted bucketize isin nonzero_static take put index_(add|copy|fill|reduce) masked_(fill|scatter)
-    scatter slice select diagonal(_scatter)? diag_embed block_diag tri[lu](_indices)? roll rot90 stack unfold
+    scatter slice select diagonal(_scatter)? diag_embed block_diag tri[lu](_indices)? roll rot90 stack chunk_cat unfold
     complex polar conj_physical view_as_(real|complex) fill floor_divide rsub add_relu
     (new_)?(zeros?|ones|full)(_like)? eye arange range (lin|log)space (bartlett|blackman|hamming|hann|kaiser)_window
     rand(n|int)?(_like)? randperm random uniform normal(_functional)? log_normal bernoulli binomial multinomial
     cauchy exponential geometric poisson standard_gamma(_grad)? sample_dirichlet dirichlet_grad
 """
 _LISTED = re.compile(f"_?({'|'.join(_FAMILIES.split())})(_backward)?")
-"""Beside those that PyTorch tags as pointwise or as its core. Families may be added, and never removed."""
-_RAW = re.compile(r"as_strided|empty|resize|sym_|_local_scalar|nonzero$")
-"""Core ops that deal in memory or in sizes, and not in values."""
+"""Beside the ops that have one of the `_TAGS`. Families may be added, and never removed."""
+_TAGS = {torch.Tag.pointwise, torch.Tag.core, torch.Tag.view_copy}
+_RAW = re.compile(r"as_strided|_reshape_alias|empty|resize|sym_|_local_scalar|nonzero$")
+"""Tagged ops that deal in memory or in sizes, and not in values."""
 _NAME = re.compile(r"aten\.(\w+)\.(\w+)", re.ASCII)
 _MARKS = {"device": _Local.DEVICE, "result_shape": _Local.RESULT_SHAPE}
 
@@ -48,7 +49,7 @@ def overload_named(name: Any) -> Any:
     exists = isinstance(packet, type(aten.add)) and match[2] in packet.overloads()
     require(exists, f"{name} is not a known op in PyTorch {torch.__version__}")
     overload = getattr(packet, match[2])
-    listed = _LISTED.fullmatch(match[1]) or {torch.Tag.pointwise, torch.Tag.core} & set(overload.tags)
+    listed = _LISTED.fullmatch(match[1]) or _TAGS & set(overload.tags)
     require(listed and not _RAW.match(match[1]) and not traits(overload).targets, f"{name} is not a known op")
     return overload
 
