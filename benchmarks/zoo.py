@@ -22,6 +22,7 @@ import shardwright as sw
 from benchmarks.zoo_oracle import Oracle, default_dtype, forward, largest_error, tensors_of
 from benchmarks.zoo_table import MODELS, Batch
 from shardwright.ir import Program
+from shardwright.runtime.ranks import from_all
 from tests.oracle import cluster, state_of
 from tests.ranks import RankPool
 
@@ -37,6 +38,8 @@ class Outcome:
     repeated: float
     """The operations that all ranks together perform, over those of one device."""
     seconds: float
+    cpu_seconds: float
+    """What the busiest rank and its compilers spent on the first step. Other work on the machine hardly changes it."""
 
     @property
     def matches(self) -> bool:
@@ -94,9 +97,9 @@ def _on_rank(name: str, dtype: torch.dtype) -> tuple[dict[str, Tensor], Any]:
 
     def step(*args: Any) -> Any:
         dist.barrier()
-        start = time.perf_counter()
+        start, spent = time.perf_counter(), sum(os.times()[:4])
         result = compiled(*args)
-        seconds.append(time.perf_counter() - start)
+        seconds.append((time.perf_counter() - start, max(from_all(sum(os.times()[:4]) - spent))))
         return result
 
     state, arguments = _train(step, name, dtype)
@@ -104,7 +107,7 @@ def _on_rank(name: str, dtype: torch.dtype) -> tuple[dict[str, Tensor], Any]:
         return state, None
     with default_dtype(dtype):
         lowered = compiled.lower(*arguments)
-    return state, (splittable_share(lowered.program), sum(lowered.plan.flops) / _flops(lowered.program), seconds[0])
+    return state, (splittable_share(lowered.program), sum(lowered.plan.flops) / _flops(lowered.program), *seconds[0])
 
 
 def examine(ranks: RankPool, name: str, dtype: torch.dtype) -> Outcome:
@@ -124,7 +127,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in set(options.models) - MODELS.keys():
         parser.error(f"there is no model {name!r}")
 
-    print("| Model | Matches eager | Error | Splittable FLOPs | Work of all ranks | First step |\n" + "|---" * 6 + "|")
+    print("| Model | Matches eager | Error | Splittable FLOPs | Work of all ranks | First step | In CPU time |")
+    print("|---" * 7 + "|")
     failed = False
     with contextlib.closing(RankPool(len(SPEEDS))) as ranks:
         for name in options.models or MODELS:
@@ -132,13 +136,14 @@ def main(argv: Sequence[str] | None = None) -> int:
                 try:
                     outcome = examine(ranks, name, getattr(torch, options.dtype))
                 except sw.Error as error:
-                    print(f"| `{name}` | refused: {error} | | | | |", flush=True)
+                    print(f"| `{name}` | refused: {error} | | | | | |", flush=True)
                     failed = True
                     continue
             changed = "".join(f", `{option}={value}`" for option, value in MODELS[name].changed.items())
             print(
                 f"| `{name}`{changed} | {'yes' if outcome.matches else 'NO'} | {outcome.error:.0e} "
-                f"| {outcome.splittable:.2%} | {outcome.repeated:.2f} | {outcome.seconds:.0f} s |",
+                f"| {outcome.splittable:.2%} | {outcome.repeated:.2f} | {outcome.seconds:.0f} s "
+                f"| {outcome.cpu_seconds:.0f} s |",
                 flush=True,
             )
             failed |= not outcome.matches or outcome.splittable < LEAST_SPLIT

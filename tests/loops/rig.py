@@ -57,13 +57,16 @@ def _on_rank(script, backend, args):
     return strictly(script, sw.parallelize(cluster=UNEQUAL, backend=backend, tune=0), *args)
 
 
-def check(script, *args, ranks=None, backend="reference", tolerance=1e-9):
-    """On the ranks if they are given, and otherwise under `sw.jit`. Returns eager's results."""
-    expected = script(eager, *args)
+def compiled(script, *args, ranks=None, backend="reference"):
+    """What the script gives on each of the ranks, if they are given, and otherwise under `sw.jit`."""
     if ranks is None:
-        everyone = [strictly(script, sw.jit(backend=backend, tune=0), *args)]
-    else:
-        everyone = ranks(3).run(_on_rank, script, backend, args)
+        return [strictly(script, sw.jit(backend=backend, tune=0), *args)]
+    return ranks(3).run(_on_rank, script, backend, args)
+
+
+def check(script, *args, tolerance=1e-9, **options):
+    """Returns eager's results."""
+    expected, everyone = script(eager, *args), compiled(script, *args, **options)
     for results in everyone:
         assert_same(_comparable(results), _comparable(expected), tolerance)
         assert_same(_comparable(results), _comparable(everyone[0]), 0)

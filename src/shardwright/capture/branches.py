@@ -103,7 +103,7 @@ def _finite_answer(node: Node) -> bool | None:
     """`isnan`, `isinf` and `isfinite` come down to comparing a value with itself or with infinity."""
     if node.op not in (e.eq, e.ne):
         return None
-    if equivalent(*node.operands):
+    if equivalent(node.operands[0], node.operands[1]):
         return node.op == e.eq
     return node.op == e.ne if any(x.number in (math.inf, -math.inf) for x in node.operands) else None
 

@@ -71,14 +71,26 @@ class Tape:
 
     def replay(self, inputs: Sequence[Number]) -> list[Any] | None:
         """Every number on the tape, or None if these inputs take another path through the function."""
+        numbers = self._follow(inputs)
+        return numbers if len(numbers) == len(self.inputs) + len(self._entries) else None
+
+    def culprits(self, inputs: Sequence[Number]) -> list[int]:
+        """For inputs that take another path, the positions of those that have changed and decide so."""
+        behind = {len(self._follow(inputs))}
+        for position, entry in reversed(list(enumerate(self._entries, len(self.inputs)))):
+            behind.update(entry.arguments if position in behind else ())
+        return [at for at, symbol in enumerate(self.inputs) if at in behind and symbol.hint != inputs[at]]
+
+    def _follow(self, inputs: Sequence[Number]) -> list[Any]:
+        """The numbers on the tape, as far as these inputs take the same path."""
         numbers: list[Any] = list(inputs)
         for entry in self._entries:
             try:
                 number = entry.function(*[numbers[i] for i in entry.arguments]) if entry.function else entry.hint
             except (ArithmeticError, ValueError):
-                return None  # Capturing again lets the function meet the error itself.
+                break  # Capturing again lets the function meet the error itself.
             if type(number) is not type(entry.hint) or (len(numbers) in self._guards and number != entry.hint):
-                return None
+                break
             numbers.append(number)
         return numbers
 

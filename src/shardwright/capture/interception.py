@@ -12,15 +12,28 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from shardwright.capture.host import Symbol, symbol_of
+from shardwright.capture.inference import value_error
 from shardwright.capture.patches import patched
+from shardwright.capture.printing import Printing
 from shardwright.capture.recorder import Recorder
+from shardwright.capture.selections import Selector
 
 
 class Interception(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self._recorder = recorder
-        self._handlers: dict[Any, Callable[..., Any]] = dict.fromkeys((torch.tensor, torch.as_tensor), _from_number)
+        self._selector, self._printing = Selector(recorder.memory), Printing()
+        self._handlers: dict[Any, Callable[..., Any]] = {
+            torch.tensor: _from_number,
+            torch.as_tensor: _from_number,
+            torch.masked_select: self._selector.masked_select,
+            torch.Tensor.masked_select: self._selector.masked_select,
+            torch.Tensor.__getitem__: self._selector.index,
+            torch.Tensor.__repr__: self._printing.spell,
+            torch.Tensor.__format__: self._printing.spell,
+            torch.Tensor.__array__: _refuse_values,
+            torch.Tensor.numpy: _refuse_values,
+        }
         self.differentiated = self.accumulated = False
         """Whether a backward pass has run, and whether one has added to `.grad`s."""
 
@@ -36,6 +49,8 @@ class Interception(TorchFunctionMode):
 
         with self, patched(torch.autograd, "_engine_run_backward", run_backward), _linearizing_in_line():
             yield
+        self._printing.check()
+        self._selector.check()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         handler = self._handlers.get(function)
@@ -49,6 +64,10 @@ def _linearizing_in_line() -> contextlib.AbstractContextManager[None]:
         split_const_subgraphs: lambda function: lambda *tangents: pytree.tree_leaves(function(tangents)),
     }
     return patched(eager_transforms, "lazy_dynamo_disallow", lambda _, step: stand_ins[step])
+
+
+def _refuse_values(*_: Any, **__: Any) -> None:
+    raise value_error()
 
 
 def _from_number(function: Callable[..., Any], *args: Any, **options: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Adafactor, Optimizer, SparseAdam
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardwright.capture.origins import user_line
@@ -16,6 +16,11 @@ from shardwright.errors import Error
 _FUSING: tuple[str, ...] = ("foreach", "fused", "capturable")
 _UNSCALES = "_step_supports_amp_scaling"
 """Tells a `GradScaler` to leave its work to the fused kernel."""
+_REFUSED = {
+    Adafactor: "reads the norms of its parameters in Python",
+    LBFGS: "reads its closure's loss in Python",
+    SparseAdam: "takes sparse gradients",
+}
 
 
 @contextlib.contextmanager
@@ -32,12 +37,21 @@ def traceable(optimizers: Sequence[Optimizer]) -> Iterator[None]:
                 "Pass it as an argument."
             )
 
+    def before_step(optimizer: Optimizer, *_: Any) -> None:
+        for kind, reason in _REFUSED.items():
+            if type(optimizer) is kind and threading.get_ident() == thread:
+                raise Error(
+                    f"{user_line()}: {kind.__name__} {reason}, so its step cannot be compiled. "
+                    "Use another optimizer, such as AdamW."
+                )
+        require_known(optimizer)
+
     def zero_grad(original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         require_known(optimizer)
         original(optimizer, *args, **kwargs)
 
     with (
-        register_optimizer_step_pre_hook(require_known),
+        register_optimizer_step_pre_hook(before_step),
         patched(Optimizer, "zero_grad", zero_grad),
         _one_tensor_at_a_time(optimizers),
     ):

@@ -14,6 +14,7 @@ import shardwright.errors
 from shardwright.ir import Origin, Phase
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_PYTHON = os.path.dirname(os.__file__) + os.sep
 _INTERNAL = (_TORCH, os.path.dirname(shardwright.errors.__file__) + os.sep, contextlib.__file__)
 _OPTIMIZER = (os.path.join(_TORCH, "optim"), os.path.join(_TORCH, "nn", "utils", "clip_grad"))
 
@@ -32,7 +33,7 @@ def user_line() -> str:
         for frame in _callers()
         if not frame.f_code.co_filename.startswith(_INTERNAL)
     ]
-    own = next((line for line in lines if "site-packages" not in line), lines[0])
+    own = next((line for line in lines if "site-packages" not in line and not line.startswith(_PYTHON)), lines[0])
     return own if own == lines[0] else f"{lines[0]}, reached from {own}"
 
 
@@ -76,5 +77,5 @@ class Origins:
             return Origin(owner, line, Phase.OPTIMIZER)
         origin = Origin(self._modules[-1], line, Phase.FORWARD)
         # Autograd numbers its node before the op runs.
-        self._forward.setdefault(torch.autograd._get_sequence_nr() - 1, origin)
+        self._forward.setdefault(torch._C._autograd._get_sequence_nr() - 1, origin)
         return origin

@@ -19,6 +19,7 @@ from shardwright.capture.keys import device_of, strides_of
 from shardwright.capture.memory import Memory, Storage
 from shardwright.capture.origins import Origins, user_line
 from shardwright.capture.scalars import item, on_host
+from shardwright.capture.selections import Selection
 from shardwright.capture.translation import Call, Translator
 from shardwright.capture.variants import traits
 from shardwright.errors import Error
@@ -126,6 +127,8 @@ class Recorder(TorchDispatchMode):
 
     def _lift(self, tensor: torch.Tensor, fresh: bool = False) -> Any:
         """A fake for a real tensor: one just made from Python data, or one reached in a way that no guard covers."""
+        if isinstance(tensor, Selection):
+            raise tensor.mask.refusal(f"used as it is at {user_line()}")
         known = next((fake for real, fake, _ in self.constants if real is tensor), None)
         if known is not None:
             return known
