@@ -47,6 +47,7 @@ _VIEWS = {types.MappingProxyType, type({}.keys()), type({}.values()), type({}.it
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 _OWN_HOOK = "_shardwright_hook"
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_HOOK_TABLES = (*_HOOKS, "_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
 _MEMBERS = (("_parameters", _MODULE), ("_buffers", _BUFFERS), ("_modules", _MODULE))
 _BOOKKEEPING = frozenset(vars(Module())) - {"training", "_is_full_backward_hook"}
 _hooks_of = operator.itemgetter(*_HOOKS)
@@ -76,6 +77,8 @@ class Frame:
         """The generators and arrays, whose changes a capture can neither see nor repeat."""
         self._key = modes()
         self._scopes: list[tuple[Callable[[Any], Scope], Any, Path, Place]] = []
+        self._modules: list[tuple[dict[str, Any], Path]] = []
+        """Each module's attributes. Its tables of hooks are scopes too, but few calls need those listed."""
         self._seen: dict[int, int] = {}
         self._tensor_positions: dict[int, int] = {}
         self._holders: set[int] = set()
@@ -92,12 +95,16 @@ class Frame:
 
     @functools.cached_property
     def scopes(self) -> list[tuple[Scope, Path, Place]]:
-        return [(kind(container), path, place) for kind, container, path, place in self._scopes]
+        hooks = [(Scope(own[name]), (path, name), _MODULE) for own, path in self._modules for name in _HOOK_TABLES]
+        return [(kind(container), path, place) for kind, container, path, place in self._scopes] + hooks
 
     def scope(self, position: int) -> Scope:
         """After the `scopes` comes one for each tensor, with its gradient."""
+        listed = len(self._scopes) + len(self._modules) * len(_HOOK_TABLES)
+        if position >= listed:
+            return GradientScope(self.tensors[position - listed])
         if position >= len(self._scopes):
-            return GradientScope(self.tensors[position - len(self._scopes)])
+            return self.scopes[position][0]
         kind, container, _, _ = self._scopes[position]
         return kind(container)
 
@@ -238,6 +245,7 @@ class Frame:
         if (kind, False) not in self._classes:
             self._note_class(kind, False)
         scopes.append((Scope, attributes, path, _MODULE))
+        self._modules.append((attributes, path))
         for group, place in _MEMBERS:
             members = attributes[group]
             scopes.append((Scope, members, path, place))

@@ -130,7 +130,7 @@ def _copy(real: torch.Tensor, values: torch.Tensor | None = None) -> torch.Tenso
 def _outcome(frame: Frame, result: Any, without_batch: bool) -> dict[str, torch.Tensor]:
     """Every tensor and number that a call has returned, or has left where the next call will see it."""
     after, returned = Frame(frame.function, frame.arguments, frame.static), Frame(len, {"result": result})
-    values = {}
+    values: dict[str, torch.Tensor] = {}
     for part in (after, returned):
         named = zip(map(spell, part.tensor_paths), part.tensors, part.roles, strict=True)
         values |= {name: x for name, x, role in named if not (without_batch and part is after and role is Role.DATA)}
