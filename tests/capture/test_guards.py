@@ -245,8 +245,8 @@ def test_a_tensor_that_a_hook_keeps_is_refused():
 
 def test_gradients_never_vanish_at_the_boundary():
     model = network()
-    with pytest.raises(sw.Error, match="cannot go through"):
-        (jit(lambda model, x: model(x))(model, data()).sum() + model[0].bias.sum()).backward()
+    jit(lambda model, x: model(x))(model, data()).sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
     with pytest.raises(sw.Error, match="computed outside"):
         jit(lambda y: y.sum().backward())(model(data()))
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from shardwright.capture.crossings import Graph
 from shardwright.capture.frame import Frame
 from shardwright.capture.host import Tape
 from shardwright.capture.keys import Role, spell
 from shardwright.errors import Error
 from shardwright.ir import Boundary, Program, Strides
+
+Address = tuple[tuple[int, Hashable] | None, tuple[int | str, ...]]
+"""A scope and a key there, or None for the function's result. Then the leaves and attributes that lead on from it."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,8 @@ class Output:
     strides: Strides
     device: torch.device
     requires_grad: bool
+    address: Address = (None, ())
+    """Where the function leaves it."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,7 @@ class Captured:
     result: Recipe
     rebound: tuple[tuple[int, bool], ...]
     """The frame's tensors that get other memory, as by `p.data = new`, and whether the old was written first."""
+    graph: Graph = field(default_factory=Graph)
     steady: Captured | None = None
     """What later calls will run, if this one creates state, as an optimizer's first step does."""
 

@@ -5,8 +5,9 @@ plain autograd, with forward mode's dual tensors, and the older batching that `i
 """
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -15,7 +16,8 @@ from torch._functorch import eager_transforms, pyfunctorch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._functorch.vmap import vmap_increment_nesting
 from torch.autograd import forward_ad
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode, track_tensor_tree
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from shardwright.errors import Error
@@ -23,7 +25,10 @@ from shardwright.errors import Error
 Backward = Callable[[Sequence[Tensor | None], Sequence[bool]], Sequence[Tensor | None]]
 """Takes the results' gradients, and which operands need one. Gives the operands' gradients."""
 
+T = TypeVar("T")
+
 _C: Any = torch._C
+_thread = threading.local()
 in_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 
@@ -103,6 +108,15 @@ def is_transformed(tensors: Sequence[Tensor]) -> bool:
 def is_recorded() -> bool:
     """Whether `make_fx` is writing down each op, as it does for `torch.func.linearize`."""
     return bool(torch._C._len_torch_dispatch_stack()) and get_proxy_mode() is not None
+
+
+def record(function: Callable[..., T], args: tuple[Any, ...], compute: Callable[[], T]) -> T:
+    """Has `make_fx` write down a call of `function`, whose result is `compute()`. It cannot see into a kernel."""
+    tracer = cast(Any, get_proxy_mode()).tracer
+    with disable_proxy_modes_tracing():
+        result = compute()
+    node = tracer.create_proxy("call_function", function, pytree.tree_map_only(Tensor, tracer.unwrap_proxy, args), {})
+    return track_tensor_tree(result, node, constant=None, tracer=tracer)
 
 
 def tangents_of(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
@@ -227,3 +241,17 @@ def reverse_mode() -> Iterator[tuple[Differentiating, Callable[[Tensor], Tensor]
     with eager_transforms.grad_increment_nesting() as number, torch.autograd.graph.disable_saved_tensors_hooks(refusal):
         level = Differentiating(number)
         yield level, lambda x: eager_transforms._create_differentiable(level.wrap(x))
+
+
+@contextlib.contextmanager
+def any_derivative() -> Iterator[None]:
+    before, _thread.any_derivative = getattr(_thread, "any_derivative", False), True
+    try:
+        yield
+    finally:
+        _thread.any_derivative = before
+
+
+def needs_any_derivative() -> bool:
+    """Whether an op that is kept whole, with one reverse derivative and no batching rule, has to be taken apart."""
+    return in_torch_func() or getattr(_thread, "any_derivative", False)

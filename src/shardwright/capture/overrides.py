@@ -3,16 +3,23 @@
 import contextlib
 import functools
 import math
+import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import _disable_current_modes
 
-from shardwright.capture.levels import bare, in_torch_func
+from shardwright.capture.levels import bare, needs_any_derivative
 
 aten = torch.ops.aten
+_VIEWS = """
+    alias.default as_strided.default detach.default diagonal.default expand.default permute.default select.int
+    slice.Tensor squeeze.default squeeze.dim squeeze.dims t.default transpose.int unsqueeze.default view.default
+    _reshape_alias.default
+""".split()  # noqa: SIM905
 _CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
@@ -53,7 +60,7 @@ def _attention(
     # The fused op has one reverse derivative. Turning flash attention off is how eager code asks for more.
     regular = (
         torch.backends.cuda.flash_sdp_enabled()
-        and not in_torch_func()
+        and not needs_any_derivative()
         and query.dim() == key.dim() == value.dim() <= 4
         and all(tensor.numel() for tensor in tensors)
         and key.shape[:-1] == value.shape[:-1]
@@ -96,7 +103,7 @@ def _plain_attention(
 
 
 def _recurrent(cell: str, x: torch.Tensor, initial: Any, weights: Sequence[torch.Tensor], *options: Any) -> Any:
-    if in_torch_func():  # The whole layer has only one reverse derivative, and its steps have them all.
+    if needs_any_derivative():
         return getattr(aten, cell).input.decompose(x, initial, weights, *options)
     biased, layers, dropout, training, bidirectional, batch_first = options
     states, kind = initial if cell == "lstm" else [initial], x.device.type
@@ -120,6 +127,13 @@ def _one_hot(labels: torch.Tensor, num_classes: int = -1) -> Any:
         return aten.one_hot.default.decompose(labels, num_classes)
     classes = torch.arange(num_classes, device=labels.device)
     return (classes.gather(0, labels.flatten()).view(*labels.shape, 1) == classes).long()
+
+
+def _view_of_zeros(op: Any, zeros: torch.Tensor, *args: Any) -> Any:
+    """Forward mode's absent tangents are zeros that absorb even infinity. A fake one would forget that in a view."""
+    with _disable_current_modes():
+        shape = op(torch.empty_strided(zeros.shape, zeros.stride(), device="meta"), *args).shape
+    return torch._efficientzerotensor(shape, dtype=zeros.dtype, device=zeros.device)
 
 
 def _for_fakes(op: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
@@ -147,6 +161,8 @@ def overridden() -> Iterator[None]:
             for op, replacement in replacements.items():
                 for key in ("AutogradCPU", "AutogradCUDA"):
                     library.impl(op, _for_fakes(op, replacement), key)
+            for view in (operator.attrgetter(name)(aten) for name in _VIEWS):
+                library.impl(view, functools.partial(_view_of_zeros, view), "ZeroTensor")
             attention = aten.scaled_dot_product_attention.default  # `vmap` would decompose it before autograd sees it.
             library.impl(attention, _for_fakes(attention, _attention), "FuncTorchDynamicLayerFrontMode")
         yield

@@ -5,7 +5,6 @@ import dataclasses
 import gc
 import inspect
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,14 +12,16 @@ import torch
 
 from shardwright.capture.arguments import type_of
 from shardwright.capture.branches import behind_assumptions
-from shardwright.capture.captured import Assignment, Captured
+from shardwright.capture.captured import Address, Assignment, Captured
+from shardwright.capture.crossings import Graph, from_outside, reaches_of
 from shardwright.capture.draws import isolated_generators
 from shardwright.capture.frame import Frame
 from shardwright.capture.host import Symbol, Tape, hint_of, proxy, symbol_of
 from shardwright.capture.interception import Interception
 from shardwright.capture.keys import Path, Place, Role, device_of, spell, strides_of
+from shardwright.capture.levels import untransformed
 from shardwright.capture.maths import traceable_math
-from shardwright.capture.memos import forget_memos
+from shardwright.capture.memos import forget_memos, keeping_weight_lists
 from shardwright.capture.optimizers import traceable
 from shardwright.capture.origins import Origins
 from shardwright.capture.overrides import overridden
@@ -29,6 +30,7 @@ from shardwright.capture.recorder import Recorder
 from shardwright.capture.scaling import traceable_scalers
 from shardwright.capture.scopes import Contents, GradientScope, ListScope, Scope
 from shardwright.capture.sources import HaltedIterator, is_iterator, undisturbed
+from shardwright.capture.substitution import map_items, swap_tensors, with_numbers
 from shardwright.errors import Error
 from shardwright.ir import Boundary, Program, Value, simplify
 from shardwright.ir.boundary import owner_of
@@ -37,7 +39,8 @@ from shardwright.ir.garbage import rare_collections
 Invoke = Callable[[dict[str, Any]], Any]
 """Calls the function on arguments that are given by name."""
 
-
+_NOWHERE: Address = ((-1, None), ())
+"""Of gradients and of optimizers' state, which only a function that trains leaves behind."""
 _ONE_AT_A_TIME = threading.Lock()
 """Capture changes things that all threads share: PyTorch's dispatcher, its module hooks and its generator."""
 _thread = threading.local()
@@ -54,7 +57,7 @@ def _capturing() -> Iterator[None]:
         _thread.capturing = True
         try:
             # Autograd would differentiate CUDA tensors on a thread of its own, out of sight of the caller's stack.
-            with torch.autograd.set_multithreading_enabled(False):
+            with torch.autograd.set_multithreading_enabled(False), untransformed():
                 yield
         finally:
             _thread.capturing = False
@@ -74,13 +77,13 @@ def capture(frame: Frame, invoke: Invoke) -> Captured:
     leaked = next((line for reference, line in made if reference() is not None), None)
     if leaked is not None:
         raise Error(
-            f"{leaked}: a tensor made here outlives the call of {_title(frame)}, somewhere that later calls would not "
-            "update (a hook's list, a cache, a logger). Return it instead."
+            f"{leaked}: a tensor made here outlives the call of {title_of(frame)}, somewhere that later calls would "
+            "not update (a hook's list, a cache, a logger). Return it instead."
         )
     return captured
 
 
-def _title(frame: Frame) -> str:
+def title_of(frame: Frame) -> str:
     code = getattr(inspect.unwrap(frame.function), "__code__", None)
     return f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})" if code else type(frame.function).__name__
 
@@ -100,9 +103,15 @@ class _Trace:
             (GradientScope(fake), path, Place.ARGUMENT if role is Role.DATA else Place.MODULE)
             for fake, path, role in zip(self.fakes, frame.tensor_paths, frame.roles, strict=True)
         ]
-        for real, fake in zip(frame.tensors, self.fakes, strict=True):
+        self.twins = dict(zip(map(id, frame.tensors), self.fakes, strict=True))
+        leaves = [fake for fake in self.fakes if fake.requires_grad]
+        for real, fake, name in zip(frame.tensors, self.fakes, self.names, strict=True):
             if real.is_leaf:
-                fake.grad = self._swap(real.grad)
+                fake.grad = self.twins.get(id(real.grad))
+            else:
+                from_outside(fake, name, leaves)
+        self.entries = {position: (fake, fake.grad_fn) for position, fake in enumerate(self.fakes)}
+        self.interception = Interception(self.recorder)
 
     def _fake(self, position: int, hosts: Iterator[Symbol]) -> torch.Tensor:
         real, name = self.frame.tensors[position], self.names[position]
@@ -112,54 +121,35 @@ class _Trace:
             return fake
         self.inputs[position] = Value(type_of(real), name=name)
         self.recorder.memory.bind(fake, self.inputs[position], owner_of(name))
-        fake.requires_grad_(real.requires_grad)
+        fake.requires_grad_(real.requires_grad and real.is_leaf)
         if isinstance(real, torch.nn.Parameter):
             fake._is_param = True
-        if real.requires_grad and not real.is_leaf:
-            fake.register_hook(lambda _, name=name: _refuse_gradient(name))
         for hook in (real._backward_hooks or {}).values() if real.is_leaf else ():
             fake.register_hook(hook)
         for hook in (real._post_accumulate_grad_hooks or {}).values():
             fake.register_post_accumulate_grad_hook(hook)
         return fake
 
-    def _swap(self, value: Any, numbers: Iterator[Symbol] | None = None) -> Any:
-        if isinstance(value, torch.Tensor):
-            position = self.frame.position(value)
-            return value if position is None else self.fakes[position]
-        if isinstance(value, weakref.ref) and self.frame.position(value()) is not None:  # As recurrent layers keep.
-            return weakref.ref(self._swap(value()))
-        if isinstance(value, tuple):
-            items = [self._swap(item, numbers) for item in value]
-            if all(new is old for new, old in zip(items, value, strict=True)):
-                return value
-            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-        if is_iterator(value) and self.frame.object_position(value) is not None:
-            return HaltedIterator(value)
-        return proxy(next(numbers)) if numbers and Frame.is_number(value) else value
+    def _halted(self, value: Any) -> Any:
+        return HaltedIterator(value) if is_iterator(value) and self.frame.object_position(value) is not None else value
 
     @contextlib.contextmanager
     def _substituted(self) -> Iterator[list[Contents]]:
         """Puts fakes and proxies into every scope. Yields what the scopes then hold."""
         frame = self.frame
-        sites: dict[tuple[int, Any], list[Symbol]] = {}
-        for site, symbol in zip(frame.number_sites, self.recorder.tape.inputs, strict=False):
-            sites.setdefault(site, []).append(symbol)
         saved = [scope.read() for scope, _, _ in frame.scopes]
+        swapped = [swap_tensors(contents, self.twins) for contents in saved]
+        swapped = with_numbers(swapped, frame.number_sites, [*map(proxy, self.recorder.tape.inputs)])
         try:
-            for position, (scope, _, _) in enumerate(frame.scopes):
-                swapped = {}
-                for key, value in scope.read().items():
-                    numbers = None if isinstance(key, torch.Tensor) else sites.get((position, key))
-                    swapped[self._swap(key)] = self._swap(value, iter(numbers) if numbers else None)
-                scope.write(swapped)
+            for (scope, _, _), contents in zip(frame.scopes, swapped, strict=True):
+                scope.write({key: map_items(self._halted, value) for key, value in contents.items()})
             yield [scope.read() for scope, _, _ in self.scopes]
         finally:
             for (scope, _, _), contents in zip(frame.scopes, saved, strict=True):
                 scope.write(contents)
 
     def run(self) -> Captured:
-        frame, recorder, title = self.frame, self.recorder, _title(self.frame)
+        frame, recorder, title = self.frame, self.recorder, title_of(self.frame)
         with self._substituted() as before:
             with (
                 isolated_generators(title),
@@ -167,8 +157,9 @@ class _Trace:
                 traceable(frame.optimizers),
                 traceable_scalers(frame.objects, title),
                 traceable_math(),
+                keeping_weight_lists(frame.objects),
             ):
-                with recorder.origins.watching(), recorder.fake_mode, recorder, Interception(recorder).active():
+                with recorder.origins.watching(), recorder.fake_mode, recorder, self.interception.active():
                     result = self.invoke(frame.arguments)
                 torch.clear_autocast_cache()
             after = self._frame_now()
@@ -204,11 +195,13 @@ class _Trace:
         for position, ((scope, path, place), old) in enumerate(zip(self.scopes, before, strict=True)):
             new, on_tensor = scope.read(), isinstance(scope, GradientScope)
             if not on_tensor:
-                assignments += [Assignment(position, cook.recipe(key), None) for key in old.keys() - new.keys()]
+                gone = old.keys() - new.keys()
+                assignments += [Assignment(position, cook.recipe(key, _NOWHERE), None) for key in gone]
             for key, value in new.items():
                 if key in old and _unchanged(old[key], value):
                     continue
-                assignments.append(Assignment(position, cook.recipe(key), cook.recipe(value)))
+                address = _NOWHERE if on_tensor or isinstance(key, torch.Tensor) else ((position, key), ())
+                assignments.append(Assignment(position, cook.recipe(key, _NOWHERE), cook.recipe(value, address)))
                 if place is Place.ARGUMENT and not isinstance(scope, ListScope):
                     continue
                 if value is None or (key in old and _same_kind(old[key], value)):
@@ -217,7 +210,7 @@ class _Trace:
                 if (self.repeated and not on_tensor) or (isinstance(scope, ListScope) and key not in old):
                     what = spell(path if isinstance(scope, ListScope) else (path, key))
                     raise Error(
-                        f"{_title(self.frame)} changes {what} on every call, but its Python runs only once. "
+                        f"{title_of(self.frame)} changes {what} on every call, but its Python runs only once. "
                         "Return the value, or keep it in a tensor."
                     )
         return assignments, grew and not (self.repeated or self.frame.surprises)
@@ -234,12 +227,12 @@ class _Trace:
 
     def _assemble(self, cook: Cook, assignments: Sequence[Assignment], result: Any) -> Captured:
         recorder, frame = self.recorder, self.frame
-        recipe = cook.recipe(result, returned=True)
+        recipe = cook.recipe(result, (None, ()))
         host_updates = []
         for position, fake in enumerate(self.fakes):
             storage = recorder.memory.storage(fake)
             if position not in self.inputs and storage is not None and storage.host not in recorder.tape.inputs:
-                update = cook.recipe(fake.detach()) if storage.host is None else number_recipe(storage.host)
+                update = cook.recipe(fake.detach(), _NOWHERE) if storage.host is None else number_recipe(storage.host)
                 host_updates.append((position, update))
         held = [(self.fakes[position], value) for position, value in self.inputs.items()]
         held += [(fake, value) for _, fake, value in recorder.constants]
@@ -247,7 +240,7 @@ class _Trace:
         for position, (fake, value) in enumerate(held):
             final = recorder.memory.read(fake) if recorder.memory.storage(fake) else value
             if final.type != value.type:
-                raise Error(f"{_title(frame)} changes the shape or dtype of {value.name}. Do that before the call.")
+                raise Error(f"{title_of(frame)} changes the shape or dtype of {value.name}. Do that before the call.")
             if final is not value:
                 updates[len(outputs)] = position
                 outputs.append(final)
@@ -258,9 +251,10 @@ class _Trace:
         gradients = [value.name for value, role in zip(inputs, roles, strict=False) if role is Role.GRADIENT]
         gradients += [name for output, name in cook.created.items() if cook.outputs[output].role is Role.GRADIENT]
         state = frozenset(position for position, role in enumerate(roles) if role is not Role.DATA)
+        program = behind_assumptions(simplify(Program.of(inputs, outputs, updates, recorder.effects)))
         return Captured(
             key=frame.key,
-            program=behind_assumptions(simplify(Program.of(inputs, outputs, updates, recorder.effects))),
+            program=program,
             boundary=Boundary(state, cook.created, frozenset(gradients)),
             tape=recorder.tape,
             tensors=tuple(self.inputs),
@@ -277,7 +271,28 @@ class _Trace:
                 for position, storage in enumerate(self.storages)
                 if position in self.inputs and storage and recorder.memory.storage(self.fakes[position]) is not storage
             ),
+            graph=self._graph(cook, program, bool(host_updates)),
         )
+
+    def _graph(self, cook: Cook, program: Program, steps_optimizer: bool) -> Graph:
+        positions, differentiates = list(self.inputs), self.interception.differentiated
+        if any(position >= len(positions) for position in program.updates.values()):
+            return Graph(refusal="overwrites a tensor that it neither receives nor names")
+        written = [self.fakes[positions[position]] for position in program.updates.values()]
+        if (
+            self.interception.accumulated
+            or steps_optimizer
+            or (differentiates and any(x.is_leaf and x.requires_grad for x in written))
+            or any(output.address[0] == _NOWHERE[0] for output in cook.outputs)
+        ):
+            return Graph(refusal="trains, by calling backward() or updating its parameters")
+        read = {position for position, value in self.inputs.items() if program.users[value]}
+        reaches = reaches_of([*cook.fakes, *written], self.entries, read)
+        if reaches is None:
+            return Graph(refusal="hands out a new tensor that requires a gradient")
+        for number, x in enumerate(written, len(cook.fakes)):
+            reaches[number] = frozenset() if x.is_leaf else reaches[number]
+        return Graph(tuple(reaches), differentiates)
 
 
 def _unchanged(old: Any, new: Any) -> bool:
@@ -293,10 +308,3 @@ def _same_kind(old: Any, new: Any) -> bool:
     if type(old) is type(new) and isinstance(new, list | tuple) and len(old) == len(new):
         return all(_unchanged(a, b) or _same_kind(a, b) for a, b in zip(old, new, strict=True))
     return type(old) is type(new) and isinstance(new, dict) and not (old or new)
-
-
-def _refuse_gradient(name: str) -> None:
-    raise Error(
-        f"backward() reaches {name}, which was computed outside the compiled function, and cannot go on from there. "
-        "Compute it inside, or detach it."
-    )

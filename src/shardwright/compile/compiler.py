@@ -41,7 +41,7 @@ class Compiler:
         self._arenas: dict[torch.device, Arena] = {}
 
     def lower(self, frame: Frame) -> Lowered:
-        captured, device = self._capture(frame), self._device_for(frame)
+        captured, device = self.capture(frame), self._device_for(frame)
         shards, steady = shards_of(captured, frame), captured.steady or captured
         if self.planning is None:
             return Lowered(captured, frame, Target(device), self._options)
@@ -58,7 +58,7 @@ class Compiler:
         planning, device = self.planning, self._device_for(frame)
         if planning is not None:
             planning.check_ranks()
-        captured = self._capture(frame)
+        captured = self.capture(frame)
         moves = any(
             x.device != device for x, role in zip(frame.tensors, frame.roles, strict=True) if role is Role.STATE
         )
@@ -70,6 +70,12 @@ class Compiler:
         return self._within_memory(captured, Target(device, plan, claim=claim), cluster)
 
     @rare_collections()
+    def here(self, captured: Captured) -> Entry:
+        """Builds a program for this process alone, on the device of its tensors."""
+        devices = [*(device for _, device in captured.layouts), *(output.device for output in captured.outputs)]
+        return self._entry(captured, Target(next((x for x in devices if x.type != "cpu"), torch.device("cpu"))))
+
+    @rare_collections()
     def together(self, frame: Frame) -> Entry:
         """All capture, rank 0 plans, and all build. Each of these ends with the ranks comparing notes."""
         planning, device, (rank, _) = self.planning, self._device_for(frame), ranks.world()
@@ -77,7 +83,7 @@ class Compiler:
 
         def trace() -> tuple[Captured, Hashable]:
             planning.check_ranks()
-            captured = self._capture(frame)
+            captured = self.capture(frame)
             constants = [zlib.crc32(ranks.as_bytes(x.cpu().contiguous()).numpy().data) for x in captured.constants]
             computed = fingerprint(captured.program, captured.boundary), captured.tape.fingerprint(), captured.numbers
             return captured, (*computed, *constants, planning.cluster is None)
@@ -124,7 +130,7 @@ class Compiler:
             return entry, list(needs)
         return self._build(captured, dataclasses.replace(target, broadcast_replicas=True))
 
-    def _capture(self, frame: Frame) -> Captured:
+    def capture(self, frame: Frame) -> Captured:
         for captured in self._captures:
             if captured.key == frame.key and captured.tape.replay(frame.host_inputs()) is not None:
                 return captured

@@ -1,11 +1,12 @@
 """One compiled program of a function, and how a call's tensors get into it and out of it."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+import functools
+from collections.abc import Sequence
+from typing import Any, NoReturn, cast
 
 import torch
 
-from shardwright.capture import Captured, Frame
+from shardwright.capture import Captured, Frame, levels
 from shardwright.capture.captured import Call
 from shardwright.compile.admission import Admission
 from shardwright.compile.pipeline import Local, Target
@@ -26,7 +27,11 @@ class Entry:
         self._updated = list(program.updates.values())
         self._split = sorted(captured.boundary.state) if target.splits_state else []
         self.trains = target.claim is not None and target.claim.trains
-        self._admission = Admission(program, self._split, target.splits_state)
+        self.admission = Admission(program, self._split, target.splits_state)
+        splits = self._split or (target.splits_state and captured.boundary.created)
+        self.refusal = "splits its state over the ranks" if splits else captured.graph.refusal
+        """Why no gradient can flow back through the results."""
+        self.has_graph = self.refusal is None and any(captured.graph.reaches)
         self.stretches = stretches(local.schedule) if local else {}
         # Host numbers reach the kernels as elements of two small tensors.
         dtypes = [value.dtype for value in program.inputs[first:]]
@@ -51,15 +56,28 @@ class Entry:
     def check(self, frame: Frame) -> None:
         """Raises what has to be raised before anything is changed."""
         self.captured.prepare(frame)
-        self._admission.check(self._given(frame))
+        self.admission.check(self._given(frame))
 
     def _given(self, frame: Frame) -> list[torch.Tensor]:
         return [*(frame.tensors[position] for position in self.captured.tensors), *self.captured.constants]
 
-    def run(self, frame: Frame, numbers: Sequence[Any], seed: int, stopwatch: Stopwatch | None = None) -> Any:
-        captured, device = self.captured, self.target.device
+    def run(
+        self, frame: Frame, numbers: Sequence[Any], seed: int, stopwatch: Stopwatch | None, refusal: str | None
+    ) -> Any:
+        """A call that leaves no graph. Results that have one in eager code refuse their gradient, for a `refusal`."""
         given = self._given(frame)
         self._split_state(frame, given)
+        outputs = self.compute(given, numbers, seed, stopwatch)
+        for output, tensor in zip(self.captured.outputs, outputs, strict=True) if refusal else ():
+            if output.requires_grad and not isinstance(tensor, Hollow):
+                levels.with_backward([tensor], [_ANCHOR], functools.partial(_refuse_gradient, refusal))
+        return self.captured.finish(Call(frame, numbers, outputs))
+
+    def compute(
+        self, given: list[torch.Tensor], numbers: Sequence[Any], seed: int, stopwatch: Stopwatch | None = None
+    ) -> list[torch.Tensor]:
+        """Overwrites the tensors that the program updates, and gives its other outputs."""
+        captured, device = self.captured, self.target.device
         inputs = [
             x.shard.local if isinstance(x, Hollow) else x if x.device == device else x.detach().to(device).contiguous()
             for x in given
@@ -75,7 +93,7 @@ class Entry:
                         given[position].copy_(inputs[position])
                     if not given[position].is_inference():
                         torch.autograd.graph.increment_version(given[position])
-        return captured.finish(Call(frame, numbers, [self._deliver(*pair) for pair in enumerate(outputs)]))
+        return [self._deliver(*pair) for pair in enumerate(outputs)]
 
     def _split_state(self, frame: Frame, given: Sequence[torch.Tensor]) -> None:
         plan, claim = self.target.plan, self.target.claim
@@ -148,21 +166,13 @@ class Entry:
             shard = Shard(tensor, plan._mesh, plan._decisions.outputs[position], name, settled=self.target.claim)
             shape = captured.program.outputs[position].shape
             return hollow_out(placeholder(shape, tensor.dtype, output.device).detach(), shard, output.strides)
-        tensor = tensor.to(output.device)
-        return _with_refusing_graph([tensor], _ANCHOR) if output.requires_grad else tensor
+        return tensor.to(output.device)
 
 
-class _Detached(torch.autograd.Function):
-    """A result that would have a graph in eager code. Its gradient must not vanish silently."""
-
-    @staticmethod
-    def forward(ctx: Any, boxed: list[torch.Tensor], anchor: torch.Tensor) -> torch.Tensor:
-        return boxed[0]
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        raise Error("backward() cannot go through the result of a compiled function. Call it inside the function.")
+def _refuse_gradient(refusal: str | None, *_: Any) -> NoReturn:
+    raise Error(
+        f"backward() cannot go through the result of a compiled function that {refusal}. Call it inside the function."
+    )
 
 
-_with_refusing_graph: Callable[..., torch.Tensor] = _Detached.apply
 _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)

@@ -13,13 +13,15 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 import torch
 
-from shardwright.capture import Frame, is_capturing
+from shardwright import transform
+from shardwright.capture import Captured, Frame, is_capturing, levels
 from shardwright.cluster import join
 from shardwright.compile import inputs
 from shardwright.compile.arguments import Arguments
 from shardwright.compile.batches import Batch, whole_batch
 from shardwright.compile.compiler import MOST_PROGRAMS, Compiler
 from shardwright.compile.entry import Entry
+from shardwright.compile.families import Families
 from shardwright.compile.lowered import Lowered
 from shardwright.compile.options import KernelOptions
 from shardwright.compile.planning import Planning
@@ -40,13 +42,15 @@ class _Attempt:
     """What a call keeps when a branch goes the unusual way, and it starts again."""
 
     surprises: tuple[int, ...] = ()
-    seed: int | None = None
+    seed: Any = None
 
-    def seed_for(self, entry: Entry | None) -> int:
-        """A step's one draw from PyTorch's generator, which is how `torch.manual_seed` decides its randomness."""
-        if self.seed is None and entry is not None and entry.captured.random:
-            self.seed = int(torch.randint(1 << 62, (), device="cpu"))
-        return self.seed or 0
+    def seed_for(self, captured: Captured | None) -> Any:
+        """None if the program draws nothing."""
+        if captured is None or not captured.random:
+            return None
+        if self.seed is None:
+            self.seed = transform.draw_seed()
+        return self.seed
 
 
 class Function(Generic[P, R]):
@@ -69,6 +73,7 @@ class Function(Generic[P, R]):
         self._compiler = Compiler(name, self._arguments.invoke, planning, device, options)
         self._entries: list[Entry] = []
         self._lock = threading.RLock()
+        self._families = Families(self._compiler, self._arguments.invoke, self._lock)
         self._batch, self._speeds = batch, Speeds(name)
         self._latest: Entry | None = None
         self._recording: Recording | None = None
@@ -157,30 +162,46 @@ class Function(Generic[P, R]):
 
     def _call_alone(self, args: Any, kwargs: Any, attempt: _Attempt) -> Any:
         frame = self._frame(self._arguments.by_name(args, kwargs), attempt)
+        if levels.is_transformed(frame.tensors):
+            family = self._families.transformed(frame)
+            return transform.call(family, frame, attempt.seed_for(family.original.captured))
         entry, numbers = self._find(frame)
         if entry is None:
             self._remember(entry := self._compiler.alone(frame))
             entry.check(frame)
             numbers = entry.captured.tape.replay(frame.host_inputs())
         stopwatch = self._recording.stopwatch(entry) if self._recording else None
-        return entry.run(frame, numbers, attempt.seed_for(entry), stopwatch)
+        return self._run(entry, frame, numbers, attempt.seed_for(entry.captured), stopwatch, entry.refusal)
+
+    def _run(
+        self, entry: Entry, frame: Frame, numbers: Any, seed: Any, stopwatch: Stopwatch | None, refusal: str | None
+    ) -> Any:
+        if refusal or not entry.has_graph or torch.is_inference_mode_enabled():
+            return entry.run(frame, numbers, seed or 0, stopwatch, refusal)
+        family, run = self._families.of(entry.captured, frame), functools.partial(entry.compute, stopwatch=stopwatch)
+        return transform.call(family, frame, seed, run, adapts=entry.target.plan is None and stopwatch is None)
 
     def _call_together(self, args: Any, kwargs: Any, attempt: _Attempt) -> Any:
         """One exchange decides for all ranks whether to run, to compile first or to raise."""
-        seed, compiled = 0, False
+        seed, compiled = None, False
         batch = None if self._batch == "same" else self._whole(args, kwargs)
         while True:
             frame, entry, numbers, mark, failure = None, None, None, 0, None
             try:
                 frame = self._frame(batch.arguments if batch else self._arguments.by_name(args, kwargs), attempt)
+                if levels.is_transformed(frame.tensors):
+                    raise Error(
+                        f"{self._compiler.name} is split over the ranks, so it cannot be transformed from outside. "
+                        "Transform the plain function, and give the result to sw.parallelize."
+                    )
                 mark = inputs.digest(frame)
                 entry, numbers = self._find(frame)
                 if entry is None and compiled:
                     raise Error(f"What {self._compiler.name} can see changes between calls even when nothing runs.")
-                seed = attempt.seed_for(entry)
+                seed = attempt.seed_for(entry.captured if entry else None)
             except Exception as error:
                 failure = error
-            answers = ranks.roll_call(self._compiler.name, [mark, entry.number if entry else -1, seed], failure)
+            answers = ranks.roll_call(self._compiler.name, [mark, entry.number if entry else -1, seed or 0], failure)
             assert frame is not None
             if any(answer[0] != mark for answer in answers):
                 raise inputs.difference(frame)
@@ -190,7 +211,8 @@ class Function(Generic[P, R]):
             compiled = True
         recording = self._recording
         stopwatch = recording.stopwatch(entry) if recording else Stopwatch(entry.target.device, entry.stretches)
-        result = entry.run(frame, cast(Any, numbers), answers[0][2], stopwatch)
+        refusal = entry.refusal or (f"takes batch={self._batch!r}" if batch else None)
+        result = self._run(entry, frame, numbers, answers[0][2] if entry.captured.random else None, stopwatch, refusal)
         if batch:
             batch.write_back()
         if not attempt.surprises and (self._latest is None or entry.trains or not self._latest.trains):

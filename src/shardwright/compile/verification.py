@@ -58,7 +58,7 @@ def verify(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verificati
     frame = own = agreed(lambda: Frame(step._function, step._arguments.by_name(args, kwargs), step._static))
     if collects:
         frame = Frame(own.function, step._whole(args, kwargs).arguments, own.static)
-    captured = agreed(lambda: step._compiler._capture(frame))
+    captured = agreed(lambda: step._compiler.capture(frame))
     hidden = [(x, x.clone()) for x in captured.constants]
 
     @contextlib.contextmanager

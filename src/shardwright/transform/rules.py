@@ -1,0 +1,148 @@
+"""Takes a call down through the transformations that are in force, innermost first, and runs the one program left.
+
+Each level strips its own wrappers from the operands, adds its step to the task, and wraps what comes back. Reverse
+mode instead leaves a node in the graph, whose backward pass is a task with one more step, and starts at the top again.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from shardwright.capture import levels
+from shardwright.capture.levels import Batching, Differentiating
+from shardwright.capture.steps import Jvp, Results, Vjp, Vmap
+from shardwright.errors import Error
+from shardwright.ops.checks import Surprise
+from shardwright.transform.family import Task
+from shardwright.transform.variants import Seed, Variant
+
+Evaluate = Callable[[Task, list[Tensor]], Results]
+
+
+def evaluate(task: Task, operands: list[Tensor]) -> Results:
+    operands, level = [levels.alive(x) for x in operands], levels.innermost()
+    if isinstance(level, Batching):
+        return _batched(level, task, operands, evaluate)
+    tangents = levels.tangents_of(operands)
+    if not tangents:
+        return _undifferentiated(level, task, operands)
+    # The operands keep their tangents, which a backward pass within the same dual level has to see.
+    results = _undifferentiated(level, task.then(Jvp(tuple(tangents))), [*operands, *tangents.values()])
+    return [y if y is None or dy is None else forward_ad.make_dual(y, dy) for y, dy in _paired(results)]
+
+
+def _paired(results: Results) -> list[tuple[Tensor | None, Tensor | None]]:
+    return list(zip(results[: len(results) // 2], results[len(results) // 2 :], strict=True))
+
+
+def _batched(level: Batching, task: Task, operands: list[Tensor], proceed: Evaluate) -> Results:
+    pairs = [level.unwrap(x) for x in operands]
+    inner, dims = [x for x, _ in pairs], tuple(dim for _, dim in pairs)
+    # A batch of backward passes, as in `jacrev`, has to see the random numbers of the one forward pass.
+    randomness = level.randomness if 0 < level.number <= task.depth else "same"
+    with level.lowered():
+        if all(dim is None for dim in dims) and (randomness == "same" or task.seed is None):
+            return proceed(task.below(level.number), inner)
+        results = proceed(task.then(Vmap(dims, level.size, randomness)).below(level.number), inner)
+    return [shared if varying is None else level.wrap(varying) for varying, shared in _paired(results)]
+
+
+def _undifferentiated(level: Differentiating, task: Task, operands: list[Tensor]) -> Results:
+    """Once forward mode has been seen to."""
+    if not level.number:
+        older = levels.older_batching(operands)
+        return _batched(older, task, operands, run) if older else run(task, operands)
+    task, inner = task.below(level.number), [level.unwrap(x) for x in operands]
+    with level.lowered():
+        results = evaluate(task, inner)
+    results = [None if y is None else level.wrap(y) for y in results]
+    edges = [n for n, x in enumerate(operands) if x is not inner[n] and x.requires_grad and torch.is_grad_enabled()]
+    ends = [n for n, y in enumerate(results) if y is not None and (y.is_floating_point() or y.is_complex())]
+    return _Backward(task.promised(operands), operands, edges, ends).after(results) if edges else results
+
+
+def run(task: Task, operands: list[Tensor]) -> Results:
+    """Where only plain reverse mode is left."""
+    if task.run is None:
+        operands = [levels.in_memory(x) for x in operands]
+    variant = task.family.plain if task.run else task.family.variant(task, operands)
+    if not (variant.edges and torch.is_grad_enabled()):
+        return _compute(task, variant, operands)
+    halves = variant.halves if task.adapts and not (levels.saving_is_hooked() or levels.is_recorded()) else None
+    halves = halves if halves and halves[0].serves(task.numbers) else None
+    results, count = _compute(task, halves[0] if halves else variant, operands), len(variant.present)
+    # A tensor that no gradient reaches, such as a module's last output, must not keep its own graph alive.
+    edges = set(variant.edges) | levels.tangents_of(operands).keys()
+    kept = [x if n in edges or x.is_leaf else x.detach() for n, x in enumerate(operands)]
+    ends = [number for number, reached in enumerate(variant.reaches) if reached]
+    backward = _Backward(task.promised(operands), kept, variant.edges, ends, variant, halves, results[count:])
+    return backward.after(results[:count])
+
+
+def _compute(task: Task, variant: Variant, operands: Sequence[Tensor]) -> Results:
+    task.require_unchanged(variant, operands)
+    if levels.is_recorded():
+        return _recorded(task, variant, operands)
+    return variant(operands, task.numbers, task.seed, task.run if variant is task.family.plain else None)
+
+
+def _recorded(task: Task, variant: Variant, operands: Sequence[Tensor]) -> Results:
+    """The traced graph gets the whole task as one call, so it can be transformed like any other graph."""
+    steps = tuple(replace(step, creates_graph=True) if isinstance(step, Vjp) else step for step in task.steps)
+    again = replace(task, steps=steps, depth=0, versions=())
+
+    def compiled(tensors: list[Tensor], seed: Seed | None) -> Results:
+        return evaluate(replace(again, seed=seed), list(tensors))
+
+    return levels.record(
+        compiled,
+        ([levels.without_tangent(x) for x in operands], task.seed),
+        lambda: variant(operands, task.numbers, task.seed),
+    )
+
+
+@dataclass(frozen=True)
+class _Backward:
+    """Takes the gradients of the results at `ends` to the operands at `edges`."""
+
+    task: Task
+    operands: list[Tensor]
+    edges: Sequence[int]
+    ends: Sequence[int]
+    variant: Variant | None = None
+    """What ran, under plain autograd."""
+    halves: tuple[Variant, Variant] | None = None
+    residuals: Sequence[Tensor | None] = ()
+
+    def after(self, results: Results) -> Results:
+        sources = [levels.without_tangent(self.operands[edge]) for edge in self.edges]
+        levels.with_backward([y for end in self.ends if (y := results[end]) is not None], sources, self)
+        return results
+
+    def __call__(self, gradients: Sequence[Tensor | None], needed: Sequence[bool]) -> Results:
+        given = {end: x for end, x in zip(self.ends, gradients, strict=True) if x is not None}
+        reached = set[int]().union(*(self.variant.reaches[end] if self.variant else self.edges for end in given))
+        wanted = tuple(edge for edge, need in zip(self.edges, needed, strict=True) if need and edge in reached)
+        try:
+            found = dict(zip(wanted, self._gradients(wanted, given), strict=True)) if wanted else {}
+        except Surprise:
+            raise Error(
+                f"The backward pass of {self.task.family.original.title} branches on a value that is not finite. "
+                "Call backward() inside the compiled function."
+            ) from None
+        return [found.get(edge) for edge in self.edges]
+
+    def _gradients(self, wanted: tuple[int, ...], given: dict[int, Tensor]) -> Results:
+        task, step = self.task, Vjp(wanted, tuple(given), torch.is_grad_enabled())
+        cotangents = [levels.alive(x) for x in given.values()]
+        operands = [*self.operands, *cotangents]
+        if step.creates_graph or not self.variant or levels.is_transformed(operands) or levels.older_batching(operands):
+            return evaluate(task.then(step), operands)
+        operands = [*self.operands, *map(levels.in_memory, cotangents)]
+        forward, backward = halves = self.variant.halves = task.family.halves(task, step, operands)
+        ready = halves is self.halves
+        residuals = self.residuals if ready else _compute(task, forward, operands)[len(self.variant.present) :]
+        return _compute(task, backward, [*operands, *(x for x in residuals if x is not None)])
