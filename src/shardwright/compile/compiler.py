@@ -1,13 +1,16 @@
 """Makes the program for a call that no earlier one serves: alone, or together with the other ranks."""
 
 import dataclasses
+import warnings
 import weakref
 import zlib
+from collections import Counter
 from collections.abc import Hashable, MutableMapping
 
 import torch
 
 from shardwright.capture import Captured, Frame, Role, capture
+from shardwright.capture.changes import change_from
 from shardwright.capture.trace import Invoke
 from shardwright.cluster import Cluster, join, local_device
 from shardwright.compile.entry import Entry
@@ -24,6 +27,8 @@ from shardwright.runtime import Arena, ranks
 from shardwright.runtime.padded import create_groups
 
 MOST_PROGRAMS = 64
+_OFTEN = (8, MOST_PROGRAMS)
+"""The numbers of captures with one cause at which the user is told."""
 _TIGHTENINGS = 2
 _JOINT_ARENAS: MutableMapping[torch.device, Arena] = weakref.WeakValueDictionary()
 """Functions that all ranks run together take turns, so they need only one arena between them."""
@@ -38,6 +43,7 @@ class Compiler:
         self.name, self.planning = name, planning
         self._invoke, self._device, self._options = invoke, device, options
         self._captures: list[Captured] = []
+        self._causes: Counter[str] = Counter()
         self._arenas: dict[torch.device, Arena] = {}
 
     def lower(self, frame: Frame) -> Lowered:
@@ -135,8 +141,20 @@ class Compiler:
             if captured.key == frame.key and captured.tape.replay(frame.host_inputs()) is not None:
                 return captured
         captured = capture(frame, self._invoke)
+        if self._captures:
+            self._note_cause(frame)
         self._captures = [captured, *filter(None, [captured.steady]), *self._captures][:MOST_PROGRAMS]
         return captured
+
+    def _note_cause(self, frame: Frame) -> None:
+        change = change_from(self._captures, frame)
+        self._causes[change.what] += 1
+        if (count := self._causes[change.what]) in _OFTEN and not (self.planning and ranks.world()[0]):
+            warnings.warn(
+                f"{self.name} has been compiled again {count} times because of {change.what}, which now "
+                f"{change.how}. {change.advice} A function keeps its {MOST_PROGRAMS} latest programs.",
+                stacklevel=1,
+            )
 
     def _device_for(self, frame: Frame) -> torch.device:
         if self.planning is not None and (self._device or local_device().type == "cuda"):
