@@ -96,6 +96,7 @@ class Doubled(torch.autograd.Function):
         return x.sum() * 2
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize(
     "use",
     [
@@ -146,4 +147,4 @@ def masked_training(decorate):
 
 
 def test_ranks_with_unequal_numbers_of_selected_rows_train_as_eager_does(ranks):
-    check(masked_training, ranks=ranks, backend="c")
+    check(masked_training, ranks=ranks)

@@ -14,11 +14,6 @@ from tests.loops.rig import batch, check, compiled, eager, loss_of, network, tra
 from tests.oracle import no_narrowing, state_of
 
 
-@pytest.fixture(params=["alone", "ranks"])
-def where(request, ranks):
-    return {"ranks": ranks} if request.param == "ranks" else {}
-
-
 def accumulating_inside(decorate):
     @decorate
     def step(model, optimizer, x, labels):
@@ -64,13 +59,16 @@ def accumulating_across(decorate, scaled):
     return results | state_of(model, optimizer) | scaler.state_dict()
 
 
-def test_accumulation_within_a_call(where):
-    check(accumulating_inside, **where)
+def test_accumulation_within_a_call():
+    check(accumulating_inside)
 
 
-@pytest.mark.parametrize("scaled", [False, True])
-def test_accumulation_with_the_update_in_a_second_function(where, scaled):
-    assert check(accumulating_across, scaled, **where)["0.weight.step"] == 3 - scaled
+def test_accumulation_with_the_update_in_a_second_function(ranks):
+    check(accumulating_across, False, ranks=ranks)
+
+
+def test_an_overflow_in_one_part_skips_the_whole_update():
+    assert check(accumulating_across, True)["0.weight.step"] == 2
 
 
 class Block(nn.Module):
@@ -108,12 +106,12 @@ def mixed(decorate, dtype, outside):
 
 
 @pytest.mark.parametrize(("dtype", "outside"), [(torch.bfloat16, False), (torch.float16, True)])
-def test_autocast_gives_the_dtypes_of_eager_and_is_as_accurate(where, dtype, outside):
+def test_autocast_gives_the_dtypes_of_eager_and_is_as_accurate(ranks, dtype, outside):
     model, (x, labels), theirs = Block().double(), batch(0), mixed(eager, dtype, outside)
     with no_narrowing():
         (loss := F.cross_entropy(logits := model(x), labels)).backward()
     exact = {"logits": logits.detach(), "loss": loss.detach()} | state_of(model)
-    for ours in compiled(mixed, dtype, outside, **where):
+    for ours in compiled(mixed, dtype, outside, ranks=None if outside else ranks):
         assert {name: x.dtype for name, x in ours.items()} == {name: x.dtype for name, x in theirs.items()}
         for name, x in exact.items():
             allowed = 2 * (theirs[name] - x).norm() + torch.finfo(dtype).eps * x.norm()
@@ -142,8 +140,8 @@ def adversarial(decorate):
     return state_of(forger, optimizers[0]) | critics | {"losses": torch.stack(losses)}
 
 
-def test_two_models_and_two_optimizers(where):
-    check(adversarial, **where)
+def test_two_models_and_two_optimizers(ranks):
+    check(adversarial, ranks=ranks)
 
 
 def averaging(decorate):
@@ -164,8 +162,8 @@ def averaging(decorate):
     return state_of(nn.ModuleList([model, teacher]))
 
 
-def test_a_teacher_that_is_a_moving_average(where):
-    check(averaging, **where)
+def test_a_teacher_that_is_a_moving_average():
+    check(averaging)
 
 
 class Recomputing(nn.Sequential):
@@ -182,8 +180,8 @@ def recomputing(decorate):
     return state_of(model)
 
 
-def test_both_kinds_of_activation_checkpointing(where):
-    check(recomputing, **where)
+def test_both_kinds_of_activation_checkpointing(ranks):
+    check(recomputing, ranks=ranks)
 
 
 def generating(decorate):

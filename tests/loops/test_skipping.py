@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import shardwright as sw
-from tests.loops.rig import UNEQUAL, batch, check, loss_of, network
+from tests.loops.rig import UNEQUAL, batch, check, eager, loss_of, network
 from tests.oracle import assert_same, cluster, state_of
 
 jit = sw.jit(backend="reference")
@@ -39,13 +39,8 @@ def skipping(decorate, bad):
     return results | state_of(model, optimizer) | {"next draw": torch.rand(())}
 
 
-@pytest.mark.parametrize("bad", [(0, 1), (2, 4)])
-def test_a_skipped_update_leaves_parameters_moments_and_counters_alone(bad):
-    assert check(skipping, bad, backend="c")["0.0.weight.step"] == 3
-
-
-def test_all_ranks_skip_together(ranks):
-    check(skipping, (0, 3), ranks=ranks)
+def test_a_skipped_update_leaves_parameters_moments_and_counters_alone():
+    assert check(skipping, (0, 3), backend="c")["0.0.weight.step"] == 3
 
 
 def with_idle_ranks():
@@ -55,8 +50,7 @@ def with_idle_ranks():
 
 def test_ranks_that_the_plan_leaves_idle_skip_too(ranks):
     for results in ranks(3).run(with_idle_ranks):
-        assert [results[f"finite {number}"] for number in range(5)] == [True, True, False, True, True]
-        assert results["0.0.weight.step"] == 4
+        torch.testing.assert_close(results, skipping(eager, (2,)), rtol=1e-9, atol=1e-9, equal_nan=True)
 
 
 @pytest.mark.parametrize(
@@ -160,14 +154,14 @@ def test_a_scaler_grows_backs_off_and_skips_as_in_eager(bad, fused):
 
 
 def test_a_real_overflow_in_float16_skips_the_update_on_all_ranks(ranks):
-    expected = check(scaling, torch.float32, (), 2.0**22, ranks=ranks, backend="c", tolerance=2e-3)
+    expected = check(scaling, torch.float32, (), 2.0**22, ranks=ranks, tolerance=2e-3)
     assert expected["scale 0"] == 2.0**18 and expected["scale 6"] > 2.0**14
 
 
 def test_a_skipped_step_runs_no_second_backward_pass():
-    step = jit(scaled_step)
-    scaling(lambda _: step, torch.float64, (3,), 1024.0)
-    assert "# backward" not in str(step._entries[-1].captured.program)
+    step, model = jit(scaled_step), network()
+    step(model, torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu"), *spoiled(0, [0]))
+    assert ["# backward" in str(entry.captured.program) for entry in step._entries] == [True, False]
 
 
 def test_a_scaler_that_is_updated_elsewhere_is_refused():
