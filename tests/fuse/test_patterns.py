@@ -116,6 +116,23 @@ def test_outputs_have_eagers_strides():
     assert [x.stride() for x in sw.jit(function)(*inputs)] == [x.stride() for x in function(*inputs)]
 
 
+@pytest.mark.parametrize(("count", "generated"), [(300, True), (30, False)])
+def test_a_tall_stack_of_tiny_products_is_a_loop_nest(count, generated):
+    inputs = random(count, 3, 2), random(count, 3, 4, grad=True), random(count, 2, 4, grad=True)
+    done = actions(same_as_eager(with_gradients(lambda x, y: (x @ y.mT).tanh()), *inputs))
+    assert done == ["kernel"] if generated else done.count("call matmul") == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_shrinks_have_eagers_gradients_at_the_threshold(dtype):
+    x = torch.tensor([0.3, -0.3, 0.31, 0, -2, 0.29], dtype=dtype, requires_grad=True)
+
+    def gradients(x):
+        return [torch.autograd.grad(shrink(x, 0.3), x, x.detach() + 5) for shrink in (F.hardshrink, F.softshrink)]
+
+    assert actions(same_as_eager(gradients, x, tolerance=0)) == ["kernel"]
+
+
 def test_no_fusion_goes_round_a_library_call():
     def diamond(x, w):
         y = x.exp()

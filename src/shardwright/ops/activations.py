@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from shardwright.ir import Value
+from shardwright.ir import Type, Value
 from shardwright.ops import elementwise as e
 from shardwright.ops.elementwise import add, mul, square, sub, where
-from shardwright.ops.lowering import Operand, aten
+from shardwright.ops.lowering import Operand, aten, lowers
 from shardwright.ops.pointwise import clamp, pointwise
 
 _CUBIC = 0.044715
@@ -43,6 +43,17 @@ def _elu(x: Value, alpha: Operand = 1, scale: Operand = 1, input_scale: Operand 
 def _hardsigmoid_backward(gradient: Value, x: Value) -> Value:
     """PyTorch's slope is rounded to float32, whatever the dtype."""
     return where(e.lt(e.absolute(x), 3), mul(gradient, e.cast(e.cast(1 / 6, torch.float32), x.dtype)), 0)
+
+
+@lowers(aten.hardshrink_backward)
+def _hardshrink_backward(out: Type, gradient: Value, x: Value, threshold: Operand) -> Value:
+    """Both shrinks round the threshold to the input's dtype. A NaN gets its gradient in this one only."""
+    return where(e.le(e.absolute(e.widen(x)), e.widen(e.cast(threshold, x.dtype))), 0, e.widen(gradient))
+
+
+@lowers(aten.softshrink_backward)
+def _softshrink_backward(out: Type, gradient: Value, x: Value, threshold: Operand) -> Value:
+    return where(e.gt(e.absolute(e.widen(x)), e.widen(e.cast(threshold, x.dtype))), e.widen(gradient), 0)
 
 
 @pointwise(aten.tanh_backward)

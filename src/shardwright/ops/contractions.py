@@ -15,7 +15,10 @@ from shardwright.ir import Node, Op, Signature, Type, Value
 from shardwright.ops import elementwise as e
 from shardwright.ops.lowering import Operand, aten, lowers
 from shardwright.ops.pointwise import scaled_sum
+from shardwright.ops.reductions import total
 from shardwright.ops.views import broadcast, full, reshape
+
+_TALL_STACK, _TINY_SIDE = 256, 8
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,15 @@ class Matmul(Op):
 
     def simplify(self, operands: Sequence[Value], types: Sequence[Type]) -> Value | None:
         return e.mul(*operands) if operands[0].shape[-1] == 1 and types[0].dtype.itemsize >= 4 else None
+
+    def expand(self, operands: Sequence[Value], types: Sequence[Type], device: torch.device) -> Sequence[Value] | None:
+        """A tall stack of tiny matrices is faster as a loop nest, since a library starts afresh for each of them."""
+        x, y = operands
+        tiny = x.rank == 3 and x.shape[0] >= _TALL_STACK and max(*x.shape[1:], y.shape[2]) <= _TINY_SIDE
+        if not tiny or device.type != "cpu" or x.dtype not in (torch.float32, torch.float64):
+            return None
+        terms = e.mul(reshape(x, (*x.shape, 1)), reshape(y, (y.shape[0], 1, *y.shape[1:])))
+        return [reshape(total(terms, [2]), types[0].shape)]
 
 
 def matmul(x: Value, y: Value) -> Value:
