@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import shardwright as sw
-from shardwright import cache
+from shardwright import cache, timing
 from shardwright.backends import Budget, tune, tuning
 from tests.fuse.compare import actions, preferring, random, same_as_eager, with_gradients
 
@@ -57,9 +57,9 @@ def empty_cache(tmp_path, monkeypatch):
 def scripted(monkeypatch):
     def make(*milliseconds):
         backend = Scripted(milliseconds)
-        monkeypatch.setattr(
-            tuning, "time", types.SimpleNamespace(perf_counter=backend.clock, thread_time=backend.clock)
-        )
+        clocks = types.SimpleNamespace(perf_counter=backend.clock, thread_time=backend.clock)
+        for module in (tuning, timing):
+            monkeypatch.setattr(module, "time", clocks)
         return backend
 
     return make

@@ -71,6 +71,8 @@ def test_files_pasted_from_a_page_and_saved_on_windows(encoding, tmp_path):
         ('"125 TFLOP/s"', '{ fp16 = "1 TFLOPS" }', r"hosts\[1\].flops.fp16: unknown key"),
         ('"5 us"', '"0 us"', r"hosts\[0\].link.latency: '0 us' must be positive"),
         ('"100 Gbit/s"', '"100 gb/s"', "network.bandwidth: .*ambiguous"),
+        ('"20 us"', '"20 us"\noverlap = "90%"', "network.overlap: must be a number from 0 to 1"),
+        ("count = 2", "calibration = { matmul = { compute = 1 } }", r"hosts\[0\].calibration.matmul.traffic: missing"),
         ("count = 2", "count = 0", r"hosts\[0\].count: must be a positive whole number"),
         ("count = 2", "count = 1_000_000_000", r"hosts\[0\]: .*limit of 131,072 devices"),
         ('"old"', "7", r"hosts\[1\].name: must be printable text"),

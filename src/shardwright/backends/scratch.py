@@ -21,15 +21,9 @@ def made_up(buffer: Buffer, device: torch.device) -> torch.Tensor:
     return pattern.to(buffer.dtype).repeat(-(-buffer.size // _PATTERN))[: buffer.size]
 
 
-def wait_for(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-
-
 def displace_cache(device: torch.device) -> None:
     """Fills the nearest caches with something else, as the launches before this one do in a real step."""
     _ballast(device).sum()
-    wait_for(device)
 
 
 @functools.cache

@@ -18,9 +18,10 @@ import torch
 
 from shardwright import cache
 from shardwright.backends.backend import Backend, Settings
-from shardwright.backends.scratch import Scratch, displace_cache, wait_for
+from shardwright.backends.scratch import Scratch, displace_cache
 from shardwright.fuse import Call, Kernel, Step
 from shardwright.ir import Kind, Op
+from shardwright.timing import busy_seconds
 
 _WORTH_TUNING = 5e-4
 """Estimated seconds, for all of a step's launches together."""
@@ -145,13 +146,8 @@ def _prepare(
 
 
 def _time(run: Callable[[], object], device: torch.device) -> float:
-    """On one thread, the time that the thread ran, which other processes on its core do not add to."""
-    clock = time.thread_time if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
     displace_cache(device)
-    start = clock()
-    run()
-    wait_for(device)
-    return clock() - start
+    return busy_seconds(run, device)
 
 
 def _attempt(action: Callable[[], T]) -> T | None:

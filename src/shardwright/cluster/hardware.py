@@ -1,15 +1,29 @@
 """Devices and links: the numbers that a cost model needs about hardware."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 
 COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter")
 BYTES_BY_DTYPE = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
+FAMILIES = ("convolution", "matmul")
+USUAL_OVERLAP = 0.9
+"""On a GPU, a collective takes only a few of the processors."""
 
 Rates: TypeAlias = float | tuple[tuple[str, float], ...]
 """One rate for every case, or a table of (case, rate) pairs."""
+
+
+class Weights(NamedTuple):
+    """An op takes `compute` times its arithmetic's time at the peak rate, plus `traffic` times that of its bytes."""
+
+    compute: float
+    traffic: float
+
+
+Calibration: TypeAlias = tuple[tuple[str, Weights], ...]
+"""For some of the `FAMILIES` of library ops."""
 
 
 @dataclass(frozen=True)
@@ -21,9 +35,11 @@ class Device:
     flops: Rates
     memory: int
     memory_bandwidth: float
+    calibration: Calibration = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "flops", _canonical(self.flops))
+        object.__setattr__(self, "calibration", tuple(sorted(self.calibration)))
 
     def rate(self, dtype: torch.dtype) -> float:
         """FLOP/s of a large matrix product in `dtype`.
@@ -47,10 +63,15 @@ class Device:
 
 @dataclass(frozen=True)
 class Link:
-    """A connection between devices. A collective costs `latency` plus the bytes that one device sends over `rate`."""
+    """A connection between devices. A collective costs `latency` plus the bytes that one device sends over `rate`.
+
+    For the part `overlap` of that time the device is free to compute. The rest is work of its own, as when a CPU
+    copies a message into a socket.
+    """
 
     bandwidth: Rates
     latency: float
+    overlap: float = USUAL_OVERLAP
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "bandwidth", _canonical(self.bandwidth))

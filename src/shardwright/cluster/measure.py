@@ -9,10 +9,11 @@ from statistics import fmean
 import torch
 import torch.distributed as dist
 
+from shardwright.cluster.calibration import calibrate
 from shardwright.cluster.group import join, local_device
 from shardwright.cluster.hardware import Device, Link
 from shardwright.cluster.memory import fair_parts, machine_identity, memory_pools
-from shardwright.cluster.probes import compute_rates, exchange_rates, from_all_ranks
+from shardwright.cluster.probes import compute_rates, from_all_ranks, link_to
 from shardwright.cluster.schema import Topology
 from shardwright.errors import Error
 
@@ -34,6 +35,7 @@ def measure(requested: torch.device | str | None) -> Topology:
     names, places, pools = zip(*from_all_ranks((name, _place(), memory_pools(device))), strict=True)
     hosts = [list(ranks) for _, ranks in groupby(range(len(places)), key=places.__getitem__)]
     memories = [max(1, part // _MEBIBYTE) * _MEBIBYTE for part in snap(fair_parts(pools), min)]
+    calibrations = calibrate(device, int(memories[rank]))
     flops, bandwidths = zip(*from_all_ranks(compute_rates(device, int(memories[rank]))), strict=True)
 
     host_of = [host for host, ranks in enumerate(hosts) for _ in ranks]
@@ -41,7 +43,9 @@ def measure(requested: torch.device | str | None) -> Topology:
     for equals in _equal_devices(names, [rates["float32"] for rates in flops]):
         rates = tuple((dtype, _rounded(fmean(flops[each][dtype] for each in equals))) for dtype in flops[equals[0]])
         bandwidth = _rounded(fmean(bandwidths[each] for each in equals))
-        devices |= {each: Device(names[each], host_of[each], rates, int(memories[each]), bandwidth) for each in equals}
+        for each in equals:
+            figures = rates, int(memories[each]), bandwidth, calibrations[equals[0]]
+            devices[each] = Device(names[each], host_of[each], *figures)
 
     wire = _wire(device, all_gpus="cpu" not in names) if len(names) > 1 else device
     links = _host_links(hosts, rank, wire)
@@ -74,11 +78,14 @@ def _host_links(hosts: list[list[int]], rank: int, wire: torch.device) -> tuple[
     links: dict[int, Link] = {}
     if shared:
         peers = [peer for ranks in hosts if rank in ranks for peer in ranks if peer != rank]
-        latencies, rates = zip(*from_all_ranks(exchange_rates(peers, wire)), strict=True)
-        host_latencies = snap([max(latencies[each] for each in hosts[host]) for host in shared])
-        host_rates = snap([min(rates[each] for each in hosts[host]) for host in shared])
-        for host, rate, latency in zip(shared, host_rates, host_latencies, strict=True):
-            links[host] = Link(_rounded(rate), _rounded(latency))
+        seen = from_all_ranks(link_to(peers, wire))
+        links = {host: _slowest([seen[each] for each in hosts[host]]) for host in shared}
+        if len(shared) > 1:  # Hosts that are alike get equal links.
+            rates = snap([link.rate("all_to_all") for link in links.values()])
+            latencies = snap([link.latency for link in links.values()])
+            overlap = min(link.overlap for link in links.values())
+            for host, rate, latency in zip(shared, rates, latencies, strict=True):
+                links[host] = Link(_rounded(rate), _rounded(latency), overlap)
     return tuple(links.get(host) for host in range(len(hosts)))
 
 
@@ -88,11 +95,18 @@ def _network(hosts: list[list[int]], rank: int, wire: torch.device) -> Link | No
         return None
     position = next(ranks.index(rank) for ranks in hosts if rank in ranks)
     peers = [ranks[position] for ranks in hosts if position < len(ranks) and rank not in ranks]
-    latencies, rates = zip(*from_all_ranks(exchange_rates(peers, wire)), strict=True)
+    seen = from_all_ranks(link_to(peers, wire))
     # A host with fewer ranks offers less traffic than its connection could carry, so only the fullest hosts count.
     most = max(map(len, hosts))
-    rate = min(sum(rates[each] for each in ranks) for ranks in hosts if len(ranks) == most)
-    return Link(_rounded(rate), _rounded(max(latencies)))
+    return _slowest([seen[each] for ranks in hosts if len(ranks) == most for each in ranks], sharers=most)
+
+
+def _slowest(links: Sequence[Link], sharers: int = 1) -> Link:
+    """The worst of each figure. Each of `links` had to share its bandwidth with so many `sharers`, itself included."""
+    assert isinstance(links[0].bandwidth, tuple)
+    rates = [(name, _rounded(sharers * min(link.rate(name) for link in links))) for name, _ in links[0].bandwidth]
+    latency, overlap = _rounded(max(link.latency for link in links)), min(link.overlap for link in links)
+    return Link(tuple(rates) if len(rates) > 1 else rates[0][1], latency, overlap)
 
 
 def _equal_devices(names: Sequence[str], speeds: Sequence[float]) -> list[list[int]]:

@@ -177,4 +177,4 @@ def _effective_link(cluster: Cluster, groups: list[list[int]]) -> Link:
         for name in COLLECTIVES
     }
     bandwidth = rates[COLLECTIVES[0]] if len(set(rates.values())) == 1 else tuple(rates.items())
-    return Link(bandwidth, latency=max(link.latency for link, *_ in hops))
+    return Link(bandwidth, max(link.latency for link, *_ in hops), min(link.overlap for link, *_ in hops))

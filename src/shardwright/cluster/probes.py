@@ -12,12 +12,16 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from shardwright.cluster.hardware import Link
+from shardwright.timing import wait_for
+
 _MAIN_WINDOW = 0.6  # seconds, for float32, which decides which devices count as equal
 _WINDOW = 0.2
 _LONG_ROUND = 0.02
+_STRETCH = 0.01
 _SMALLEST_PAYLOAD = 2**18
 _LARGEST_PAYLOAD = {"cpu": 2**24, "cuda": 2**28}
-_COPY_BYTES = {"cpu": 2**26, "cuda": 2**29}
+_STREAM_BYTES = {"cpu": 2**25, "cuda": 2**29}
 
 T = TypeVar("T")
 
@@ -38,15 +42,26 @@ def compute_rates(device: torch.device, memory: int) -> tuple[dict[str, float], 
         windows["float16"] = _WINDOW
         if torch.cuda.is_bf16_supported(including_emulation=False):
             windows["bfloat16"] = _WINDOW
-    side = 4096 if device.type == "cuda" else 128 * round(4 * torch.get_num_threads() ** (1 / 3))
+    side = product_side(device)
     products = {name: _matrix_product(side, getattr(torch, name), device) for name in windows}
-    source = torch.ones(min(_COPY_BYTES[device.type], memory // 4), dtype=torch.uint8, device=device)
-    target = torch.zeros_like(source)
+    stream, streamed = stream_probe(device, memory)
 
     from_all_ranks(None)
-    bandwidth = 2 * source.nbytes * _calls_per_second(lambda: target.copy_(source), device, _WINDOW)
+    bandwidth = streamed * _calls_per_second(stream, device, _WINDOW)
     flops = {name: 2 * side**3 * _calls_per_second(products[name], device, windows[name]) for name in windows}
     return flops, bandwidth
+
+
+def product_side(device: torch.device) -> int:
+    """The side of the square product that stands for a device's peak rate."""
+    return 4096 if device.type == "cuda" else 128 * round(4 * math.cbrt(torch.get_num_threads()))
+
+
+def stream_probe(device: torch.device, memory: int) -> tuple[Callable[[], object], int]:
+    """An addition in place between two kept buffers, and the bytes that it reads and writes."""
+    source = torch.ones(min(_STREAM_BYTES[device.type], memory // 4) // 4, dtype=torch.float32, device=device)
+    target = torch.zeros_like(source)
+    return lambda: target.add_(source), 3 * source.nbytes
 
 
 def _matrix_product(side: int, dtype: torch.dtype, device: torch.device) -> Callable[[], object]:
@@ -57,21 +72,22 @@ def _matrix_product(side: int, dtype: torch.dtype, device: torch.device) -> Call
 
 
 def _calls_per_second(work: Callable[[], object], device: torch.device, window: float) -> float:
-    _wait_for(device)
+    wait_for(device)
     calls, elapsed, start = 0, 0.0, time.perf_counter()
     while elapsed < window:
         work()
-        _wait_for(device)
+        wait_for(device)
         calls, elapsed = calls + 1, time.perf_counter() - start
     return calls / elapsed
 
 
-def exchange_rates(peers: Sequence[int], device: torch.device) -> tuple[float, float]:
-    """The latency of one round of transfers with all of `peers`, and the bytes per second that this rank sends.
+def link_to(peers: Sequence[int], device: torch.device) -> Link:
+    """How this rank communicates with all of `peers` at once.
 
     Collective: a rank without peers takes part too, and its figures mean nothing. Each rank's peers must list it.
     """
-    most_peers = max(from_all_ranks(len(peers)))
+    counts = from_all_ranks(len(peers))
+    most_peers = max(counts)
     ping = _exchange(peers, 1, device)
     _, slowest = _seconds_per_round(ping, 4, device)
     latency, longest_latency = _seconds_per_round(ping, math.ceil(_WINDOW / 2 / slowest), device)
@@ -79,6 +95,8 @@ def exchange_rates(peers: Sequence[int], device: torch.device) -> tuple[float, f
     # A fixed payload would take too long on a slow link or measure only latency on a fast one. It grows until latency
     # is a small part of a round. Subtracting latency instead overstates the rate, because some of it overlaps.
     long_round = max(_LONG_ROUND, 10 * longest_latency)
+    if device.type == "cpu":
+        latency = max(latency, _lost_in_meeting(ping, device))
     payload = _SMALLEST_PAYLOAD
     while True:
         piece = math.ceil(payload / most_peers)
@@ -87,35 +105,76 @@ def exchange_rates(peers: Sequence[int], device: torch.device) -> tuple[float, f
         if slowest >= long_round or payload >= _LARGEST_PAYLOAD[device.type]:
             break
         payload *= 4
-    seconds, _ = _seconds_per_round(transfer, math.ceil(_WINDOW / slowest), device)
-    return latency, piece * len(peers) / seconds
+    seconds, slowest = _seconds_per_round(transfer, math.ceil(_WINDOW / slowest), device)
+    overlap, times = _overlap(transfer, slowest, device), {"all_to_all": seconds}
+    # The library's own rings are timed where that needs no new group.
+    for name, ring in _rings(len(counts), piece, device).items() if min(counts) == len(counts) - 1 else ():
+        times[name], _ = _seconds_per_round(ring, math.ceil(_WINDOW / 4 / slowest), device)
+    return Link(tuple((name, piece * len(peers) / each) for name, each in times.items()), latency, overlap)
 
 
-def _exchange(peers: Sequence[int], piece: int, device: torch.device) -> Callable[[], None]:
+def _rings(members: int, piece: int, device: torch.device) -> dict[str, Callable[[], object]]:
+    own, *parts = torch.zeros(1 + members, piece // 4, dtype=torch.float32, device=device)
+    return {
+        "all_gather": lambda: dist.all_gather(parts, own),
+        "reduce_scatter": lambda: dist.reduce_scatter(own, parts),
+    }
+
+
+def _lost_in_meeting(ping: Callable[[], None], device: torch.device) -> float:
+    """What an exchange costs in the midst of computing. A rank that shares its core may then have to wait its turn."""
+    compute, rounds = _computing_for(_STRETCH, device), round(2 * _WINDOW / _STRETCH)
+
+    def meet() -> None:
+        compute()
+        ping()
+
+    _, alone = _seconds_per_round(compute, rounds // 2, device)
+    _, meeting = _seconds_per_round(meet, rounds, device)
+    return meeting - alone
+
+
+def _computing_for(seconds: float, device: torch.device) -> Callable[[], None]:
+    product = _matrix_product(2048 if device.type == "cuda" else 192, torch.float32, device)
+    count = math.ceil(seconds * _calls_per_second(product, device, _WINDOW / 2))
+
+    def compute() -> None:
+        for _ in range(count):
+            product()
+
+    return compute
+
+
+def _overlap(transfer: Callable[..., None], seconds: float, device: torch.device) -> float:
+    """Times matrix products that last as long as a transfer, alone and during one."""
+    compute, rounds = _computing_for(seconds, device), math.ceil(_WINDOW / seconds)
+    _, alone = _seconds_per_round(compute, rounds, device)
+    _, both = _seconds_per_round(lambda: transfer(compute), rounds, device)
+    return round(min(max((alone + seconds - both) / seconds, 0.0), 1.0), 1)
+
+
+def _exchange(peers: Sequence[int], piece: int, device: torch.device) -> Callable[..., None]:
     """One round of sending `piece` bytes to each peer and receiving as much, which is how collectives are run."""
     outgoing, incoming = torch.zeros(2, len(peers), piece, dtype=torch.uint8, device=device)
     transfers = [dist.P2POp(dist.irecv, buffer, peer) for buffer, peer in zip(incoming, peers, strict=True)]
     transfers += [dist.P2POp(dist.isend, buffer, peer) for buffer, peer in zip(outgoing, peers, strict=True)]
 
-    def one_round() -> None:
-        for request in dist.batch_isend_irecv(transfers) if transfers else ():
+    def one_round(meanwhile: Callable[[], None] = lambda: None) -> None:
+        requests = dist.batch_isend_irecv(transfers) if transfers else []
+        meanwhile()
+        for request in requests:
             request.wait()
 
     return one_round
 
 
-def _seconds_per_round(one_round: Callable[[], None], rounds: int, device: torch.device) -> tuple[float, float]:
+def _seconds_per_round(one_round: Callable[[], object], rounds: int, device: torch.device) -> tuple[float, float]:
     """This rank's time, and the slowest rank's, from which all ranks derive the same next step."""
     one_round()  # opens the connections, and lines this rank up with its peers
-    _wait_for(device)
+    wait_for(device)
     start = time.perf_counter()
     for _ in range(rounds):
         one_round()
-    _wait_for(device)
+    wait_for(device)
     seconds = max(time.perf_counter() - start, 1e-9) / rounds
     return seconds, max(from_all_ranks(seconds))
-
-
-def _wait_for(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

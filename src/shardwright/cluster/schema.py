@@ -6,7 +6,17 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
-from shardwright.cluster.hardware import BYTES_BY_DTYPE, COLLECTIVES, Device, Link, Rates
+from shardwright.cluster.hardware import (
+    BYTES_BY_DTYPE,
+    COLLECTIVES,
+    FAMILIES,
+    USUAL_OVERLAP,
+    Calibration,
+    Device,
+    Link,
+    Rates,
+    Weights,
+)
 from shardwright.cluster.units import BANDWIDTH, FLOPS, MEMORY_BANDWIDTH, SIZE, TIME, Quantity, exact_bytes, parse_bytes
 from shardwright.errors import Error
 
@@ -15,7 +25,8 @@ MOST_DEVICES = 131_072
 LONGEST_NAME = 256
 
 _REQUIRED_HOST_KEYS = ("flops", "memory", "memory_bandwidth")
-_HOST_KEYS = ("name", "count", "devices", *_REQUIRED_HOST_KEYS, "link")
+_HOST_KEYS = ("name", "count", "devices", *_REQUIRED_HOST_KEYS, "calibration", "link")
+_HEAVIEST = 1_000_000
 _LINK_KEYS = ("bandwidth", "latency")
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -69,6 +80,7 @@ def _read_devices(host: Mapping[str, Any], size: int, where: str, default_name: 
         _per_device(host["flops"], size, f"{where}.flops", _read_flops),
         _per_device(host["memory"], size, f"{where}.memory", _read_memory),
         _per_device(host["memory_bandwidth"], size, f"{where}.memory_bandwidth", _read_memory_bandwidth),
+        _per_device(host.get("calibration", {}), size, f"{where}.calibration", _read_calibration),
         strict=True,
     )
 
@@ -122,10 +134,29 @@ def _read_memory_bandwidth(value: object, where: str) -> float:
     return float(MEMORY_BANDWIDTH.parse(value, where))
 
 
+def _read_number(value: Any, where: str, least: float, most: float) -> float:
+    if type(value) not in (int, float) or not least <= value <= most:
+        raise Error(f"{where}: must be a number from {least} to {most}, without quotes; got {value!r:.40}")
+    return float(value)
+
+
+def _read_calibration(value: object, where: str) -> Calibration:
+    return tuple(
+        (family, _read_weights(x, f"{where}.{family}")) for family, x in _read_table(value, where, FAMILIES).items()
+    )
+
+
+def _read_weights(value: object, where: str) -> Weights:
+    table = _read_table(value, where, Weights._fields, required=Weights._fields)
+    compute = _read_number(table["compute"], f"{where}.compute", 0.01, _HEAVIEST)
+    return Weights(compute, _read_number(table["traffic"], f"{where}.traffic", 0, _HEAVIEST))
+
+
 def _read_link(value: object, where: str) -> Link:
-    table = _read_table(value, where, _LINK_KEYS, required=_LINK_KEYS)
+    table = _read_table(value, where, (*_LINK_KEYS, "overlap"), required=_LINK_KEYS)
     bandwidth = _read_rates(table["bandwidth"], f"{where}.bandwidth", BANDWIDTH, COLLECTIVES)
-    return Link(bandwidth, float(TIME.parse(table["latency"], f"{where}.latency")))
+    overlap = _read_number(table.get("overlap", USUAL_OVERLAP), f"{where}.overlap", 0, 1)
+    return Link(bandwidth, float(TIME.parse(table["latency"], f"{where}.latency")), overlap)
 
 
 def _read_rates(value: object, where: str, quantity: Quantity, cases: Collection[str]) -> Rates:
@@ -157,6 +188,8 @@ def _write_host(devices: Sequence[Device], link: Link | None) -> dict[str, Any]:
         "memory": _one_or_each([exact_bytes(device.memory) for device in devices]),
         "memory_bandwidth": _one_or_each([MEMORY_BANDWIDTH.exact(device.memory_bandwidth) for device in devices]),
     }
+    if any(device.calibration for device in devices):
+        host["calibration"] = _one_or_each([{k: w._asdict() for k, w in device.calibration} for device in devices])
     return host if link is None else host | {"link": _write_link(link)}
 
 
@@ -165,7 +198,8 @@ def _one_or_each(values: list[T]) -> T | list[T]:
 
 
 def _write_link(link: Link) -> dict[str, Any]:
-    return {"bandwidth": _write_rates(link.bandwidth, BANDWIDTH), "latency": TIME.exact(link.latency)}
+    table = {"bandwidth": _write_rates(link.bandwidth, BANDWIDTH), "latency": TIME.exact(link.latency)}
+    return table if link.overlap == USUAL_OVERLAP else table | {"overlap": link.overlap}
 
 
 def _write_rates(rates: Rates, quantity: Quantity) -> str | dict[str, str]:

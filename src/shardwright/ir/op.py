@@ -46,6 +46,8 @@ class Op:
     """An op with its attributes. Result shapes belong to the node, so the same op serves any shard."""
 
     kind: ClassVar[Kind] = Kind.LIBRARY
+    family: ClassVar[str | None] = None
+    """The entry of a device's calibration that tells how fast it runs."""
 
     def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
         raise NotImplementedError

@@ -25,6 +25,8 @@ _TALL_STACK, _TINY_SIDE = 256, 8
 class Matmul(Op):
     """Of two matrices, or of two equally long stacks of them."""
 
+    family = "matmul"
+
     def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
         return Signature.parse("... m k, ... k n -> ... m n", operands, results)
 

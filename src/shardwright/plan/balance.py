@@ -16,6 +16,7 @@ from shardwright.ir import Kind, Node
 from shardwright.plan.candidates import Candidate
 from shardwright.plan.costs import Costs, volume, work_of
 from shardwright.plan.distributed import Move, Wait, move_of
+from shardwright.plan.estimate import move_seconds
 from shardwright.plan.placement import ONE_DEVICE, Floats, Placement, Shares, Split, replaced
 
 _HEADROOM = 0.99
@@ -75,6 +76,10 @@ class _Balance:
         self.members = self.costs.mesh.shape[axis]
         along = np.indices(self.costs.mesh.shape)[axis].ravel()
         self.devices = [np.flatnonzero(np.isin(along, group)) for group in self.groups]
+        estimate = candidate.estimate
+        exposed = min(estimate.exposed / (estimate.moving or 1), 1)
+        self.transfer_unit = self.unit / max(exposed * self.costs.hidden(axis), 0.1)
+        """Here a transfer counts only for its flight, as far as flights are not hidden behind computing now."""
         self.program = _LinearProgram()
         self.seconds: dict[Shares, float] = {}
 
@@ -101,6 +106,8 @@ class _Balance:
         for node in self.distributed.program.nodes:
             if isinstance(node.op, Move):
                 self.add_transfers(node, node.op.axis)
+                seconds = sum(move_seconds(self.distributed, self.costs, node))
+                stretch[None] = stretch[None] + seconds * self.costs.own_work(node.op.axis) / self.unit
             elif isinstance(node.op, Wait) and move_of(node)[1] == self.axis:
                 stretches[self.by_group(stretch)] += 1
                 stretch.clear()
@@ -122,13 +129,13 @@ class _Balance:
     def add_transfer(self, nbytes: int, axis: int, source: Placement, target: Placement) -> None:
         objective, (before, whole), (after, _) = self.program.objective, self.unsplit(source), self.unsplit(target)
         if axis != self.axis:
-            objective["largest", before] += self.costs.transfer(nbytes, whole, axis, target[axis]) / self.unit
+            objective["largest", before] += self.costs.transfer(nbytes, whole, axis, target[axis]) / self.transfer_unit
             return
         # As things stand, the time is so much for each unit of volume. The route is taken to stay the same.
-        seconds = self.costs.transfer(nbytes, source, axis, target[axis]) / self.unit
+        seconds = self.costs.transfer(nbytes, source, axis, target[axis]) / self.transfer_unit
         sent = volume(source[axis], target[axis], self.members)
         if before and after:
-            whole_seconds = nbytes * self.costs.largest(whole) * self.costs.direct(axis) / self.unit
+            whole_seconds = nbytes * self.costs.largest(whole) * self.costs.direct(axis) / self.transfer_unit
             for part in (before, after):
                 objective["largest", part] += whole_seconds * (1 - 1 / self.members) / 2
         elif sent:

@@ -1,4 +1,4 @@
-"""The cost model: a roofline for each op, and latency plus bandwidth for each collective."""
+"""The cost model: a roofline or a calibrated sum for each op, and latency plus bandwidth for each collective."""
 
 import functools
 from collections.abc import Collection
@@ -28,6 +28,7 @@ class Work(NamedTuple):
     dtype: torch.dtype
     traffic: tuple[int, ...]
     launched: bool
+    family: str | None
 
 
 def work_of(node: Node, stored: Collection[Value]) -> Work:
@@ -39,7 +40,8 @@ def work_of(node: Node, stored: Collection[Value]) -> Work:
     elif node.signature.lookup and not library:
         reads[0] = min(reads[0], node.result.type.nbytes)
     dtype = node.results[0].dtype if library and node.results else torch.float32
-    return Work(node.op.flops(node) * (1 if library else _VECTOR_SLOWDOWN), dtype, (*reads, *writes), any(writes))
+    flops = node.op.flops(node) * (1 if library else _VECTOR_SLOWDOWN)
+    return Work(flops, dtype, (*reads, *writes), any(writes), node.op.family)
 
 
 def collective_name(source: Entry, target: Entry) -> str | None:
@@ -52,23 +54,26 @@ def collective_name(source: Entry, target: Entry) -> str | None:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def volume(source: Entry, target: Entry, members: int) -> float:
-    """The most that any member sends or receives, as a fraction of the tensor. Members talk to each other directly."""
+def volume(source: Entry, target: Entry, members: int, overlap: float = 1.0) -> float:
+    """The most that any member sends or receives, as a fraction of the tensor. Members talk to each other directly.
 
-    def parts(entry: Entry) -> Floats:
-        return fractions((entry,), (members,))
-
-    have, want = parts(source), parts(target)
+    On the wire, sending and receiving go on at once. The part of them that is a device's own work adds up instead.
+    """
+    have, want = (fractions((entry,), (members,)) for entry in (source, target))
     if source is None:
         return members - 1.0
     if isinstance(source, Partial):
-        return float(max((want.sum() - want).max(), want.max() * (members - 1)))
-    kept = have * want
-    if isinstance(target, Split) and source.factor == target.factor:
-        kept = np.maximum(
-            np.minimum(have.cumsum(), want.cumsum()) - np.maximum(have.cumsum() - have, want.cumsum() - want), 0
-        )
-    return float(max((have * want.sum() - kept).max(), (want - kept).max()))
+        sent, received = want.sum() - want, want * (members - 1)
+    else:
+        kept = have * want
+        if isinstance(target, Split) and source.factor == target.factor:
+            ends, starts = (
+                np.minimum(have.cumsum(), want.cumsum()),
+                np.maximum(have.cumsum() - have, want.cumsum() - want),
+            )
+            kept = np.maximum(ends - starts, 0)
+        sent, received = have * want.sum() - kept, want - kept
+    return float((overlap * np.maximum(sent, received) + (1 - overlap) * (sent + received) / 2).max())
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -83,6 +88,10 @@ class Costs:
         self.mesh = mesh
         self.devices = [cluster.devices[rank] for rank in mesh.ranks]
         self.bandwidths = np.array([device.memory_bandwidth for device in self.devices])
+        tables = [dict(device.calibration) for device in self.devices]
+        self._weights = {
+            family: np.array([table.get(family, (0, 0)) for table in tables]).T for family in set().union(*tables)
+        }
         self._rates: dict[torch.dtype, Floats] = {}
         self._is_padded: dict[tuple[Entry, Entry, int], bool] = {}
         self._seconds: dict[object, Floats] = {}
@@ -104,7 +113,11 @@ class Costs:
             operands, results = placements(signature, strategy)
             moved = sum(size * self.held(where) for size, where in zip(work.traffic, operands + results, strict=True))
             share = self.held(strategy)
-            seconds = np.maximum(work.flops * share / self.rates(work.dtype), moved / self.bandwidths)
+            computing, moving = work.flops * share / self.rates(work.dtype), moved / self.bandwidths
+            seconds = np.maximum(computing, moving)
+            if work.family in self._weights:
+                for_computing, for_moving = self._weights[work.family]
+                seconds = np.where(for_computing > 0, for_computing * computing + for_moving * moving, seconds)
             self._seconds[key] = (seconds + _LAUNCH_SECONDS * work.launched) * (share > 0)
         return self._seconds[key]
 
@@ -114,25 +127,35 @@ class Costs:
         seen = nbytes * self.largest(replaced(source, axis, None))
         if name is None:
             return seen / self._slowest_memory if isinstance(entry, Partial) else 0.0
-        members, padded = self.mesh.shape[axis], self.is_padded(source[axis], entry, axis)
-        return seen * (
-            self._padded(source[axis], entry, axis)
-            if padded
-            else volume(source[axis], entry, members) * self.direct(axis)
-        )
+        way = self._padded if self.is_padded(source[axis], entry, axis) else self._unpadded
+        return seen * way(source[axis], entry, axis)
 
     def direct(self, axis: int) -> float:
         """The seconds for a byte in direct messages. Unpacking or adding it takes two more trips through memory."""
         return 1 / self.mesh.links[axis].rate("all_to_all") + 2 / self._slowest_memory
+
+    def hidden(self, axis: int) -> float:
+        """The part of a collective's time that passes in flight, while the devices are free to compute."""
+        link = self.mesh.links[axis]
+        return link.overlap / link.rate("all_to_all") / self.direct(axis)
+
+    def own_work(self, axis: int) -> Floats:
+        """The part of a collective's time that each device spends on it. That is copying, so the faster spend less."""
+        return (1 - self.hidden(axis)) * self._slowest_memory / self.bandwidths
 
     def is_padded(self, source: Entry, target: Entry, axis: int) -> bool:
         """Whether the library's own collective, on parts that are padded to the largest, beats direct messages."""
         key = (source, target, axis)
         if key not in self._is_padded:
             ringed = collective_name(source, target) in RINGS and source not in (Partial("max"), Partial("min"))
-            direct = volume(source, target, self.mesh.shape[axis]) * self.direct(axis) if ringed else 0
-            self._is_padded[key] = ringed and self._padded(source, target, axis) < direct
+            self._is_padded[key] = ringed and self._padded(*key) < self._unpadded(*key)
         return self._is_padded[key]
+
+    def _unpadded(self, source: Entry, target: Entry, axis: int) -> float:
+        """The seconds for each byte of the tensor. Parts that are not contiguous have to be packed."""
+        packs = any(isinstance(entry, Split) and (entry.dim or entry.outer > 1) for entry in (source, target))
+        moved = volume(source, target, self.mesh.shape[axis], self.mesh.links[axis].overlap)
+        return moved * (self.direct(axis) + packs / self._slowest_memory)
 
     def _padded(self, source: Entry, target: Entry, axis: int) -> float:
         """The seconds for each byte of the tensor. All parts pass through staging memory, on top of the ring's work."""

@@ -36,10 +36,17 @@ class Estimate:
     flops: Floats
     """For each device."""
     lives: Sequence[Life]
+    moving: float
+    """The seconds that all collectives would take, one after the other, with nothing to overlap."""
 
     @property
     def step_time(self) -> float:
         return float(self.finish[-1].max())
+
+    @property
+    def exposed(self) -> float:
+        """The seconds by which the step outlasts the busiest device's computing."""
+        return self.step_time - float(self.compute.sum(axis=0).max())
 
     @cached_property
     def peak(self) -> Floats:
@@ -58,17 +65,25 @@ def move_seconds(distributed: Distributed, costs: Costs, node: Node) -> list[flo
 
 
 def estimate(distributed: Distributed, costs: Costs) -> Estimate:
-    """A collective is charged in full where it is waited for, as if nothing overlapped with it."""
+    """A collective takes off when its last member has started it and its axis is free. What is left of its time
+    besides the flight is work for the devices: half where they start it, and half where they wait for it."""
     program, shape = distributed.program, costs.mesh.shape
     storage = storage_of(program)
     rows = (len(program.nodes) + 1, len(costs.devices))
     compute, finish, flops = np.zeros(rows), np.zeros(rows), np.zeros(rows[1])
     clock = np.zeros(rows[1])
+    free, flying, moving = [clock] * len(shape), {}, 0.0
     for time, node in enumerate(program.nodes):
-        if isinstance(node.op, Wait):
-            move, axis = move_of(node)
+        if isinstance(node.op, Move):
+            axis, seconds = node.op.axis, sum(move_seconds(distributed, costs, node))
+            work = seconds * costs.own_work(axis) / 2
+            clock = clock + work
             together = np.broadcast_to(clock.reshape(shape).max(axis=axis, keepdims=True), shape).ravel()
-            clock = together + sum(move_seconds(distributed, costs, move))
+            free[axis] = np.maximum(free[axis], together) + seconds * costs.hidden(axis)
+            flying[node], moving = (free[axis], work), moving + seconds
+        elif isinstance(node.op, Wait):
+            arrival, work = flying.pop(move_of(node)[0])
+            clock = np.maximum(clock, arrival) + work
         elif node in distributed.strategies and node.op.kind is not Kind.VIEW:
             strategy = distributed.strategies[node]
             compute[time] = costs.compute(node.signature, work_of(node, storage.stored), strategy)
@@ -81,7 +96,7 @@ def estimate(distributed: Distributed, costs: Costs) -> Estimate:
     for life in lives:
         changes[life.start] += life.sizes
         changes[life.stop + 1] -= life.sizes
-    return Estimate(compute, finish, changes[:-1].cumsum(axis=0), flops, lives)
+    return Estimate(compute, finish, changes[:-1].cumsum(axis=0), flops, lives, moving)
 
 
 def _sized(distributed: Distributed, costs: Costs, value: Value, start: int, stop: int, copies: float = 1) -> Life:

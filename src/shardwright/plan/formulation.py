@@ -6,7 +6,7 @@ the placement in which it is *held* for them, so that one conversion serves all.
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,11 +38,20 @@ class _Conversions:
     """The costs of converting one kind of value, from how it is given or held to how its readers need it."""
 
     def __init__(
-        self, routes: Routes, type_: Type, bucketed: bool, given: Options, needs: Sequence[Options], as_given: bool
+        self,
+        routes: Routes,
+        type_: Type,
+        bucketed: bool,
+        exposed: float,
+        given: Options,
+        needs: Sequence[Options],
+        as_given: bool,
     ) -> None:
-        """With `as_given`, holding the value unconverted is a further choice, which takes no memory."""
+        """Only the part `exposed` of the time counts. With `as_given`, holding the value unconverted is a further
+        choice, which takes no memory."""
         distinct = list(dict.fromkeys([*given, *(placement for options in needs for placement in options)]))
-        self._table = functools.partial(routes.table, type_, bucketed, routes.entries(type_, distinct))
+        table = functools.partial(routes.table, type_, bucketed, routes.entries(type_, distinct))
+        self._table: Callable[[Options, Options], Floats] = lambda sources, targets: exposed * table(sources, targets)
         self.table = functools.cache(self._table)
         self.given = given
         self.held = Options(distinct + list(dict.fromkeys(given)) * as_given)
@@ -55,8 +64,10 @@ class _Conversions:
 
 
 class Formulation:
-    def __init__(self, graph: Graph, menu: Menu, routes: Routes, limited: bool) -> None:
-        """With `limited`, the problem also tracks memory."""
+    def __init__(self, graph: Graph, menu: Menu, routes: Routes, limited: bool, hidden: float) -> None:
+        """With `limited`, the problem also tracks memory. The part `hidden` of moving a value that has slack is taken
+        to overlap with computing."""
+        self.hidden = hidden
         self.graph, self.menu, self.costs, self.limited = graph, menu, routes.costs, limited
         self._conversions = functools.cache(functools.partial(_Conversions, routes))
         self._seconds = functools.cache(self._list_seconds)
@@ -184,7 +195,8 @@ class Formulation:
         holds = given is not self._whole and (len({reader for _, reader in shared}) > 1 or long_lived)
         needs = tuple(dict.fromkeys(reader.options for _, reader in shared + direct))
         as_given = self.limited and not in_memory
-        conversions = self._conversions(value.type, graph.is_bucketed(value), given.options, needs, as_given)
+        exposed = 1 - self.hidden if self.hidden and graph.has_slack(value) else 1
+        conversions = self._conversions(value.type, graph.is_bucketed(value), exposed, given.options, needs, as_given)
         source = given
         if holds:
             label = ("held", given.variable, value.node.results.index(value) if value.node else 0)

@@ -4,6 +4,7 @@ A node that only reshapes, and one that computes from constants and positions al
 *follower*: it runs again, in whatever placement each of its readers asks for.
 """
 
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
@@ -15,6 +16,8 @@ from shardwright.ir import Boundary, Kind, Node, Phase, Program, Signature, Valu
 from shardwright.ops.views import Broadcast, Permute, Reshape
 from shardwright.plan.placement import Placement
 from shardwright.plan.strategies import placements, strategy_giving
+
+_SLACK = 0.02
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,16 @@ class Graph:
         if value.node is None or value.node.origin.phase is Phase.OPTIMIZER:
             return True
         return all(use.node is None or use.node.origin.phase is Phase.OPTIMIZER for use in self.uses[value])
+
+    def has_slack(self, value: Value) -> bool:
+        """Whether a fair part of the step's arithmetic lies between the value's making and its first use."""
+        done, uses = self._work_done, self.uses[value]
+        first = min((done[self.times[use.node]] if use.node else done[-1] for use in uses), default=0.0)
+        return first - (done[self.times[value.node] + 1] if value.node else 0.0) > _SLACK * done[-1]
+
+    @cached_property
+    def _work_done(self) -> list[float]:
+        return [0.0, *itertools.accumulate(node.op.flops(node) for node in self.program.nodes)]
 
     @cached_property
     def stored(self) -> frozenset[Value]:

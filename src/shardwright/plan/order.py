@@ -1,7 +1,8 @@
 """Orders a distributed program, once for all ranks: buckets its collectives, starts them early and waits late.
 
-Nodes run in their own order until one needs a collective's result. Then whatever else is ready runs ahead, as far
-as a budget of memory allows, and only after that does the program wait.
+A collective starts as soon as its operand is made, if the timetable has room for it. Other nodes run in their own order
+until one needs a collective's result. Then whatever else is ready runs ahead, and only after that does the program
+wait. A budget of memory bounds all that happens early.
 """
 
 import heapq
@@ -11,10 +12,13 @@ from collections.abc import Hashable
 from shardwright.ir import Node, Value
 from shardwright.plan.costs import Costs
 from shardwright.plan.distributed import Builder, Distributed, Move, Wait
+from shardwright.plan.timetable import Timetable
 
 _SMALLEST_BUCKET = 1 << 20
 _LATENCIES_PER_BUCKET = 8
 """A bucket is full when sending it takes this many times the link's latency."""
+_FEWEST_BUCKETS = 12
+"""Or when it holds such a part of all that the step moves, since the last bucket has nothing to hide behind."""
 
 
 def order(distributed: Distributed, costs: Costs, budget: float) -> Distributed:
@@ -31,34 +35,63 @@ class _Ordering:
         self.positions = {node: position for position, node in enumerate(program.nodes)}
         self.missing = {node: len({x for x in node.operands if x.node}) for node in program.nodes}
         self.ready = [position for node, position in self.positions.items() if not self.missing[node]]
+        self.timetable = Timetable(source, costs)
+        self.leading = [position for position in self.ready if program.nodes[position] in self.timetable.leading]
+        self.taken, self.head = [False] * (len(program.nodes) + 1), 0
+        """Every node before `head` has been taken."""
         self.open: dict[Hashable, list[Node]] = {}
         self.open_bytes: dict[Hashable, float] = {}
         self.flying: deque[tuple[list[Node], Node]] = deque()
         self.early: dict[Node, float] = {}
+        self.unfinished: set[Node] = set()
         self.held = 0.0
+        self.moved = sum(self.bytes_of(node) for node in program.nodes if isinstance(node.op, Move))
 
     def run(self) -> Distributed:
-        nodes = self.source.program.nodes
-        taken, head = [False] * (len(nodes) + 1), 0
-        while self.ready or self.open or self.flying:
-            node = nodes[self.ready[0]] if self.ready else None
-            moves, ahead = node is not None and isinstance(node.op, Move), bool(self.ready) and self.ready[0] > head
-            size = self.bytes_of(node) if node is not None and (moves or ahead) else 0.0
-            if node is None or (size and self.held + size > self.budget and (self.open or self.flying)):
+        while (node := self.first(self.ready)) or self.open or self.flying:
+            if (leader := self.first(self.leading)) and self.may_lead(leader):
+                self.take(leader)
+            elif node is None or (self.is_over_budget(node) and (self.open or self.flying)):
                 self.wait()
-                continue
-            taken[heapq.heappop(self.ready)] = True
-            self.early[node] = size
-            self.held += size
-            if isinstance(node.op, Move):
-                self.enqueue(node, node.op, size)
             else:
-                self.builder.copy(node, self.source, self.new)
-                self.release(node)
-            while taken[head]:
-                self.held -= 0 if isinstance(nodes[head].op, Move) else self.early[nodes[head]]
-                head += 1
+                self.take(node)
         return self.builder.finish(self.source.program, [self.new.get(x, x) for x in self.source.program.outputs])
+
+    def first(self, heap: list[int]) -> Node | None:
+        while heap and self.taken[heap[0]]:
+            heapq.heappop(heap)
+        return self.source.program.nodes[heap[0]] if heap else None
+
+    def may_lead(self, node: Node) -> bool:
+        """Half of the budget is kept for the collectives whose turn it is."""
+        if not isinstance(node.op, Move):
+            return True
+        fits = self.held + self.bytes_of(node) <= self.budget / 2
+        return fits and self.timetable.has_room(node, node.op.axis, self.head, self.positions[node])
+
+    def held_early(self, node: Node) -> float:
+        return self.bytes_of(node) if isinstance(node.op, Move) or self.positions[node] > self.head else 0.0
+
+    def is_over_budget(self, node: Node) -> bool:
+        size = self.held_early(node)
+        return size > 0 and self.held + size > self.budget
+
+    def take(self, node: Node) -> None:
+        """Its bytes count against the budget until its turn has come and it is finished."""
+        size = self.early[node] = self.held_early(node)
+        self.held += size
+        self.taken[self.positions[node]] = True
+        if isinstance(node.op, Move):
+            self.unfinished.add(node)
+            self.timetable.book(node, node.op.axis, self.head)
+            self.enqueue(node, node.op, size)
+        else:
+            self.builder.copy(node, self.source, self.new)
+            self.release(node)
+        while self.taken[self.head]:
+            passed = self.source.program.nodes[self.head]
+            self.held -= 0 if passed in self.unfinished else self.early.pop(passed)
+            self.head += 1
 
     def bytes_of(self, node: Node) -> float:
         moves = isinstance(node.op, Move)
@@ -72,6 +105,8 @@ class _Ordering:
                 self.missing[user] -= 1
                 if not self.missing[user]:
                     heapq.heappush(self.ready, self.positions[user])
+                    if user in self.timetable.leading:
+                        heapq.heappush(self.leading, self.positions[user])
 
     def enqueue(self, node: Node, op: Move, size: float) -> None:
         """Direct messages carry anything. A padded collective is of one kind and one dtype."""
@@ -79,8 +114,9 @@ class _Ordering:
         key = (op, gathers, node.result.dtype) if op.padded else op
         self.open.setdefault(key, []).append(node)
         self.open_bytes[key] = self.open_bytes.get(key, 0) + size
-        full = _LATENCIES_PER_BUCKET * self.costs.latency(op.axis) / self.costs.direct(op.axis)
-        if self.open_bytes[key] >= 2 * max(_SMALLEST_BUCKET, full):  # The sizes count operands and results.
+        # The sizes count operands and results.
+        full = 2 * _LATENCIES_PER_BUCKET * self.costs.latency(op.axis) / self.costs.direct(op.axis)
+        if self.open_bytes[key] >= max(2 * _SMALLEST_BUCKET, min(full, self.moved / _FEWEST_BUCKETS)):
             self.launch(key)
 
     def launch(self, key: Hashable) -> None:
@@ -99,5 +135,8 @@ class _Ordering:
         wait = self.builder.emit(Wait(), bucket.results, bucket.types, places, bucket.origin)
         for move, result in zip(moves, wait.results, strict=True):
             self.new[move.result] = result
-            self.held -= self.early[move]
+            self.unfinished.remove(move)
+            self.held -= self.early.pop(move) if self.positions[move] < self.head else 0
             self.release(move)
+        if isinstance(bucket.op, Move) and all(other.op != bucket.op for _, other in self.flying):
+            self.timetable.clear(bucket.op.axis)

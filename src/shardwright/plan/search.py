@@ -36,6 +36,7 @@ _TIGHT_BUDGET = 0.02
 """Of the smallest device's memory: what may be held early for overlap, when memory is short."""
 _SHORTEST_SOLVE = 2.0
 _MOST_MOVED = 16
+_LEAST_HIDDEN = 0.2
 USABLE = 0.96
 """The part of a limit that a plan may fill. The rest is for the gaps that packing tensors into an arena leaves."""
 
@@ -51,6 +52,8 @@ class Search:
         self.ample = float(self.limits.min())
         self.fixed = request.fixed_shares()
         self.solve_seconds = 0.0
+        self.hidden = min((self.costs.hidden(axis) for axis, size in enumerate(mesh.shape) if size > 1), default=0.0)
+        """How much overlap the solver may count on. It cannot see that transfers queue, so less is tried too."""
         calls = [node for node in variants.program.nodes if node.op.kind is Kind.LIBRARY and node.results]
         heaviest = max(calls, key=lambda node: node.op.flops(node), default=None)
         self.rates = self.costs.rates(heaviest.results[0].dtype if heaviest else torch.float32)
@@ -71,11 +74,23 @@ class Search:
         if solution.cost > _PROMISE * bound:
             return None
         found = self.evaluate(0, formulation.choices(solution.choices), self.ample)
+        if found.fits:
+            found = self._with_less_overlap(found)
         if not found.fits and recomputed:
             found = best(found, self.limited(min(recomputed, self.variants.blocks), self.by_speed, self.by_memory))
         if not found.fits:
             found = best(found, *self._under_pressure(found.estimate.step_time))
         return self._share_out(self.improve(found))
+
+    def _with_less_overlap(self, found: Candidate) -> Candidate:
+        most = self.hidden
+        for hidden in (most / 2, 0.0) if most > _LEAST_HIDDEN else ():
+            if self.out_of_time or found.estimate.exposed < 4 * _GAIN * found.estimate.step_time:
+                break
+            kept, self.hidden = self.hidden, hidden
+            rival = self.unlimited(self.by_speed, self.by_speed)
+            found, self.hidden = (rival, hidden) if _gains(rival, found) else (found, kept)
+        return found
 
     def unlimited(self, compute: PerAxis, state: PerAxis) -> Candidate:
         """The fastest program, whatever memory it takes."""
@@ -157,7 +172,7 @@ class Search:
         if len(self.variants.precedent) == len(graph.choosers) > 0:
             allowed = following(graph, self.variants.precedent, allowed)
         menu = Menu(graph, self.variants.factors(recomputed), compute, state, self.variants.pinned, allowed)
-        return Formulation(graph, menu, self.routes, limited)
+        return Formulation(graph, menu, self.routes, limited, self.hidden)
 
     def _solve(self, problem: Problem, least: bool = False) -> Solution:
         started, progress = time.monotonic(), self.request.progress

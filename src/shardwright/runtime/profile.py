@@ -4,12 +4,13 @@ import time
 from dataclasses import dataclass
 from statistics import median
 
-from shardwright.backends.scratch import made_up, wait_for
+from shardwright.backends.scratch import made_up
 from shardwright.cluster.units import format_seconds
 from shardwright.fuse import Call, Kernel
 from shardwright.runtime.executable import Executable
 from shardwright.runtime.printer import action_labels
 from shardwright.runtime.schedule import Action, Communicate, Copy
+from shardwright.timing import wait_for
 
 _ROUNDS = 5
 

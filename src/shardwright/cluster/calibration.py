@@ -1,0 +1,127 @@
+"""How the speed of products and convolutions depends on their shapes.
+
+Each is timed at a few shapes, from thin to square, and the times are fitted by the sum of the roofline's two terms,
+each with a weight. The weights are relative to the device's peak rates, so they depend on the processor and the library
+but not on the load, and are cached.
+"""
+
+import functools
+import json
+import math
+import platform
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.optimize import nnls
+from torch.nn.grad import conv2d_weight
+
+from shardwright import cache
+from shardwright.cluster.hardware import Calibration, Weights
+from shardwright.cluster.probes import from_all_ranks, product_side, stream_probe
+from shardwright.timing import busy_seconds
+
+_ROUNDS = 7
+_LEAST_COMPUTE = 0.5
+_PRODUCTS = [(1, 768, 256, 256), (1, 256, 768, 2048), (1, 8, 2048, 2048), (1, 2048, 48, 2048), (96, 64, 32, 64)]
+"""Stack, rows, terms and columns."""
+_CONVOLUTIONS = [(16, 3, 32, 32), (8, 32, 32, 32), (16, 128, 128, 8), (8, 256, 256, 4)]
+"""Samples, channels in, channels out and side."""
+_GPU_SCALE = 4
+
+
+class Trial(NamedTuple):
+    run: Callable[[], object]
+    flops: float
+    nbytes: int
+
+
+def calibrate(device: torch.device, memory: int) -> list[Calibration]:
+    """Collective. Each rank's calibration. Ranks with one kind of processor get the same, lest noise set them apart."""
+    key = cache.digest(Path(__file__).read_bytes(), _processor(device), torch.__version__, str(torch.get_num_threads()))
+    told = from_all_ranks((key, _recall(key, device, memory)))
+    pooled = {kind: _pool([own for other, own in told if other == kind and own]) for kind in dict(told)}
+    return [pooled[kind] for kind, _ in told]
+
+
+def _recall(key: str, device: torch.device, memory: int) -> dict[str, Sequence[float]]:
+    """A device with too little `memory` for the trials has nothing to tell."""
+    saved = cache.load("calibration", key)
+    if saved is None:
+        if memory < (4 << 30 if device.type == "cuda" else 512 << 20):
+            return {}
+        saved = json.dumps(_measure(device, memory)).encode()
+        cache.store("calibration", key, saved)
+    return dict(json.loads(saved))
+
+
+def _pool(tables: Sequence[Mapping[str, Sequence[float]]]) -> Calibration:
+    medians = {family: np.median([table[family] for table in tables], axis=0) for family in set().union(*tables)}
+    return tuple(sorted((family, Weights(*weights.round(2).tolist())) for family, weights in medians.items()))
+
+
+def fit(compute: Sequence[float], traffic: Sequence[float], seconds: Sequence[float]) -> Weights:
+    """The weights with the least relative error, given each trial's seconds at the peak rates and as measured."""
+    terms = np.array([compute, traffic]).T / np.array(seconds)[:, None]
+    (surplus, moving), _ = nnls(terms, 1 - _LEAST_COMPUTE * terms[:, 0])
+    return Weights(round(_LEAST_COMPUTE + float(surplus), 2), round(float(moving), 2))
+
+
+def _measure(device: torch.device, memory: int) -> dict[str, Weights]:
+    scale, side = _GPU_SCALE if device.type == "cuda" else 1, product_side(device)
+    stream, streamed = stream_probe(device, memory)
+    square = _product(device, 1, side, side, side)
+    families = {
+        "convolution": [_convolution(device, n * scale**2, *rest) for n, *rest in _CONVOLUTIONS],
+        "matmul": [_product(device, stack, *(size * scale for size in sizes)) for stack, *sizes in _PRODUCTS],
+    }
+
+    def in_squares(run: Callable[[], object]) -> float:
+        """Each reading is taken beside one of the square's, since a processor's speed may drift."""
+        run()
+        return median(busy_seconds(run, device) / busy_seconds(square.run, device) for _ in range(_ROUNDS))
+
+    square.run()
+    per_byte = in_squares(stream) / streamed
+    return {
+        family: fit(
+            [trial.flops / square.flops for trial in trials],
+            [trial.nbytes * per_byte for trial in trials],
+            [in_squares(trial.run) for trial in trials],
+        )
+        for family, trials in families.items()
+    }
+
+
+def _product(device: torch.device, stack: int, rows: int, terms: int, columns: int) -> Trial:
+    shapes = (rows, terms), (terms, columns), (rows, columns)
+    left, right, result = tensors = [torch.full((stack, *shape), 0.5, device=device).squeeze(0) for shape in shapes]
+    run = functools.partial(torch.mm if stack == 1 else torch.bmm, left, right, out=result)
+    return Trial(run, 2 * result.numel() * terms, sum(x.nbytes for x in tensors))
+
+
+def _convolution(device: torch.device, samples: int, before: int, after: int, side: int) -> Trial:
+    """A convolution and its weight's gradient, each of which touches all three tensors."""
+    shapes = (samples, before, side, side), (after, before, 3, 3), (samples, after, side, side)
+    image, weight, features = tensors = [
+        torch.full(shape, 0.5, device=device).contiguous(memory_format=torch.channels_last) for shape in shapes
+    ]
+
+    def run() -> None:
+        torch.nn.functional.conv2d(image, weight, padding=1)
+        conv2d_weight(image, weight.shape, features, padding=1)
+
+    return Trial(run, 2 * 2 * features.numel() * math.prod(weight.shape[1:]), 2 * sum(x.nbytes for x in tensors))
+
+
+def _processor(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    try:
+        models = {line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model")}
+    except OSError:
+        models = set()
+    return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()} {sorted(models)}"

@@ -1,0 +1,59 @@
+"""The cost model: calibrated rates by shape, and overlap."""
+
+import pytest
+import torch
+from torch import nn
+
+import shardwright as sw
+from shardwright.cluster import calibration
+
+HOST = {"flops": "1 GFLOPS", "memory": "1 GiB", "memory_bandwidth": "1 GB/s"}
+
+
+def test_the_fit_recovers_the_weights_behind_the_times():
+    compute, traffic = [1.0, 4.0, 0.1], [0.1, 2.0, 3.0]
+    seconds = [1.2 * a + 0.7 * b for a, b in zip(compute, traffic, strict=True)]
+    assert calibration.fit(compute, traffic, seconds) == (1.2, 0.7)
+
+
+def test_a_calibration_is_measured_once(monkeypatch):
+    cpu = torch.device("cpu")
+    [first] = calibration.calibrate(cpu, 1 << 30)
+    assert [family for family, _ in first] == ["convolution", "matmul"]
+    monkeypatch.delattr(calibration, "_measure")
+    assert calibration.calibrate(cpu, 1 << 30) == [first]
+
+
+@pytest.mark.parametrize("rows", [2, 500])
+def test_a_calibrated_product_pays_for_its_operations_and_its_bytes(rows):
+    def predicted(host):
+        step = sw.parallelize(torch.mm, cluster=sw.Cluster.from_dict({"hosts": [host]}))
+        return step.lower(torch.empty(rows, 1000), torch.empty(1000, 1000)).plan.step_time
+
+    computing, moving = 2 * rows * 1000**2 / 1e9, 4 * (2 * rows + 1000) * 1000 / 1e9
+    weights = {"matmul": {"compute": 1.5, "traffic": 2}}
+    assert predicted(HOST) == pytest.approx(max(computing, moving), rel=1e-2)
+    assert predicted(HOST | {"calibration": weights}) == pytest.approx(1.5 * computing + 2 * moving, rel=1e-2)
+
+
+def test_gradients_travel_behind_the_backward_pass_as_far_as_the_link_allows():
+    def train(model, optimizer, x):
+        model(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    with torch.device("meta"):
+        model, x = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(8))), torch.empty(128, 1024)
+
+    def predicted(bandwidth, overlap):
+        network = {"bandwidth": bandwidth, "latency": "1 us", "overlap": overlap}
+        hosts = [HOST | {"count": 2, "memory_bandwidth": "1 TB/s"}]
+        step = sw.parallelize(
+            train, cluster=sw.Cluster.from_dict({"hosts": hosts, "network": network}), strategy="data"
+        )
+        return step.lower(model, torch.optim.SGD(model.parameters()), x).plan.step_time
+
+    free, sending = predicted("1 TB/s", 0), 8 * 4 * 1024**2 / 50e6
+    assert predicted("50 MB/s", 0) - free == pytest.approx(sending, rel=0.02)
+    # Only the last gradient has nothing to hide behind.
+    assert predicted("50 MB/s", 1) - free <= sending / 8 * 1.02
