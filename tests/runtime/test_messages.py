@@ -31,7 +31,7 @@ def contribution(shape, member):
     return torch.randn(shape, generator=torch.Generator().manual_seed(member))
 
 
-def exchange_on_rank(source, target, padded):
+def exchange_on_rank(source, target, padded, gpus):
     me, transfers, operands, expected = ORDER.index(dist.get_rank()), [], [], []
     for shape in SHAPES:
         places = (entry(source, shape),), (entry(target, shape),)
@@ -45,7 +45,7 @@ def exchange_on_rank(source, target, padded):
         expected.append(whole[within(want[me], view.box((), ()))])
     results = [torch.full(extents(transfer.want[me]), torch.nan) for transfer in transfers]
     windows = ([Window.fresh(tuple(x.shape), x.stride(), x.dtype) for x in side] for side in (operands, results))
-    round_ = round_for(Exchange(ORDER, me, tuple(transfers), padded), *windows)
+    round_ = round_for(Exchange(ORDER, me, tuple(transfers), padded), *windows, through_host=me in gpus)
     create_groups([ORDER])
     staging = torch.full((round_.staging_bytes,), 255, dtype=torch.uint8)
     round_.finish(round_.start(operands, results, staging), operands, results, staging)
@@ -67,9 +67,10 @@ def exchange_on_rank(source, target, padded):
         ("max", "rows", False),
     ],
 )
-def test_collectives(ranks, source, target, padded):
+@pytest.mark.parametrize("gpus", [(), (0, 2)], ids=["direct", "some through the host"])
+def test_collectives(ranks, source, target, padded, gpus):
     copies = 3 if target == "whole" else 1
-    assert sum(ranks(3).run(exchange_on_rank, source, target, padded)) == copies * (7 * 5 + 300 * 210)
+    assert sum(ranks(3).run(exchange_on_rank, source, target, padded, gpus)) == copies * (7 * 5 + 300 * 210)
 
 
 def set_up(ring_rate, **options):

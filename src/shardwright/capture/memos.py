@@ -15,7 +15,7 @@ _WEIGHT_LISTS = ("_flat_weights", "_flat_weight_refs")
 
 def forget_memos() -> None:
     """A memo only saves time, so it may be emptied. The program then computes what it held on each call."""
-    for memo in (thing for thing in gc.get_objects() if type(thing) is _MEMO):
+    for memo in (thing for thing in gc.get_referrers(_MEMO) if type(thing) is _MEMO):
         held = gc.get_referents(memo)
         for _ in range(_DEPTH):
             if any(type(thing) is FakeTensor for thing in held):

@@ -38,7 +38,9 @@ def join() -> None:
         place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         raise Error(f"rank {os.environ['RANK']} could not join the other ranks at {place}: {error}") from error
     atexit.register(_leave)
-    if "nccl" in backend:
+    without_nccl = torch.tensor(int("nccl" not in backend), device="cpu")
+    dist.all_reduce(without_nccl)
+    if not without_nccl:
         # NCCL needs every rank in its first call, and a step's first messages may pass between only some.
         dist.all_reduce(torch.zeros(1, device=device))
 

@@ -86,6 +86,7 @@ class Compiler:
         """All capture, rank 0 plans, and all build. Each of these ends with the ranks comparing notes."""
         planning, device, (rank, _) = self.planning, self._device_for(frame), ranks.world()
         assert planning is not None
+        ranks.compare_devices(device)
 
         def trace() -> tuple[Captured, Hashable]:
             planning.check_ranks()

@@ -19,7 +19,7 @@ from shardwright.partition import partition
 from shardwright.plan import Plan
 from shardwright.plan.plan import carry_out
 from shardwright.plan.replicas import redundant_nodes
-from shardwright.runtime import Schedule, schedule
+from shardwright.runtime import Schedule, ranks, schedule
 from shardwright.runtime.hollow import Claim
 from shardwright.runtime.ordering import order_for_memory
 
@@ -81,7 +81,7 @@ def localize(captured: Captured, target: Target, options: KernelOptions, measure
     fused = fuse(program, inputs, outputs, target.device, generated, backend.workers if backend else 1)
     if target.plan is None:  # A plan has chosen the order already, and predicts its memory from it.
         fused = order_for_memory(fused, program.updates)
-    scheduled = schedule(fused, program.updates, outputs)
+    scheduled = schedule(fused, program.updates, outputs, through_host=ranks.is_mixed() and target.device.type != "cpu")
     budget = Budget(options.tune, max(scheduled.arena_bytes, _SPARE_BYTES), measures)
     return Local(program, scheduled, backend, tune(fused.steps, backend, target.device, budget))
 

@@ -130,13 +130,46 @@ class DirectRound:
                     _COMBINE[transfer.reduction](result if position else parts[0][1], part, out=result)
 
 
-Round = DirectRound | PaddedRound
+class RoundThroughHost:
+    """A GPU's round in a job with CPU ranks: the same messages, from and to copies in the host's memory."""
+
+    staging_bytes = 0
+
+    def __init__(self, inner: DirectRound | PaddedRound) -> None:
+        self.exchange, self._inner = inner.exchange, inner
+        self._copies: list[Any] = []
+
+    def start(
+        self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor], staging: torch.Tensor
+    ) -> list[Any]:
+        self._copies = [
+            [torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x) for x in operands],
+            [torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in results],
+            torch.empty(self._inner.staging_bytes, dtype=torch.uint8, device="cpu"),
+        ]
+        return self._inner.start(*self._copies)
+
+    def finish(
+        self,
+        works: Sequence[Any],
+        operands: Sequence[torch.Tensor],
+        results: Sequence[torch.Tensor],
+        staging: torch.Tensor,
+    ) -> None:
+        copies, self._copies = self._copies, []
+        self._inner.finish(works, *copies)
+        for result, arrived in zip(results, copies[1], strict=True):
+            result.copy_(arrived)
 
 
-def round_for(exchange: Exchange, operands: Sequence[Window], results: Sequence[Window]) -> Round:
-    return (
+Round = DirectRound | PaddedRound | RoundThroughHost
+
+
+def round_for(exchange: Exchange, operands: Sequence[Window], results: Sequence[Window], through_host: bool) -> Round:
+    round_ = (
         PaddedRound(exchange, results[0].buffer.dtype) if exchange.padded else DirectRound(exchange, operands, results)
     )
+    return RoundThroughHost(round_) if through_host else round_
 
 
 def _is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:

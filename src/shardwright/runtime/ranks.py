@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 _FIELDS = 6
 _HOST = torch.device("cpu")
+_mixed_jobs: set[Any] = set()
 
 
 def world() -> tuple[int, int]:
@@ -22,8 +23,22 @@ def world() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
 
+def compare_devices(device: torch.device) -> None:
+    """Collective. Notes whether some ranks compute on CPUs and others on GPUs."""
+    if len(set(from_all(device.type))) > 1:
+        if dist.get_backend() == "nccl":
+            raise Error('CPU and GPU ranks talk over Gloo. Start the process group with "cpu:gloo,cuda:nccl".')
+        _mixed_jobs.add(dist.group.WORLD)
+
+
+def is_mixed() -> bool:
+    return world()[1] > 1 and dist.group.WORLD in _mixed_jobs
+
+
 def carrier(device: torch.device) -> torch.device:
     """Where a tensor of `device` has to be to travel. A group that was started with NCCL alone carries no others."""
+    if is_mixed():
+        return _HOST
     only_gpus = world()[1] > 1 and dist.get_backend() == "nccl"
     return torch.device("cuda", torch.cuda.current_device()) if only_gpus and device.type == "cpu" else device
 

@@ -73,8 +73,10 @@ class Schedule:
         return sum(window.buffer.nbytes for window in self.external) + self.arena_bytes + loose
 
 
-def schedule(fused: Fused, updates: Mapping[int, int], output_strides: Sequence[Strides]) -> Schedule:
-    actions = _with_rounds(fused)
+def schedule(
+    fused: Fused, updates: Mapping[int, int], output_strides: Sequence[Strides], through_host: bool = False
+) -> Schedule:
+    actions = _with_rounds(fused, through_host)
     external = list(fused.inputs)
     homes = {window.buffer: position for position, window in enumerate(external)}
     first_write: dict[Buffer, int] = {}
@@ -132,12 +134,12 @@ def schedule(fused: Fused, updates: Mapping[int, int], output_strides: Sequence[
     return Schedule(tuple(ordered), tuple(external), homes, offsets, lives, size, next(overwrites, len(ordered)))
 
 
-def _with_rounds(fused: Fused) -> list[Action]:
+def _with_rounds(fused: Fused, through_host: bool) -> list[Action]:
     actions: list[Action] = []
     started: dict[Buffer, Communicate] = {}
     for step in fused.steps:
         if isinstance(step, Call) and isinstance(step.node.op, Exchange):
-            round_ = round_for(step.node.op, step.operands, step.results)
+            round_ = round_for(step.node.op, step.operands, step.results, through_host)
             start = Communicate(step, round_, Window.fresh((round_.staging_bytes,), (1,), torch.uint8), True)
             started[step.results[0].buffer] = start
             actions.append(start)
