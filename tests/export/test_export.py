@@ -192,14 +192,16 @@ def twice(x: torch.Tensor) -> torch.Tensor:
 
 twice.register_fake(torch.empty_like)
 LAYER, X = nn.Linear(2, 2), torch.ones(2)
-HALF = X[:1]
+HALF, BATCH = X[:1], [X]
 
 
 @pytest.mark.parametrize(
     ("function", "args", "message"),
     [
         (lambda x: twice(x), [X], r"test_export.py:\d+: export_test.twice.default is a custom op"),
-        (lambda x, y: x + y, [X, X], "x and y are one tensor"),
+        (lambda x: x * X, [X], "x is passed twice, or also closed over"),
+        (lambda batch: batch[0] * BATCH[0], [BATCH], "batch is passed twice, or also closed over"),
+        (lambda x, y: x + y, [X, X], "x is passed twice"),
         (lambda batch: batch.update(y=batch["x"] * 2), [{"x": X}], "sets batch.y"),
         (lambda x: (LAYER, x), [X], "output.0 is a Linear"),
         (lambda x: x + 1 if x.isfinite().all() else x, [X], "branches on a tensor's value"),

@@ -148,11 +148,12 @@ def _exchanged(first: Path, second: Path) -> bool:
 
 
 def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    with contextlib.suppress(*[OSError] * path.is_dir()):  # Not every file system lets a folder be synced.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _contents(path: Path) -> bytes:

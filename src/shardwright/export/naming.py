@@ -21,9 +21,13 @@ def members(value: Any) -> list[tuple[Any, Any]] | None:
     return list(vars(value).items()) if isinstance(value, types.SimpleNamespace) else children(value)
 
 
-def named_leaves(name: str, value: Any, within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    items = None if id(value) in within else members(value)
-    if items is None:
-        yield name, value
-    for key, item in items or ():
-        yield from named_leaves(f"{name}.{key}", item, (*within, id(value)))
+def named_parts(name: str, value: Any, within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """The value itself, and all the containers and leaves within it."""
+    yield name, value
+    for key, item in members(value) or ():
+        if id(item) not in (*within, id(value)):
+            yield from named_parts(f"{name}.{key}", item, (*within, id(value)))
+
+
+def named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    return ((path, part) for path, part in named_parts(name, value) if members(part) is None)

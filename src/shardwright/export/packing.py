@@ -10,7 +10,7 @@ import torch
 from shardwright.capture import Captured, Frame, Role
 from shardwright.capture.captured import Call
 from shardwright.capture.keys import MODES, spell
-from shardwright.export.naming import members, named_leaves
+from shardwright.export.naming import members, named_leaves, named_parts
 from shardwright.export.portable import NumberSlot, Portable, TensorSlot
 from shardwright.export.values import is_plain, require
 from shardwright.ir import Number, Program, Value
@@ -74,6 +74,9 @@ class _Packer:
         self.names: dict[int, str] = {}
         """Of the tensors that the export takes, by position."""
         self.fixed: dict[str, Any] = {}
+        reached = [*(value for scope, _, _ in frame.scopes for value in scope.read().values()), *captured.constants]
+        self.mentions = Counter(id(thing) for value in reached for thing in _unpacked(value))
+        """In how many places the function can find each object."""
         self.numbers, sites = _numbers(frame)
         self.arguments = [name for name, value in arguments.items() if self._take(name, value)]
         self.inputs = list(self.names)
@@ -94,13 +97,17 @@ class _Packer:
             require(False, f"two inputs would both be named {name}. Rename one")
         for name, leaf in leaves:
             if isinstance(leaf, torch.Tensor) and id(leaf) in self.positions:
-                first = self.names.setdefault(self.positions[id(leaf)], name)
-                require(first == name, f"{first} and {name} are one tensor, so would be one input. Lower with a clone")
+                self.names[self.positions[id(leaf)]] = name
             elif is_plain(leaf) and name not in self.numbers:
                 self.fixed[name] = leaf
             elif name not in self.numbers:
                 continue
             taken = True
+        for name, part in named_parts(argument, value):
+            single = self.mentions[id(part)] <= 1 or not any(id(x) in self.positions for _, x in named_leaves("", part))
+            require(
+                single or isinstance(part, tuple), f"{name} is passed twice, or also closed over. Lower with a copy"
+            )
         return taken or not leaves
 
     def portable(self) -> Portable:
@@ -164,13 +171,12 @@ class _Packer:
             name, new = names[len(frame.numbers) + hosts.index(host)], recipe(call)
             require(isinstance(new, NumberSlot), f"it sets {name} to a constant or from a tensor. Do that outside")
             self.counters[name] = new.position
-        holders = Counter(id(value) for scope, _, _ in frame.scopes for value in scope.read().values())
         paths = [path for _, path, _ in frame.scopes] + frame.tensor_paths
         for assignment in self.captured.assignments:
             key, scope = assignment.key(call), assignment.scope
             old, new = frame.scope(scope).read().get(key), assignment.value(call) if assignment.value else None
             position, value, site = self.positions.get(id(old)), self._final(new), self.sites.get((scope, key))
-            if position is not None and position not in self.inputs and holders[id(old)] <= 1:
+            if position is not None and position not in self.inputs and self.mentions[id(old)] <= 1:
                 if value is not None and value.type == self.captured.program.inputs[position].type:
                     self.updates[position] = value
                     continue
@@ -202,6 +208,10 @@ class _Packer:
                 else:
                     constants.append(position)
         return weights, constants
+
+
+def _unpacked(value: Any) -> list[Any]:
+    return [thing for item in value for thing in _unpacked(item)] if isinstance(value, tuple) else [value]
 
 
 def _is_traced(value: Any) -> bool:
