@@ -90,6 +90,12 @@ def test_the_extremes_of_nothing_raise():
         compiled(*inputs(0))
 
 
+def test_each_sample_may_have_a_mask_of_its_own():
+    slopes = torch.func.vmap(torch.func.grad(lambda x, m: (x[m] * x[m].exp()).view(-1).sum()))
+    x, mask = inputs(0.6)[:2]
+    torch.testing.assert_close(jit(slopes)(x, mask), torch.where(mask[..., None], (1 + x) * x.exp(), 0))
+
+
 class Doubled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -32,7 +32,8 @@ class _Mask:
     line: str
 
     def matches(self, other: _Mask) -> bool:
-        return equivalent(self.selector.memory.read(self.flags), self.selector.memory.read(other.flags))
+        ours, theirs = (self.selector.memory.read(torch.func.debug_unwrap(mask.flags)) for mask in (self, other))
+        return equivalent(ours, theirs)
 
     def refusal(self, use: str) -> Error:
         return Error(
@@ -219,8 +220,7 @@ def _handle(call: _Call, first: Selection) -> Any:
         result = _by_rows(call, first)
     else:
         return _pointwise(call, first) if _is_pointwise(name) else NotImplemented
-    memory = first.mask.selector.memory
-    if isinstance(result, Selection) and memory.storage(result.rows) is memory.storage(first.rows):
+    if isinstance(result, Selection) and (name in {*_VIEWS, "detach", "data"} or result.rows is first.rows):
         first.shared = result.shared = True
     return result
 
