@@ -4,11 +4,14 @@ import os
 import socket
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch.distributed as dist
 
 from shardwright.cluster import join
+from shardwright.cluster.group import fresh_prefix
 from shardwright.errors import Error
 from tests.ranks import LOOPBACK
 
@@ -36,6 +39,20 @@ def test_ranks_join_and_exit_cleanly_without_teardown():
     finally:
         for process in processes:
             process.kill()
+
+
+def test_after_a_restart_the_ranks_agree_on_a_prefix_that_no_dead_rank_has_used():
+    store, prefixes = dist.HashStore(), []
+
+    def ask(rank, size, late):
+        time.sleep(0.05 * (rank == late))
+        return fresh_prefix(store, rank, size)
+
+    for size, late in ((3, 0), (3, 0), (3, 2), (2, 1)):
+        with ThreadPoolExecutor(size) as threads:
+            (prefix,) = set(threads.map(ask, range(size), [size] * size, [late] * size))
+        prefixes.append(prefix)
+    assert len(set(prefixes)) == 4
 
 
 def test_without_torchrun_there_is_no_group():

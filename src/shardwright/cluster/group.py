@@ -2,6 +2,8 @@
 
 import atexit
 import os
+import secrets
+import time
 from datetime import timedelta
 
 import torch
@@ -33,8 +35,10 @@ def join() -> None:
         torch.cuda.set_device(device)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
     try:
-        dist.init_process_group(backend, timeout=TIMEOUT)
-    except (dist.DistError, ValueError) as error:
+        store, rank, size = next(dist.rendezvous("env://", timeout=TIMEOUT))
+        store = dist.PrefixStore(fresh_prefix(store, rank, size), store)
+        dist.init_process_group(backend, timeout=TIMEOUT, world_size=size, rank=rank, store=store)
+    except (RuntimeError, ValueError) as error:
         place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         raise Error(f"rank {os.environ['RANK']} could not join the other ranks at {place}: {error}") from error
     atexit.register(_leave)
@@ -43,6 +47,29 @@ def join() -> None:
     if not without_nccl:
         # NCCL needs every rank in its first call, and a step's first messages may pass between only some.
         dist.all_reduce(torch.zeros(1, device=device))
+
+
+def fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
+    """A word that all ranks share, and that no earlier attempt has used.
+
+    torchrun keeps its store over a restart, so a rank that comes early would find the addresses of dead ranks there.
+    Its count of restarts differs between hosts. So each rank asks under a new name, which no old answer can bear.
+    """
+    word, deadline = secrets.token_hex(8), time.monotonic() + TIMEOUT.total_seconds()
+    if rank:
+        store.set(f"question of {rank}", word)
+        word = store.get(f"answer to {word}").decode()
+        store.set(f"{word} reached {rank}", "")
+        return word
+    waiting = list(range(1, size))
+    while waiting := [peer for peer in waiting if not store.check([f"{word} reached {peer}"])]:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError(f"rank {waiting[0]} has not come")
+        for question in (f"question of {peer}" for peer in waiting):
+            if store.check([question]):
+                store.set(f"answer to {store.get(question).decode()}", word)
+        time.sleep(0.01)
+    return word
 
 
 def local_device() -> torch.device:
