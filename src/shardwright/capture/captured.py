@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,8 +31,7 @@ class Output:
     """Where the function leaves it."""
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """All that a recipe can draw on. `outputs` has the program's outputs that are not updates."""
 
     frame: Frame

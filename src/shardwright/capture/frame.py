@@ -48,6 +48,7 @@ _COUNTERS = ("step", "mu_product", "eta", "mu")
 _OWN_HOOK = "_shardwright_hook"
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _HOOK_TABLES = (*_HOOKS, "_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
+GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
 _MEMBERS = (("_parameters", _MODULE), ("_buffers", _BUFFERS), ("_modules", _MODULE))
 _BOOKKEEPING = frozenset(vars(Module())) - {"training", "_is_full_backward_hook"}
 _hooks_of = operator.itemgetter(*_HOOKS)
@@ -93,6 +94,16 @@ class Frame:
             self._walk()
         self.key = (*self._key, surprises)
 
+    def with_arguments(self, arguments: dict[str, Any], tensors: list[Tensor], numbers: list[Number]) -> Frame:
+        """The frame of a call that is known to have the same key, and whose arguments hold no containers."""
+        frame = object.__new__(Frame)
+        vars(frame).update(vars(self))
+        vars(frame).pop("scopes", None)
+        frame.arguments, frame.tensors, frame.numbers = arguments, tensors, numbers
+        frame._scopes = [(Scope, arguments, "", _ARGUMENT), *self._scopes[1:]]
+        frame._tensor_positions = {id(tensor): position for position, tensor in enumerate(tensors)}
+        return frame
+
     @functools.cached_property
     def scopes(self) -> list[tuple[Scope, Path, Place]]:
         hooks = [(Scope(own[name]), (path, name), _MODULE) for own, path in self._modules for name in _HOOK_TABLES]
@@ -120,6 +131,8 @@ class Frame:
 
     def host_inputs(self) -> list[Number]:
         """The numbers, and then the values of the host tensors."""
+        if _HOST not in self.roles:
+            return list(self.numbers)
         held = [tensor.item() for tensor, role in zip(self.tensors, self.roles, strict=True) if role is _HOST]
         return self.numbers + [number if type(number) is float else hint_of(number) for number in held]
 
@@ -134,7 +147,7 @@ class Frame:
             self._key.append(name)
             self._visit(value, name, _AMBIENT if name in self.static else _ARGUMENT, (0, name))
         self._visit_callable(self.function, "", _AMBIENT)
-        self._visit_hooks([getattr(torch_module, f"_global{name}") for name in _HOOKS], "nn.Module")
+        self._visit_hooks([getattr(torch_module, name) for name in GLOBAL_HOOKS], "nn.Module")
         self._visit_named_attributes()
         while self._postponed:  # After the modules, so that parameters get the model's names.
             self._visit_optimizer(*self._postponed.popleft())

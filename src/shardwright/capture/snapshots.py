@@ -5,7 +5,6 @@ By the time of the backward pass, a module may be in another mode, or have lost 
 """
 
 import contextlib
-import operator
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -16,8 +15,6 @@ from shardwright.capture.frame import Frame
 from shardwright.capture.scopes import Contents, Scope
 from shardwright.capture.substitution import swap_tensors, with_numbers
 
-_HOOKS = [name for name, x in vars(torch.nn.Module()).items() if "ward_" in name and isinstance(x, dict)]
-_hooks_of = operator.itemgetter(*_HOOKS)
 _DEVICES = ("cpu", "cuda")
 
 
@@ -31,8 +28,6 @@ class Snapshot:
         self.arguments: dict[str, Any] = {}
         """Filled while the snapshot is restored."""
         self._scopes = [Scope(self.arguments), *(scope for scope, _, _ in frame.scopes[1:])]
-        modules = (vars(thing) for thing in frame.objects if isinstance(thing, torch.nn.Module))
-        self._hooks = [(hooks, any(hooks) and [*map(dict, hooks)]) for hooks in map(_hooks_of, modules)]
         self._grad_mode, self._dtype = torch.is_grad_enabled(), torch.get_default_dtype()
         self._autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in _DEVICES]
 
@@ -50,15 +45,13 @@ class Snapshot:
         twins = dict(zip(map(id, self._stand_ins), tensors, strict=True))
         contents = [swap_tensors(held, twins) for held in self._contents]
         contents = contents if numbers is None else with_numbers(contents, self._number_sites, numbers)
-        scopes = [*self._scopes, *(Scope(group) for hooks, _ in self._hooks for group in hooks)]
-        contents += [group for hooks, held in self._hooks for group in held or [{}] * len(hooks)]
-        saved = [scope.read() for scope in scopes]
+        saved = self.read()
         try:
-            for scope, held in zip(scopes, contents, strict=True):
+            for scope, held in zip(self._scopes, contents, strict=True):
                 scope.write(held)
             yield
         finally:
-            for scope, held in zip(scopes, saved, strict=True):
+            for scope, held in zip(self._scopes, saved, strict=True):
                 scope.write(held)
 
     @contextlib.contextmanager

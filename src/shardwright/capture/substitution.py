@@ -24,6 +24,8 @@ def map_items(function: Callable[[Any], Any], value: Any) -> Any:
 
 def swap_tensors(contents: Contents, twins: Mapping[int, Tensor]) -> Contents:
     """`twins` goes by `id`. Keys are swapped too, and weak references, as recurrent layers keep them."""
+    if not contents:
+        return {}
     twin = twins.get
 
     def swap(value: Any) -> Any:

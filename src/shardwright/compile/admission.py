@@ -20,7 +20,7 @@ class Admission:
         self._touched = self._updated | {position for position, value in enumerate(program.inputs) if value in read}
 
     def check(self, tensors: Sequence[torch.Tensor]) -> None:
-        plain = []
+        plain, may_clash = [], bool(self._updated or self._split)
         for position, (tensor, name) in enumerate(zip(tensors, self._names, strict=False)):
             if isinstance(tensor, Hollow):
                 state.require_valid(tensor.shard)
@@ -32,9 +32,9 @@ class Admission:
                 raise Error(f"{name} is on the meta device. Fill the model with sw.load, or only lower the step.")
             elif tensor.is_neg():
                 raise Error(f"{name} has a negation pending, which kernels do not see. Pass its resolve_neg().")
-            elif position in self._touched and tensor.numel():
+            elif may_clash and position in self._touched and tensor.numel():
                 plain.append((tensor.data_ptr(), position))
-        if self._updated or self._split:
+        if may_clash:
             self._refuse_overlap(tensors, plain)
 
     def _refuse_overlap(self, tensors: Sequence[torch.Tensor], starts: Sequence[tuple[int, int]]) -> None:

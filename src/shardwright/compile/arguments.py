@@ -29,6 +29,7 @@ class Arguments:
         parameters = self._signature.parameters.values()
         self._positional = [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]
         self._rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "*args")
+        self._all_positional = len(self._positional) == len(parameters)
 
     def accepts(self, name: str) -> bool:
         parameters = self._signature.parameters
@@ -38,6 +39,8 @@ class Arguments:
         """Defaults are included, since a default may be a tensor or a number like any other."""
         if self._relays:
             return self._as_given(args, kwargs)
+        if self._all_positional and not kwargs and len(args) == len(self._positional):
+            return dict(zip(self._positional, args, strict=True))
         named = dict(self._signature.bind(*args, **kwargs).arguments)
         for name, parameter in self._signature.parameters.items():
             if parameter.kind is parameter.VAR_KEYWORD:

@@ -1,8 +1,10 @@
 """One compiled program of a function, and how a call's tensors get into it and out of it."""
 
+from __future__ import annotations
+
 import functools
-from collections.abc import Sequence
-from typing import Any, NoReturn, cast
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
 
@@ -14,6 +16,15 @@ from shardwright.errors import Error
 from shardwright.runtime import Arena, Executable, ranks, state
 from shardwright.runtime.hollow import Hollow, Shard, hollow_out, placeholder, watch
 from shardwright.runtime.stopwatch import Stopwatch, stretches
+
+
+class Match(NamedTuple):
+    """A call that has been checked, with the program that serves it and that program's tensors and host numbers."""
+
+    entry: Entry
+    frame: Frame
+    given: list[torch.Tensor]
+    numbers: Sequence[Any]
 
 
 class Entry:
@@ -33,6 +44,10 @@ class Entry:
         """Why no gradient can flow back through the results."""
         self.has_graph = self.refusal is None and any(captured.graph.reaches)
         self.stretches = stretches(local.schedule) if local else {}
+        devices = {*(device for _, device in captured.layouts), *(output.device for output in captured.outputs)}
+        self._stays = not target.splits_state and devices <= {target.device}
+        """Whether the program takes and gives the caller's tensors as they are."""
+        self._allocators = self._make_allocators()
         # Host numbers reach the kernels as elements of two small tensors.
         dtypes = [value.dtype for value in program.inputs[first:]]
         self._floats = [position for position, dtype in enumerate(dtypes) if dtype == torch.float64]
@@ -43,7 +58,7 @@ class Entry:
             ]
             self._numbers = [self._stores[dtype == torch.int64][position] for position, dtype in enumerate(dtypes)]
 
-    def accepts(self, frame: Frame) -> bool:
+    def _accepts(self, frame: Frame) -> bool:
         """Whether the state that has to stay as it lies is split as this program expects."""
         plan = self.target.plan
         for position in self._split:
@@ -53,20 +68,24 @@ class Entry:
                 return False
         return True
 
-    def check(self, frame: Frame) -> None:
-        """Raises what has to be raised before anything is changed."""
-        self.captured.prepare(frame)
-        self.admission.check(self._given(frame))
+    def match(self, frame: Frame) -> Match | None:
+        """For a frame with the program's key. It raises what has to be raised before anything is changed."""
+        captured, tensors = self.captured, frame.tensors
+        numbers = captured.tape.replay(frame.host_inputs())
+        if numbers is None or (self._split and not self._accepts(frame)):
+            return None
+        if captured.rebound:
+            captured.prepare(frame)
+        given = [tensors[position] for position in captured.tensors]
+        given += captured.constants
+        self.admission.check(given)
+        return Match(self, frame, given, numbers)
 
-    def _given(self, frame: Frame) -> list[torch.Tensor]:
-        return [*(frame.tensors[position] for position in self.captured.tensors), *self.captured.constants]
-
-    def run(
-        self, frame: Frame, numbers: Sequence[Any], seed: int, stopwatch: Stopwatch | None, refusal: str | None
-    ) -> Any:
+    def run(self, match: Match, seed: int, stopwatch: Stopwatch | None, refusal: str | None) -> Any:
         """A call that leaves no graph. Results that have one in eager code refuse their gradient, for a `refusal`."""
-        given = self._given(frame)
-        self._split_state(frame, given)
+        _, frame, given, numbers = match
+        if self._split:
+            self._split_state(frame, given)
         outputs = self.compute(given, numbers, seed, stopwatch)
         for output, tensor in zip(self.captured.outputs, outputs, strict=True) if refusal else ():
             if output.requires_grad and not isinstance(tensor, Hollow):
@@ -77,15 +96,20 @@ class Entry:
         self, given: list[torch.Tensor], numbers: Sequence[Any], seed: int, stopwatch: Stopwatch | None = None
     ) -> list[torch.Tensor]:
         """Overwrites the tensors that the program updates, and gives its other outputs."""
-        captured, device = self.captured, self.target.device
-        inputs = [
-            x.shard.local if isinstance(x, Hollow) else x if x.device == device else x.detach().to(device).contiguous()
-            for x in given
-        ]
-        self._set_numbers([*(numbers[position] for position in captured.numbers), seed])
-        outputs = self._allocate()
+        inputs, device = given, self.target.device
+        if not self._stays:
+            inputs = [x.shard.local if isinstance(x, Hollow) else _moved(x, device) for x in given]
+        if self._numbers:
+            self._set_numbers([*(numbers[position] for position in self.captured.numbers), seed])
+        outputs = [allocate() for allocate in self._allocators]
         self._execute(given, [*inputs, *self._numbers, *outputs], stopwatch)
-        self._relay(given, inputs, outputs)
+        if self.target.plan is not None:
+            self._relay(given, inputs, outputs)
+        if self._updated:
+            self._note_updates(given, inputs)
+        return outputs if self._stays else [self._deliver(*pair) for pair in enumerate(outputs)]
+
+    def _note_updates(self, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
         with torch.no_grad():
             for position in self._updated:
                 if not isinstance(given[position], Hollow):
@@ -93,7 +117,6 @@ class Entry:
                         given[position].copy_(inputs[position])
                     if not given[position].is_inference():
                         torch.autograd.graph.increment_version(given[position])
-        return [self._deliver(*pair) for pair in enumerate(outputs)]
 
     def _split_state(self, frame: Frame, given: Sequence[torch.Tensor]) -> None:
         plan, claim = self.target.plan, self.target.claim
@@ -103,7 +126,7 @@ class Entry:
             if not (isinstance(tensor, Hollow) and tensor.shard.binds(self.trains)):
                 name, placement = self.captured.program.inputs[position].name, plan._decisions.inputs[position]
                 state.place(tensor, name, plan._mesh, placement, self.target.device, claim)
-        for optimizer in frame.optimizers if self._split else ():
+        for optimizer in frame.optimizers:
             watch(optimizer)
 
     def _set_numbers(self, values: Sequence[Any]) -> None:
@@ -114,16 +137,15 @@ class Entry:
                 if host is not store:
                     store.copy_(host)
 
-    def _allocate(self) -> list[torch.Tensor]:
+    def _make_allocators(self) -> list[Callable[[], torch.Tensor]]:
         captured, device = self.captured, self.target.device
         if self.local is not None:
             windows = self.local.schedule.external[len(captured.program.inputs) :]
-            return [torch.empty_strided(w.shape, w.strides, dtype=w.buffer.dtype, device=device) for w in windows]
+            empty = functools.partial(torch.empty_strided, device=device)
+            return [functools.partial(empty, w.shape, w.strides, dtype=w.buffer.dtype) for w in windows]
         outputs = enumerate(captured.program.outputs[: len(captured.outputs)])
-        return [
-            torch.empty(0 if n in captured.boundary.created else x.shape, dtype=x.dtype, device=device)
-            for n, x in outputs
-        ]
+        shapes = [((0,) if n in captured.boundary.created else x.shape, x.dtype) for n, x in outputs]
+        return [functools.partial(torch.empty, shape, dtype=dtype, device=device) for shape, dtype in shapes]
 
     def _execute(
         self, given: Sequence[torch.Tensor], external: Sequence[torch.Tensor], stopwatch: Stopwatch | None
@@ -167,6 +189,10 @@ class Entry:
             shape = captured.program.outputs[position].shape
             return hollow_out(placeholder(shape, tensor.dtype, output.device).detach(), shard, output.strides)
         return tensor.to(output.device)
+
+
+def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensor if tensor.device == device else tensor.detach().to(device).contiguous()
 
 
 def _refuse_gradient(refusal: str | None, *_: Any) -> NoReturn:

@@ -15,12 +15,13 @@ import torch
 
 from shardwright import transform
 from shardwright.capture import Captured, Frame, is_capturing, levels
+from shardwright.capture.shortcuts import Shortcut, is_simple
 from shardwright.cluster import join
 from shardwright.compile import inputs
 from shardwright.compile.arguments import Arguments
 from shardwright.compile.batches import Batch, whole_batch
 from shardwright.compile.compiler import MOST_PROGRAMS, Compiler
-from shardwright.compile.entry import Entry
+from shardwright.compile.entry import Entry, Match
 from shardwright.compile.families import Families
 from shardwright.compile.lowered import Lowered
 from shardwright.compile.options import KernelOptions
@@ -76,6 +77,9 @@ class Function(Generic[P, R]):
         self._families = Families(self._compiler, self._arguments.invoke, self._lock)
         self._batch, self._speeds = batch, Speeds(name)
         self._latest: Entry | None = None
+        self._previous: Entry | None = None
+        self._shortcut: Shortcut | None = None
+        """To the frames that the previous call's program serves."""
         self._recording: Recording | None = None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -146,38 +150,42 @@ class Function(Generic[P, R]):
     def _frame(self, arguments: dict[str, Any], attempt: _Attempt) -> Frame:
         return Frame(self._function, arguments, self._static, attempt.surprises)
 
-    def _find(self, frame: Frame) -> tuple[Entry | None, Any]:
-        """The program that serves this call, and the host numbers for it."""
+    def _find(self, frame: Frame) -> Match | None:
         for entry in reversed(self._entries):
-            if entry.captured.key == frame.key and entry.accepts(frame):
-                numbers = entry.captured.tape.replay(frame.host_inputs())
-                if numbers is not None:
-                    entry.check(frame)
-                    return entry, numbers
-        return None, None
+            if entry.captured.key == frame.key and (match := entry.match(frame)):
+                return match
+        return None
 
     def _remember(self, entry: Entry) -> None:
         entry.number = self._entries[-1].number + 1 if self._entries else 0
         self._entries = [*self._entries, entry][-MOST_PROGRAMS:]
 
     def _call_alone(self, args: Any, kwargs: Any, attempt: _Attempt) -> Any:
-        frame = self._frame(self._arguments.by_name(args, kwargs), attempt)
+        arguments, shortcut = self._arguments.by_name(args, kwargs), None if attempt.surprises else self._shortcut
+        familiar = shortcut.frame_for(arguments) if shortcut else None
+        frame = familiar or self._frame(arguments, attempt)
         if levels.is_transformed(frame.tensors):
             family = self._families.transformed(frame)
             return transform.call(family, frame, attempt.seed_for(family.original.captured))
-        entry, numbers = self._find(frame)
-        if entry is None:
-            self._remember(entry := self._compiler.alone(frame))
-            entry.check(frame)
-            numbers = entry.captured.tape.replay(frame.host_inputs())
+        match = (self._previous.match(frame) if familiar and self._previous else None) or self._serve(frame)
+        entry = match.entry
         stopwatch = self._recording.stopwatch(entry) if self._recording else None
-        return self._run(entry, frame, numbers, attempt.seed_for(entry.captured), stopwatch, entry.refusal)
+        return self._run(match, attempt.seed_for(entry.captured), stopwatch, entry.refusal)
 
-    def _run(
-        self, entry: Entry, frame: Frame, numbers: Any, seed: Any, stopwatch: Stopwatch | None, refusal: str | None
-    ) -> Any:
+    def _serve(self, frame: Frame) -> Match:
+        """Compiles, if no program serves the call. One that serves twice in a row gets the shortcut."""
+        match = self._find(frame)
+        if match is None:
+            self._remember(entry := self._compiler.alone(frame))
+            match = cast(Match, entry.match(frame))
+        repeated, self._previous = match.entry is self._previous, match.entry
+        self._shortcut = Shortcut(frame) if repeated and is_simple(frame) else None
+        return match
+
+    def _run(self, match: Match, seed: Any, stopwatch: Stopwatch | None, refusal: str | None) -> Any:
+        entry, frame, _, _ = match
         if refusal or not entry.has_graph or torch.is_inference_mode_enabled():
-            return entry.run(frame, numbers, seed or 0, stopwatch, refusal)
+            return entry.run(match, seed or 0, stopwatch, refusal)
         family, run = self._families.of(entry.captured, frame), functools.partial(entry.compute, stopwatch=stopwatch)
         return transform.call(family, frame, seed, run, adapts=entry.target.plan is None and stopwatch is None)
 
@@ -186,7 +194,7 @@ class Function(Generic[P, R]):
         seed, compiled = None, False
         batch = None if self._batch == "same" else self._whole(args, kwargs)
         while True:
-            frame, entry, numbers, mark, failure = None, None, None, 0, None
+            frame, entry, match, mark, failure = None, None, None, 0, None
             try:
                 frame = self._frame(batch.arguments if batch else self._arguments.by_name(args, kwargs), attempt)
                 if levels.is_transformed(frame.tensors):
@@ -195,7 +203,8 @@ class Function(Generic[P, R]):
                         "Transform the plain function, and give the result to sw.parallelize."
                     )
                 mark = inputs.digest(frame)
-                entry, numbers = self._find(frame)
+                match = self._find(frame)
+                entry = match.entry if match else None
                 if entry is None and compiled:
                     raise Error(f"What {self._compiler.name} can see changes between calls even when nothing runs.")
                 seed = attempt.seed_for(entry.captured if entry else None)
@@ -205,14 +214,14 @@ class Function(Generic[P, R]):
             assert frame is not None
             if any(answer[0] != mark for answer in answers):
                 raise inputs.difference(frame)
-            if entry is not None and all(answer[1] == entry.number for answer in answers):
+            if match is not None and entry is not None and all(answer[1] == entry.number for answer in answers):
                 break
             self._remember(self._compiler.together(frame))
             compiled = True
         recording = self._recording
         stopwatch = recording.stopwatch(entry) if recording else Stopwatch(entry.target.device, entry.stretches)
         refusal = entry.refusal or (f"takes batch={self._batch!r}" if batch else None)
-        result = self._run(entry, frame, numbers, answers[0][2] if entry.captured.random else None, stopwatch, refusal)
+        result = self._run(match, answers[0][2] if entry.captured.random else None, stopwatch, refusal)
         if batch:
             batch.write_back()
         if not attempt.surprises and (self._latest is None or entry.trains or not self._latest.trains):

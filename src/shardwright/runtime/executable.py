@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import mmap
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from shardwright.runtime.stopwatch import Stopwatch
 
 Fetch = Callable[[], torch.Tensor]
 _HUGE_PAGE = 2 << 20
+_AS_THEY_ARE = contextlib.nullcontext()
 
 
 class Arena:
@@ -70,6 +72,8 @@ class Executable:
         )
         self._offsets = np.array(list(schedule.offsets.values()), dtype=np.uint64)
         self._table = np.zeros(len(schedule.external) + len(self._offsets), dtype=np.uint64)
+        self._set_addresses = functools.partial(struct.Struct(f"{len(schedule.external)}Q").pack_into, self._table.data)
+        self._uses_pytorch = arena.device.type != "cpu" or not all(isinstance(x, Kernel) for x in schedule.actions)
         self._base: int | None = None
         self._runners: list[Callable[[], object]] | None = None
 
@@ -77,16 +81,17 @@ class Executable:
         """`external` must have the schedule's shapes, strides and dtypes."""
         position = -1
         try:
-            with self.bound(external) as runners:
+            runners = self._bind(external)
+            with self._modes() if self._uses_pytorch else _AS_THEY_ARE:
                 for position, runner in enumerate(runners):
                     if stopwatch is not None and position in stopwatch.positions:
                         stopwatch.mark()
                     runner()
-                position += 1
-                if stopwatch is not None:
-                    stopwatch.mark()
+            position += 1
+            if stopwatch is not None:
+                stopwatch.mark()
         finally:
-            self.reached = position
+            self.reached, self._external = position, ()
 
     @property
     def overwrote(self) -> bool:
@@ -125,19 +130,28 @@ class Executable:
     @contextlib.contextmanager
     def bound(self, external: Sequence[torch.Tensor]) -> Iterator[Sequence[Callable[[], object]]]:
         """A function for each action, which runs it on `external` and the arena."""
-        self.arena.reserve(self.schedule.arena_bytes)
-        self._table[: len(external)] = [tensor.data_ptr() for tensor in external]
-        if self._base != self.arena.storage.data_ptr():
-            self._base = self.arena.storage.data_ptr()
-            self._table[len(external) :] = self._offsets + np.uint64(self._base)
-        self._external = external
         try:
-            with torch.inference_mode(), _without_autocast(self.arena.device):
-                if self._runners is None:
-                    self._runners = [self._runner(action) for action in self.schedule.actions]
-                yield self._runners
+            with self._modes():
+                yield self._bind(external)
         finally:
             self._external = ()
+
+    def _bind(self, external: Sequence[torch.Tensor]) -> list[Callable[[], object]]:
+        self.arena.reserve(self.schedule.arena_bytes)
+        self._set_addresses(0, *[tensor.data_ptr() for tensor in external])
+        if self._base != (base := self.arena.storage.data_ptr()):
+            self._base = base
+            self._table[len(external) :] = self._offsets + np.uint64(base)
+        self._external = external
+        if self._runners is None:
+            with self._modes():
+                self._runners = [self._runner(action) for action in self.schedule.actions]
+        return self._runners
+
+    @contextlib.contextmanager
+    def _modes(self) -> Iterator[None]:
+        with torch.inference_mode(), _without_autocast(self.arena.device):
+            yield
 
     @property
     def table(self) -> int:

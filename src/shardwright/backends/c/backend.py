@@ -1,10 +1,10 @@
 """Builds kernels with the system's C compiler, and launches them on PyTorch's threads."""
 
+import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from shardwright import cache
@@ -41,6 +41,6 @@ class CBackend:
 
 def _bind(function: KernelFunction, kernel: Kernel, settings: Settings, memory: Memory) -> Callable[[], None]:
     """The number of rows and the buffers' slots are arguments, so one function serves every layer and batch size."""
-    slots = np.array([kernel.row.size, *map(memory.slot, kernel.arguments)], dtype=np.int64).ctypes
+    slots = (ctypes.c_int64 * (len(kernel.arguments) + 1))(kernel.row.size, *map(memory.slot, kernel.arguments))
     table, most = memory.table, settings.get("threads") or space.usual_threads(kernel)
     return lambda: function(table, slots, min(most, torch.get_num_threads()))
