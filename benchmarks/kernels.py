@@ -23,7 +23,7 @@ SYSTEMS = ("shardwright", "eager", "compile", "jax")
 _WARMUP = 3
 
 
-def _to_jax(jax: Any, x: Tensor) -> Any:
+def to_jax(jax: Any, x: Tensor) -> Any:
     """JAX has no memory formats, so a channels-last image gets its channels as the last dimension."""
     return jax.numpy.array((x.permute(0, 2, 3, 1) if x.dim() == 4 and x.stride(1) == 1 else x).detach().numpy())
 
@@ -46,7 +46,7 @@ def with_gradients(program: Program, size: tuple[int, int], system: str) -> Run:
         import jax
 
         jitted = jax.jit(functools.partial(by_vjp, jax.vjp, functools.partial(program.in_jax, jax)))
-        arrays = [_to_jax(jax, x) for x in (cotangent, *inputs)]
+        arrays = [to_jax(jax, x) for x in (cotangent, *inputs)]
         return lambda: jax.block_until_ready(jitted(*arrays))
     if system == "compile":
         compiled = torch.compile(by_vjp, fullgraph=True, dynamic=False)
@@ -81,8 +81,8 @@ def _adam_in_jax(weight: Tensor, gradient: Tensor) -> Run:
         change = first / (1 - 0.9**count) / (jax.numpy.sqrt(second / (1 - 0.999**count)) + 1e-8)
         return [weight - 1e-3 * change, first, second, count]
 
-    state = [_to_jax(jax, x) for x in (weight, weight * 0, weight * 0, torch.zeros(()))]
-    given = _to_jax(jax, gradient)
+    state = [to_jax(jax, x) for x in (weight, weight * 0, weight * 0, torch.zeros(()))]
+    given = to_jax(jax, gradient)
 
     def run() -> Sequence[Any]:
         state[:] = jax.block_until_ready(update(state, given))
@@ -98,7 +98,7 @@ def check(results: Mapping[str, Sequence[Any]]) -> None:
             if system == "jax":
                 import jax
 
-                actual, expected = torch.from_dlpack(actual).clone(), torch.from_dlpack(_to_jax(jax, expected))
+                actual, expected = torch.from_dlpack(actual).clone(), torch.from_dlpack(to_jax(jax, expected))
             error = (actual - expected).norm() / expected.norm()
             if not error < 1e-3:
                 raise SystemExit(f"error: {system} differs from eager by {error:.2g}")

@@ -8,6 +8,8 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
+from torch.distributed.rendezvous import rendezvous
 
 from shardwright.errors import Error
 
@@ -35,8 +37,8 @@ def join() -> None:
         torch.cuda.set_device(device)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
     try:
-        store, rank, size = next(dist.rendezvous("env://", timeout=TIMEOUT))
-        store = dist.PrefixStore(fresh_prefix(store, rank, size), store)
+        store, rank, size = next(rendezvous("env://", timeout=TIMEOUT))
+        store = PrefixStore(fresh_prefix(store, rank, size), store)
         dist.init_process_group(backend, timeout=TIMEOUT, world_size=size, rank=rank, store=store)
     except (RuntimeError, ValueError) as error:
         place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
@@ -49,7 +51,7 @@ def join() -> None:
         dist.all_reduce(torch.zeros(1, device=device))
 
 
-def fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
+def fresh_prefix(store: Store, rank: int, size: int) -> str:
     """A word that all ranks share, and that no earlier attempt has used.
 
     torchrun keeps its store over a restart, so a rank that comes early would find the addresses of dead ranks there.
@@ -58,7 +60,7 @@ def fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
     word, deadline = secrets.token_hex(8), time.monotonic() + TIMEOUT.total_seconds()
     if rank:
         store.set(f"question of {rank}", word)
-        word = store.get(f"answer to {word}").decode()
+        word = str(store.get(f"answer to {word}"), "ascii")
         store.set(f"{word} reached {rank}", "")
         return word
     waiting = list(range(1, size))

@@ -75,7 +75,8 @@ class Method(functools.partial[R], Generic[P, R]):
         return self.args[0]
 
     def lower(self, /, *args: P.args, **kwargs: P.kwargs) -> Lowered:
-        return Function.lower(self.func, self.__self__, *args, **kwargs)
+        function: Function[..., R] = self.func
+        return function.lower(self.__self__, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.func, name) if not name.startswith("_") else object.__getattribute__(self, name)

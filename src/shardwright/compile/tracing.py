@@ -43,7 +43,7 @@ class Recording:
             _save(path, [own])
             return
         everyone = ranks.from_all(own)
-        ranks.together(lambda: (_save(path, everyone) if ranks.world()[0] == 0 else None, None))
+        ranks.jointly(lambda: _save(path, everyone) if ranks.world()[0] == 0 else None)
 
 
 def _measured(entry: Entry, stopwatch: Stopwatch) -> Iterator[Span]:
