@@ -11,9 +11,11 @@ import shardwright as sw
 from shardwright.ops.random import threefry
 
 
-def cluster(speeds, bandwidth="1000 GB/s", latency="1 ns", memory="16 GiB"):
+def cluster(speeds, bandwidth="1000 GB/s", latency="1 ns", memory="16 GiB", bytes_per_flop=4):
     """Slow devices and fast links by default, so that even a tiny model is worth splitting. Speeds are in MFLOP/s."""
-    hosts = [{"flops": f"{s} MFLOP/s", "memory": memory, "memory_bandwidth": f"{s * 4} MB/s"} for s in speeds]
+    hosts = [
+        {"flops": f"{s} MFLOP/s", "memory": memory, "memory_bandwidth": f"{s * bytes_per_flop} MB/s"} for s in speeds
+    ]
     return sw.Cluster.from_dict({"hosts": hosts, "network": {"bandwidth": bandwidth, "latency": latency}})
 
 

@@ -41,10 +41,21 @@ def given():
     batch, step = {"input_ids": labels, "labels": labels.clone()}, sw.parallelize(train_step, tune=0)
     modules = {"torch": torch, "F": torch.nn.functional, "transformers": transformers, "sw": sw, "Path": Path}
     return modules | {
-        "model": model, "optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1),
-        "batch": batch, "largest_batch": batch, "loader": [batch] * 2, "batches": [batch] * 2, "rank": 0,
-        "train_step": step, "step": train_step, "prompt": {"input_ids": labels, "max_new_tokens": 2},
-        "head": model.lm_head, "hidden": torch.randn(2, 5, 8), "logits": torch.randn(2, 5, 11), "labels": labels,
+        "model": model,
+        "optimizer": optimizer,
+        "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1),
+        "batch": batch,
+        "largest_batch": batch,
+        "loader": [batch] * 2,
+        "batches": [batch] * 2,
+        "rank": 0,
+        "train_step": step,
+        "step": train_step,
+        "prompt": {"input_ids": labels, "max_new_tokens": 2},
+        "head": model.lm_head,
+        "hidden": torch.randn(2, 5, 8),
+        "logits": torch.randn(2, 5, 11),
+        "labels": labels,
     }
 
 

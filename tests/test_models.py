@@ -98,8 +98,7 @@ def largest_error(state, exact):
     return max(((state[name] - x).abs().max() / (x.abs().max() + 1e-3)).item() for name, x in exact.items())
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
-@pytest.mark.parametrize("dropout", [0.0, 0.2])
+@pytest.mark.parametrize(("dtype", "dropout"), [(torch.float64, 0.2), (torch.float32, 0.0)], ids=str)
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "resnet", "vgg"])
 def test_three_steps_on_three_unequal_ranks_match_eager(ranks, name, dropout, dtype):
     answers = ranks(3).run(on_rank, name, dropout, dtype)

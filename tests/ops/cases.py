@@ -9,7 +9,7 @@ from shardwright.ir import Node, Program, Type, Value
 from shardwright.ops import elementwise as e
 from shardwright.ops import library, views
 from shardwright.ops.attention import Attention, AttentionGradient
-from shardwright.ops.checks import check_divisor
+from shardwright.ops.checks import Assume, check_divisor
 from shardwright.ops.custom import Custom, Declaration
 from shardwright.ops.grouped import GroupedMatmul, GroupedOuter
 from shardwright.ops.indexing import gather, scatter_sum
@@ -86,6 +86,7 @@ def _elementwise():
     case("product of integers", e.mul, whole_numbers(2, 6), whole_numbers(2, 6))
     case("arithmetic on booleans", lambda x, y: [e.add(x, y), e.mul(x, y)], reals(2, 6) > 0, reals(2, 6) > 0)
     case("cast", lambda x: [e.cast(x, torch.int32), e.cast(x, torch.float32)], reals(2, 6) * 4)
+    case("assumed flag", lambda flag: Assume(0)(flag.type, flag), torch.tensor(True))
     case("checked divisor", check_divisor, whole_numbers(2, 3))
 
 

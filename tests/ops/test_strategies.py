@@ -29,6 +29,7 @@ def strategies_of(node, menus):
     signature = node.signature
     pieces = tuple(() if f in signature.whole else pieces_of(size) for f, size in enumerate(signature.sizes))
     alone = [(Split(ONE_DEVICE, 1, 1, Shares.only(1, len(menu[0].fractions))),) for menu in menus]
+    alone = [()] * len(menus) if node.op.effectful else alone  # Every rank has to see it run.
     return enumerate_strategies(pieces, menus, tuple(linear_choices(node) + one for one in alone))
 
 

@@ -130,7 +130,7 @@ def test_a_plan_for_another_model_is_refused(saved):
 def test_a_plan_for_another_number_of_ranks_is_refused(saved):
     with pytest.raises(sw.Error, match="for 2 ranks, but the cluster has 3"):
         sw.parallelize(step, plan=saved, cluster=cluster([1, 1, 1]))
-    with pytest.raises(sw.Error, match="describes 2 devices, but 1 rank"):
+    with pytest.raises(sw.Error, match="describes 2 devices, but the number of ranks is 1"):
         sw.parallelize(step, plan=saved)(*arguments())
 
 

@@ -1,6 +1,5 @@
 """Memory with made-up contents, on which kernels are timed without touching anything of the user's."""
 
-import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -21,22 +20,17 @@ def made_up(buffer: Buffer, device: torch.device) -> torch.Tensor:
     return pattern.to(buffer.dtype).repeat(-(-buffer.size // _PATTERN))[: buffer.size]
 
 
-def displace_cache(device: torch.device) -> None:
-    """Fills the nearest caches with something else, as the launches before this one do in a real step."""
-    _ballast(device).sum()
-
-
-@functools.cache
-def _ballast(device: torch.device) -> torch.Tensor:
-    return torch.ones(_BALLAST_BYTES // 4, dtype=torch.float32, device=device)
-
-
 class Scratch:
     """A `Memory` for one kernel or call."""
 
     def __init__(self, step: Step, device: torch.device) -> None:
         self._tensors = {buffer: made_up(buffer, device) for buffer in dict.fromkeys(step.reads + step.writes)}
+        self._ballast = torch.ones(_BALLAST_BYTES // 4, dtype=torch.float32, device=device)
         self._table = np.array([tensor.data_ptr() for tensor in self._tensors.values()], dtype=np.uint64)
+
+    def displace_cache(self) -> None:
+        """Fills the nearest caches with something else, as the launches before this one do in a real step."""
+        self._ballast.sum()
 
     def flat(self, buffer: Buffer) -> Callable[[], torch.Tensor]:
         return lambda: self._tensors[buffer]

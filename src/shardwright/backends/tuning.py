@@ -18,7 +18,7 @@ import torch
 
 from shardwright import cache
 from shardwright.backends.backend import Backend, Settings
-from shardwright.backends.scratch import Scratch, displace_cache
+from shardwright.backends.scratch import Scratch
 from shardwright.fuse import Call, Kernel, Step
 from shardwright.ir import Kind, Op
 from shardwright.timing import busy_seconds
@@ -118,13 +118,15 @@ def _measure(
     candidates = [default, *others]
     with torch.inference_mode(), torch.autocast(device.type, enabled=False):
         scratch = _attempt(functools.partial(Scratch, step, device))
-        runs = _prepare(step, candidates, backend, scratch) if scratch else []
+        if scratch is None:
+            return dict.fromkeys(map(str, others))
+        runs = _prepare(step, candidates, backend, scratch)
         best, start = [math.inf] * len(candidates), time.perf_counter()
         for finished in range(_MOST_ROUNDS):
             if finished >= _FEWEST_ROUNDS and time.perf_counter() - start > _SECONDS_OF_ROUNDS:
                 break
             for position, run in enumerate(runs):
-                seconds = run and _attempt(functools.partial(_time, run, device))
+                seconds = run and _attempt(functools.partial(_time, run, scratch, device))
                 runs[position], best[position] = (run, min(best[position], seconds)) if seconds else (None, math.inf)
     ratios = (seconds / best[0] if max(seconds, best[0]) < math.inf else None for seconds in best[1:])
     return dict(zip(map(str, others), ratios, strict=True))
@@ -145,8 +147,8 @@ def _prepare(
     return [_prepare(step, [candidate], backend, scratch)[0] for candidate in candidates]
 
 
-def _time(run: Callable[[], object], device: torch.device) -> float:
-    displace_cache(device)
+def _time(run: Callable[[], object], scratch: Scratch, device: torch.device) -> float:
+    scratch.displace_cache()
     return busy_seconds(run, device)
 
 

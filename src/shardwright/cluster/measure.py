@@ -97,8 +97,8 @@ def _network(hosts: list[list[int]], rank: int, wire: torch.device) -> Link | No
     peers = [ranks[position] for ranks in hosts if position < len(ranks) and rank not in ranks]
     seen = from_all_ranks(link_to(peers, wire))
     # A host with fewer ranks offers less traffic than its connection could carry, so only the fullest hosts count.
-    most = max(map(len, hosts))
-    return _slowest([seen[each] for ranks in hosts if len(ranks) == most for each in ranks], sharers=most)
+    most = sorted(map(len, hosts))[-2]  # Any further ranks of the fullest host have no counterpart.
+    return _slowest([seen[each] for ranks in hosts if len(ranks) >= most for each in ranks[:most]], sharers=most)
 
 
 def _slowest(links: Sequence[Link], sharers: int = 1) -> Link:
