@@ -7,18 +7,21 @@ trials would report a shared core at full speed, since a single trial often fits
 import math
 import time
 from collections.abc import Callable, Sequence
+from statistics import median
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from shardwright.cluster.hardware import Link
+from shardwright.cluster.posting import post
 from shardwright.timing import wait_for
 
 _MAIN_WINDOW = 0.6  # seconds, for float32, which decides which devices count as equal
 _WINDOW = 0.2
 _LONG_ROUND = 0.02
 _STRETCH = 0.01
+_TURNS = 5
 _SMALLEST_PAYLOAD = 2**18
 _LARGEST_PAYLOAD = {"cpu": 2**24, "cuda": 2**28}
 _STREAM_BYTES = {"cpu": 2**25, "cuda": 2**29}
@@ -123,15 +126,20 @@ def _rings(members: int, piece: int, device: torch.device) -> dict[str, Callable
 
 def _lost_in_meeting(ping: Callable[[], None], device: torch.device) -> float:
     """What an exchange costs in the midst of computing. A rank that shares its core may then have to wait its turn."""
-    compute, rounds = _computing_for(_STRETCH, device), round(2 * _WINDOW / _STRETCH)
+    compute = _computing_for(_STRETCH, device)
 
     def meet() -> None:
         compute()
         ping()
 
-    _, alone = _seconds_per_round(compute, rounds // 2, device)
-    _, meeting = _seconds_per_round(meet, rounds, device)
-    return meeting - alone
+    return _surplus(meet, compute, _STRETCH, device)
+
+
+def _surplus(more: Callable[[], object], less: Callable[[], object], seconds: float, device: torch.device) -> float:
+    """How much longer `more` takes than `less`, which takes about `seconds`. They take turns, since speeds drift."""
+    rounds = math.ceil(_WINDOW / seconds / _TURNS)
+    turns = ([_seconds_per_round(each, rounds, device)[1] for each in (more, less)] for _ in range(_TURNS))
+    return median(longer - shorter for longer, shorter in turns)
 
 
 def _computing_for(seconds: float, device: torch.device) -> Callable[[], None]:
@@ -147,10 +155,9 @@ def _computing_for(seconds: float, device: torch.device) -> Callable[[], None]:
 
 def _overlap(transfer: Callable[..., None], seconds: float, device: torch.device) -> float:
     """Times matrix products that last as long as a transfer, alone and during one."""
-    compute, rounds = _computing_for(seconds, device), math.ceil(_WINDOW / seconds)
-    _, alone = _seconds_per_round(compute, rounds, device)
-    _, both = _seconds_per_round(lambda: transfer(compute), rounds, device)
-    return round(min(max((alone + seconds - both) / seconds, 0.0), 1.0), 1)
+    compute = _computing_for(seconds, device)
+    exposed = _surplus(lambda: transfer(compute), compute, seconds, device)
+    return round(min(max(1 - exposed / seconds, 0.0), 1.0), 1)
 
 
 def _exchange(peers: Sequence[int], piece: int, device: torch.device) -> Callable[..., None]:
@@ -160,7 +167,7 @@ def _exchange(peers: Sequence[int], piece: int, device: torch.device) -> Callabl
     transfers += [dist.P2POp(dist.isend, buffer, peer) for buffer, peer in zip(outgoing, peers, strict=True)]
 
     def one_round(meanwhile: Callable[[], None] = lambda: None) -> None:
-        requests = dist.batch_isend_irecv(transfers) if transfers else []
+        requests = post(transfers)
         meanwhile()
         for request in requests:
             request.wait()

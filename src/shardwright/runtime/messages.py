@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardwright.cluster.posting import post
 from shardwright.fuse import Window
 from shardwright.partition import Exchange
 from shardwright.partition.exchange import within
@@ -59,6 +60,13 @@ class DirectRound:
         for peer in ((me + step) % members for step in range(1, members)):
             self._packed += self._plan(me, peer, operands, self._sends)
             self._arriving |= {(piece.transfer, peer): piece for piece in self._plan(peer, me, results, self._receives)}
+        self._kept = [
+            (within(box, transfer.want[me]), within(box, transfer.have[me]))
+            if (box := transfer.piece(me, me))
+            else None
+            for transfer in exchange.transfers
+        ]
+        """For each transfer: where this member's own part goes in the result, and where it lies in the operand."""
 
     def _plan(self, sender: int, receiver: int, windows: Sequence[Window], messages: list[_Message]) -> list[_Piece]:
         """Both ends cut the same pieces into the same messages, since they go by sizes alone."""
@@ -91,15 +99,15 @@ class DirectRound:
             if piece.staged_at is not None:
                 piece.staged(staging).copy_(operands[piece.transfer][piece.where])
 
-        def post(call: Any, message: _Message, tensors: Sequence[torch.Tensor]) -> dist.P2POp:
+        def part(call: Any, message: _Message, tensors: Sequence[torch.Tensor]) -> dist.P2POp:
             content = message.content
             if isinstance(content, slice):
                 return dist.P2POp(call, staging[content], message.rank)
             return dist.P2POp(call, tensors[content.transfer][content.where].view(-1).view(torch.uint8), message.rank)
 
-        posts = [post(dist.irecv, message, results) for message in self._receives]
-        posts += [post(dist.isend, message, operands) for message in self._sends]
-        return dist.batch_isend_irecv(posts) if posts else []
+        posts = [part(dist.irecv, message, results) for message in self._receives]
+        posts += [part(dist.isend, message, operands) for message in self._sends]
+        return post(posts)
 
     def finish(
         self,
@@ -116,8 +124,8 @@ class DirectRound:
         ):
             parts = []
             for member in range(len(self.exchange.ranks)):
-                if member == me and (box := transfer.piece(me, me)):
-                    parts.append((within(box, transfer.want[me]), operand[within(box, transfer.have[me])]))
+                if member == me and (kept := self._kept[number]):
+                    parts.append((kept[0], operand[kept[1]]))
                 elif (piece := self._arriving.get((number, member))) and piece.staged_at is not None:
                     parts.append((piece.where, piece.staged(staging)))
                 elif piece and transfer.reduction:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from shardwright.cluster.posting import post
 from shardwright.errors import Error
 from shardwright.ops.checks import Surprise
 
@@ -107,7 +108,7 @@ def _tell_all(numbers: Sequence[int], when: str) -> list[list[int]]:
     with in_contact(when):
         posts = [dist.P2POp(dist.irecv, table[peer], peer) for peer in peers]
         posts += [dist.P2POp(dist.isend, table[rank], peer) for peer in peers]
-        for work in dist.batch_isend_irecv(posts) if posts else ():
+        for work in post(posts):
             work.wait()
     rows: list[list[int]] = table.tolist()
     return rows
