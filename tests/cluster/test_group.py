@@ -6,12 +6,15 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from shardwright.cluster import join
 from shardwright.cluster.group import fresh_prefix
+from shardwright.cluster.posting import post
 from shardwright.errors import Error
 from tests.ranks import LOOPBACK
 
@@ -65,3 +68,25 @@ def test_half_an_environment_is_not_taken_for_one_process(monkeypatch):
     monkeypatch.setenv("RANK", "1")
     with pytest.raises(Error, match="WORLD_SIZE is 4 but MASTER_ADDR, MASTER_PORT not set"):
         join()
+
+
+def policies_around_posting():
+    def policies():
+        return {os.sched_getscheduler(int(task)) for task in os.listdir("/proc/self/task")}
+
+    def batch(messages, original=dist.batch_isend_irecv):
+        during.update(policies())
+        return original(messages)
+
+    during, peer, received = set(), 1 - dist.get_rank(), torch.zeros(1)
+    messages = [dist.P2POp(dist.irecv, received, peer), dist.P2POp(dist.isend, torch.tensor([peer + 5.0]), peer)]
+    with mock.patch.object(dist, "batch_isend_irecv", batch):
+        for work in post(messages):
+            work.wait()
+    return received.item(), during, policies()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="scheduling policies are Linux's")
+def test_gloos_thread_is_held_back_only_while_messages_are_posted(ranks):
+    policies = {os.SCHED_OTHER, os.SCHED_BATCH}, {os.SCHED_OTHER}
+    assert ranks(2).run(policies_around_posting) == [(5, *policies), (6, *policies)]

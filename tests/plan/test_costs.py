@@ -57,3 +57,10 @@ def test_gradients_travel_behind_the_backward_pass_as_far_as_the_link_allows():
     assert predicted("50 MB/s", 0) - free == pytest.approx(sending, rel=0.02)
     # Only the last gradient has nothing to hide behind.
     assert predicted("50 MB/s", 1) - free <= sending / 8 * 1.02
+
+
+def test_an_odd_row_goes_to_the_member_that_it_delays_least():
+    speeds, shares = Shares.of([3, 1]), Shares.of([9.3, 2.7])
+    assert shares.bounds(12) == (0, 9, 12)
+    assert in_whole_rows(shares, 12, speeds).bounds(12) == (0, 10, 12)
+    assert in_whole_rows(speeds, 12, speeds) is speeds

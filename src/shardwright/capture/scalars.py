@@ -3,6 +3,7 @@
 Arithmetic on them goes on the tape and not into the program, so that Python may read them and branch on them.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,10 +33,16 @@ class _HostCall:
     result: torch.dtype
 
     def __call__(self, *numbers: Any) -> Number:
-        pairs = zip(numbers, self.dtypes, strict=True)
-        args = [torch.tensor(number, dtype=dtype, device="cpu") if dtype else number for number, dtype in pairs]
-        result: Number = self.op(*args, **dict(self.options)).to(self.result).item()
-        return result
+        return _evaluate(self, numbers, repr(numbers))
+
+
+@functools.lru_cache(maxsize=16)
+def _evaluate(call: _HostCall, numbers: tuple[Any, ...], _spelling: str) -> Number:
+    """All of an optimizer's counters do the same sums. The spelling tells 1 from 1.0, and 0.0 from -0.0."""
+    pairs = zip(numbers, call.dtypes, strict=True)
+    args = [torch.tensor(number, dtype=dtype, device="cpu") if dtype else number for number, dtype in pairs]
+    result: Number = call.op(*args, **dict(call.options)).to(call.result).item()
+    return result
 
 
 def on_host(tape: Tape, memory: Memory, op: Any, args: Any, kwargs: Any, result: Any) -> Symbol | Number | None:

@@ -6,7 +6,7 @@ device's memory has to hold its shares of everything that is live at the peak.
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from scipy.optimize import linprog
@@ -61,9 +61,25 @@ def alike_members(costs: Costs, limits: Floats, axis: int) -> list[list[int]]:
     return list(groups.values())
 
 
-def balance(candidate: Candidate, axis: int) -> dict[Shares, Shares]:
-    """Better shares for each part, the part that computes most first. Each must have a `Shares` object of its own."""
-    return _Balance(candidate, axis).solve()
+def balance(candidate: Candidate, axis: int, speeds: Shares) -> list[dict[Shares, Shares]]:
+    """Proposals of better shares for each part, the part that computes most first.
+
+    Each part must have a `Shares` object of its own. A second proposal rounds to whole rows by the members' `speeds`.
+    """
+    problem = _Balance(candidate, axis)
+    exact = problem.solve()
+    grains = {part: sizes.most_common(1)[0][0] for part, sizes in problem.sizes.items()}
+    whole = {part: in_whole_rows(shares, grains[part], speeds) for part, shares in exact.items() if part in grains}
+    return [exact] if whole.items() <= exact.items() else [exact, exact | whole]
+
+
+def in_whole_rows(shares: Shares, size: int, speeds: Shares) -> Shares:
+    """A row too many delays a slow member more than a fast one, which rounding by largest remainder does not know."""
+    quotas = np.array(shares.fractions) / sum(shares.fractions) * size
+    rows = np.floor(quotas + 1e-6).astype(int)
+    for _ in range(size - rows.sum()):
+        rows[np.argmin((rows + 1 - quotas) / np.maximum(speeds.fractions, 1e-9))] += 1
+    return shares if np.array_equal(rows, np.diff(shares.bounds(size))) else Shares.of((rows / size).tolist())
 
 
 class _Balance:
@@ -82,6 +98,8 @@ class _Balance:
         """Here a transfer counts only for its flight, as far as flights are not hidden behind computing now."""
         self.program = _LinearProgram()
         self.seconds: dict[Shares, float] = {}
+        self.sizes: dict[Shares, Counter[int]] = defaultdict(Counter)
+        """For each part, its operations by the size of the factor that they are dealt by."""
 
     def unsplit(self, placement: Any) -> tuple[Shares | None, Any]:
         """The part that a placement or strategy belongs to, and what it would be if this axis did not split it."""
@@ -117,6 +135,8 @@ class _Balance:
                 stretch[part] = stretch[part] + whole
                 if part:
                     self.seconds[part] += whole.min()
+                    split = cast(Split, self.distributed.strategies[node][self.axis])
+                    self.sizes[part][split.size] += int(node.op.flops(node))
         stretches[self.by_group(stretch)] += 1
         for number, (amounts, count) in enumerate(stretches.items()):
             self.bound(amounts, ("stretch", number), 0)

@@ -207,10 +207,15 @@ class Search:
     def _rebalance(self, current: Candidate, axis: int, compute: Shares) -> tuple[Candidate, Shares]:
         """The candidate with better shares on one axis, and the shares of the part that computes most."""
         parts = self.evaluate(current.recomputed, separate_parts(current.graph, current.choices, axis), current.budget)
-        shares = balance(parts, axis)
-        changed = with_shares(parts.choices, axis, lambda _, old: shares.get(old) or Shares.of(old.fractions))
-        rival = self.evaluate(current.recomputed, changed, current.budget)
+        proposals = balance(parts, axis, self.by_speed[axis])
+        rival, shares = min(
+            ((self._with_shares(parts, axis, shares), shares) for shares in proposals), key=lambda pair: pair[0].badness
+        )
         return (rival if _gains(rival, current) else current), next(iter(shares.values()), compute)
+
+    def _with_shares(self, parts: Candidate, axis: int, shares: dict[Shares, Shares]) -> Candidate:
+        changed = with_shares(parts.choices, axis, lambda _, old: shares.get(old) or Shares.of(old.fractions))
+        return self.evaluate(parts.recomputed, changed, parts.budget)
 
     def _share_out(self, found: Candidate) -> Candidate:
         """Ops that run on one device all start on the fastest. Moves each to the next fastest, if that one is free."""
