@@ -7,6 +7,7 @@ import argparse
 import ctypes
 import functools
 import os
+import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from statistics import geometric_mean, median
@@ -105,15 +106,18 @@ def check(results: Mapping[str, Sequence[Any]]) -> None:
 
 
 def interleave(runs: Mapping[str, Run], rounds: int) -> dict[str, float]:
-    """Median seconds. Every round runs each system once, so drift in the machine's speed falls on all alike."""
+    """Median seconds. Every round runs each system once, so drift in the machine's speed falls on all alike.
+
+    The order is shuffled, since a system inherits the caches and the unfinished clean-up of the one before it.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in runs}
-    order = list(runs)
+    order, chance = list(runs), random.Random(0)
     for _ in range(rounds):
         for name in order:
             start = time.perf_counter()
             runs[name]()
             seconds[name].append(time.perf_counter() - start)
-        order.append(order.pop(0))
+        chance.shuffle(order)
     return {name: median(times) for name, times in seconds.items()}
 
 
@@ -142,7 +146,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--programs", choices=names, nargs="+", default=names)
     parser.add_argument("--sizes", choices=SIZES, nargs="+", default=list(SIZES))
     parser.add_argument("--systems", choices=SYSTEMS[2:], nargs="*", default=SYSTEMS[2:], help="peers besides eager")
-    parser.add_argument("--rounds", type=int, default=15, help="timed runs of each system (default: %(default)s)")
+    parser.add_argument("--rounds", type=int, default=31, help="timed runs of each system (default: %(default)s)")
     options = parser.parse_args(argv)
     # XLA takes its number of threads from the cores that the process may use.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])

@@ -94,16 +94,6 @@ class Frame:
             self._walk()
         self.key = (*self._key, surprises)
 
-    def with_arguments(self, arguments: dict[str, Any], tensors: list[Tensor], numbers: list[Number]) -> Frame:
-        """The frame of a call that is known to have the same key, and whose arguments hold no containers."""
-        frame = object.__new__(Frame)
-        vars(frame).update(vars(self))
-        vars(frame).pop("scopes", None)
-        frame.arguments, frame.tensors, frame.numbers = arguments, tensors, numbers
-        frame._scopes = [(Scope, arguments, "", _ARGUMENT), *self._scopes[1:]]
-        frame._tensor_positions = {id(tensor): position for position, tensor in enumerate(tensors)}
-        return frame
-
     @functools.cached_property
     def scopes(self) -> list[tuple[Scope, Path, Place]]:
         hooks = [(Scope(own[name]), (path, name), _MODULE) for own, path in self._modules for name in _HOOK_TABLES]

@@ -57,8 +57,9 @@ class Identity:
 
 
 def modes() -> list[Any]:
-    autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
-    return [torch.is_grad_enabled(), torch.get_default_dtype(), *autocast]
+    on_cpu = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    on_gpu = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    return [torch.is_grad_enabled(), torch.get_default_dtype(), on_cpu, on_gpu]
 
 
 def spell(path: Path) -> str:

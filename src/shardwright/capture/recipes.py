@@ -72,6 +72,8 @@ class Cook:
         leaves, spec = pytree.tree_flatten(thing)
         if not spec.is_leaf():
             parts = [self.recipe(leaf, (root, (*way, number)), within) for number, leaf in enumerate(leaves)]
+            if (kind := type(thing)) in (list, tuple) and [*map(id, thing)] == [*map(id, leaves)]:
+                return lambda call: kind([part(call) for part in parts])
             return lambda call: pytree.tree_unflatten([part(call) for part in parts], spec)
         if not self._is_traced(thing, set()):
             return lambda call: thing

@@ -1,4 +1,4 @@
-"""Gives a call the frame of the one before it, where checking that nothing has changed is quicker than a new walk.
+"""Tells that a call has the key of the one before it, where checking that is quicker than making a new frame.
 
 That is so for a plain function of tensors and numbers, whose closure and globals hold only more of those, functions,
 lists and dictionaries. It is enough there that each scope still holds the very same objects.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 import types
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch.nn.modules import module as torch_module
 from shardwright.capture.code import is_library
 from shardwright.capture.frame import GLOBAL_HOOKS, Frame
 from shardwright.capture.keys import modes
+from shardwright.ir import Number
 
 _TENSORS = (Tensor, torch.nn.Parameter)
 _NUMBERS = (int, float)
@@ -26,30 +28,40 @@ _global_hooks = operator.attrgetter(*GLOBAL_HOOKS)
 _code_of = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
 
 
+@dataclass(slots=True)
+class Inputs:
+    """Stands for a frame in the recipes of a function that changes nothing."""
+
+    tensors: list[Tensor]
+    numbers: list[Number]
+    objects: list[Any]
+
+
 class Shortcut:
     def __init__(self, frame: Frame) -> None:
         """The frame has to be `simple`. None of its arguments is kept."""
-        self._static, self._modes, self._names = frame.static, modes(), list(frame.arguments)
-        self._signatures = [self._signature(*item) for item in frame.arguments.items()]
+        self._static, self._modes, self._objects = frame.static, modes(), frame.objects
+        self._signatures = [(name, self._signature(name, value)) for name, value in frame.arguments.items()]
         self._others = frame.tensors[sum(type(value) in _TENSORS for value in frame.arguments.values()) :]
         self._layouts = [*map(_layout, self._others)]
         self._scopes = [(scope.read, list(held), list(held.values())) for scope, held in _ambient(frame)]
         functions = [thing for thing in (frame.function, *frame.objects) if type(thing) is types.FunctionType]
         self._functions = [(function, _code_of(function)) for function in functions]
-        self._template = frame.with_arguments({}, [], [])
 
-    def frame_for(self, arguments: dict[str, Any]) -> Frame | None:
-        """With the key of the first, or None."""
-        if list(arguments) != self._names or modes() != self._modes or any(_global_hooks(torch_module)):
+    def inputs_of(self, arguments: dict[str, Any]) -> Inputs | None:
+        """None unless the call has the key of the first."""
+        if modes() != self._modes or any(_global_hooks(torch_module)):
             return None
-        tensors, numbers = [], []
-        for (name, value), signature in zip(arguments.items(), self._signatures, strict=True):
-            if self._signature(name, value) != signature:
-                return None
+        tensors, numbers, signatures = [], [], []
+        for name, value in arguments.items():
             if type(value) in _TENSORS:
                 tensors.append(value)
-            elif type(signature) is type:
-                numbers.append(value)
+                signatures.append((name, _layout(value)))
+            else:
+                signatures.append((name, signature := self._signature(name, value)))
+                numbers += [value] if type(signature) is type else ()
+        if signatures != self._signatures:
+            return None
         for read, keys, values in self._scopes:
             held = read()
             if list(held) != keys or not all(map(operator.is_, held.values(), values)):
@@ -60,8 +72,7 @@ class Shortcut:
         if self._others and [*map(_layout, self._others)] != self._layouts:
             return None
         tensors += self._others
-        distinct = len({*map(id, tensors)}) == len(tensors)
-        return self._template.with_arguments(arguments, tensors, numbers) if distinct else None
+        return Inputs(tensors, numbers, self._objects) if len({*map(id, tensors)}) == len(tensors) else None
 
     def _signature(self, name: str, value: Any) -> Any:
         """For a number that is an input, its type."""
@@ -107,12 +118,13 @@ def _is_watched(value: Any, arguments: set[int]) -> bool:
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...] | None:
-    """None if the tensor leads on to more: a gradient, a hook or a shard."""
+    """None if the tensor leads on to more: a gradient, a hook, a shard or a pending negation."""
     kind = type(tensor)
-    if kind not in _TENSORS:
+    if kind not in _TENSORS or tensor.is_neg():
         return None
-    wants_gradient, leaf = tensor.requires_grad, tensor.is_leaf
+    wants_gradient = tensor.requires_grad
+    leaf = not wants_gradient or tensor.is_leaf
     hooked = wants_gradient and (tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
     if leaf and (hooked or tensor.grad is not None):
         return None
-    return kind, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, wants_gradient, leaf
+    return kind, tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu or tensor.device, wants_gradient, leaf

@@ -1,7 +1,7 @@
 """Posts point-to-point messages without stalling on Gloo's own thread.
 
-Posting holds a connection's lock. If the peer's answer wakes Gloo's thread on the same core just then, that thread takes
-the core and spins on the lock for a whole time slice, some 3 ms. A thread under Linux's batch policy never takes the
+Posting holds a connection's lock. If the peer's answer wakes Gloo's thread on the same core just then, that thread
+takes the core and spins on the lock for a time slice, some 3 ms. A thread under Linux's batch policy never takes the
 core on waking, so Gloo's is put under it for as long as the posting lasts.
 """
 

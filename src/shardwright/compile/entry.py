@@ -10,6 +10,7 @@ import torch
 
 from shardwright.capture import Captured, Frame, levels
 from shardwright.capture.captured import Call
+from shardwright.capture.shortcuts import Inputs
 from shardwright.compile.admission import Admission
 from shardwright.compile.pipeline import Local, Target
 from shardwright.errors import Error
@@ -47,6 +48,10 @@ class Entry:
         devices = {*(device for _, device in captured.layouts), *(output.device for output in captured.outputs)}
         self._stays = not target.splits_state and devices <= {target.device}
         """Whether the program takes and gives the caller's tensors as they are."""
+        effects = captured.host_updates or captured.assignments or captured.rebound or captured.random or self._updated
+        assumes = any(node.op.effectful for node in program.nodes)
+        self.is_pure = self._stays and not (effects or assumes or target.plan or self.has_graph or self.refusal)
+        """Whether a call only computes its results."""
         self._allocators = self._make_allocators()
         # Host numbers reach the kernels as elements of two small tensors.
         dtypes = [value.dtype for value in program.inputs[first:]]
@@ -91,6 +96,16 @@ class Entry:
             if output.requires_grad and not isinstance(tensor, Hollow):
                 levels.with_backward([tensor], [_ANCHOR], functools.partial(_refuse_gradient, refusal))
         return self.captured.finish(Call(frame, numbers, outputs))
+
+    def evaluate(self, inputs: Inputs, numbers: Sequence[Any]) -> Any:
+        """`run` for a program that `is_pure`, on tensors like those that it has been admitted to before."""
+        captured, tensors = self.captured, inputs.tensors
+        if self._numbers:
+            self._set_numbers([numbers[position] for position in captured.numbers])
+        outputs = [allocate() for allocate in self._allocators]
+        given = map(tensors.__getitem__, captured.tensors)
+        self.executable([*given, *captured.constants, *self._numbers, *outputs])  # type: ignore[misc]
+        return captured.result(Call(inputs, numbers, outputs))  # type: ignore[arg-type]
 
     def compute(
         self, given: list[torch.Tensor], numbers: Sequence[Any], seed: int, stopwatch: Stopwatch | None = None
@@ -141,8 +156,8 @@ class Entry:
         captured, device = self.captured, self.target.device
         if self.local is not None:
             windows = self.local.schedule.external[len(captured.program.inputs) :]
-            empty = functools.partial(torch.empty_strided, device=device)
-            return [functools.partial(empty, w.shape, w.strides, dtype=w.buffer.dtype) for w in windows]
+            likes = {dtype: torch.empty(0, dtype=dtype, device=device) for dtype in {w.buffer.dtype for w in windows}}
+            return [functools.partial(likes[w.buffer.dtype].new_empty_strided, w.shape, w.strides) for w in windows]
         outputs = enumerate(captured.program.outputs[: len(captured.outputs)])
         shapes = [((0,) if n in captured.boundary.created else x.shape, x.dtype) for n, x in outputs]
         return [functools.partial(torch.empty, shape, dtype=dtype, device=device) for shape, dtype in shapes]

@@ -85,8 +85,13 @@ class Function(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_capturing() or _is_disabled():
             return self._function(*args, **kwargs)
-        call, attempt = self._call_together if self._joins_others() else self._call_alone, _Attempt()
         with self._lock:
+            if (shortcut := self._shortcut) and (known := shortcut.inputs_of(self._arguments.by_name(args, kwargs))):
+                entry: Any = self._previous
+                numbers = entry.captured.tape.replay(known.numbers)
+                if numbers is not None and not (self._recording or levels.is_transformed(known.tensors)):
+                    return entry.evaluate(known, numbers)  # type: ignore[no-any-return]
+            call, attempt = self._call_together if self._joins_others() else self._call_alone, _Attempt()
             while True:
                 try:
                     return cast(R, call(args, kwargs, attempt))
@@ -131,13 +136,6 @@ class Function(Generic[P, R]):
             self._recording = None
         recording.write(Path(path))
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if instance is None:
-            return self
-        method = functools.update_wrapper(functools.partial(self, instance), self._function)
-        vars(method).update(lower=functools.partial(self.lower, instance), rebalance=self.rebalance, trace=self.trace)
-        return method
-
     def _joins_others(self) -> bool:
         if self._compiler.planning is None:
             return False
@@ -161,25 +159,24 @@ class Function(Generic[P, R]):
         self._entries = [*self._entries, entry][-MOST_PROGRAMS:]
 
     def _call_alone(self, args: Any, kwargs: Any, attempt: _Attempt) -> Any:
-        arguments, shortcut = self._arguments.by_name(args, kwargs), None if attempt.surprises else self._shortcut
-        familiar = shortcut.frame_for(arguments) if shortcut else None
-        frame = familiar or self._frame(arguments, attempt)
+        frame = self._frame(self._arguments.by_name(args, kwargs), attempt)
         if levels.is_transformed(frame.tensors):
             family = self._families.transformed(frame)
             return transform.call(family, frame, attempt.seed_for(family.original.captured))
-        match = (self._previous.match(frame) if familiar and self._previous else None) or self._serve(frame)
+        match = self._serve(frame)
         entry = match.entry
         stopwatch = self._recording.stopwatch(entry) if self._recording else None
         return self._run(match, attempt.seed_for(entry.captured), stopwatch, entry.refusal)
 
     def _serve(self, frame: Frame) -> Match:
-        """Compiles, if no program serves the call. One that serves twice in a row gets the shortcut."""
+        """Compiles, if no program serves the call. A pure one that serves twice in a row gets the shortcut."""
         match = self._find(frame)
         if match is None:
             self._remember(entry := self._compiler.alone(frame))
             match = cast(Match, entry.match(frame))
         repeated, self._previous = match.entry is self._previous, match.entry
-        self._shortcut = Shortcut(frame) if repeated and is_simple(frame) else None
+        qualifies = repeated and match.entry.is_pure and self._compiler.planning is None
+        self._shortcut = Shortcut(frame) if qualifies and is_simple(frame) else None
         return match
 
     def _run(self, match: Match, seed: Any, stopwatch: Stopwatch | None, refusal: str | None) -> Any:

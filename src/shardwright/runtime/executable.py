@@ -18,6 +18,7 @@ from shardwright.runtime.schedule import Action, Communicate, Copy, Schedule
 from shardwright.runtime.stopwatch import Stopwatch
 
 Fetch = Callable[[], torch.Tensor]
+_address_of = torch.Tensor.data_ptr
 _HUGE_PAGE = 2 << 20
 _AS_THEY_ARE = contextlib.nullcontext()
 
@@ -137,11 +138,12 @@ class Executable:
             self._external = ()
 
     def _bind(self, external: Sequence[torch.Tensor]) -> list[Callable[[], object]]:
-        self.arena.reserve(self.schedule.arena_bytes)
-        self._set_addresses(0, *[tensor.data_ptr() for tensor in external])
-        if self._base != (base := self.arena.storage.data_ptr()):
-            self._base = base
-            self._table[len(external) :] = self._offsets + np.uint64(base)
+        self._set_addresses(0, *map(_address_of, external))
+        if self.schedule.offsets:
+            self.arena.reserve(self.schedule.arena_bytes)
+            if self._base != (base := self.arena.storage.data_ptr()):
+                self._base = base
+                self._table[len(external) :] = self._offsets + np.uint64(base)
         self._external = external
         if self._runners is None:
             with self._modes():
