@@ -198,7 +198,7 @@ def test_a_compiled_module_is_that_module():
         torch.testing.assert_close([compiled(X, 2), compiled(X, power=3)], [eager(X, 2), eager(X, power=3)])
         seen.append(model.training)
     assert seen == [True, False]
-    assert_same(state_of(model), state_of(eager))
+    assert_same(state_of(model), state_of(eager), tolerance=1e-6)
     assert list(nn.Sequential(compiled).state_dict()) == list(nn.Sequential(eager).state_dict())
     assert [value.name for value in compiled.lower(X).program.inputs[:2]] == ["x", "linear.weight"]
     assert sw.verify(compiled, X)

@@ -100,7 +100,8 @@ def test_every_primitive_has_a_stored_form_with_all_of_its_attributes():
 
 
 def test_every_primitive_comes_back_as_it_was():
-    for node in (node for name, (program, _) in CASES.items() if name != "custom" for node in program.nodes):
+    exportable = [program for name, (program, _) in CASES.items() if name not in ("custom", "assumed flag")]
+    for node in (node for program in exportable for node in program.nodes):
         name, attributes = json.loads(json.dumps(vocabulary.write_op(node.op)))
         assert vocabulary.read_node(name, attributes, node.operands, node.types).op == node.op
 

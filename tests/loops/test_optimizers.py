@@ -35,7 +35,7 @@ def with_groups(decorate, name, steps):
     optimizer, step = getattr(torch.optim, name)(groups, lr=0.01, **OPTIONS.get(name, {})), decorate(train_step)
     schedule = schedulers.ExponentialLR(optimizer, 0.8)
     for number in range(steps):
-        if number == steps - 1:
+        if number == steps - 1 and (name != "Adagrad" or torch.__version__ >= "2.13"):  # An older one takes no group.
             optimizer.add_param_group({"params": model[0].requires_grad_().parameters(), "lr": 0.02})
         step(model, optimizer, *batch(number))
         schedule.step()

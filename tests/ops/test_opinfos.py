@@ -12,6 +12,8 @@ from tests.ops.test_random import draw_all
 from tests.ops.trials import BREADTH, check
 
 BATCHES = [NAMES[start : start + 12] for start in range(0, len(NAMES), 12)]
+LATER = ["native_group_norm"] if torch.__version__ < "2.13" else []
+"""Older releases have no samples of these."""
 
 
 def trials_for(names):
@@ -23,7 +25,7 @@ def trials_for(names):
 def test_samples(names, backend, stride):
     if backend == "triton":
         pytest.importorskip("triton")
-    assert all(trials_for([name]) for name in names)
+    assert all(trials_for([name]) for name in names if name not in LATER)
     check(trials_for(names)[::stride], backend)
 
 

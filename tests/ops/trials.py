@@ -15,6 +15,8 @@ import shardwright as sw
 BREADTH = int(os.environ.get("SHARDWRIGHT_TEST_BREADTH", "1"))
 """Multiplies the number of samples, wherever a test tries a fixed selection of many."""
 
+_MISSTATED = {"2.11": ("fft.",), "2.14": ("native_group_norm",)}.get(torch.__version__[:4], ())
+"""The ops whose fake kernels, from which we take the strides, disagree with their real ones in some release."""
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
@@ -115,7 +117,7 @@ def _difference(trial, outcome):
     for position, (actual, expected) in enumerate(zip(outcome, trial.expected, strict=True)):
         if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
             return f"tensor {position} is {actual.dtype} {actual.shape}, not {expected.dtype} {expected.shape}"
-        if _is_dense(expected) and _steps(actual) != _steps(expected):
+        if _is_dense(expected) and _steps(actual) != _steps(expected) and not trial.label.startswith(_MISSTATED):
             return f"tensor {position} of {actual.shape} has strides {actual.stride()}, not {expected.stride()}"
         tolerance = max(_TOLERANCES.get(x.real.dtype, 0) for x in trial.expected) if _is_smooth(actual) else 0
         wrong = ~_near(actual, expected, tolerance)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import func, nn
 from torch.autograd import gradcheck, gradgradcheck
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
@@ -297,7 +298,8 @@ def test_second_derivatives_go_through_attention_and_recurrent_layers():
         slope.square().sum().backward()
         return x.grad, state_of(layer)
 
-    both(differentiate)
+    with sdpa_kernel(SDPBackend.MATH):  # Eager's fused kernel has no second derivative.
+        both(differentiate)
 
 
 def test_autocast_holds_for_the_forward_pass_alone():

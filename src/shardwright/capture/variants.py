@@ -63,5 +63,10 @@ def _pure_variant(op: Any) -> Any:
     ]
     exact = [candidate for candidate in pure if _inputs(candidate) == _inputs(op)]
     # A factory's `out=` variant lacks the options that `out` implies.
-    longer = [candidate for candidate in pure if _inputs(candidate)[: len(_inputs(op))] == _inputs(op)]
+    longer = [
+        candidate
+        for candidate in pure
+        if _inputs(candidate)[: len(_inputs(op))] == _inputs(op)
+        and all(extra.has_default_value() for extra in candidate._schema.arguments[len(_inputs(op)) :])
+    ]
     return next(iter(exact + longer), None)
