@@ -56,11 +56,14 @@ def _search(
     searches = [Search(variants, cluster, mesh, request, deadline) for mesh in meshes]
     if pinned and pinned.shares:
         searches[0].by_speed = pinned.shares
-    baselines = []
+    plain: dict[str, Candidate] = {}
     for strategy in ("data", "zero") if pinned is None and len(cluster) > 1 else ():
-        plain = dataclasses.replace(request, strategy=strategy, pin={}, mesh=None, shares=None)
-        baselines.append(_baseline(Search(variants, cluster, flat_mesh(cluster), plain, deadline)))
+        restricted = dataclasses.replace(request, strategy=strategy, pin={}, mesh=None, shares=None)
+        plain[strategy] = _baseline(Search(variants, cluster, flat_mesh(cluster), restricted, deadline))
     found = _best_of(searches, pinned.recomputed if pinned else 0)
+    if request.strategy == "auto" and not (request.pin or request.mesh or request.shares):
+        found = best(found, *plain.values())  # The search is not exhaustive, and may run out of time.
+    baselines = [Baseline(name, c.estimate.step_time, int(c.estimate.peak.max()), c.fits) for name, c in plain.items()]
     solving = sum(search.solve_seconds for search in searches)
     report = report_of(found, request.limits(cluster), baselines, time.monotonic() - started, solving)
     return Plan(cluster, found.costs.mesh, Decisions.of(found, identity), report)
@@ -90,13 +93,13 @@ def _best_of(searches: Sequence[Search], recomputed: int) -> Candidate:
     return found
 
 
-def _baseline(search: Search) -> Baseline:
+def _baseline(search: Search) -> Candidate:
     """Both deal rows by speed. ZeRO may store even shards, which are the cheapest to gather."""
     strategy, even = search.request.strategy, (Shares.even(len(search.mesh.ranks)),)
     found = search.unlimited(search.by_speed, even)
     if strategy == "zero" and not found.fits:
         found = search.limited(0, search.by_speed, even)
-    return Baseline(strategy, found.estimate.step_time, int(found.estimate.peak.max()), found.fits)
+    return found
 
 
 def _does_not_fit(closest: Candidate, pinned: bool) -> Error:

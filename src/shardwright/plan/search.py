@@ -193,7 +193,7 @@ class Search:
         for compute in dict.fromkeys([self.by_speed, self.by_memory]):
             tried = {0: self.limited(0, compute, self.by_memory)}
             # Recomputing cannot beat a plan that is about as fast as if memory were free.
-            if blocks and not (tried[0].fits and tried[0].estimate.step_time < 1.05 * fastest):
+            if blocks and not (tried[0].fits and (self.out_of_time or tried[0].estimate.step_time < 1.05 * fastest)):
                 tried[blocks] = self.limited(blocks, compute, self.by_memory)
                 low, high = 0, blocks
                 while high - low > max(1, blocks // 4) and tried[high].fits and not self.out_of_time:
@@ -207,7 +207,7 @@ class Search:
     def _rebalance(self, current: Candidate, axis: int, compute: Shares) -> tuple[Candidate, Shares]:
         """The candidate with better shares on one axis, and the shares of the part that computes most."""
         parts = self.evaluate(current.recomputed, separate_parts(current.graph, current.choices, axis), current.budget)
-        proposals = balance(parts, axis, self.by_speed[axis])
+        proposals = balance(parts, axis, self.by_speed[axis])[: 1 if self.out_of_time else None]
         rival, shares = min(
             ((self._with_shares(parts, axis, shares), shares) for shares in proposals), key=lambda pair: pair[0].badness
         )
