@@ -52,7 +52,8 @@ class Shortcut:
         """None unless the call has the key of the first."""
         if modes() != self._modes or any(_global_hooks(torch_module)):
             return None
-        tensors, numbers, signatures = [], [], []
+        tensors, signatures = [], []
+        numbers: list[Any] = []
         for name, value in arguments.items():
             if type(value) in _TENSORS:
                 tensors.append(value)

@@ -9,7 +9,7 @@ import operator
 import sys
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast, overload
 
 import torch
 
@@ -75,8 +75,7 @@ class Method(functools.partial[R], Generic[P, R]):
         return self.args[0]
 
     def lower(self, /, *args: P.args, **kwargs: P.kwargs) -> Lowered:
-        function: Function[..., R] = self.func
-        return function.lower(self.__self__, *args, **kwargs)
+        return cast("Function[..., R]", self.func).lower(self.__self__, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.func, name) if not name.startswith("_") else object.__getattribute__(self, name)

@@ -141,7 +141,8 @@ class Costs:
 
     def own_work(self, axis: int) -> Floats:
         """The part of a collective's time that each device spends on it. That is copying, so the faster spend less."""
-        return np.divide((1 - self.hidden(axis)) * self._slowest_memory, self.bandwidths)
+        parts: Floats = np.divide((1 - self.hidden(axis)) * self._slowest_memory, self.bandwidths)
+        return parts
 
     def is_padded(self, source: Entry, target: Entry, axis: int) -> bool:
         """Whether the library's own collective, on parts that are padded to the largest, beats direct messages."""
