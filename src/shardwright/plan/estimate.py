@@ -124,7 +124,7 @@ def _lives(distributed: Distributed, costs: Costs, storage: Storage) -> list[Lif
     last: dict[Value, int] = {}
     same: dict[Value, Value] = {}  # For the result of an op that passes its operand through.
     lives = [life(value, 0, end) for value in program.inputs]
-    loose: list[Life] = []
+    loose: list[list[Life]] = [[]]
     for time, node in enumerate(program.nodes):
         if node.results and node.results[0] not in storage.stored:
             continue
@@ -140,7 +140,7 @@ def _lives(distributed: Distributed, costs: Costs, storage: Storage) -> list[Lif
         else:
             born.update(dict.fromkeys(node.results, time))
         if node.op.kind is Kind.LIBRARY and node.op.allocates:
-            loose += [life(result, 0, end) for result in node.results]
+            loose.append([life(result, 0, end) for result in node.results])
     for position, output in enumerate(program.outputs):
         target = program.updates.get(position)
         free = 0 if target is None else last.get(program.inputs[target], 0)
@@ -156,5 +156,5 @@ def _lives(distributed: Distributed, costs: Costs, storage: Storage) -> list[Lif
         if dying:
             last[min(dying, key=born.__getitem__)] = start - 1
     lives += [life(value, start, last.get(value, start)) for value, start in born.items()]
-    # A library's own result exists for a moment, on top of memory that is reserved for the whole call.
-    return lives + sorted(loose, key=lambda life: life.sizes.max())[-1:]
+    # A library's own results exist for a moment, on top of memory that is reserved for the whole call.
+    return lives + max(loose, key=lambda results: sum(life.sizes.max() for life in results))
