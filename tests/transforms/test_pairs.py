@@ -1,6 +1,5 @@
 """Any two transformations compose, wherever `jit` stands among them, and ranks split them like any other program."""
 
-import contextlib
 import functools
 from unittest import mock
 
@@ -22,10 +21,15 @@ def by_definition(f, x):
 
 @functools.cache
 def in_eager(outer, inner, linearize=func.linearize):
-    """None where PyTorch itself has no answer, as for two nested dual levels."""
-    with contextlib.suppress(RuntimeError, TypeError), mock.patch.object(func, "linearize", linearize):
-        return TRANSFORMATIONS[outer](TRANSFORMATIONS[inner](function))(point())
-    return None
+    """None where PyTorch itself has no answer, as for two nested dual levels. NaN where it reads unwritten memory."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        with mock.patch.object(func, "linearize", linearize):
+            return TRANSFORMATIONS[outer](TRANSFORMATIONS[inner](function))(point())
+    except (RuntimeError, TypeError):
+        return None
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -36,7 +40,7 @@ def test_each_pair_matches_eager(outer, place):
         expected = in_eager(outer, inner)
         if expected is not None and (outer == "linearize" or (inner == "linearize" and place != "within")):
             expected = in_eager(outer, inner, by_definition)
-        if expected is not None:
+        if expected is not None and not (inner == "linearize" and place == "within" and expected.isnan().any()):
             found = PLACES[place](jit, TRANSFORMATIONS[outer], TRANSFORMATIONS[inner], function)(point())
             close(found, expected, msg=lambda text, inner=inner: f"of {inner}: {text}")
             compared += 1
