@@ -120,10 +120,12 @@ def _measure(
         scratch = _attempt(functools.partial(Scratch, step, device))
         if scratch is None:
             return dict.fromkeys(map(str, others))
+        preparing = time.perf_counter()
         runs = _prepare(step, candidates, backend, scratch)
         best, start = [math.inf] * len(candidates), time.perf_counter()
+        allowed = max(_SECONDS_OF_ROUNDS, (start - preparing) / 2)  # What took long to compile deserves a fair trial.
         for finished in range(_MOST_ROUNDS):
-            if finished >= _FEWEST_ROUNDS and time.perf_counter() - start > _SECONDS_OF_ROUNDS:
+            if finished >= _FEWEST_ROUNDS and time.perf_counter() - start > allowed:
                 break
             for position, run in enumerate(runs):
                 seconds = run and _attempt(functools.partial(_time, run, scratch, device))
