@@ -36,7 +36,14 @@ def measure(requested: torch.device | str | None) -> Topology:
     hosts = [list(ranks) for _, ranks in groupby(range(len(places)), key=places.__getitem__)]
     memories = [max(1, part // _MEBIBYTE) * _MEBIBYTE for part in snap(fair_parts(pools), min)]
     calibrations = calibrate(device, int(memories[rank]))
-    flops, bandwidths = zip(*from_all_ranks(compute_rates(device, int(memories[rank]))), strict=True)
+
+    # Speeds drift, so they are read both before and after the links.
+    early = compute_rates(device, int(memories[rank]))
+    wire = _wire(device, all_gpus="cpu" not in names) if len(names) > 1 else device
+    links, network = _host_links(hosts, rank, wire), _network(hosts, rank, wire)
+    late = compute_rates(device, int(memories[rank]))
+    own = {dtype: fmean((early[0][dtype], late[0][dtype])) for dtype in early[0]}, fmean((early[1], late[1]))
+    flops, bandwidths = zip(*from_all_ranks(own), strict=True)
 
     host_of = [host for host, ranks in enumerate(hosts) for _ in ranks]
     devices: dict[int, Device] = {}
@@ -46,10 +53,7 @@ def measure(requested: torch.device | str | None) -> Topology:
         for each in equals:
             figures = rates, int(memories[each]), bandwidth, calibrations[equals[0]]
             devices[each] = Device(names[each], host_of[each], *figures)
-
-    wire = _wire(device, all_gpus="cpu" not in names) if len(names) > 1 else device
-    links = _host_links(hosts, rank, wire)
-    return Topology(tuple(devices[each] for each in sorted(devices)), links, _network(hosts, rank, wire))
+    return Topology(tuple(devices[each] for each in sorted(devices)), links, network)
 
 
 def _place() -> tuple[str, str, int]:
