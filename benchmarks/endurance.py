@@ -30,7 +30,7 @@ from tests.checkpoint.training import UNEQUAL, set_up, train, train_step, whole_
 from tests.oracle import assert_same, cluster, our_generator
 from tests.ranks import LOOPBACK, RankPool
 
-TIMEOUT_SECONDS, HOST_STEPS, SAVE_EVERY = 10, 100, 4
+TIMEOUT_SECONDS, HOST_STEPS, SAVE_EVERY = 45, 100, 4
 STEPPING, SAVING = 1, 2
 SLOW_IMPORTS = ["torch._dynamo", "torch.distributed.checkpoint", "shardwright.api", "tests.checkpoint.training"]
 
@@ -70,11 +70,9 @@ def wait_until(condition: Callable[[], Any], what: str, seconds: float = 200) ->
 def _victim(rank: int, ranks: int, folder: Path, store: Path, doing: Any, saved: Any) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", world_size=ranks, rank=rank)
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=TIMEOUT_SECONDS), ranks, rank)
 
     def tell(activity: int, number: int) -> None:
-        if not doing[rank]:  # Compiling is over, and no message is far off from now on.
-            dist.group.WORLD.set_timeout(timedelta(seconds=TIMEOUT_SECONDS))
         doing[rank], saved[rank] = activity, number
 
     try:
@@ -144,13 +142,14 @@ def _watch_memory(folder: Path, steps: int) -> list[tuple[int, int, int]]:
 
 
 def memory(folder: Path, steps: int) -> None:
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "0"  # PyTorch's record of its last 2,000 collectives takes long to fill up.
     with contextlib.closing(RankPool(2)) as pool:
         results = pool.run(_watch_memory, folder, steps)
     for rank, readings in enumerate(results):
         resident, blocks, files = zip(*readings, strict=True)
         print(f"Rank {rank}: resident KiB {[x >> 10 for x in resident]}\n  Python blocks {blocks}\n  files {files}")
-        # From the second reading, since the first gather and the step after it still fill caches.
-        if resident[-1] - resident[1] > 1 << 20 or blocks[-1] - blocks[1] > steps // 2 or files[-1] > files[1]:
+        # The first few saves and gathers still fill Python's caches. One block a step would show in the second half.
+        if resident[-1] - resident[1] > 1 << 18 or blocks[-1] - blocks[4] >= steps // 2 or files[-1] > files[1]:
             raise BenchmarkError(f"rank {rank} grew")
     print(f"{steps} steps, with ten saves and ten gathers, showed no growth.")
 
