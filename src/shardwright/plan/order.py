@@ -67,7 +67,7 @@ class _Ordering:
         if not isinstance(node.op, Move):
             return True
         fits = self.held + self.bytes_of(node) <= self.budget / 2
-        return fits and self.timetable.has_room(node, node.op.axis, self.head, self.positions[node])
+        return fits and self.timetable.has_room(node, node.op.axis, self.positions[node])
 
     def held_early(self, node: Node) -> float:
         return self.bytes_of(node) if isinstance(node.op, Move) or self.positions[node] > self.head else 0.0
@@ -81,9 +81,9 @@ class _Ordering:
         size = self.early[node] = self.held_early(node)
         self.held += size
         self.taken[self.positions[node]] = True
+        self.timetable.book(node)
         if isinstance(node.op, Move):
             self.unfinished.add(node)
-            self.timetable.book(node, node.op.axis, self.head)
             self.enqueue(node, node.op, size)
         else:
             self.builder.copy(node, self.source, self.new)

@@ -1,9 +1,8 @@
 """A rough timetable of a distributed program, which tells when a collective may start ahead of its turn."""
 
-import bisect
 import itertools
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 
 from shardwright.ir import Kind, Node
 from shardwright.plan.costs import Costs
@@ -11,46 +10,56 @@ from shardwright.plan.distributed import Distributed, Move
 
 
 class Timetable:
-    """Time counts only the library calls, in the program's own order.
+    """Time counts only the library calls.
 
     A link carries one message after the other. So a collective that can wait must not get in front of an *urgent* one,
-    which is needed almost as soon as it can start.
+    which a library call needs almost as soon as it can start.
     """
 
     def __init__(self, source: Distributed, costs: Costs) -> None:
         self._source, self._costs = source, costs
         nodes, users = source.program.nodes, source.program.users
-        self._starts = [0.0, *itertools.accumulate(map(self._seconds, nodes))]
+        self._pending = {node: self._seconds(node) for node in nodes}
+        self._starts = [0.0, *itertools.accumulate(self._pending.values())]
+        self._now = 0.0
         self._free: dict[int, float] = defaultdict(float)
-        self._urgent: dict[int, list[int]] = defaultdict(list)
+        self._urgent: dict[int, deque[tuple[int, Node]]] = defaultdict(deque)
         self.leading: set[Node] = set()
         """The collectives, and the views that they read."""
         self._needed: dict[Node, int] = {}
         for position in reversed(range(len(nodes))):
             node = nodes[position]
-            self._needed[node] = position
-            if isinstance(node.op, Move) or node.op.kind is Kind.VIEW:
-                readers = users[node.result]
-                self._needed[node] = min((self._needed[reader] for reader in readers), default=len(nodes))
-                if isinstance(node.op, Move) or not self.leading.isdisjoint(readers):
-                    self.leading.add(node)
+            readers = [reader for result in node.results for reader in users[result]]
+            later = min((self._needed[reader] for reader in readers), default=len(nodes))
+            self._needed[node] = position if node.op.kind is Kind.LIBRARY else later
+            if isinstance(node.op, Move) or (node.op.kind is Kind.VIEW and not self.leading.isdisjoint(readers)):
+                self.leading.add(node)
         made: dict[Node | None, int] = {}
         for position, node in enumerate(nodes):
             made[node] = made.get(node.operands[0].node, 0) if node in self.leading else position + 1
             if isinstance(node.op, Move):
                 slack = self._starts[self._needed[node]] - self._starts[made[node]]
                 if slack < self._flight(node, node.op.axis):
-                    self._urgent[node.op.axis].append(position)
+                    self._urgent[node.op.axis].append((position, node))
 
-    def has_room(self, move: Node, axis: int, head: int, position: int) -> bool:
-        """Whether most of a collective would be over before the next urgent one, if it started with node `head`."""
+    def has_room(self, move: Node, axis: int, position: int) -> bool:
+        """Whether most of a collective would be over before the next urgent one, if it started now.
+
+        Or else, whether giving way is pointless, since too little computing follows the urgent one to hide this one.
+        """
         urgent = self._urgent[axis]
-        following = bisect.bisect_left(urgent, head)
-        due = self._starts[urgent[following]] if following < len(urgent) and urgent[following] < position else math.inf
-        return max(self._free[axis], self._starts[head]) + self._flight(move, axis) / 2 <= due
+        while urgent and urgent[0][1] not in self._pending:
+            urgent.popleft()
+        due = self._starts[urgent[0][0]] if urgent and urgent[0][0] < position else math.inf
+        half, afterwards = self._flight(move, axis) / 2, self._starts[self._needed[move]] - due
+        return max(self._free[axis], self._now) + half <= due or afterwards < half
 
-    def book(self, move: Node, axis: int, head: int) -> None:
-        self._free[axis] = max(self._free[axis], self._starts[head]) + self._flight(move, axis)
+    def book(self, node: Node) -> None:
+        """The node runs or starts now."""
+        self._now += self._pending.pop(node)
+        if isinstance(node.op, Move):
+            axis = node.op.axis
+            self._free[axis] = max(self._free[axis], self._now) + self._flight(node, axis)
 
     def clear(self, axis: int) -> None:
         """Everything on the link has arrived."""
