@@ -3,6 +3,8 @@
 import gzip
 import json
 import re
+import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -62,7 +64,9 @@ def given():
 @pytest.mark.parametrize("page", [page for page in PAGES if samples(page)], ids=lambda page: page.name)
 def test_the_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = given() | {"__name__": "sample"}
+    monkeypatch.setitem(sys.modules, "sample", types.ModuleType("sample"))
+    names = vars(sys.modules["sample"])
+    names |= given()
     for number, sample in enumerate(samples(page)):
         exec(compile(sample, f"sample {number + 1} of {page.name}", "exec"), names)
     assert all(weight.isfinite().all() for weight in sw.state_dict(names["model"]).values())

@@ -87,6 +87,7 @@ def policies_around_posting():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="scheduling policies are Linux's")
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="this Gloo does not name its thread")
 def test_gloos_thread_is_held_back_only_while_messages_are_posted(ranks):
     policies = {os.SCHED_OTHER, os.SCHED_BATCH}, {os.SCHED_OTHER}
     assert ranks(2).run(policies_around_posting) == [(5, *policies), (6, *policies)]

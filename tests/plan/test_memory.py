@@ -84,7 +84,7 @@ def test_pressure_splits_the_optimizer_and_then_gathers_parameters_twice():
 
     sizes = (3, 2, 128, 4)
     loose = plan(sizes, strategy="zero")
-    tight = plan(sizes, strategy="zero", memory=int(0.56 * max(loose.plan.peak_memory)))
+    tight = plan(sizes, strategy="zero", memory=int(0.52 * max(loose.plan.peak_memory)))
     assert None not in loose.stored("up_proj.weight].exp_avg") + tight.stored("up_proj.weight")
     assert gathers(loose) == 8, "two matrices in each of four layers"
     assert gathers(tight) > 8

@@ -1,5 +1,6 @@
 """Any two transformations compose, wherever `jit` stands among them, and ranks split them like any other program."""
 
+import contextlib
 import functools
 from unittest import mock
 
@@ -71,7 +72,9 @@ def test_argnums_and_auxiliary_results_pass(name):
 
     transform = functools.partial(getattr(func, name), argnums=(0, 2), has_aux=True)
     jit, arguments = functools.partial(sw.jit, backend="reference"), (point(), 1.5, point().cos())
-    close(jit(transform(plain))(*arguments), transform(plain)(*arguments))
+    refused = name == "jacfwd" and torch.__version__ < "2.12"  # It reads the offsets of its basis from a tensor.
+    with pytest.raises(sw.Error, match="reads a tensor's value") if refused else contextlib.nullcontext():
+        close(jit(transform(plain))(*arguments), transform(plain)(*arguments))
     close(transform(jit(plain))(*arguments), transform(plain)(*arguments))
 
 
