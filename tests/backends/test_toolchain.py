@@ -10,11 +10,11 @@ import threading
 from pathlib import Path
 
 import pytest
-import torch
 
 from shardwright import Error, cache
 from shardwright.backends.c import toolchain as toolchain_module
 from shardwright.backends.c.toolchain import find_toolchain
+from tests.fuse.compare import threads
 
 
 @pytest.fixture(autouse=True)
@@ -198,11 +198,9 @@ def test_the_search_follows_path_and_passes_over_a_broken_compiler(wrap, monkeyp
     assert find_toolchain() is None
 
 
-def test_a_compiler_without_openmp_or_native_flags_still_works(wrap, monkeypatch):
-    refuse = 'for word in "$@"; do case $word in -fopenmp | *=native) exit 1;; esac; done'
-    monkeypatch.setenv("CC", str(wrap("plain", refuse)))
-    loop = "#pragma omp parallel for num_threads(threads)\nfor (int i = 0; i < 1; i++) *result = sw_exp_f32(slots[0]);"
-    assert call(find_toolchain().build([kernel(loop)])[0], 3, threads=2) == 20
+def test_a_compiler_without_native_flags_still_works(wrap, monkeypatch):
+    monkeypatch.setenv("CC", str(wrap("plain", 'for word in "$@"; do case $word in *=native) exit 1;; esac; done')))
+    assert call(find_toolchain().build([kernel("*result = sw_exp_f32(slots[0]);")])[0], 3) == 20
 
 
 @pytest.mark.parametrize(
@@ -228,19 +226,22 @@ def test_arithmetic_is_as_written(toolchain):
     assert call(rounds_twice, 4097, 4097**2 - 1) == 0
 
 
-def test_threads_come_from_the_runtime_of_pytorch(toolchain):
-    if "-fopenmp" not in toolchain.flags:
-        pytest.skip("this compiler cannot use PyTorch's OpenMP runtime")
-    team = "*result = 0;\n#pragma omp parallel num_threads(threads)\n#pragma omp atomic\n*result += 1;"
-    default = kernel("*result = omp_get_max_threads();", "int omp_get_max_threads(void);")
-    team, default = toolchain.build([kernel(team), default])
-    assert [call(team, threads=threads) for threads in (1, 3)] == [1, 3]
-    before = torch.get_num_threads()
-    try:
-        torch.set_num_threads(before + 3)
-        assert call(default) == before + 3
-    finally:
-        torch.set_num_threads(before)
+@pytest.mark.parametrize("compiler", ["plain", "clang"])
+def test_kernels_run_on_all_threads_whether_or_not_the_compiler_has_openmp(wrap, monkeypatch, compiler):
+    plain = wrap("plain", 'for word in "$@"; do case $word in -fopenmp) exit 1;; esac; done')
+    monkeypatch.setenv("CC", str(plain) if compiler == "plain" else compiler)
+    note_thread = """
+    void *pthread_self(void);
+    static void KERNEL_rows(char *const *table, const int64_t *slots, int64_t start, int64_t stop) {
+        for (int64_t row = start; row < stop; row++) ((void **)table[0])[row] = pthread_self();
+    }"""
+    toolchain = find_toolchain() or pytest.skip(f"needs {compiler}")
+    (function,) = toolchain.build([kernel("sw_run_rows(KERNEL_rows, table, slots, threads);", note_thread)])
+    for count in (1, 2, 3):
+        owners = (ctypes.c_int64 * 7)()
+        with threads(3):
+            function((ctypes.c_void_p * 1)(ctypes.addressof(owners)), (ctypes.c_int64 * 1)(7), count)
+        assert all(owners) and len(set(owners)) == count
 
 
 def test_python_runs_while_a_kernel_does(toolchain):

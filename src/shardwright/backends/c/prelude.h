@@ -111,16 +111,32 @@ SW_INLINE int64_t sw_random_bits(int64_t key, int64_t counter) {
     return (uint32_t)((state.first + low) + (state.second + high + 3));
 }
 
-/* Deals a kernel's rows, whose number is in the first slot, evenly among the threads. */
 typedef void (*sw_rows)(char *const *table, const int64_t *slots, int64_t start, int64_t stop);
+typedef struct {
+  sw_rows run;
+  char *const *table;
+  const int64_t *slots;
+  int64_t parts;
+} sw_job;
 
+/* PyTorch's `torch_parallel_for`, which the loader puts here. */
+__attribute__((visibility("default"))) int32_t (*sw_parallel_for)(int64_t begin, int64_t end, int64_t grain,
+                                                                  void (*run)(int64_t, int64_t, void *), void *job);
+
+static void sw_run_parts(int64_t first, int64_t last, void *context) {
+  const sw_job *job = context;
+  const int64_t rows = job->slots[0];
+  for (int64_t part = first; part < last; part++)
+    job->run(job->table, job->slots, rows * part / job->parts, rows * (part + 1) / job->parts);
+}
+
+/* Deals a kernel's rows, whose number is in the first slot, evenly among the threads. */
 __attribute__((noinline, unused)) static void sw_run_rows(sw_rows run, char *const *table, const int64_t *slots,
                                                           int threads) {
-  const int64_t rows = slots[0];
   if (threads == 1) {
-    run(table, slots, 0, rows);
+    run(table, slots, 0, slots[0]);
     return;
   }
-#pragma omp parallel for num_threads(threads) schedule(static)
-  for (int part = 0; part < threads; part++) run(table, slots, rows * part / threads, rows * (part + 1) / threads);
+  sw_job job = {run, table, slots, threads};
+  sw_parallel_for(0, threads, 1, sw_run_parts, &job);
 }

@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch  # Must be loaded before any kernel, which takes its OpenMP runtime from it.
+import torch
 
 from shardwright import cache
 from shardwright.errors import Error
@@ -41,22 +41,17 @@ _REQUIRED_FLAGS = (
     "-fno-math-errno",
     "-fwrapv",  # Integers wrap around, as they do in PyTorch.
     "-ffp-contract=off",  # A value must not depend on which expressions were fused with it.
+    "-fopenmp-simd",  # Only the pragma for vectors, which needs no OpenMP library.
     "-Werror=implicit-function-declaration",
 )
 
 # Left to itself, a compiler may prefer vectors narrower than the machine's. 512 means "the widest there is".
 _TARGET_CHOICES = (("-march=native", "-mprefer-vector-width=512"), ("-mcpu=native",), ())
 
-# The first choice links no OpenMP runtime, so it loads only if PyTorch's has the entry points that the compiler calls.
-# A second runtime would bring a second pool of threads, spinning on the cores that the first one needs.
-_THREADING_CHOICES = (("-fopenmp", "-nodefaultlibs", "-lm", "-lc", "-lgcc"), ("-fopenmp-simd", "-lm"))
+# From PyTorch's stable C interface, so kernels have threads whether or not their compiler has OpenMP.
+_PARALLEL_FOR = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
 
-_PROBE_KERNEL = """
-void KERNEL(char *const *table, const int64_t *slots, int threads) {
-    #pragma omp parallel for num_threads(threads)
-    for (int64_t i = 0; i < slots[0]; i++) table[i][0] = 0;
-}
-"""
+_PROBE_KERNEL = "void KERNEL(char *const *table, const int64_t *slots, int threads) {}"
 
 # The lines of /proc/cpuinfo that say what kind of processor this is, on x86, Arm, POWER and RISC-V.
 _PROCESSOR_FIELDS = re.compile(r"^(?:vendor_id|cpu family|model|flags|Features|CPU part|cpu|isa)\s*:.*", re.MULTILINE)
@@ -118,7 +113,7 @@ class Toolchain:
         try:
             with tempfile.TemporaryDirectory(prefix="shardwright-") as scratch:
                 output = Path(scratch, "kernels.so")
-                arguments = ["-shared", "-pipe", "-o", str(output), "-x", "c", "-", *self.flags]
+                arguments = ["-shared", "-pipe", "-o", str(output), "-x", "c", "-", *self.flags, "-lm"]
                 _run(self.command, arguments, "\n".join(pieces))
                 return output.read_bytes()
         except OSError as error:
@@ -153,7 +148,7 @@ def _probe_key(command: tuple[str, ...]) -> str:
     return cache.digest(
         *command,
         *(f"{program.st_size} {program.st_mtime_ns}" for program in programs),
-        repr((_REQUIRED_FLAGS, _TARGET_CHOICES, _THREADING_CHOICES, platform.libc_ver())),
+        repr((_REQUIRED_FLAGS, _TARGET_CHOICES, platform.libc_ver())),
         _processor(),
         torch.__version__,
     )
@@ -172,17 +167,13 @@ def _processor() -> str:
 def _probe(command: tuple[str, ...], key: str) -> Toolchain | None:
     """The first choice of flags under which a kernel compiles and loads. `key` tells when to try afresh."""
     for target in _TARGET_CHOICES:
-        try:
-            macros = _run(command, [*_REQUIRED_FLAGS, *target, "-dM", "-E", "-x", "c", "-"], "")
-        except CompileError:
-            continue
-        macros = "\n".join(sorted(macros.splitlines()))
-        for threading in _THREADING_CHOICES:
-            toolchain = Toolchain(command, (*_REQUIRED_FLAGS, *target, *threading), macros)
-            with contextlib.suppress(CompileError):
-                image = toolchain._compile({key: _PROBE_KERNEL})
-                _function(_load_library(cache.digest(image), image), key)
-                return toolchain
+        flags = (*_REQUIRED_FLAGS, *target)
+        with contextlib.suppress(CompileError):
+            macros = _run(command, [*flags, "-dM", "-E", "-x", "c", "-"], "")
+            toolchain = Toolchain(command, flags, "\n".join(sorted(macros.splitlines())))
+            image = toolchain._compile({key: _PROBE_KERNEL})
+            _function(_load_library(cache.digest(image), image), key)
+            return toolchain
     return None
 
 
@@ -245,8 +236,14 @@ def _load_library(name: str, image: bytes) -> ctypes.CDLL:
             with tempfile.TemporaryDirectory(prefix="shardwright-", dir=parent, ignore_cleanup_errors=True) as scratch:
                 path = Path(scratch, f"{name}.so")
                 path.write_bytes(image)
-                _loaded_libraries[name] = ctypes.CDLL(str(path))
+                _loaded_libraries[name] = _with_threads(ctypes.CDLL(str(path)))
                 return _loaded_libraries[name]
         except OSError as error:
             failures.append(error)
     raise CompileError(f"Cannot load compiled kernels: {failures[0]}")
+
+
+def _with_threads(library: ctypes.CDLL) -> ctypes.CDLL:
+    """Lends a library PyTorch's threads. A pool of our own would spin on the cores that PyTorch's needs."""
+    ctypes.c_void_p.in_dll(library, "sw_parallel_for").value = _PARALLEL_FOR.value
+    return library
