@@ -16,7 +16,8 @@ from shardwright.cluster import join
 from shardwright.cluster.group import fresh_prefix
 from shardwright.cluster.posting import post
 from shardwright.errors import Error
-from tests.ranks import LOOPBACK
+from shardwright.runtime import padded
+from tests.ranks import LOOPBACK, TIMEOUT_SECONDS
 
 ONE_COLLECTIVE_THEN_EXIT = """
 import torch, torch.distributed as dist
@@ -56,6 +57,17 @@ def test_after_a_restart_the_ranks_agree_on_a_prefix_that_no_dead_rank_has_used(
             (prefix,) = set(threads.map(ask, range(size), [size] * size, [late] * size))
         prefixes.append(prefix)
     assert len(set(prefixes)) == 4
+
+
+def timeout_of_a_subgroup():
+    padded.create_groups([(0, 2)])
+    if dist.get_rank() != 1:
+        return padded._groups[dist.group.WORLD, (0, 2)]._get_backend(torch.device("cpu")).options._timeout.seconds
+    return None
+
+
+def test_a_subgroup_has_the_timeout_of_the_job(ranks):
+    assert ranks(3).run(timeout_of_a_subgroup) == [TIMEOUT_SECONDS, None, TIMEOUT_SECONDS]
 
 
 def test_without_torchrun_there_is_no_group():

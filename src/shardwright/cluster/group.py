@@ -5,6 +5,7 @@ import os
 import secrets
 import time
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -72,6 +73,13 @@ def fresh_prefix(store: Store, rank: int, size: int) -> str:
                 store.set(f"answer to {store.get(question).decode()}", word)
         time.sleep(0.01)
     return word
+
+
+def job_timeout() -> timedelta:
+    """The default group's timeout, which PyTorch neither hands on to a subgroup nor offers in public."""
+    world: Any = dist.group.WORLD
+    timeouts: list[timedelta] = [world._get_backend(device).options._timeout for device in world._device_types]
+    return max(timeouts)
 
 
 def local_device() -> torch.device:

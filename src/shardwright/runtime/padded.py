@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardwright.cluster.group import job_timeout
 from shardwright.partition import Exchange
 from shardwright.partition.exchange import within
 from shardwright.plan.placement import extents
@@ -22,7 +23,8 @@ def create_groups(wanted: Iterable[tuple[int, ...]]) -> None:
     """Collective over all ranks, those in none of the groups too."""
     for ranks in sorted({tuple(sorted(ranks)) for ranks in wanted}):
         if (dist.group.WORLD, ranks) not in _groups:
-            _groups[dist.group.WORLD, ranks] = None if len(ranks) == dist.get_world_size() else dist.new_group(ranks)
+            is_all = len(ranks) == dist.get_world_size()
+            _groups[dist.group.WORLD, ranks] = None if is_all else dist.new_group(ranks, timeout=job_timeout())
 
 
 class PaddedRound:
