@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import shardwright as sw
@@ -140,8 +141,8 @@ def test_loading_runs_no_code(path, tmp_path, monkeypatch):
     assert ".metadata is damaged" in refusal(path)
     save = torch.save
     monkeypatch.setattr(torch, "save", lambda _, file: save(Creates(mark), file))  # So the checksums are right.
-    sw.save(path, model=nn.Linear(2, 2))
-    assert "something else in place of" in message_of(lambda: sw.load(path, model=nn.Linear(2, 2)))
+    sw.save(tmp_path / "d", model=nn.Linear(2, 2))
+    assert "something else in place of" in message_of(lambda: sw.load(tmp_path / "d", model=nn.Linear(2, 2)))
     assert not mark.exists()
 
 
@@ -181,6 +182,31 @@ def test_a_save_that_stops_at_any_point_leaves_the_old_checkpoint_or_the_new(tmp
         sw.save(path, step=3)
         assert len(list(path.parent.rglob("*"))) == 4
     assert outcomes == {None if is_first else 1, 2}
+
+
+@pytest.mark.filterwarnings("ignore:.*(single process|existing checkpoint)")
+@pytest.mark.parametrize("was_ours", [False, True])
+def test_a_stock_checkpoint_is_not_saved_over(tmp_path, was_ours):
+    if was_ours:
+        sw.save(tmp_path, step=1)
+    dcp.save({"weights": torch.arange(3)}, checkpoint_id=tmp_path)
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    assert "would destroy it" in message_of(lambda: sw.save(tmp_path, step=2))
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_a_damaged_checkpoint_of_ours_is_saved_over(path):
+    next(path.glob("*.json")).unlink()
+    sw.save(path, step=3)
+    assert sw.load(path) == {"step": 3}
+
+
+def test_a_folder_with_the_name_of_a_draft_is_not_cleared(tmp_path):
+    notes = tmp_path / ".c.unfinished" / "notes.txt"
+    notes.parent.mkdir()
+    notes.write_text("mine")
+    assert "holds notes.txt" in message_of(lambda: sw.save(tmp_path / "c", step=1))
+    assert notes.read_text() == "mine"
 
 
 def test_other_files_in_the_folder_stay(tmp_path):

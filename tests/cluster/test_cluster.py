@@ -100,6 +100,19 @@ def test_paths_that_do_not_work(tmp_path):
         Cluster.load(MIXED).save(tmp_path / "absent" / "saved.toml")
 
 
+@pytest.mark.parametrize("text", ['[project]\nname = "mine"', 'hosts = ["first", "second"]', "import torch"])
+def test_a_save_replaces_a_cluster_file_and_no_other(tmp_path, text):
+    path = tmp_path / "saved.toml"
+    path.touch()
+    for cluster in (Cluster.load(MIXED), Cluster.from_dict(DETAILED)):
+        cluster.save(path)
+        assert Cluster.load(path) == cluster
+    path.write_text(text)
+    with pytest.raises(Error, match="is not a cluster file, so it would be lost"):
+        cluster.save(path)
+    assert path.read_text() == text
+
+
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     def disk_full(descriptor):
         raise OSError(28, "No space left on device")

@@ -44,6 +44,15 @@ def test_a_plan_is_explained_drawn_and_saved(plan, tmp_path):
     assert (tmp_path / "plan.html").read_text() == saved.explain("html")
 
 
+def test_a_page_replaces_a_page_and_no_other_file(plan, tmp_path):
+    page = tmp_path / "plan.html"
+    page.write_text("<title>Shardwright plan for 3 ranks</title>")
+    assert plan(LLAMA, "--seq", 8, "--html", page)[0] == 0 and "3 ranks" not in page.read_text()
+    page.write_text("<title>Mine</title>")
+    status, _, err = plan(LLAMA, "--seq", 8, "--html", page)
+    assert status != 0 and "would be lost" in err and page.read_text() == "<title>Mine</title>"
+
+
 @pytest.mark.parametrize(
     ("config", "flags", "built"),
     [

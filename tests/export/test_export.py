@@ -234,6 +234,17 @@ def test_an_export_is_replaced_whole_or_not_at_all(tmp_path, monkeypatch, exchan
     assert load(path)(X).tolist() == [2, 2]
 
 
+@pytest.mark.parametrize("function", [LAYER, lambda x: x + 1], ids=["changed", "added"])
+def test_weights_that_were_put_into_an_export_are_left_alone(tmp_path, function):
+    lowered = lower(function, X)
+    lowered.export(tmp_path)
+    (tmp_path / "weights.safetensors").write_text("mine")
+    before = contents(tmp_path)
+    with pytest.raises(sw.Error, match="is not the one that was exported"):
+        lowered.export(tmp_path)
+    assert contents(tmp_path) == before
+
+
 @pytest.mark.parametrize("file", ["notes.txt", "weights.safetensors", "export.json", "kernels/mine.c"])
 def test_other_folders_are_left_alone(tmp_path, file):
     lowered = lower(lambda x: x + 1, X)

@@ -57,9 +57,15 @@ class Draft:
             raise Error(f"{target} is a file, but a checkpoint is a folder.")
         draft = Draft(target, secrets.token_hex(8), not target.exists())
         if draft.is_new:
-            shutil.rmtree(draft.folder, ignore_errors=True)
             draft.folder.mkdir(parents=True, exist_ok=True)
+            _require_replaceable(draft.folder)
+            for file in draft.folder.iterdir():
+                if file.name != METADATA and not _OURS.fullmatch(file.name):
+                    raise Error(f"sw.save drafts {target} in {draft.folder}, which holds {file.name}. Move that away.")
+            (draft.folder / METADATA).unlink(missing_ok=True)
+            _remove_ours(draft.folder, keep=())
         else:
+            _require_replaceable(target)
             with contextlib.suppress(Error):
                 name, manifest = _read_manifest(target)
                 _remove_ours(target, keep=[name, *manifest["files"]])
@@ -88,6 +94,7 @@ class Draft:
             _write(folder / name, text)
             _write(pending, metadata)
             _flush_names(folder)
+            _require_replaceable(folder)
             os.replace(pending, folder / METADATA)
             if self.is_new:
                 _flush_names(folder)
@@ -104,6 +111,14 @@ class Draft:
                 shutil.rmtree(self.folder)
             for file in [*self.folder.glob(f"shardwright-{self.token}*"), *(self.folder / name for name in others)]:
                 file.unlink(missing_ok=True)
+
+
+def _require_replaceable(folder: Path) -> None:
+    if is_foreign(folder):
+        raise Error(
+            f"{folder} holds a {METADATA} that sw.save did not write, as a checkpoint of torch.distributed.checkpoint "
+            "does, and saving there would destroy it. Name another folder. Nothing was changed."
+        )
 
 
 def _write(path: Path, data: bytes) -> None:
@@ -140,6 +155,14 @@ def _remove_ours(folder: Path, keep: Collection[str]) -> None:
 
 def is_checkpoint(folder: Path) -> bool:
     return (folder / METADATA).exists() or any(folder.glob("*.distcp"))
+
+
+def is_foreign(folder: Path) -> bool:
+    """Whether there is a `.metadata` that leads to none of our files. Old ones of ours may lie beside it."""
+    if not (folder / METADATA).exists():
+        return False
+    metadata = (folder / METADATA).read_bytes()
+    return not (folder / _manifest_name(metadata)).exists() and not _OURS.search(metadata.decode("latin-1"))
 
 
 @dataclass(frozen=True)

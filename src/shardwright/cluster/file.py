@@ -2,15 +2,15 @@
 
 import codecs
 import json
-import os
+import re
 import tomllib
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from shardwright.cluster.units import format_bytes
 from shardwright.errors import Error
+from shardwright.files import replace_file
 
 LARGEST_FILE = 16 * 2**20
 
@@ -40,21 +40,16 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def write_toml(path: Path, tables: Mapping[str, Any]) -> None:
-    """Readers see the old file or the new one, never a part, even if several ranks write at once."""
-    target = path.resolve()
-    temporary = target.parent / f".{uuid.uuid4().hex}.tmp"
+    replace_file(path, _document(tables), "cluster file", _has_hosts)
+
+
+def _has_hosts(path: Path) -> bool:
+    """A cluster file with a slip in one of its keys is still one."""
     try:
-        file = temporary.open("x", encoding="utf-8")
-        try:
-            with file:
-                file.write(_document(tables))
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(target)
-        finally:
-            temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise Error(f"{path}: cannot write the cluster file: {error.strerror}") from error
+        hosts = read_toml(path).get("hosts")
+    except Error:
+        return False
+    return isinstance(hosts, list) and any(isinstance(host, dict) and "flops" in host for host in hosts)
 
 
 def _document(tables: Mapping[str, Any]) -> str:

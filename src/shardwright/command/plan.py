@@ -12,6 +12,7 @@ from shardwright.api import parallelize
 from shardwright.cluster import Cluster
 from shardwright.command.models import one_line, workload
 from shardwright.errors import Error
+from shardwright.files import replace_file
 
 
 def train_step(model: Any, optimizer: torch.optim.Optimizer, batch: dict[str, torch.Tensor]) -> torch.Tensor:
@@ -43,7 +44,7 @@ def run(options: Namespace) -> None:
     if options.save:
         plan.save(options.save)
     if options.html:
-        _write_page(options.html, plan.explain("html"))
+        replace_file(options.html, plan.explain("html"), "page of a plan", _is_page)
     print(f"The step is predicted to fit.\n{plan.explain() if options.explain else plan}")
 
 
@@ -55,8 +56,6 @@ def _check_target(path: Path) -> None:
         raise Error(f"cannot write {path}: there is no folder {path.parent}.")
 
 
-def _write_page(path: Path, page: str) -> None:
-    try:
-        path.write_text(page, encoding="utf-8")
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}.") from error
+def _is_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"<title>Shardwright plan" in file.read(4096)

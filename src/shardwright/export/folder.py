@@ -133,9 +133,15 @@ def _require_replaceable(target: Path) -> None:
         name = path.relative_to(target).as_posix()
         ours = _OURS.fullmatch(name) and path.is_dir() == (name == "kernels")
         require(ours, f"the folder holds {name}, which is no part of an export and would be lost. Name another folder")
-    if any(target.iterdir()):
-        marked = (target / DOCUMENT).is_file() and FORMAT.encode() in _contents(target / DOCUMENT).replace(b"\0", b"")
-        require(marked, "the folder is neither empty nor an export. Remove it, or name another")
+    if not any(target.iterdir()):
+        return
+    try:
+        files = typed(dict[str, _File], _members(target).get("files"), "files")
+    except Error:
+        raise Error("the folder is neither empty nor an export that can be read. Remove it, or name another") from None
+    for path in target.glob("*.safetensors"):
+        ours = files.get(path.name) == _File(path.stat().st_size, _sha256(path))
+        require(ours, f"its {path.name} is not the one that was exported, and would be lost. Name another folder")
 
 
 def _exchanged(first: Path, second: Path) -> bool:
