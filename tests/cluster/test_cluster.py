@@ -74,10 +74,14 @@ def test_files_pasted_from_a_page_and_saved_on_windows(encoding, tmp_path):
         ('"20 us"', '"20 us"\noverlap = "90%"', "network.overlap: must be a number from 0 to 1"),
         ("count = 2", "calibration = { matmul = { compute = 1 } }", r"hosts\[0\].calibration.matmul.traffic: missing"),
         ("count = 2", "count = 0", r"hosts\[0\].count: must be a positive whole number"),
-        ("count = 2", "count = 1_000_000_000", r"hosts\[0\]: .*limit of 131,072 devices"),
+        ("count = 2", "count = 2_049", r"hosts\[0\]: .*limit of 16,384 devices"),
         ('"old"', "7", r"hosts\[1\].name: must be printable text"),
         ('[network]\nbandwidth = "100 Gbit/s"\nlatency = "20 us"', "", r"hosts\[1\].link: missing"),
         pytest.param("version = 1", "version = " + "[" * 5000, "is nested too deeply", id="nested"),
+        pytest.param("version = 1", "a." * 20_000 + "a = 1", "has a key or a number that is too long", id="dotted"),
+        pytest.param("version = 1", "[" + "'#' . " * 20_000 + "a]", "has a key or a number", id="quoted"),
+        pytest.param("version = 1", "version = 0x" + "f" * 5000, "has a key or a number", id="number"),
+        pytest.param("version = 1", "[a.b.c.d]\n" * 70_000, "has more tables and lists", id="tables"),
         pytest.param("version = 1", "#" * LARGEST_FILE, "is over the limit of 16 MiB", id="large"),
     ],
 )
@@ -86,6 +90,13 @@ def test_errors_name_the_file_and_the_key(old, new, message, tmp_path):
     path.write_text(MIXED.read_text().replace(old, new))
     with pytest.raises(Error, match=f"wrong.toml: {message}"):
         Cluster.load(path)
+
+
+@pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
+def test_dots_in_names_and_comments_are_no_keys(tmp_path, quote):
+    name, path = "rack.1.row.2.hall.3.site.4.example#", tmp_path / "dots.toml"
+    path.write_text("# it's" + "." * 2000 + "\n" + MIXED.read_text().replace('"old"', quote + name + quote))
+    assert Cluster.load(path).devices[-1].name == name
 
 
 def test_several_hosts_need_a_network():

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from shardwright.cluster.schema import MOST_DEVICES
 from shardwright.cluster.units import format_bytes
 from shardwright.errors import Error
 from shardwright.files import replace_file
@@ -15,6 +16,17 @@ from shardwright.files import replace_file
 LARGEST_FILE = 16 * 2**20
 
 _NO_BREAK_SPACE = "\xa0"  # comes with text copied from a web page, and looks like a space
+
+# The parser's memory grows by a kilobyte for each table, and with the square of a dotted key's length.
+_MOST_MARKS = 16 * MOST_DEVICES
+_MOST_KEY_PARTS = 8
+_LONGEST_WORD = 1000
+_STRING_OR_COMMENT = re.compile(
+    r'''"""(?:[^"\\]++|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]++|\\.)*+"?|'''
+    r"""'''(?:[^']++|'(?!''))*+'{0,5}|'[^'\n]*+'?|#[^\n]*+""",
+    re.DOTALL,
+)
+_WORDS = re.compile(r"[^\s=,\[\]{}][^\n=,\[\]{}]*+")
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -29,7 +41,9 @@ def read_toml(path: Path) -> dict[str, Any]:
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
         text = data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-        return tomllib.loads(text.replace(_NO_BREAK_SPACE, " "))
+        text = text.replace(_NO_BREAK_SPACE, " ")
+        _require_modest(text)
+        return tomllib.loads(text)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise Error(f"line {line} is not valid text; save the file as UTF-8") from None
@@ -37,6 +51,15 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise Error(f'is not valid TOML: {error}. Quantities go in straight quotes, as in memory = "80 GiB"') from None
     except RecursionError:
         raise Error("is nested too deeply to be a cluster file") from None
+
+
+def _require_modest(text: str) -> None:
+    bare = _STRING_OR_COMMENT.sub(lambda match: "" if match[0][0] == "#" else "s", text)
+    for word in (match[0].rstrip() for match in _WORDS.finditer(bare)):
+        if word.count(".") >= _MOST_KEY_PARTS or len(word) > _LONGEST_WORD:
+            raise Error(f"has a key or a number that is too long for a cluster file, starting {word[:40]!r}")
+    if sum(map(bare.count, "[{.")) > _MOST_MARKS:
+        raise Error(f"has more tables and lists than a cluster of {MOST_DEVICES:,} devices needs")
 
 
 def write_toml(path: Path, tables: Mapping[str, Any]) -> None:

@@ -21,7 +21,8 @@ from shardwright.cluster.units import BANDWIDTH, FLOPS, MEMORY_BANDWIDTH, SIZE, 
 from shardwright.errors import Error
 
 VERSION = 1
-MOST_DEVICES = 131_072
+MOST_DEVICES = 16_384
+"""The planner holds several numbers for each op on each device."""
 LONGEST_NAME = 256
 
 _REQUIRED_HOST_KEYS = ("flops", "memory", "memory_bandwidth")
