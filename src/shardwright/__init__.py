@@ -14,6 +14,7 @@ __all__ = [
     "parallelize",
     "register_op",
     "save",
+    "save_adapter",
     "state_dict",
     "verify",
 ]
@@ -30,6 +31,7 @@ _HOMES = {
     "parallelize": "shardwright.api",
     "register_op": "shardwright.capture.registration",
     "save": "shardwright.checkpoint",
+    "save_adapter": "shardwright.checkpoint",
     "state_dict": "shardwright.checkpoint",
     "verify": "shardwright.compile.verification",
 }
@@ -37,7 +39,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from shardwright.api import jit, parallelize
     from shardwright.capture.registration import register_op
-    from shardwright.checkpoint import load, save, state_dict
+    from shardwright.checkpoint import load, save, save_adapter, state_dict
     from shardwright.cluster import Cluster
     from shardwright.compile.exported import Exported
     from shardwright.compile.verification import verify

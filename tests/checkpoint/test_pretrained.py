@@ -10,22 +10,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import shardwright as sw
+from tests.checkpoint.folders import TOKENS, fine_tune, on_meta, refused, saved, whole
 from tests.checkpoint.training import message_of, step_for
 from tests.oracle import assert_same, state_of
-
-SIZES = {"vocab_size": 11, "hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
-
-
-def saved(folder, kind, family, **options):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SIZES | options, bos_token_id=None, eos_token_id=None)
-    kind.from_config(config).save_pretrained(folder, max_shard_size="2KB")
-    return folder
-
-
-def on_meta(folder, kind=transformers.AutoModelForCausalLM, **changes):
-    with torch.device("meta"):
-        return kind.from_config(transformers.AutoConfig.from_pretrained(folder, **changes))
 
 
 @pytest.fixture
@@ -89,6 +76,7 @@ def test_weights_that_do_not_match_are_refused_by_name(llama, tmp_path):
     assert "and model has weight, bias" in message_of(lambda: sw.load(llama, model=nn.Linear(1, 1)))
     assert "nothing else" in message_of(lambda: sw.load(llama, model=on_meta(llama), step=0))
     first, *_ = sorted(llama.glob("*.safetensors"))
+    assert "is one shard of a model" in refusal(first)
     first.write_bytes(first.read_bytes()[:-1])
     assert f"{first.name} is truncated" in refusal()
     first.unlink()
@@ -99,13 +87,100 @@ def test_weights_that_do_not_match_are_refused_by_name(llama, tmp_path):
     assert "are quantized" in refusal(tmp_path / "untied")
 
 
-def fine_tune(model, optimizer, tokens):
-    model(tokens, labels=tokens, use_cache=False).loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
+def rewritten(folder, change):
+    """Leaves the folder with one file, which has the tensors that `change` makes of them."""
+    tensors = {key: x.clone() for file in folder.glob("*.safetensors") for key, x in load_file(file).items()}
+    for file in folder.glob("model*"):
+        file.unlink()
+    save_file(change(tensors), folder / "model.safetensors")
+    return folder
 
 
-TOKENS = torch.arange(24).view(4, 6) % 11
+@pytest.mark.parametrize("key", ["model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"])
+@pytest.mark.parametrize("is_renamed", [False, True])
+def test_what_the_saved_class_had_is_never_left_fresh(tmp_path, key, is_renamed):
+    def change(tensors):
+        tensor = tensors.pop(key)
+        return tensors | ({"other.weight": tensor} if is_renamed else {})
+
+    folder = rewritten(saved(tmp_path, transformers.AutoModelForCausalLM, "llama"), change)
+    model = whole(folder)
+    assert f"they lack {key}" in refused(folder, model)
+    if is_renamed or key.startswith("model."):
+        (folder / "config.json").unlink()
+        assert f"they lack {key}" in refused(folder, model)
+
+
+@pytest.mark.parametrize(
+    ("family", "saver"), [("llama", transformers.AutoModelForCausalLM), ("bert", transformers.AutoModelForMaskedLM)]
+)
+def test_one_head_gives_way_to_another(tmp_path, family, saver):
+    folder = saved(tmp_path, saver, family)
+    kind, changes = transformers.AutoModelForSequenceClassification, {"num_labels": 3}
+    model = on_meta(folder, kind, **changes)
+    with pytest.warns(UserWarning, match="need training|does not use"):
+        sw.load(folder, model=model)
+    ours, theirs = (state_of(each.base_model) for each in (model, kind.from_pretrained(folder, **changes)))
+    assert_same(*({key: x for key, x in each.items() if "pooler" not in key} for each in (ours, theirs)), tolerance=0)
+
+
+def test_a_plain_module_may_lack_only_its_last_children(tmp_path):
+    model, file = (
+        nn.ModuleDict({name: nn.Linear(2, 2) for name in ("stem", "body", "head")}),
+        tmp_path / "w.safetensors",
+    )
+    for lacking, extra in (("stem", {}), ("head.bias", {}), ("head", {"fc.weight": torch.ones(2, 2)})):
+        save_file({key: x for key, x in model.state_dict().items() if not key.startswith(lacking)} | extra, file)
+        assert f"they lack {lacking}" in refused(file, model)
+
+
+def test_another_architecture_is_refused_though_its_keys_and_shapes_fit(llama, tmp_path):
+    gemma = saved(tmp_path / "gemma", transformers.AutoModelForCausalLM, "gemma", head_dim=4, num_key_value_heads=2)
+    for path in (gemma, gemma / "model.safetensors.index.json"):
+        assert "of type gemma, but LlamaForCausalLM is of type llama" in refused(path, whole(llama))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"rms_norm_eps": 0.5}, {"hidden_act": "relu"}, {"rope_parameters": {"rope_type": "default", "rope_theta": 2.0}}],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_other_settings_are_refused_unless_the_weights_are_named(llama, changes):
+    model = whole(llama, **changes, use_cache=False, pad_token_id=0)
+    assert f"other settings than the model: {next(iter(changes))} is" in refused(llama, model)
+    sw.load(llama / "model.safetensors.index.json", model=model)
+    assert_same(state_of(model), state_of(type(model).from_pretrained(llama, **changes)), tolerance=0)
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+def test_generation_settings_are_taken(llama, file):
+    model, settings = on_meta(llama), json.loads((llama / file).read_text())
+    (llama / "generation_config.json").unlink()
+    (llama / file).write_text(json.dumps(settings | {"num_beams": 3}))
+    sw.load(llama, model=model)
+    assert model.generation_config.num_beams == 3
+    assert model.generation_config == type(model).from_pretrained(llama).generation_config
+
+
+@pytest.mark.parametrize("build", [on_meta, whole])
+def test_weights_that_need_float32_get_it(tmp_path, build):
+    kind = transformers.AutoModelForSeq2SeqLM
+    config = transformers.T5Config(vocab_size=9, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    kind.from_config(config).half().save_pretrained(tmp_path)
+    model = build(tmp_path, kind)
+    sw.load(tmp_path, model=model)
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.float16, torch.float32}
+    assert_same(state_of(model), state_of(kind.from_pretrained(tmp_path)), tolerance=0)
+
+
+def test_a_folder_with_a_checkpoint_too_is_loaded_by_the_name_of_either(llama):
+    older, model = whole(llama), whole(llama)
+    sw.save(llama, model=older, step=1)
+    assert "holds both a checkpoint of sw.save and" in refused(llama, model)
+    assert sw.load(llama) == sw.load(llama / ".metadata", model=model) == {"step": 1}
+    assert_same(state_of(model), state_of(older), tolerance=0)
+    sw.load(llama / "model.safetensors.index.json", model=model)
+    assert_same(state_of(model), state_of(type(model).from_pretrained(llama)), tolerance=0)
 
 
 def load_train_and_export(folder, out):

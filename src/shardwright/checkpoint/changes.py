@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from shardwright.checkpoint.filling import Fill
@@ -23,8 +24,10 @@ class Trial:
 
 @dataclass
 class Changes:
-    identity: Any
-    """Of the files, which have to be the same on all ranks."""
+    identity: str | None = None
+    """A checkpoint's digest, which has to be the same on all ranks."""
+    files: list[Path] = field(default_factory=list)
+    """Those that carry no digest of their own. They too have to be the same."""
     trials: list[Trial] = field(default_factory=list)
     fills: list[Fill] = field(default_factory=list)
     endings: list[Callable[[], Any]] = field(default_factory=list)
@@ -32,15 +35,15 @@ class Changes:
     notes: list[str] = field(default_factory=list)
     values: dict[str, Any] = field(default_factory=dict)
 
-    def carry_out(self) -> None:
-        """Collective."""
+    def carry_out(self, after_reading: Callable[[], None]) -> None:
+        """Collective. `after_reading` may still disown what was read."""
         # Where warnings are errors, that has to stop all ranks.
         ranks.jointly(self._warn)
         with contextlib.ExitStack() as undoing:
             ranks.jointly(lambda: self._try(undoing))
             undoing.pop_all()
         try:
-            ranks.jointly(self._fill)
+            ranks.jointly(lambda: self._fill(after_reading))
         except BaseException:
             for fill in self.fills:
                 if isinstance(fill.tensor, Hollow):
@@ -61,12 +64,13 @@ class Changes:
                     f"{trial.name} refused its saved state, so nothing was loaded. {type(error).__name__}: {error}"
                 ) from error
 
-    def _fill(self) -> None:
+    def _fill(self, after_reading: Callable[[], None]) -> None:
         for fill in self.fills:
             try:
                 fill.run()
             except Exception as error:
                 raise Error(f"Reading {fill.name} failed, and left the state half loaded: {error}") from error
+        after_reading()
         for ending in self.endings:
             ending()
 

@@ -1,11 +1,15 @@
-"""`sw.state_dict`: a split model's whole tensors, on rank 0."""
+"""`sw.state_dict` and `sw.save_adapter`: a split model's whole tensors, on rank 0."""
 
 import copy
+import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from shardwright.checkpoint import kinds
 from shardwright.checkpoint.filling import CPU
+from shardwright.checkpoint.folder import local_path
 from shardwright.cluster import format_bytes, join
 from shardwright.cluster.memory import memory_pools
 from shardwright.errors import Error
@@ -19,14 +23,45 @@ def state_dict(model: torch.nn.Module) -> dict[str, Any]:
 
     The shards stay where they are. Tensors travel one at a time, and tied ones stay tied.
     """
+
+    def contents() -> dict[str, Any]:
+        if not isinstance(model, torch.nn.Module):
+            raise Error(f"sw.state_dict takes a module, not {type(model).__name__}. sw.save takes other state too.")
+        return model.state_dict(keep_vars=True)
+
+    return _on_first_rank("sw.state_dict", contents)
+
+
+def save_adapter(path: str | os.PathLike[str], model: torch.nn.Module) -> None:
+    """Writes the model's active PEFT adapter to the folder `path`, as PEFT would. Call it on all ranks.
+
+    The shards stay where they are. Rank 0 writes, and needs no room for the base model's layers.
+    """
+
+    def contents() -> dict[str, Any]:
+        if not kinds.has_adapters(model):
+            raise Error(f"sw.save_adapter takes a model with a PEFT adapter, and {type(model).__name__} has none.")
+        from shardwright.checkpoint.adapters import needed_tensors
+
+        return needed_tensors(model)
+
+    def write() -> None:
+        from shardwright.checkpoint.adapters import write_adapter
+
+        with torch.no_grad():
+            write_adapter(local_path(path), model, values)
+
+    values = _on_first_rank("sw.save_adapter", contents)
+    ranks.jointly(lambda: write() if ranks.world()[0] == 0 else None)
+
+
+def _on_first_rank(call: str, get_contents: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     join()
-    ranks.roll_call("sw.state_dict", [])
+    ranks.roll_call(call, [])
     is_first = ranks.world()[0] == 0
 
     def look() -> tuple[dict[str, Any], list[str]]:
-        if not isinstance(model, torch.nn.Module):
-            raise Error(f"sw.state_dict takes a module, not {type(model).__name__}. sw.save takes other state too.")
-        contents = model.state_dict(keep_vars=True)
+        contents = get_contents()
         tensors = {key: value for key, value in contents.items() if isinstance(value, torch.Tensor)}
         for key, tensor in tensors.items():
             if tensor.is_meta:
@@ -36,14 +71,14 @@ def state_dict(model: torch.nn.Module) -> dict[str, Any]:
         needed, free = sum({id(x): x.nbytes for x in tensors.values()}.values()), min(memory_pools(CPU).values())
         if is_first and needed > free:
             raise Error(
-                f"sw.state_dict needs {format_bytes(needed)} on rank 0, which has {format_bytes(free)} free. "
+                f"{call} needs {format_bytes(needed)} on rank 0, which has {format_bytes(free)} free. "
                 "sw.save needs no such room."
             )
         return contents, [key for key, tensor in tensors.items() if isinstance(tensor, Hollow)]
 
     contents, split = ranks.together(look)
     for rank in (rank for rank, keys in enumerate(split) if keys != split[0]):
-        raise Error(f"sw.state_dict was given another model on rank {rank} than on rank 0.")
+        raise Error(f"{call} was given another model on rank {rank} than on rank 0.")
     copies: dict[int, Any] = {}
     with torch.no_grad():
         for value in {id(value): value for value in contents.values()}.values():

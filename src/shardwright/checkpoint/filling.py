@@ -52,8 +52,12 @@ class Fill:
     source: Source
     device: torch.device = CPU
     may_split: bool = True
+    dtype: torch.dtype | None = None
+    """The one that the tensor is to have from now on, if that is not its own."""
 
     def check(self) -> None:
+        if self.dtype and isinstance(self.tensor, Hollow):
+            raise Error(f"{self.name} has to become {self.dtype}, but is split. Call sw.gather(model) before sw.load.")
         if self.tensor.is_meta and weakref.getweakrefs(self.tensor):
             raise Error(f"{self.name} cannot leave the meta device while there is a weak reference to it.")
         self.source.check([box for box, _ in self._boxes()])
@@ -62,6 +66,8 @@ class Fill:
         boxes, tensor = self._boxes(), self.tensor
         if tensor.is_meta:
             self._allocate()
+        elif self.dtype:
+            tensor.data = torch.empty_like(tensor, dtype=self.dtype)
         shard = tensor.shard if isinstance(tensor, Hollow) else None
         memory = shard.local if shard else tensor.detach()
         if shard and not boxes:
@@ -94,14 +100,14 @@ class Fill:
         return [] if adds_nothing else held_boxes(shape, placement, at)
 
     def _allocate(self) -> None:
-        tensor, layout = self.tensor, self._layout()
+        tensor, layout, dtype = self.tensor, self._layout(), self.dtype or self.tensor.dtype
         if layout is None:
-            leave_meta(tensor, torch.empty_like(tensor, device=self.device))
+            leave_meta(tensor, torch.empty_like(tensor, dtype=dtype, device=self.device))
             return
         (mesh, placement), strides = layout, tensor.stride()
         shape = local_shape(tuple(tensor.shape), placement, mesh.coordinates(ranks.world()[0]))
-        local = torch.empty(shape, dtype=tensor.dtype, device=self.device)
-        leave_meta(tensor, placeholder(tensor.shape, tensor.dtype, self.device))
+        local = torch.empty(shape, dtype=dtype, device=self.device)
+        leave_meta(tensor, placeholder(tensor.shape, dtype, self.device))
         hollow_out(tensor, Shard(local, mesh, placement, self.name), strides)
 
 

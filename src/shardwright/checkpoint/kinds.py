@@ -47,6 +47,11 @@ def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
 
 
+def has_adapters(module: torch.nn.Module) -> bool:
+    """Whether PEFT has wrapped the module, or put adapters into it."""
+    return bool(getattr(module, "peft_config", None))
+
+
 def transient_buffers(module: torch.nn.Module, contents: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """The buffers that the module's state dictionary, `contents`, leaves out."""
     listed = set(map(id, contents.values()))

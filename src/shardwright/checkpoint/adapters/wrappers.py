@@ -1,0 +1,102 @@
+"""PEFT wraps a model and some of its layers. This looks through the wrappers, and puts them on."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
+
+from shardwright.checkpoint import kinds
+from shardwright.checkpoint.changes import listed
+from shardwright.errors import Error
+
+PREFIX = "base_model.model."
+"""What a `PeftModel` puts before the keys of the model within."""
+
+_INNER = {
+    PeftModel: "base_model",
+    BaseTuner: "model",
+    BaseTunerLayer: "base_layer",
+    ModulesToSaveWrapper: "original_module",
+    TrainableTokensWrapper: "token_adapter",
+}
+
+Substitute = Callable[[torch.Tensor], torch.Tensor]
+
+
+def unwrapped(module: Any) -> Any:
+    inner = next((name for kind, name in _INNER.items() if isinstance(module, kind)), None)
+    return unwrapped(getattr(module, inner)) if inner else module
+
+
+def twin_of(module: Any, substitute: Substitute, look: Callable[[Any], Any] = lambda module: module) -> Any:
+    """New modules of the same structure, around substitutes for the tensors. `look` picks the module to copy."""
+    module = look(module)
+    twin: Any = object.__new__(type(module))
+    vars(twin).update({key: copy.copy(x) if isinstance(x, dict | set) else x for key, x in vars(module).items()})
+    for table in (twin._parameters, twin._buffers):
+        table.update({key: substitute(tensor) for key, tensor in table.items() if tensor is not None})
+    twin._modules.update({key: twin_of(x, substitute, look) for key, x in twin._modules.items() if x is not None})
+    return twin
+
+
+def base_of(model: Any, substitute: Substitute = lambda tensor: tensor) -> Any:
+    """A twin of the model as it was before it got adapters."""
+    twin = twin_of(model, substitute, unwrapped)
+    vars(twin).pop("peft_config", None)
+    vars(twin).pop("_hf_peft_config_loaded", None)
+    return twin
+
+
+def active_adapter(name: str, model: Any) -> str:
+    active = list(model.peft_config)
+    if len(active) > 1:
+        active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
+    if len(active) != 1:
+        raise Error(f"{name} has the adapters {listed(active)}. Pick one with set_adapter.")
+    return str(active[0])
+
+
+def held_tensors(model: Any) -> dict[str, torch.Tensor]:
+    """By their names within the wrapped model. Some adapters keep tensors in plain attributes and dictionaries."""
+    tensors = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, value in vars(module).items():
+            path = [prefix] if name in ("_parameters", "_buffers") else [prefix, name]
+            for key, tensor in value.items() if isinstance(value, dict) else [("", value)]:
+                if isinstance(tensor, torch.Tensor):
+                    tensors[".".join(filter(None, [*path, str(key)])).removeprefix(PREFIX)] = tensor
+    return tensors
+
+
+def adapter_tensors(model: Any) -> dict[str, torch.Tensor]:
+    base = set(map(id, held_tensors(base_of(model)).values()))
+    return {key: tensor for key, tensor in held_tensors(model).items() if id(tensor) not in base}
+
+
+def add_empty_adapter(model: Any, config: Any) -> None:
+    """Adds an adapter on the meta device. PEFT sees only stand-ins for the weights, which may be split."""
+    modules = set(model.modules())
+    tables = [(table, dict(table)) for module in modules for table in (module._parameters, module._buffers)]
+    stand_ins = {id(x): on_meta(x) for x in kinds.own_tensors(model).values()}
+    for table, tensors in tables:
+        table.update({key: stand_ins[id(tensor)] for key, tensor in tensors.items() if tensor is not None})
+    try:
+        with torch.device("meta"):
+            model.add_adapter(copy.deepcopy(config))
+    finally:
+        for table, tensors in tables:
+            table.update(tensors)
+    for module in set(model.modules()) - modules:
+        module.training = model.training
+
+
+def on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return like(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+
+
+def like(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    return torch.nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else values
