@@ -1,4 +1,4 @@
-"""Fixtures for the whole suite: a private cache, and real ranks."""
+"""Fixtures for the whole suite: a private cache, a verified IR, and real ranks."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +16,14 @@ def session_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHARDWRIGHT_CACHE", str(folder))
         yield folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def verified_ir() -> Iterator[None]:
+    """Every pass checks what it has made. The ranks of a pool, and any other child process, inherit the setting."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHARDWRIGHT_VERIFY_IR", "1")
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,18 +1,40 @@
-"""Runs every rank's share of a distributed program in one process, with the reference interpreter."""
+"""Runs every rank's share of a distributed program in one process: interpreted, or fused and scheduled."""
 
+import functools
 import math
+import random
 from collections import Counter
 
 import torch
 
+from shardwright.backends import Budget, backend_for, tune
+from shardwright.capture import Frame, capture
+from shardwright.capture.captured import Call
 from shardwright.cluster import Link, Mesh
-from shardwright.ir import verify
+from shardwright.cluster.mesh import mesh_of
+from shardwright.fuse import fuse
+from shardwright.fuse.storage import is_generated
+from shardwright.ir.index import dense_strides
 from shardwright.ir.interpret import evaluate
 from shardwright.partition import Exchange, partition
 from shardwright.partition.exchange import within
+from shardwright.plan import Request, make_plan
+from shardwright.plan.choices import Choices
+from shardwright.plan.costs import Costs
 from shardwright.plan.distributed import Wait
-from shardwright.plan.placement import FactorView, Partial, extents, local_shape
+from shardwright.plan.distribution import distribute
+from shardwright.plan.factors import Factors
+from shardwright.plan.graph import Graph
+from shardwright.plan.menu import Menu
+from shardwright.plan.order import order
+from shardwright.plan.placement import FactorView, Partial, Shares, extents, local_shape
+from shardwright.plan.plan import carry_out
+from shardwright.plan.routes import Routes
+from shardwright.plan.strategies import linear_choices
+from shardwright.runtime import Arena, Executable, schedule
+from shardwright.runtime.schedule import Communicate
 
+_CPU = torch.device("cpu")
 _COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
@@ -21,13 +43,63 @@ def grid(*shape):
     return Mesh(shape, tuple(range(math.prod(shape))), (Link(bandwidth=1e9, latency=1e-6),) * len(shape))
 
 
-def simulate(distributed, mesh, inputs):
-    """Takes whole inputs, and gives every output whole, updates included. Asserts that replicas agree."""
+def planned(cluster, plans=None, **request):
+    """For `on_simulated_ranks`: distributes as the planner sees fit. Adds each program and its plan to `plans`."""
+
+    def by_planner(program, boundary):
+        plan = make_plan(program, boundary, cluster, Request(**request))
+        if plans is not None:
+            plans.append((program, plan))
+        return carry_out(plan, program, boundary), plan._mesh
+
+    return by_planner
+
+
+def at_random(cluster, shape, seed):
+    """For `on_simulated_ranks`: gives each node any strategy that the planner could, on shares that may be empty."""
+
+    def by_chance(program, boundary):
+        generator, mesh, graph = random.Random(seed), mesh_of(cluster, shape), Graph(program, boundary)
+        shares = tuple(Shares.of(generator.sample([0, 2, 3, 5], members)) for members in shape)
+        menu, whole = Menu(graph, Factors(program), shares, shares, {}, None), (None,) * len(shape)
+        inputs = [generator.choice(menu.placements(x, x.name)) if x in graph.state else whole for x in program.inputs]
+        strategies = {node: generator.choice(menu.strategies(node, linear_choices(node))) for node in graph.choosers}
+        outputs = [inputs[program.updates[n]] if n in program.updates else whole for n in range(len(program.outputs))]
+        choices, costs = Choices(tuple(inputs), strategies, {}, tuple(outputs)), Costs(cluster, mesh)
+        return order(distribute(graph, choices, Routes(costs)), costs, math.inf), mesh
+
+    return by_chance
+
+
+def on_simulated_ranks(function, arguments, distributor, backend=None):
+    """Gives what the function returns, and updates its named arguments as it would.
+
+    `distributor` takes the program and its boundary, and gives the distributed program and its mesh.
+    """
+    frame = Frame(function, arguments)
+    captured = capture(frame, lambda named: function(**named))
+    program, numbers = captured.program, captured.tape.replay(frame.host_inputs())
+    inputs = [*(frame.tensors[position].detach() for position in captured.tensors), *captured.constants]
+    scalars = zip(captured.numbers, program.inputs[len(inputs) :], strict=False)
+    inputs += [torch.tensor(numbers[position], dtype=value.dtype) for position, value in scalars]
+    inputs += [torch.randint(1 << 62, ())] if captured.random else []
+    outputs = simulate(*distributor(program, captured.boundary), inputs, backend)
+    for output, target in program.updates.items():
+        inputs[target].copy_(outputs[output])
+    return captured.finish(Call(frame, numbers, outputs))
+
+
+def simulate(distributed, mesh, inputs, backend=None):
+    """Takes whole inputs, and gives every output whole, updates included. Asserts that replicas agree.
+
+    With the name of a `backend`, each share runs as it would on a real rank, but for the carrying of its messages.
+    """
     program, replicated = distributed.program, (None,) * len(mesh.shape)
     placed = [(x, distributed.placements[value]) for x, value in zip(inputs, program.inputs, strict=True)]
     outputs = run_ranks(
         {rank: partition(distributed, mesh, rank) for rank in mesh.ranks},
         {rank: [shard(x, placement, mesh, rank) for x, placement in placed] for rank in mesh.ranks},
+        backend,
     )
     return [
         assemble(
@@ -81,10 +153,11 @@ def assemble(shards, shape, placement, mesh):
     return whole.reshape(shape)
 
 
-def run_ranks(programs, inputs):
+def run_ranks(programs, inputs, backend=None):
     """Both arguments map ranks to what is theirs, and so does the result. Asserts that no rank waits for ever."""
     mail, outputs = {}, {}
-    running = {rank: _run_rank(program, inputs[rank], mail) for rank, program in programs.items()}
+    run = _interpret if backend is None else functools.partial(_execute, backend_for(_CPU, backend))
+    running = {rank: run(program, inputs[rank], _Post(mail)) for rank, program in programs.items()}
     while running:
         before = len(mail), len(outputs)
         for rank, steps in list(running.items()):
@@ -97,10 +170,58 @@ def run_ranks(programs, inputs):
     return outputs
 
 
-def _run_rank(program, inputs, mail):
+class _Post:
+    """One rank's end of the mail that all share."""
+
+    def __init__(self, mail):
+        self._mail, self._rounds = mail, Counter()
+
+    def send(self, exchange, operands):
+        """Gives the keys under which the members post their operands."""
+        self._rounds[exchange.ranks] += 1
+        keys = [(exchange.ranks, self._rounds[exchange.ranks], member) for member in range(len(exchange.ranks))]
+        self._mail[keys[exchange.me]] = exchange.transfers, [operand.clone() for operand in operands]
+        return keys
+
+    def receive(self, exchange, keys):
+        """A generator, which yields while some member's operands are missing, and returns the results."""
+        mail, transfers = self._mail, exchange.transfers
+        while not all(key in mail for key in keys):
+            yield
+        assert all(mail[key][0] == transfers for key in keys), "the members disagree about an exchange"
+        return [_receive(t, exchange.me, [mail[key][1][n] for key in keys]) for n, t in enumerate(transfers)]
+
+
+def _execute(backend, program, inputs, post):
+    """Like `_interpret`, through fusion, the arena and the back end's kernels."""
+    strides = [[dense_strides(value.shape) for value in values] for values in (program.inputs, program.outputs)]
+    fused = fuse(program, *strides, _CPU, lambda node: backend is not None and is_generated(node))
+    scheduled, choices = (
+        schedule(fused, program.updates, strides[1]),
+        tune(fused.steps, backend, _CPU, Budget(0, 0, False)),
+    )
+    executable, inputs = Executable(scheduled, backend, choices, Arena(_CPU)), [x.contiguous() for x in inputs]
+    fresh = [_poisoned(window.shape, window.buffer.dtype) for window in scheduled.external[len(inputs) :]]
+    flying = {}
+    for position, action in enumerate(scheduled.actions):
+        if isinstance(action, Communicate) and not action.starts:
+            arrived = yield from post.receive(action.call.node.op, flying.pop(action.round))
+        with executable.bound(inputs + fresh) as runners:
+            if not isinstance(action, Communicate):
+                runners[position]()
+            elif action.starts:
+                operands = [executable._fetch(window)() for window in action.call.operands]
+                flying[action.round] = post.send(action.call.node.op, operands)
+            else:
+                for window, tensor in zip(action.call.results, arrived, strict=True):
+                    executable._fetch(window)().copy_(tensor)
+    made, updates = iter(fresh), program.updates
+    return [inputs[updates[output]] if output in updates else next(made) for output in range(len(program.outputs))]
+
+
+def _interpret(program, inputs, post):
     """A generator, which yields while an exchange lacks some member's operands, and returns the outputs."""
-    verify(program)
-    tensors, rounds = dict(zip(program.inputs, inputs, strict=True)), Counter()
+    tensors = dict(zip(program.inputs, inputs, strict=True))
 
     def read(value):
         return tensors[value] if value.number is None else torch.tensor(value.number, dtype=value.dtype)
@@ -108,15 +229,9 @@ def _run_rank(program, inputs, mail):
     for node in program.nodes:
         op, operands = node.op, [read(operand) for operand in node.operands]
         if isinstance(op, Exchange):
-            rounds[op.ranks] += 1
-            keys = [(op.ranks, rounds[op.ranks], member) for member in range(len(op.ranks))]
-            mail[keys[op.me]] = op.transfers, operands
-            while not all(key in mail for key in keys):
-                yield
-            assert all(mail[key][0] == op.transfers for key in keys), "the members disagree about an exchange"
-            results = [_receive(t, op.me, [mail[key][1][n] for key in keys]) for n, t in enumerate(op.transfers)]
+            results = yield from post.receive(op, post.send(op, operands))
         else:
-            results = operands if isinstance(op, Wait) else evaluate(node, operands, torch.device("cpu"))
+            results = operands if isinstance(op, Wait) else evaluate(node, operands, _CPU)
         for value, tensor in zip(node.results, results, strict=True):
             assert (tensor.shape, tensor.dtype) == (value.shape, value.dtype), f"{op} did not give {value.type}"
             tensors[value] = tensor

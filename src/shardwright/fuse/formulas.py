@@ -38,6 +38,8 @@ class Formulas:
         if value.number is not None:
             return self._make(value.dtype, number=value.number)
         window = self._windows.get(value)
+        if window is not None and window.buffer.constant is not None:  # A constant that has been through a check.
+            return self._make(value.dtype, number=window.buffer.constant)
         if window is not None:
             return self.load(window.buffer, window.address(index))
         key = (value, *index)

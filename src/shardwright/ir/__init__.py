@@ -7,7 +7,7 @@ from shardwright.ir.op import Body, Kind, Op, Strides
 from shardwright.ir.passes import rewrite, simplify
 from shardwright.ir.program import Node, Number, Origin, Phase, Program, Shape, Type, Value, literal, stamp
 from shardwright.ir.signature import Signature
-from shardwright.ir.verify import verify
+from shardwright.ir.verify import verified, verify
 
 __all__ = [
     "Body",
@@ -30,5 +30,6 @@ __all__ = [
     "rewrite",
     "simplify",
     "stamp",
+    "verified",
     "verify",
 ]

@@ -4,10 +4,12 @@ from collections.abc import Callable, Hashable, Sequence
 
 from shardwright.ir.op import Op
 from shardwright.ir.program import Node, Origin, Program, Type, Value, next_serial, stamp
+from shardwright.ir.verify import verified, verify
 
 Rule = Callable[[Node, list[Value]], Sequence[Value] | None]
 
 
+@verified(verify)
 def rewrite(program: Program, rule: Rule) -> Program:
     """Replaces each node by what `rule` builds from its new operands, or copies it. Dead nodes are dropped."""
     new: dict[Value, Value] = {}

@@ -1,7 +1,34 @@
-"""The verifier: checks that a program is well formed."""
+"""The verifier: checks that a program is well formed, and with `SHARDWRIGHT_VERIFY_IR=1` does so after every pass."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 from shardwright.ir.op import Kind
 from shardwright.ir.program import Program
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def verified(check: Callable[[R], None]) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Decorates a pass. `check` raises `ValueError` if what the pass has made is ill formed."""
+
+    def decorate(pass_: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(pass_)
+        def run(*args: P.args, **kwargs: P.kwargs) -> R:
+            made = pass_(*args, **kwargs)
+            if os.environ.get("SHARDWRIGHT_VERIFY_IR", "0") not in ("", "0"):
+                try:
+                    check(made)
+                except ValueError as error:
+                    raise AssertionError(f"after {pass_.__name__}: {error}") from error
+            return made
+
+        return run
+
+    return decorate
 
 
 def verify(program: Program) -> None:

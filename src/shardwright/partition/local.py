@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from shardwright.cluster import Mesh
-from shardwright.ir import Node, Program, Type, Value, literal, stamp
+from shardwright.ir import Node, Program, Type, Value, literal, stamp, verified, verify
 from shardwright.ir.index import dense_strides
 from shardwright.ir.program import next_serial
 from shardwright.ops import elementwise as e
@@ -17,6 +17,7 @@ from shardwright.plan.placement import FactorView, Partial, Placement, Split, ex
 from shardwright.plan.strategies import Strategy
 
 
+@verified(verify)
 def partition(distributed: Distributed, mesh: Mesh, rank: int, twins: Mapping[Node, tuple[int, ...]] = {}) -> Program:
     """`twins` has the nodes that must give the same bits on all members of some axes. Their origins get the axes."""
     return _Partition(distributed, mesh, rank).run(twins)

@@ -9,7 +9,7 @@ import heapq
 from collections import deque
 from collections.abc import Hashable
 
-from shardwright.ir import Node, Value
+from shardwright.ir import Node, Value, verified
 from shardwright.plan.costs import Costs
 from shardwright.plan.distributed import Builder, Distributed, Move, Wait
 from shardwright.plan.timetable import Timetable
@@ -21,6 +21,7 @@ _FEWEST_BUCKETS = 12
 """Or when it holds such a part of all that the step moves, since the last bucket has nothing to hide behind."""
 
 
+@verified(Distributed.verify)
 def order(distributed: Distributed, costs: Costs, budget: float) -> Distributed:
     """`budget` bounds the bytes that each device holds early, for collectives and for work that runs ahead."""
     return _Ordering(distributed, costs, budget).run()

@@ -107,6 +107,14 @@ def is_valid(placement: Placement) -> bool:
     return not any(a.clashes(b) for a, b in itertools.combinations(splits(placement), 2))
 
 
+def suits(shape: Shape, placement: tuple[Any, ...]) -> bool:
+    def divides(split: Split) -> bool:
+        size = 1 if split.dim == ONE_DEVICE else shape[split.dim] if 0 <= split.dim < len(shape) else 0
+        return size > 0 and size % (split.outer * split.size) == 0
+
+    return is_valid(placement) and all(map(divides, splits(placement)))
+
+
 def replaced(placement: tuple[T, ...], axis: int, entry: T) -> tuple[T, ...]:
     return (*placement[:axis], entry, *placement[axis + 1 :])
 

@@ -6,20 +6,20 @@ import os
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from shardwright import cache
 from shardwright.cluster import Cluster, Mesh
 from shardwright.errors import Error
-from shardwright.ir import Boundary, Node, Program, Shape, Type
+from shardwright.ir import Boundary, Node, Program, Type
 from shardwright.ir.printer import format_program
 from shardwright.plan.candidates import Candidate
 from shardwright.plan.choices import Choices
 from shardwright.plan.costs import Costs
-from shardwright.plan.distributed import Distributed, distribute
+from shardwright.plan.distributed import Distributed
+from shardwright.plan.distribution import distribute
 from shardwright.plan.graph import Graph
 from shardwright.plan.order import order
-from shardwright.plan.placement import ONE_DEVICE, Partial, Placement, Shares, Split, is_valid, splits
+from shardwright.plan.placement import ONE_DEVICE, Partial, Placement, Shares, Split, suits
 from shardwright.plan.recompute import recompute
 from shardwright.plan.replicas import with_broadcasts
 from shardwright.plan.report import Report
@@ -98,14 +98,6 @@ class Decisions:
         if not sound:
             raise Error("The plan is damaged: its choices do not suit the program that it names. Plan again.")
         return Choices(self.inputs, dict(zip(graph.choosers, self.strategies, strict=True)), held, self.outputs)
-
-
-def suits(shape: Shape, placement: tuple[Any, ...]) -> bool:
-    def divides(split: Split) -> bool:
-        size = 1 if split.dim == ONE_DEVICE else shape[split.dim] if 0 <= split.dim < len(shape) else 0
-        return size > 0 and size % (split.outer * split.size) == 0
-
-    return is_valid(placement) and all(map(divides, splits(placement)))
 
 
 def _can_run(node: Node, strategy: Strategy) -> bool:

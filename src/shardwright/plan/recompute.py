@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 
-from shardwright.ir import Node, Origin, Phase, Program, Value
+from shardwright.ir import Node, Origin, Phase, Program, Value, verified, verify
 
 
 def blocks_of(program: Program) -> list[list[Node]]:
@@ -24,6 +24,7 @@ def blocks_of(program: Program) -> list[list[Node]]:
     return [forward[start : start + length] for start in range(0, len(forward), length)]
 
 
+@verified(verify)
 def recompute(program: Program, count: int) -> Program:
     """Applies to the first `count` blocks, whose activations would otherwise live longest."""
     if count == 0:

@@ -4,7 +4,7 @@ A value that every device computes for itself is the same everywhere only if the
 the very same kernel. Where they do not, one device's result is broadcast before it can reach an output.
 """
 
-from shardwright.ir import Node, Value
+from shardwright.ir import Node, Value, verified
 from shardwright.plan.distributed import Builder, Distributed, Move
 
 
@@ -27,6 +27,7 @@ def redundant_nodes(distributed: Distributed, axis: int, past_inexact: bool) -> 
     return found
 
 
+@verified(Distributed.verify)
 def with_broadcasts(distributed: Distributed, mesh_shape: tuple[int, ...]) -> Distributed:
     program = distributed.program
     last = {axis: redundant_nodes(distributed, axis, False) for axis, size in enumerate(mesh_shape) if size > 1}

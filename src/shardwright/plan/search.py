@@ -14,7 +14,7 @@ from shardwright.plan.balance import alike_members, balance
 from shardwright.plan.candidates import Candidate, Variants, best
 from shardwright.plan.choices import Choices
 from shardwright.plan.costs import Costs
-from shardwright.plan.distributed import distribute
+from shardwright.plan.distribution import distribute
 from shardwright.plan.estimate import estimate
 from shardwright.plan.formulation import Formulation
 from shardwright.plan.menu import Allowed, Menu

@@ -17,8 +17,8 @@ from shardwright.cluster import Cluster, Mesh, mesh_on
 from shardwright.cluster.mesh import MOST_AXES
 from shardwright.errors import Error
 from shardwright.ir import Type
-from shardwright.plan.placement import ONE_DEVICE, Partial, Placement, Shares, Split
-from shardwright.plan.plan import Decisions, Plan, suits
+from shardwright.plan.placement import ONE_DEVICE, Partial, Placement, Shares, Split, suits
+from shardwright.plan.plan import Decisions, Plan
 from shardwright.plan.records import typed
 from shardwright.plan.report import Report
 from shardwright.plan.strategies import Linear

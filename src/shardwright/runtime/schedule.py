@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from shardwright.fuse import Buffer, Call, Fused, Kernel, Window
-from shardwright.ir import Strides
+from shardwright.ir import Strides, verified
 from shardwright.ir.index import dense_strides
 from shardwright.partition import Exchange
 from shardwright.plan.distributed import Wait
@@ -72,7 +72,21 @@ class Schedule:
         loose = max((sum(buffer.nbytes for buffer in call.writes) for call in calls), default=0)
         return sum(window.buffer.nbytes for window in self.external) + self.arena_bytes + loose
 
+    def verify(self) -> None:
+        """Raises `ValueError` unless all that is touched has memory, and all that is read has been written."""
+        written = set(self.homes)
+        for position, action in enumerate(self.actions):
+            # A library call can be handed a constant, but a kernel takes only addresses.
+            needed = {x for x in action.reads + action.writes if x.constant is None or isinstance(action, Kernel)}
+            if any(buffer not in self.homes and buffer not in self.offsets for buffer in needed):
+                raise ValueError(f"action {position} touches a buffer that has no memory")
+            written.update(action.writes if isinstance(action, Kernel) else ())
+            if any(buffer.size and buffer in needed and buffer not in written for buffer in action.reads):
+                raise ValueError(f"action {position} reads a buffer that nothing has written")
+            written.update(action.writes)
 
+
+@verified(Schedule.verify)
 def schedule(
     fused: Fused, updates: Mapping[int, int], output_strides: Sequence[Strides], through_host: bool = False
 ) -> Schedule:
