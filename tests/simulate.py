@@ -44,26 +44,31 @@ def grid(*shape):
 
 
 def planned(cluster, plans=None, **request):
-    """For `on_simulated_ranks`: distributes as the planner sees fit. Adds each program and its plan to `plans`."""
+    """For `on_simulated_ranks`: distributes by the planner. Adds each program, boundary and plan to `plans`."""
 
     def by_planner(program, boundary):
         plan = make_plan(program, boundary, cluster, Request(**request))
         if plans is not None:
-            plans.append((program, plan))
+            plans.append((program, boundary, plan))
         return carry_out(plan, program, boundary), plan._mesh
 
     return by_planner
 
 
-def at_random(cluster, shape, seed):
-    """For `on_simulated_ranks`: gives each node any strategy that the planner could, on shares that may be empty."""
+def at_random(cluster, shape, seed, prefer=lambda node, strategy: False):
+    """For `on_simulated_ranks`: gives each node any strategy that the planner could, on shares that may be empty.
+
+    A node that has strategies to `prefer` gets one of those.
+    """
 
     def by_chance(program, boundary):
         generator, mesh, graph = random.Random(seed), mesh_of(cluster, shape), Graph(program, boundary)
         shares = tuple(Shares.of(generator.sample([0, 2, 3, 5], members)) for members in shape)
         menu, whole = Menu(graph, Factors(program), shares, shares, {}, None), (None,) * len(shape)
         inputs = [generator.choice(menu.placements(x, x.name)) if x in graph.state else whole for x in program.inputs]
-        strategies = {node: generator.choice(menu.strategies(node, linear_choices(node))) for node in graph.choosers}
+        options = {node: menu.strategies(node, linear_choices(node)) for node in graph.choosers}
+        preferred = {node: [option for option in own if prefer(node, option)] or own for node, own in options.items()}
+        strategies = {node: generator.choice(own) for node, own in preferred.items()}
         outputs = [inputs[program.updates[n]] if n in program.updates else whole for n in range(len(program.outputs))]
         choices, costs = Choices(tuple(inputs), strategies, {}, tuple(outputs)), Costs(cluster, mesh)
         return order(distribute(graph, choices, Routes(costs)), costs, math.inf), mesh

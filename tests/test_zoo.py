@@ -30,7 +30,7 @@ def test_a_model_matches_eager_and_is_split(name):
     model, (batch,) = example(name, 1, torch.float64, 1)
     with default_dtype(torch.float64):
         result = on_simulated_ranks(gradients, {"model": model, "batch": batch}, planned(cluster(SPEEDS), plans := []))
-    ((program, plan),) = plans
+    ((program, _, plan),) = plans
     assert largest_error(tensors_of(result, "result") | state_of(model), expected) < TOLERANCE
     assert splittable_share(program) > LEAST_SPLIT
     assert max(plan.flops) < 0.65 * sum(node.op.flops(node) for node in program.nodes)

@@ -10,7 +10,7 @@ from shardwright.ir import Origin, Program, Value
 from shardwright.plan.costs import Costs, collective_name
 from shardwright.plan.distributed import Builder, Keep, Move, Wait
 from shardwright.plan.placement import ONE_DEVICE, Partial, Shares, Split, is_valid
-from shardwright.plan.routes import Routes
+from shardwright.plan.routes import Cargo, Routes
 from tests.ops.cases import reals, type_of
 from tests.oracle import cluster
 from tests.simulate import simulate
@@ -30,7 +30,7 @@ def check_conversions(whole, shape, pairs):
     for source, target in pairs:
         x = start = Value(type_of(whole))
         builder, at = Builder(placements={x: source}), source
-        for step in routes.route(x.type, False, source, target)[1]:
+        for step in routes.route(Cargo(x.type), source, target)[1]:
             (axis,) = (axis for axis, entry in enumerate(step) if entry != at[axis])
             for op in [Move(axis), Wait()] if collective_name(at[axis], step[axis]) else [Keep(axis)]:
                 x = builder.emit(op, [x], [x.type], [step], Origin()).result

@@ -7,10 +7,12 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
+import shardwright as sw
 from tests.ops.opinfos import NAMES, trials_of
 from tests.ops.trials import BREADTH, Trial, _difference, _run_all, _tensors
-from tests.oracle import cluster
+from tests.oracle import assert_same, cluster, state_of
 from tests.simulate import at_random, on_simulated_ranks
 
 MESHES = [(3,), (2, 2)]
@@ -77,3 +79,34 @@ def test_a_constant_that_has_been_checked_reaches_a_kernel(seed):
 @pytest.mark.parametrize("turn", range(min(2 * BREADTH, 20)))
 def test_a_factory_in_each_operand_of_pytorchs_samples(turn):
     assert faults(variants(NAMES[turn::20], BREADTH), turn, "reference") == []
+
+
+def constant_state(model, x):
+    """Leaves constants in parameters, gradients and buffers, and returns some."""
+    linear, norm = model
+    linear.weight.grad, linear.bias.grad = torch.ones_like(linear.weight), torch.arange(5.0).double()
+    labels = torch.zeros(len(x), dtype=torch.long)
+    loss = F.cross_entropy(norm(linear(x)), labels) + linear(torch.ones(9, 6).double()).square().mean()
+    (loss + 0 * norm.bias.sum()).backward()
+    with torch.no_grad():
+        norm.weight.fill_(0.5), norm.running_mean.zero_(), norm.num_batches_tracked.zero_(), norm.weight.grad.zero_()
+    return {"loss": loss.detach(), "labels": labels, "one": torch.ones(()), "total": torch.ones(6, 5).sum(0)}
+
+
+def leave_constants(decorate):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(6, 5), nn.BatchNorm1d(5)).double(), torch.randn(12, 6).double()
+    step = decorate(constant_state)
+    results = [step(model, x) for _ in range(2)][-1]
+    sw.gather(model)
+    return results | state_of(model)
+
+
+def on_a_rank():
+    return leave_constants(sw.parallelize(cluster=cluster([5, 3, 2]), tune=0))
+
+
+def test_constants_as_state_and_as_results(ranks):
+    expected = leave_constants(lambda step: step)
+    for results in ranks(3).run(on_a_rank):
+        assert_same(results, expected)

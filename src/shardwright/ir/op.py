@@ -48,6 +48,10 @@ class Op:
     kind: ClassVar[Kind] = Kind.LIBRARY
     family: ClassVar[str | None] = None
     """The entry of a device's calibration that tells how fast it runs."""
+    mixed_precision: ClassVar[bool] = False
+    """Whether it takes half-precision operands as they are when its results are to be float32."""
+    any_precision: ClassVar[bool] = True
+    """Whether it can be run in float32 where the program has it in a half type."""
 
     def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
         raise NotImplementedError

@@ -19,6 +19,7 @@ from shardwright.ops.reductions import total
 from shardwright.ops.views import broadcast, full, reshape
 
 _TALL_STACK, _TINY_SIDE = 256, 8
+_WIDENED_ELEMENTS, _SHORTEST_STRETCH = 1 << 20, 256
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Matmul(Op):
     """Of two matrices, or of two equally long stacks of them."""
 
     family = "matmul"
+    mixed_precision = True
 
     def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
         return Signature.parse("... m k, ... k n -> ... m n", operands, results)
@@ -34,13 +36,15 @@ class Matmul(Op):
         return 2 * math.prod(node.signature.sizes)
 
     def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> torch.Tensor:
-        return torch.matmul(*operands)
+        return torch.matmul(*(operand.to(types[0].dtype) for operand in operands))
 
     def evaluate_into(self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
-        (torch.mm if results[0].dim() == 2 else torch.bmm)(operands[0], operands[1], out=results[0])
+        multiply_into(results[0], operands[0], operands[1])
 
     def simplify(self, operands: Sequence[Value], types: Sequence[Type]) -> Value | None:
-        return e.mul(*operands) if operands[0].shape[-1] == 1 and types[0].dtype.itemsize >= 4 else None
+        if operands[0].shape[-1] != 1 or types[0].dtype.itemsize < 4:
+            return None
+        return e.mul(*(e.cast(operand, types[0].dtype) for operand in operands))
 
     def expand(self, operands: Sequence[Value], types: Sequence[Type], device: torch.device) -> Sequence[Value] | None:
         """A tall stack of tiny matrices is faster as a loop nest, since a library starts afresh for each of them."""
@@ -50,6 +54,23 @@ class Matmul(Op):
             return None
         terms = e.mul(reshape(x, (*x.shape, 1)), reshape(y, (y.shape[0], 1, *y.shape[1:])))
         return [reshape(total(terms, [2]), types[0].shape)]
+
+
+def multiply_into(result: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> None:
+    """Half-precision operands may have a float32 result, which is then the sum as it was accumulated, unrounded.
+
+    Only CUDA has a kernel for that. Elsewhere the operands are widened, a stretch of the contraction at a time.
+    """
+    multiply = torch.mm if result.dim() == 2 else torch.bmm
+    if x.dtype == result.dtype:
+        multiply(x, y, out=result)
+    elif x.is_cuda:
+        multiply(x, y, out_dtype=result.dtype, out=result)
+    else:
+        add = result.addmm_ if result.dim() == 2 else result.baddbmm_
+        stretch = max(_SHORTEST_STRETCH, _WIDENED_ELEMENTS * x.shape[-1] // max(x.numel() + y.numel(), 1))
+        for number, (left, right) in enumerate(zip(x.split(stretch, -1), y.split(stretch, -2), strict=True)):
+            add(left.to(result.dtype), right.to(result.dtype), beta=min(number, 1))
 
 
 def matmul(x: Value, y: Value) -> Value:

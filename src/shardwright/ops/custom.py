@@ -33,6 +33,7 @@ class Declaration:
 class Custom(Op):
     """It prints its declaration, so a plan that was made under another is not taken for this one's."""
 
+    any_precision = False
     call: Aten
     declaration: Declaration
     numbers: tuple[int, ...]

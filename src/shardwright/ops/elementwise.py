@@ -117,6 +117,10 @@ def working(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
+def wide(type_: Type) -> Type:
+    return Type(type_.shape, working(type_.dtype))
+
+
 def widen(x: Value) -> Value:
     return cast(x, working(x.dtype))
 

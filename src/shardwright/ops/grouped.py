@@ -13,7 +13,7 @@ import torch
 
 from shardwright.ir import Node, Op, Signature, Type, Value
 from shardwright.ops import elementwise as e
-from shardwright.ops.contractions import matmul
+from shardwright.ops.contractions import matmul, multiply_into
 from shardwright.ops.creation import iota
 from shardwright.ops.lowering import aten, lowers
 from shardwright.ops.reductions import total
@@ -24,6 +24,7 @@ from shardwright.ops.views import along, full, reshape, transpose
 class _Grouped(Op):
     """The last operand has each row's group, or -1 for none. Rows of one group are best kept together."""
 
+    mixed_precision = True
     text: ClassVar[str]
 
     def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
@@ -61,7 +62,7 @@ class GroupedMatmul(_Grouped):
             if group < 0:
                 results[0][rows].zero_()
             else:
-                torch.mm(x[rows], matrices[group], out=results[0][rows])
+                multiply_into(results[0][rows], x[rows], matrices[group])
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,11 @@ class GroupedOuter(_Grouped):
         (x, y, groups), sums = operands, results[0]
         untouched = set(range(len(sums)))
         for group, rows in _runs(groups):
-            if group >= 0:
-                sums[group].addmm_(x[rows].T, y[rows], beta=0 if group in untouched else 1)
-                untouched.discard(group)
+            if group in untouched:
+                multiply_into(sums[group], x[rows].T, y[rows])
+                untouched.remove(group)
+            elif group >= 0:
+                sums[group].addmm_(x[rows].T.to(sums.dtype), y[rows].to(sums.dtype))
         for group in untouched:
             sums[group].zero_()
 

@@ -11,6 +11,7 @@ from shardwright.cluster import Cluster, Mesh
 from shardwright.cluster.mesh import RINGS
 from shardwright.fuse.storage import viewed
 from shardwright.ir import Kind, Node, Signature, Value
+from shardwright.ops.elementwise import wide, working
 from shardwright.plan.placement import Entry, Floats, Partial, Placement, Split, fractions, replaced
 from shardwright.plan.strategies import Strategy, placements
 
@@ -31,7 +32,13 @@ class Work(NamedTuple):
     family: str | None
 
 
-def work_of(node: Node, stored: Collection[Value]) -> Work:
+def arithmetic_dtype(node: Node) -> torch.dtype:
+    """The dtype whose rate a library call runs at."""
+    return (node.operands if node.op.mixed_precision else node.results)[0].dtype
+
+
+def work_of(node: Node, stored: Collection[Value], widened: bool = False) -> Work:
+    """With `widened`, what it would be if the node gave float32 in place of half precision, casts included."""
     library = node.op.kind is Kind.LIBRARY
     reads = [min(x.type.nbytes, viewed(x).type.nbytes) if viewed(x) in stored else 0 for x in node.operands]
     writes = [result.type.nbytes if result in stored else 0 for result in node.results]
@@ -39,7 +46,12 @@ def work_of(node: Node, stored: Collection[Value]) -> Work:
         reads = [0]
     elif node.signature.lookup and not library:
         reads[0] = min(reads[0], node.result.type.nbytes)
-    dtype = node.results[0].dtype if library and node.results else torch.float32
+    dtype = arithmetic_dtype(node) if library and node.results else torch.float32
+    if widened:
+        writes = [size and wide(result.type).nbytes for size, result in zip(writes, node.results, strict=True)]
+    if widened and library and not node.op.mixed_precision:
+        copies = [wide(x.type).nbytes * (wide(x.type) != x.type) for x in node.operands]
+        dtype, reads = working(dtype), [size + 2 * copy for size, copy in zip(reads, copies, strict=True)]
     flops = node.op.flops(node) * (1 if library else _VECTOR_SLOWDOWN)
     return Work(flops, dtype, (*reads, *writes), any(writes), node.op.family)
 

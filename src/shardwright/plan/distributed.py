@@ -4,10 +4,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+import torch
+
 from shardwright.ir import Kind, Node, Op, Origin, Program, Signature, Type, Value, verify
 from shardwright.ir.printer import format_program
-from shardwright.plan.placement import Placement, describe, suits
-from shardwright.plan.strategies import Strategy, placements
+from shardwright.ops.elementwise import Cast, cast, wide
+from shardwright.plan.placement import Partial, Placement, describe, suits
+from shardwright.plan.strategies import Strategy, placements, strategy_giving
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,9 @@ class Distributed:
         if not all(x in self.placements and suits(x.shape, self.placements[x]) for x in node.results):
             return "a result has no placement that suits its shape"
         op, given = node.op, tuple(self.placements[result] for result in node.results)
+        if isinstance(op, Cast) and Partial() in given[0]:
+            widens = node.result.type == wide(node.operands[0].type) and self._lies(node.operands[0], given[0])
+            return None if widens else "rounds a partial sum"
         if not isinstance(op, _Relocation):
             needs, gives = placements(node.signature, self.strategies[node])
             agrees = gives == given and all(map(self._lies, node.operands, needs))
@@ -124,19 +130,28 @@ class Builder:
         self.placements.update(zip(node.results, places, strict=True))
         return node
 
-    def run(self, like: Node, operands: Sequence[Value], strategy: Strategy, origin: Origin | None = None) -> Node:
-        node = self.emit(like.op, operands, like.types, placements(like.signature, strategy)[1], origin or like.origin)
+    def run(self, like: Node, operands: Sequence[Value], strategy: Strategy, types: Sequence[Type] = ()) -> Node:
+        """The results' `types` may differ from those of the node that it is `like` in their dtypes."""
+        node = self.emit(like.op, operands, types or like.types, placements(like.signature, strategy)[1], like.origin)
         node.signature = like.signature
         self.strategies[node] = strategy
         return node
 
+    def cast(self, value: Value, dtype: torch.dtype, origin: Origin) -> Value:
+        """Each device casts what it holds. A partial sum may only be widened."""
+        if value.number is not None or value.dtype == dtype:
+            return cast(value, dtype)
+        placement = self.placements[value]
+        node = self.emit(Cast(), [value], [Type(value.shape, dtype)], [placement], origin)
+        self.strategies[node] = strategy_giving(node.signature, placement)
+        return node.result
+
     def copy(self, node: Node, source: Distributed, new: dict[Value, Value]) -> Node:
         """Repeats a node of another distributed program. `new` maps that program's values to this one's."""
         operands = [new.get(operand, operand) for operand in node.operands]
+        made = self.emit(node.op, operands, node.types, [source.placements[r] for r in node.results], node.origin)
         if node in source.strategies:
-            made = self.run(node, operands, source.strategies[node])
-        else:
-            made = self.emit(node.op, operands, node.types, [source.placements[r] for r in node.results], node.origin)
+            made.signature, self.strategies[made] = node.signature, source.strategies[node]
         new.update(zip(node.results, made.results, strict=True))
         self.stored.update(new[result] for result in node.results if result in source.stored)
         return made

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwright.ir import Node, Phase, Signature, Type, Value
+from shardwright.ops.elementwise import wide
 from shardwright.plan.choices import Choices
 from shardwright.plan.costs import Work, work_of
 from shardwright.plan.graph import Graph, Use, needed_through
 from shardwright.plan.menu import Menu, Options
 from shardwright.plan.placement import Floats, Partial
-from shardwright.plan.routes import Routes
+from shardwright.plan.routes import Cargo, Routes
 from shardwright.plan.strategies import linear_choices, placements
 from shardwright.solve import Edge, Problem, Usage
 
@@ -40,8 +41,7 @@ class _Conversions:
     def __init__(
         self,
         routes: Routes,
-        type_: Type,
-        bucketed: bool,
+        cargo: Cargo,
         exposed: float,
         given: Options,
         needs: Sequence[Options],
@@ -50,7 +50,7 @@ class _Conversions:
         """Only the part `exposed` of the time counts. With `as_given`, holding the value unconverted is a further
         choice, which takes no memory."""
         distinct = list(dict.fromkeys([*given, *(placement for options in needs for placement in options)]))
-        table = functools.partial(routes.table, type_, bucketed, routes.entries(type_, distinct))
+        table = functools.partial(routes.table, cargo, routes.entries(cargo.type, distinct))
         self._table: Callable[[Options, Options], Floats] = lambda sources, targets: exposed * table(sources, targets)
         self.table = functools.cache(self._table)
         self.given = given
@@ -75,7 +75,7 @@ class Formulation:
         self._needs = functools.cache(self._list_needs)
         self._bytes = functools.cache(self._list_bytes)
         self._beyond_smallest = functools.cache(lambda *key: self._bytes(*key) - self._bytes(*key).min(axis=0))
-        self._has_partial = functools.cache(lambda options: any(Partial() in placement for placement in options))
+        self._are_partial = functools.cache(lambda options: np.array([Partial() in option for option in options]))
         self._variables: dict[Hashable, int] = {}
         self._unary: list[Floats] = []
         self._edges: Counter[tuple[int, int, int]] = Counter()
@@ -90,7 +90,7 @@ class Formulation:
         program = graph.program
         for value in program.inputs:
             self._given[value] = self._state(value, value.name) if value in graph.state else self._whole
-            self._use_memory(self._given[value], value.type, 0, len(program.nodes))
+            self._use_memory(self._given[value], value, 0, len(program.nodes))
         for node in graph.choosers:
             self._add_node(node)
         named = {(value.name, value.type): self._given[value] for value in graph.state}
@@ -141,24 +141,28 @@ class Formulation:
 
     def _state(self, value: Value, name: str) -> _End:
         options = self.menu.placements(value, name)
-        thrift = _THRIFT * self._bytes(options, value.type.nbytes).max(axis=1)
+        thrift = _THRIFT * self._bytes(options, value.type, False).max(axis=1)
         return self._variable(self.graph.labels[value] if value in self.graph.state else name, options, thrift)
 
     def _add_node(self, node: Node) -> None:
         linear = [c for c in linear_choices(node) if any(self._may_be_partial(node.operands[i]) for i in c.operands)]
         options = self.menu.strategies(node, linear)
         seconds = self._seconds(node.signature, work_of(node, self.graph.stored), options)
+        for position in (position for position, result in enumerate(node.results) if result in self.graph.widened):
+            widens = self._are_partial(self._placements(node.signature, options, 1, position))
+            wider = self._seconds(node.signature, work_of(node, self.graph.stored, widened=True), options)
+            seconds = np.where(widens, wider, seconds)
         variable, _ = self._nodes[node] = self._variable(self.graph.labels[node], options, seconds)
         time = self.graph.times[node]
         for position, result in enumerate(node.results):
             self._given[result] = _End(variable, self._placements(node.signature, options, 1, position))
             if result in self.graph.stored and result not in self.graph.uses:
-                self._use_memory(self._given[result], result.type, time, time)
+                self._use_memory(self._given[result], result, time, time)
 
     def _may_be_partial(self, value: Value) -> bool:
         while value.node is not None and value.node in self.graph.followers and value not in self.graph.free:
             value = value.node.operands[0]
-        return value in self._given and self._has_partial(self._given[value].options)
+        return value in self._given and bool(self._are_partial(self._given[value].options).any())
 
     def _output(self, position: int, named: Mapping[tuple[str, Type], _End]) -> _End:
         program, name = self.graph.program, self.graph.boundary.created.get(position)
@@ -166,7 +170,7 @@ class Formulation:
             return self._given[program.inputs[program.updates[position]]]
         output = program.outputs[position]
         end = self._whole if name is None else named.get((name, output.type)) or self._state(output, name)
-        self._use_memory(end, output.type, 0, len(program.nodes))
+        self._use_memory(end, output, 0, len(program.nodes))
         return end
 
     def _reader(self, use: Use) -> _End:
@@ -196,33 +200,35 @@ class Formulation:
         needs = tuple(dict.fromkeys(reader.options for _, reader in shared + direct))
         as_given = self.limited and not in_memory
         exposed = 1 - self.hidden if self.hidden and graph.has_slack(value) else 1
-        conversions = self._conversions(value.type, graph.is_bucketed(value), exposed, given.options, needs, as_given)
+        cargo = Cargo(value.type, graph.is_bucketed(value), value in graph.widened)
+        conversions = self._conversions(cargo, exposed, given.options, needs, as_given)
         source = given
         if holds:
             label = ("held", given.variable, value.node.results.index(value) if value.node else 0)
             source = self._held[value] = self._variable(label, conversions.held, np.zeros(len(conversions.held)))
             self._edge(given, source, conversions.to_held)
             if self.limited:
-                amounts = self._bytes(conversions.held, value.type.nbytes) * conversions.occupies[:, None]
+                amounts = self._bytes(conversions.held, value.type, cargo.widened) * conversions.occupies[:, None]
                 self._usages.append(Usage(source.variable, born + in_memory, last + 1, amounts))
         if in_memory:
-            self._use_memory(given, value.type, born, born if holds else last)
+            self._use_memory(given, value, born, born if holds else last)
         for start, readers in ((source, shared), (given, direct)):
             for reader in dict.fromkeys(reader for _, reader in readers):
                 self._edge(start, reader, conversions.table(start.options, reader.options))
         for use, reader in shared + direct if self.limited and given is not self._whole else ():
             if use.node and value.type.numel > 1:
                 # Room for a copy that is gathered for this one reader: whatever it needs beyond the smallest shard.
-                amounts, time = self._beyond_smallest(reader.options, value.type.nbytes), graph.times[use.node]
+                amounts, time = self._beyond_smallest(reader.options, value.type, cargo.widened), graph.times[use.node]
                 self._usages.append(Usage(reader.variable, time, time + 1, amounts))
 
     def _edge(self, source: _End, target: _End, costs: Floats) -> None:
         self._matrices[id(costs)] = costs
         self._edges[source.variable, target.variable, id(costs)] += 1
 
-    def _use_memory(self, end: _End, type_: Type, first: int, last: int) -> None:
-        if self.limited and type_.numel > 1:
-            self._usages.append(Usage(end.variable, first, last + 1, self._bytes(end.options, type_.nbytes)))
+    def _use_memory(self, end: _End, value: Value, first: int, last: int) -> None:
+        if self.limited and value.type.numel > 1:
+            amounts = self._bytes(end.options, value.type, value in self.graph.widened)
+            self._usages.append(Usage(end.variable, first, last + 1, amounts))
 
     def _list_seconds(self, signature: Signature, work: Work, options: Options) -> Floats:
         return np.array([self.costs.compute(signature, work, strategy).max() for strategy in options])
@@ -233,6 +239,7 @@ class Formulation:
     def _list_needs(self, through: tuple[Signature, ...], wanted: Options) -> Options:
         return self.menu.intern(tuple(needed_through(through, placement) for placement in wanted))
 
-    def _list_bytes(self, options: Options, nbytes: int) -> Floats:
+    def _list_bytes(self, options: Options, type_: Type, widened: bool) -> Floats:
+        nbytes = np.where(self._are_partial(options) & widened, wide(type_).nbytes, type_.nbytes)
         held = np.array([self.costs.held(placement) for placement in options])
         return np.stack([nbytes * held[:, members].max(axis=1) for members in self._classes], axis=1)

@@ -13,6 +13,7 @@ from functools import cached_property
 
 from shardwright.fuse import storage_of
 from shardwright.ir import Boundary, Kind, Node, Phase, Program, Signature, Value
+from shardwright.ops.elementwise import working
 from shardwright.ops.views import Broadcast, Permute, Reshape
 from shardwright.plan.placement import Placement
 from shardwright.plan.strategies import placements, strategy_giving
@@ -34,6 +35,10 @@ def needed_through(views: Sequence[Signature], placement: Placement) -> Placemen
     for view in views:
         ((placement,), _) = placements(view, strategy_giving(view, placement))
     return placement
+
+
+def is_half(value: Value) -> bool:
+    return working(value.dtype) != value.dtype
 
 
 class Graph:
@@ -87,6 +92,20 @@ class Graph:
     @cached_property
     def stored(self) -> frozenset[Value]:
         return storage_of(self.program).stored
+
+    @cached_property
+    def widened(self) -> frozenset[Value]:
+        """The half-precision values that are float32 for as long as they are partial sums.
+
+        Eager PyTorch accumulates in float32 and rounds once. Parts that were rounded each could overflow, or cancel to
+        noise. A lookup in a split table needs no widening, since all parts but one are zero.
+        """
+        found: set[Value] = set()
+        for node in self.program.nodes:
+            halves = [result for result in node.results if is_half(result)]
+            passes_on = halves and node.signature.linear and not found.isdisjoint(node.operands)
+            found.update(halves if passes_on or (node.op.any_precision and not node.op.exact) else ())
+        return frozenset(found)
 
     @cached_property
     def times(self) -> dict[Node, int]:

@@ -9,9 +9,9 @@ from typing import Any
 from shardwright.ir import Node, Phase, Value
 from shardwright.ir.boundary import owner_of
 from shardwright.plan.factors import Factors, Pieces
-from shardwright.plan.graph import Graph
+from shardwright.plan.graph import Graph, is_half
 from shardwright.plan.placement import Partial, Placement, Shares, splits
-from shardwright.plan.strategies import Linear, alone_on, can_run_alone, enumerate_strategies
+from shardwright.plan.strategies import Linear, Strategy, alone_on, can_run_alone, enumerate_strategies, placements
 
 _MOST_OPTIONS = 128
 """Before shares and partial sums multiply them. It binds on three axes, where a node keeps four factors."""
@@ -52,14 +52,18 @@ class Menu:
     def placements(self, value: Value, name: str) -> Options:
         if name in self.pinned:
             return self.intern((self.pinned[name],))
-        extras = ((Partial(),) * (name in self.graph.boundary.gradients),) * len(self.compute)
+        # State keeps its dtype, so a half-precision gradient has to be summed before it is stored.
+        extras = ((Partial(),) * (name in self.graph.boundary.gradients and not is_half(value)),) * len(self.compute)
         options = self._enumerate(self.factors.of_value(value), self._shares(True, owner_of(name)), extras)
         return self._narrow(Value(value.type, name=name), options)
 
     def strategies(self, node: Node, linear: Sequence[Linear]) -> Options:
         extras = tuple((alone_on(shares),) if can_run_alone(node) else tuple(linear) for shares in self.compute)
         shares = self._shares(node.origin.phase is Phase.OPTIMIZER, node.origin.module)
-        return self._narrow(node, self._enumerate(self.factors.of_node(node), shares, extras))
+        options = self._enumerate(self.factors.of_node(node), shares, extras)
+        if not node.op.any_precision:
+            options = self.intern(tuple(strategy for strategy in options if not _rounds_parts(node, strategy)))
+        return self._narrow(node, options)
 
     def _shares(self, for_state: bool, module: str) -> tuple[tuple[Shares, ...], ...]:
         """Work on a module's pinned state may also be dealt as that state is."""
@@ -78,6 +82,11 @@ class Menu:
 
     def _narrow(self, subject: Node | Value, options: Options) -> Options:
         return self.intern(tuple(self.allowed(subject, options))) if self.allowed else options
+
+
+def _rounds_parts(node: Node, strategy: Strategy) -> bool:
+    given = zip(node.results, placements(node.signature, strategy)[1], strict=True)
+    return any(is_half(result) and Partial() in placement for result, placement in given)
 
 
 def _outermost(pieces: tuple[Pieces, ...], most: int) -> tuple[Pieces, ...]:

@@ -3,12 +3,14 @@
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import dijkstra
 
 from shardwright.ir import Type
+from shardwright.ops.elementwise import wide
 from shardwright.plan.costs import Costs, collective_name
 from shardwright.plan.placement import Entry, Floats, Partial, Placement, Shares, Split, is_valid, replaced
 
@@ -16,6 +18,16 @@ _LOCAL_SECONDS = 1e-8
 """Breaks ties in favour of fewer changes."""
 
 Entries = tuple[tuple[Entry, ...], ...]
+
+
+class Cargo(NamedTuple):
+    """What the cost of converting a value depends on."""
+
+    type: Type
+    bucketed: bool = False
+    """Whether it can share a message with others."""
+    widened: bool = False
+    """Whether it is float32 while it is a partial sum."""
 
 
 def _allowed(source: Placement, axis: int, entry: Entry) -> bool:
@@ -53,9 +65,10 @@ class Routes:
         return tuple(found)
 
     def _list_changes(self, entries: Entries) -> tuple[dict[Placement, int], Floats]:
-        """Numbers the placements. For each change: from, to, seconds for a byte, and latency alone and if shared."""
+        """Numbers the placements. For each change: from, to, seconds for a byte, latency alone and if shared, and
+        whether a partial sum is moved or made."""
         numbers = {p: n for n, p in enumerate(filter(is_valid, itertools.product(*entries)))}
-        changes = [(0, 0, 0.0, 0.0, 0.0)]
+        changes = [(0, 0, 0.0, 0.0, 0.0, False)]
         for source, start in numbers.items():
             for axis, options in enumerate(entries):
                 for entry in options:
@@ -63,33 +76,33 @@ class Routes:
                     if stop is not None and _allowed(source, axis, entry):
                         talks = collective_name(source[axis], entry) is not None
                         alone, shared = self.costs.latency(axis) * talks, self.costs.latency(axis, True) * talks
-                        changes.append((start, stop, self.costs.transfer(1, source, axis, entry), alone, shared))
+                        per_byte, partial = self.costs.transfer(1, source, axis, entry), Partial() in (*source, entry)
+                        changes.append((start, stop, per_byte, alone, shared, partial))
         return numbers, np.array(changes)
 
-    def _solve(self, entries: Entries, nbytes: int, bucketed: bool) -> tuple[Floats, Floats]:
+    def _solve(self, entries: Entries, cargo: Cargo) -> tuple[Floats, Floats]:
         numbers, changes = self._changes(entries)
-        seconds = nbytes * changes[:, 2] + changes[:, 4 if bucketed else 3] + _LOCAL_SECONDS
+        nbytes = np.where(changes[:, 5] * cargo.widened, wide(cargo.type).nbytes, cargo.type.nbytes)
+        seconds = nbytes * changes[:, 2] + changes[:, 4 if cargo.bucketed else 3] + _LOCAL_SECONDS
         links = csr_array((seconds, changes[:, :2].T.astype(np.int32)), shape=(len(numbers), len(numbers)))
         distances, predecessors = dijkstra(links, return_predecessors=True)
         return distances, predecessors
 
     def table(
-        self, type_: Type, bucketed: bool, entries: Entries, sources: Sequence[Placement], targets: Sequence[Placement]
+        self, cargo: Cargo, entries: Entries, sources: Sequence[Placement], targets: Sequence[Placement]
     ) -> Floats:
         """The seconds from each source to each target."""
         numbers, _ = self._changes(entries)
-        distances, _ = self._solved(entries, type_.nbytes, bucketed)
+        distances, _ = self._solved(entries, cargo)
         return distances[np.ix_([numbers[p] for p in sources], [numbers[p] for p in targets])]
 
-    def _route(
-        self, type_: Type, bucketed: bool, source: Placement, target: Placement
-    ) -> tuple[float, list[Placement]]:
+    def _route(self, cargo: Cargo, source: Placement, target: Placement) -> tuple[float, list[Placement]]:
         """The seconds that it takes, and the placements after each change."""
         if source == target:
             return 0.0, []
-        entries = self.entries(type_, [source, target])
+        entries = self.entries(cargo.type, [source, target])
         numbers, _ = self._changes(entries)
-        distances, predecessors = self._solved(entries, type_.nbytes, bucketed)
+        distances, predecessors = self._solved(entries, cargo)
         every, start, path = list(numbers), numbers[source], [numbers[target]]
         while path[-1] != start:
             path.append(int(predecessors[start, path[-1]]))

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict, deque
 
 from shardwright.ir import Kind, Node
-from shardwright.plan.costs import Costs
+from shardwright.plan.costs import Costs, arithmetic_dtype
 from shardwright.plan.distributed import Distributed, Move
 
 
@@ -73,4 +73,4 @@ class Timetable:
         if node.op.kind is not Kind.LIBRARY or not node.results or node not in self._source.strategies:
             return 0.0
         shares = self._costs.held(self._source.strategies[node])
-        return node.op.flops(node) * float((shares / self._costs.rates(node.results[0].dtype)).max())
+        return node.op.flops(node) * float((shares / self._costs.rates(arithmetic_dtype(node))).max())
