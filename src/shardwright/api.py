@@ -18,6 +18,7 @@ from typing import Any, Literal, ParamSpec, TypeVar, Unpack, overload
 import torch
 
 from shardwright.cluster import Cluster
+from shardwright.compile.batches import BatchOptions
 from shardwright.compile.decorated import Decorated, decorate
 from shardwright.compile.options import KernelArguments, check_names, device_named, kernel_options, names_in
 from shardwright.compile.planning import Planning
@@ -39,6 +40,7 @@ class ParallelizeOptions(JitOptions, total=False):
     memory: int | str | Sequence[int | str] | None
     device: torch.device | str | None
     batch: Literal["same", "local", "rank0"]
+    batch_dims: Mapping[str, int | None] | None
     plan: Plan | str | os.PathLike[str] | None
     mesh: Sequence[int] | None
     shares: Sequence[float] | Sequence[Sequence[float]] | None
@@ -87,6 +89,8 @@ def parallelize(fn: Any = None, **options: Any) -> Any:
         device: Where this rank computes. By default `cuda:LOCAL_RANK`, if there is one.
         batch: How ranks pass the batch. With "same", each passes all of it. With "local", each passes its own rows,
             which count as their concatenation. With "rank0", only rank 0's counts.
+        batch_dims: With "local", maps names such as "batch.input_ids" to the dimension of their rows, or to None for a
+            tensor that all ranks share. Needed only where the program leaves it open.
         plan: A saved plan to follow, or its path.
         mesh: The shape of the mesh, such as (2, 8). By default the planner tries a few.
         shares: Each rank's part of every split, such as (5, 3, 2), or such a list for each mesh axis.
@@ -98,9 +102,7 @@ def parallelize(fn: Any = None, **options: Any) -> Any:
     decorator = functools.partial(parallelize, **options)
     if fn is None:
         return decorator
-    batch = options.get("batch", "same")
-    if batch not in ("same", "local", "rank0"):
-        raise Error(f"batch is one of 'same', 'local', 'rank0', not {batch!r}.")
+    batch = BatchOptions(options.get("batch", "same"), options.get("batch_dims"))
     steering = [name for name in ("memory", "mesh", "shares", "pin", "strategy") if options.get(name) is not None]
     if options.get("plan") is not None and set(steering) - {"memory"}:
         raise Error(f"A given plan has settled {', '.join(steering)} already. Pass one or the other.")

@@ -1,137 +1,252 @@
-"""Makes the whole batch on every rank, from each rank's own rows or from rank 0's."""
+"""The batch of a call on several ranks: each rank's own rows behind stand-ins for the whole, or a copy of rank 0's."""
 
-import copy
 import dataclasses
+import functools
+import hashlib
 import itertools
 import math
-from collections import UserDict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils import _pytree as pytree
 
+from shardwright.capture import Captured, Frame
+from shardwright.capture.trace import Invoke
+from shardwright.compile.batch_dims import Dims, Passed, Traced, first_guess, infer
+from shardwright.compile.inputs import checksum
+from shardwright.compile.leaves import leaves, mapped
 from shardwright.errors import Error
+from shardwright.ir.boundary import Rows
+from shardwright.plan.rows import brought
 from shardwright.runtime import ranks
+from shardwright.runtime.dealing import Deal, Own, behind, blank, deal, stand_in
 from shardwright.runtime.hollow import Hollow
 
 _STATE = (torch.nn.Module, torch.optim.Optimizer, torch.nn.Parameter, Hollow)
 _HOST = torch.device("cpu")
+_MOST_LAYOUTS = 1024
+
+Arguments = dict[str, Any]
+Capture = Callable[[Frame], Captured]
 
 
 @dataclasses.dataclass(frozen=True)
+class BatchOptions:
+    """The fields mean what `parallelize` says of `batch` and `batch_dims`."""
+
+    mode: str = "same"
+    dims: Mapping[str, int | None] | None = None
+
+    def __post_init__(self) -> None:
+        if self.mode not in ("same", "local", "rank0"):
+            raise Error(f"batch is one of 'same', 'local', 'rank0', not {self.mode!r}.")
+        if self.dims is None:
+            return
+        if self.mode != "local":
+            raise Error(f"batch_dims goes with batch='local'. With batch={self.mode!r}, nothing is joined.")
+        entries = self.dims.items() if isinstance(self.dims, Mapping) else [(None, None)]
+        if not all(isinstance(name, str) and (dim is None or type(dim) is int) for name, dim in entries):
+            example = {"batch.input_ids": 0, "table": None}
+            raise Error(f"batch_dims maps names to dimensions or to None, as in {example}, and is not {self.dims!r}.")
+
+
+SAME_BATCH = BatchOptions()
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """One call's arguments, as this rank has passed them and as the step gets them."""
+
+    own: Arguments
+    arguments: Arguments
+    passed: tuple[Passed, ...] = ()
+    given: Dims = dataclasses.field(default_factory=dict)
+    settled: bool = True
+    """Whether the dimensions have been checked against this very call. A program that takes them vouches for them."""
+
+    def collected(self) -> Arguments:
+        """Collective. On rank 0, the arguments with all ranks' rows in place of the stand-ins."""
+        rank, size = ranks.world()
+
+        def collect(_: str, leaf: Any) -> Any:
+            for tensor, (dim, counts) in behind([leaf]).values():
+                want = (range(sum(counts)), *[range(0)] * (size - 1))
+                (whole,) = deal([Deal(tensor, dim, brought(counts), want)], _HOST)
+                return leaf if rank else whole.to(tensor.device, copy=True)
+            return leaf
+
+        collected: Arguments = mapped(collect, self.arguments)
+        return collected
+
+
+class Batches:
+    """Makes the batch of each call of one function. It is in the arguments that hold tensors but no state."""
+
+    def __init__(
+        self, options: BatchOptions, name: str, static: Collection[str], accepts: Callable[[str], bool]
+    ) -> None:
+        self.mode, self._given, self._name, self._static = options.mode, dict(options.dims or {}), name, static
+        for key in self._given:
+            argument = key.partition(".")[0]
+            if argument in static or not (accepts(argument) or argument == "*args"):
+                raise Error(f"batch_dims has {key!r}, but {name} has no such argument, or it is static.")
+        self._joined: Collection[str] = ()
+        """The names of the tensors in the latest batch of own rows."""
+        self._earlier: Dims = {}
+        self._layouts: dict[tuple[int, ...], tuple[Passed, ...]] = {}
+        """By a digest from each rank, so that the ranks spell out their shapes only when those are new."""
+
+    def of(self, arguments: Arguments) -> Batch:
+        """Collective. Own rows are taken to lie as they did in earlier calls, until the batch is `settled`."""
+        found = {name: leaves(value, name) for name, value in arguments.items() if name not in self._static}
+        names = [name for name, own in found.items() if _is_batch(own.values())]
+        tensors = {key: x for name in names for key, x in found[name].items() if isinstance(x, torch.Tensor)}
+        layout = [(key, x.dtype, tuple(x.shape)) for key, x in tensors.items() if x.dim()]
+        failure, given = None, {}
+        try:
+            for key in (key for key, x in tensors.items() if x.requires_grad):
+                raise Error(f"{key} requires a gradient, which batch={self.mode!r} cannot pass back. Use batch='same'.")
+            given = self._named([key for own in found.values() for key in own], tensors) if self._given else {}
+        except Error as error:
+            failure = error
+        mark = int.from_bytes(hashlib.blake2b(repr(layout).encode(), digest_size=7).digest())
+        marks = tuple(row[0] for row in ranks.roll_call(f"{self._name} with batch={self.mode!r}", [mark], failure))
+        if self.mode == "rank0":
+            return Batch(arguments, arguments | _from_first_rank({name: arguments[name] for name in names}))
+        if marks not in self._layouts:
+            if len(self._layouts) == _MOST_LAYOUTS:
+                self._layouts.clear()
+            self._layouts[marks] = _passed(ranks.from_all(layout))
+        passed = self._layouts[marks]
+        self._joined = {x.name for x in passed}
+        dims = first_guess(passed, self._earlier) | given
+        for x in passed:
+            x.require(dims[x.name])
+        return Batch(arguments, _joined(arguments, passed, dims), passed, given, settled=False)
+
+    def settled(self, batch: Batch, frame_of: Callable[[Arguments], Frame], capture: Capture) -> Batch:
+        """Collective. Finds the batch dimensions from the program and from the ranks' values."""
+        if batch.settled:
+            return batch
+        tensors = leaves(batch.own)
+        _, sums = ranks.together(lambda: (None, {x.name: checksum(tensors[x.name]) for x in batch.passed}))
+        unequal = [name for name in sums[0] if len({theirs[name] for theirs in sums}) > 1]
+        trace = functools.partial(_traced, batch, frame_of, capture)
+        _, told = ranks.together(lambda: (None, infer(batch.passed, unequal, batch.given, self._earlier, trace)))
+        self._earlier |= {name: dim for name, dim in told[0].items() if tensors[name].numel() or name in unequal}
+        return dataclasses.replace(batch, arguments=_joined(batch.own, batch.passed, told[0]), settled=True)
+
+    def on_copies(self, invoke: Invoke) -> Invoke:
+        """Has the step captured on copies of the ranks' rows, to which its writes are passed on.
+
+        A copy costs nothing in a program. One that the step returns or keeps is an output like any other, so no
+        stand-in reaches the caller.
+        """
+
+        def run(arguments: Arguments) -> Any:
+            if not self._joined:
+                return invoke(arguments)
+            copies: dict[torch.Tensor, torch.Tensor] = {}
+
+            def copied(name: str, leaf: Any) -> Any:
+                if name not in self._joined or (0 in leaf.stride() and leaf.numel()):
+                    return leaf
+                return copies.setdefault(leaf, leaf.clone())
+
+            arguments = _within(copied, arguments, self._joined)
+            pairs = [(tensor, copy.detach()) for tensor, copy in copies.items()]
+            result = invoke(arguments)
+            for tensor, copy in pairs:
+                tensor.copy_(copy)
+            return result
+
+        return run if self.mode == "local" else invoke
+
+    def _named(self, found: Collection[str], tensors: Mapping[str, torch.Tensor]) -> Dims:
+        """What `batch_dims` says of each tensor. An entry holds for all that it names, and the longest counts."""
+        keys: dict[str, str] = {}
+        for key in sorted(self._given, key=len):
+            if not any(_is_within(name, key) for name in found):
+                raise Error(f"batch_dims has {key!r}, but the batch's tensors are {', '.join(tensors) or 'none'}.")
+            keys |= {name: key for name, x in tensors.items() if _is_within(name, key) and (x.dim() or name == key)}
+        dims: Dims = {}
+        for name, key in keys.items():
+            dim, rank = self._given[key], tensors[name].dim()
+            if dim is not None and not -rank <= dim < rank:
+                raise Error(f"batch_dims gives {name} dimension {dim}, but it has only {rank} dimensions.")
+            dims |= {name: None if dim is None else dim % rank} if rank else {}
+        return dims
+
+
+def _is_within(name: str, holder: str) -> bool:
+    return name == holder or name.startswith(f"{holder}.")
+
+
+def _is_batch(found: Collection[Any]) -> bool:
+    return any(isinstance(x, torch.Tensor) for x in found) and not any(isinstance(x, _STATE) for x in found)
+
+
+def _within(function: Callable[[str, Any], Any], arguments: Arguments, names: Collection[str]) -> Arguments:
+    """Maps the arguments that hold the named leaves, and looks into no other."""
+    holders = (key for key in arguments if any(_is_within(name, key) for name in names))
+    return arguments | {key: mapped(function, arguments[key], key) for key in holders}
+
+
+def _passed(layouts: list[list[tuple[str, torch.dtype, tuple[int, ...]]]]) -> tuple[Passed, ...]:
+    for rank, layout in enumerate(layouts):
+        for pair in itertools.zip_longest(layouts[0], layout):
+            first, other = (x and f"{x[0]} is {x[1]} with {len(x[2])} dimensions" for x in pair)
+            if first != other:
+                raise Error(
+                    f"With batch='local', {first or 'a tensor is absent'} on rank 0, but {other or 'it is absent'} "
+                    f"on rank {rank}. Ranks may differ only in their numbers of rows."
+                )
+    return tuple(Passed(each[0][0], tuple(shape for *_, shape in each)) for each in zip(*layouts, strict=True))
+
+
+def _joined(own: Arguments, passed: Collection[Passed], dims: Dims) -> Arguments:
+    rows = {x.name: Rows(dim, tuple(s[dim] for s in x.shapes)) for x in passed if (dim := dims[x.name]) is not None}
+    return _within(lambda name, leaf: stand_in(Own(leaf, rows[name])) if name in rows else leaf, own, rows)
+
+
+def _traced(batch: Batch, frame_of: Callable[[Arguments], Frame], capture: Capture, dims: Dims | None) -> Traced:
+    names = [x.name for x in batch.passed]
+    if dims is None:
+        ranks_shapes = zip(*(x.shapes for x in batch.passed), strict=True)
+        largest = dict(zip(names, max(ranks_shapes, key=lambda shapes: sum(map(math.prod, shapes))), strict=True))
+        arguments = _within(lambda name, x: blank(largest[name], x) if name in largest else x, batch.own, names)
+    else:
+        arguments = _joined(batch.own, batch.passed, dims)
+    captured = capture(frame := frame_of(arguments))
+    inputs = {
+        id(frame.tensors[at]): value for at, value in zip(captured.tensors, captured.program.inputs, strict=False)
+    }
+    tensors = leaves(arguments)
+    values = {name: inputs[id(tensors[name])] for name in names if id(tensors[name]) in inputs}
+    return Traced(captured.program, values, set(inputs.values()) - set(values.values()))
+
+
 class _Slot:
     """Stands for a tensor while the structure around it travels."""
 
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    on_host: bool
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.shape, self.dtype, self.on_host = tuple(tensor.shape), tensor.dtype, tensor.is_cpu
 
 
-class Batch(NamedTuple):
-    arguments: dict[str, Any]
-    rows: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
-    """Each of the caller's tensors, with its rows of the whole."""
+def _from_first_rank(batch: Arguments) -> Arguments:
+    first, own = ranks.world()[0] == 0, leaves(batch)
+    outline = mapped(lambda _, leaf: _Slot(leaf) if isinstance(leaf, torch.Tensor) else leaf, batch)
+    _, told = ranks.together(lambda: (None, outline if first else None))
 
-    def write_back(self) -> None:
-        """Passes on what the step changed in place."""
-        for own, rows in self.rows:
-            if rows._version:
-                own.copy_(rows)
-
-
-def whole_batch(mode: str, purpose: str, arguments: dict[str, Any], static: Collection[str]) -> Batch:
-    """Collective. The batch is in the arguments that hold tensors but no state, and are not `static`."""
-    found = {name: list(_leaves(value)) for name, value in arguments.items() if name not in static}
-    batch = {
-        name: arguments[name]
-        for name, leaves in found.items()
-        if any(isinstance(x, torch.Tensor) for x in leaves) and not any(isinstance(x, _STATE) for x in leaves)
-    }
-    failure = None
-    for name in batch:
-        if any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in found[name]):
-            failure = Error(f"{name} requires a gradient, which batch={mode!r} cannot pass back. Use batch='same'.")
-    ranks.roll_call(f"{purpose} with batch={mode!r}", [], failure)
-    made = _concatenated(batch) if mode == "local" else Batch(_from_first_rank(batch))
-    return made._replace(arguments=arguments | made.arguments)
-
-
-def _from_first_rank(batch: dict[str, Any]) -> dict[str, Any]:
-    first = ranks.world()[0] == 0
-    _, told = ranks.together(lambda: (None, _mapped(_slot, batch) if first else None))
-    own = (x for x in _leaves(batch) if isinstance(x, torch.Tensor))
-
-    def share(slot: Any) -> Any:
+    def share(name: str, slot: Any) -> Any:
         if not isinstance(slot, _Slot):
             return slot
         wire = ranks.carrier(_HOST)
-        tensor = next(own).to(wire).contiguous() if first else torch.empty(slot.shape, dtype=slot.dtype, device=wire)
-        if slot.nbytes:
+        tensor = own[name].to(wire).contiguous() if first else torch.empty(slot.shape, dtype=slot.dtype, device=wire)
+        if tensor.numel():
             dist.broadcast(ranks.as_bytes(tensor), 0)
         return tensor.to(_HOST if slot.on_host else "cuda" if torch.cuda.is_available() else _HOST)
 
-    shared: dict[str, Any] = _mapped(share, told[0])
+    shared: Arguments = mapped(share, told[0])
     return shared
-
-
-def _concatenated(batch: dict[str, Any]) -> Batch:
-    rank, size = ranks.world()
-    named = [(name, x) for name, value in batch.items() for x in _leaves(value) if _has_rows(x)]
-    everyone = ranks.from_all([(name, _slot(x)) for name, x in named])
-    for other, theirs in enumerate(everyone):
-        for pair in itertools.zip_longest(everyone[0], theirs):
-            first, second = (x and f"{x[0]} has rows of {x[1].dtype}{list(x[1].shape[1:])}" for x in pair)
-            if first != second:
-                raise Error(
-                    f"With batch='local', {first or 'a tensor is absent'} on rank 0, but {second or 'it is absent'} "
-                    f"on rank {other}. Ranks may differ only in the number of rows: pad all to the same length."
-                )
-    starts = [[0, *itertools.accumulate(slot.nbytes for _, slot in theirs)] for theirs in everyone]
-    table = torch.zeros(size + 1, max(1, *(own[-1] for own in starts)), dtype=torch.uint8, device=ranks.carrier(_HOST))
-    for (_, x), start in zip(named, starts[rank], strict=False):
-        table[size, start : start + x.nbytes] = ranks.as_bytes(x.resolve_conj().resolve_neg().contiguous())
-    dist.all_gather(list(table[:size]), table[size])
-    wholes, rows = [], []
-    for number, (_, x) in enumerate(named):
-        counts = [theirs[number][1].shape[0] for theirs in everyone]
-        flat = torch.cat([table[other, own[number] : own[number + 1]] for other, own in enumerate(starts)])
-        with torch.inference_mode(False):
-            wholes.append(torch.empty((sum(counts), *x.shape[1:]), dtype=x.dtype, device=x.device))
-        wholes[-1].data.view(-1).view(torch.uint8).copy_(flat)  # Through `data`, which counts no version.
-        rows.append((x, wholes[-1].split(counts)[rank]))
-    remaining = iter(wholes)
-    return Batch(_mapped(lambda x: next(remaining) if _has_rows(x) else x, batch), rows)
-
-
-def _has_rows(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor) and leaf.dim() > 0
-
-
-def _slot(leaf: Any) -> Any:
-    return _Slot(tuple(leaf.shape), leaf.dtype, leaf.is_cpu) if isinstance(leaf, torch.Tensor) else leaf
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    found: list[Any] = []
-    _mapped(lambda leaf: found.append(leaf) or leaf, value)  # type: ignore[func-returns-value]
-    return iter(found)
-
-
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """Like `tree_map`, but also enters dataclasses and `UserDict`s such as `BatchEncoding`."""
-
-    def visit(leaf: Any) -> Any:
-        is_record = dataclasses.is_dataclass(leaf) and not isinstance(leaf, type | _Slot) and hasattr(leaf, "__dict__")
-        if not (is_record or isinstance(leaf, UserDict)):
-            return function(leaf)
-        rebuilt = copy.copy(leaf)
-        vars(rebuilt).update(_mapped(function, vars(leaf) if is_record else {"data": leaf.data}))
-        return rebuilt
-
-    return pytree.tree_map(visit, value)

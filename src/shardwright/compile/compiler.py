@@ -18,6 +18,7 @@ from shardwright.compile.lowered import Lowered
 from shardwright.compile.options import KernelOptions
 from shardwright.compile.pipeline import Target, arithmetic_digest, localize
 from shardwright.compile.planning import Planning, shards_of
+from shardwright.compile.rows import taking_rows
 from shardwright.errors import Error
 from shardwright.ir.garbage import rare_collections
 from shardwright.partition import Exchange
@@ -47,7 +48,7 @@ class Compiler:
         self._arenas: dict[torch.device, Arena] = {}
 
     def lower(self, frame: Frame) -> Lowered:
-        captured, device = self.capture(frame), self._device_for(frame)
+        captured, device = taking_rows(self.capture(frame), frame), self._device_for(frame)
         shards, steady = shards_of(captured, frame), captured.steady or captured
         if self.planning is None:
             return Lowered(captured, frame, Target(device), self._options)
@@ -90,7 +91,7 @@ class Compiler:
 
         def trace() -> tuple[Captured, Hashable]:
             planning.check_ranks()
-            captured = self.capture(frame)
+            captured = taking_rows(self.capture(frame), frame)
             constants = [zlib.crc32(ranks.as_bytes(x.cpu().contiguous()).numpy().data) for x in captured.constants]
             computed = fingerprint(captured.program, captured.boundary), captured.tape.fingerprint(), captured.numbers
             return captured, (*computed, *constants, planning.cluster is None)

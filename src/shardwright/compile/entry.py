@@ -13,6 +13,7 @@ from shardwright.capture.captured import Call
 from shardwright.capture.shortcuts import Inputs
 from shardwright.compile.admission import Admission
 from shardwright.compile.pipeline import Local, Target
+from shardwright.compile.rows import Dealer
 from shardwright.errors import Error
 from shardwright.runtime import Arena, Executable, ranks, state
 from shardwright.runtime.hollow import Hollow, Shard, hollow_out, placeholder, watch
@@ -36,7 +37,8 @@ class Entry:
         self.number = -1
         """The same on all ranks, which compile together."""
         program, first = captured.program, len(captured.layouts)
-        self._updated = list(program.updates.values())
+        self._updated = [position for position in program.updates.values() if position not in captured.boundary.rows]
+        self._dealer = Dealer(captured, target)
         self._split = sorted(captured.boundary.state) if target.splits_state else []
         self.trains = target.claim is not None and target.claim.trains
         self.admission = Admission(program, self._split, target.splits_state)
@@ -83,7 +85,9 @@ class Entry:
             captured.prepare(frame)
         given = [tensors[position] for position in captured.tensors]
         given += captured.constants
-        self.admission.check(given)
+        if (own := self._dealer.own(given)) is None:
+            return None
+        self.admission.check(own)
         return Match(self, frame, given, numbers)
 
     def run(self, match: Match, seed: int, stopwatch: Stopwatch | None, refusal: str | None) -> Any:
@@ -113,13 +117,15 @@ class Entry:
         """Overwrites the tensors that the program updates, and gives its other outputs."""
         inputs, device = given, self.target.device
         if not self._stays:
-            inputs = [x.shard.local if isinstance(x, Hollow) else _moved(x, device) for x in given]
+            dealt = self._dealer.deal(given)
+            inputs = [x.shard.local if isinstance(x, Hollow) else _moved(x, device) for x in dealt]
         if self._numbers:
             self._set_numbers([*(numbers[position] for position in self.captured.numbers), seed])
         outputs = [allocate() for allocate in self._allocators]
         self._execute(given, [*inputs, *self._numbers, *outputs], stopwatch)
         if self.target.plan is not None:
             self._relay(given, inputs, outputs)
+            self._dealer.give_back(given, inputs)
         if self._updated:
             self._note_updates(given, inputs)
         return outputs if self._stays else [self._deliver(*pair) for pair in enumerate(outputs)]

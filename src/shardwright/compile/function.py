@@ -19,7 +19,7 @@ from shardwright.capture.shortcuts import Shortcut, is_simple
 from shardwright.cluster import join
 from shardwright.compile import inputs
 from shardwright.compile.arguments import Arguments
-from shardwright.compile.batches import Batch, whole_batch
+from shardwright.compile.batches import SAME_BATCH, Batch, Batches, BatchOptions
 from shardwright.compile.compiler import MOST_PROGRAMS, Compiler
 from shardwright.compile.entry import Entry, Match
 from shardwright.compile.families import Families
@@ -62,7 +62,7 @@ class Function(Generic[P, R]):
         planning: Planning | None,
         device: torch.device | None,
         options: KernelOptions,
-        batch: str = "same",
+        batch: BatchOptions = SAME_BATCH,
     ) -> None:
         if not callable(function):
             raise Error(f"Only a function can be compiled, not {function!r}. Give options by keyword.")
@@ -71,11 +71,12 @@ class Function(Generic[P, R]):
         name = getattr(function, "__qualname__", type(function).__name__)
         for argument in (argument for argument in static if not self._arguments.accepts(argument)):
             raise Error(f"static_argnames has {argument!r}, but {name} has no such argument.")
-        self._compiler = Compiler(name, self._arguments.invoke, planning, device, options)
+        self._batches = Batches(batch, name, static, self._arguments.accepts)
+        self._compiler = Compiler(name, self._batches.on_copies(self._arguments.invoke), planning, device, options)
         self._entries: list[Entry] = []
         self._lock = threading.RLock()
         self._families = Families(self._compiler, self._arguments.invoke, self._lock)
-        self._batch, self._speeds = batch, Speeds(name)
+        self._batch, self._speeds = batch.mode, Speeds(name)
         self._latest: Entry | None = None
         self._previous: Entry | None = None
         self._shortcut: Shortcut | None = None
@@ -142,8 +143,9 @@ class Function(Generic[P, R]):
         join()
         return ranks.world()[1] > 1
 
-    def _whole(self, args: Any, kwargs: Any) -> Batch:
-        return whole_batch(self._batch, self._compiler.name, self._arguments.by_name(args, kwargs), self._static)
+    def _whole(self, args: Any, kwargs: Any, batch: Batch | None = None) -> Batch:
+        batch = batch or self._batches.of(self._arguments.by_name(args, kwargs))
+        return self._batches.settled(batch, lambda named: self._frame(named, _Attempt()), self._compiler.capture)
 
     def _frame(self, arguments: dict[str, Any], attempt: _Attempt) -> Frame:
         return Frame(self._function, arguments, self._static, attempt.surprises)
@@ -189,7 +191,7 @@ class Function(Generic[P, R]):
     def _call_together(self, args: Any, kwargs: Any, attempt: _Attempt) -> Any:
         """One exchange decides for all ranks whether to run, to compile first or to raise."""
         seed, compiled = None, False
-        batch = None if self._batch == "same" else self._whole(args, kwargs)
+        batch = None if self._batch == "same" else self._batches.of(self._arguments.by_name(args, kwargs))
         while True:
             frame, entry, match, mark, failure = None, None, None, 0, None
             try:
@@ -209,18 +211,19 @@ class Function(Generic[P, R]):
                 failure = error
             answers = ranks.roll_call(self._compiler.name, [mark, entry.number if entry else -1, seed or 0], failure)
             assert frame is not None
+            if match is not None and entry is not None and all(row[:2] == [mark, entry.number] for row in answers):
+                break
+            if batch and not batch.settled:
+                batch = self._whole(args, kwargs, batch)
+                continue
             if any(answer[0] != mark for answer in answers):
                 raise inputs.difference(frame)
-            if match is not None and entry is not None and all(answer[1] == entry.number for answer in answers):
-                break
             self._remember(self._compiler.together(frame))
             compiled = True
         recording = self._recording
         stopwatch = recording.stopwatch(entry) if recording else Stopwatch(entry.target.device, entry.stretches)
         refusal = entry.refusal or (f"takes batch={self._batch!r}" if batch else None)
         result = self._run(match, answers[0][2] if entry.captured.random else None, stopwatch, refusal)
-        if batch:
-            batch.write_back()
         if not attempt.surprises and (self._latest is None or entry.trains or not self._latest.trains):
             self._latest = entry
         self._speeds.note(entry, stopwatch)

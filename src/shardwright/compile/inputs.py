@@ -3,18 +3,28 @@
 import zlib
 from collections.abc import Iterator
 
+import torch
+
 from shardwright.capture import Frame, Role
 from shardwright.capture.frame import spell
 from shardwright.errors import Error
 from shardwright.runtime import ranks
+from shardwright.runtime.dealing import behind
 from shardwright.runtime.hollow import Hollow
 
 
+def checksum(tensor: torch.Tensor) -> str:
+    if tensor.is_meta:
+        return f"{tensor.dtype}{list(tensor.shape)}"
+    contents = ranks.as_bytes(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()).numpy()
+    return f"{tensor.dtype}{list(tensor.shape)} with checksum {zlib.crc32(contents):08x}"  # type: ignore[arg-type]
+
+
 def _checksums(frame: Frame) -> Iterator[tuple[int, str]]:
+    stand_ins = behind(frame.tensors)
     for position, (tensor, role) in enumerate(zip(frame.tensors, frame.roles, strict=True)):
-        if role is Role.DATA and not tensor.is_meta:
-            contents = ranks.as_bytes(tensor.detach().cpu().resolve_conj().contiguous()).numpy()
-            yield position, f"{tensor.dtype}{list(tensor.shape)} with checksum {zlib.crc32(contents):08x}"  # type: ignore[arg-type]
+        if role is Role.DATA and not tensor.is_meta and position not in stand_ins:
+            yield position, checksum(tensor)
 
 
 def _split_state(frame: Frame) -> bytes:

@@ -66,7 +66,8 @@ def localize(captured: Captured, target: Target, options: KernelOptions, measure
         program = partition(distributed, mesh, target.rank, twins)
     inputs = [dense_strides(value.shape) for value in program.inputs]
     for position, (strides, device) in enumerate(captured.layouts):
-        if device == target.device and not (target.splits_state and position in captured.boundary.state):
+        is_split = (target.splits_state and position in captured.boundary.state) or position in captured.boundary.rows
+        if device == target.device and not is_split:
             inputs[position] = strides
     outputs: list[Strides] = []
     for position, value in enumerate(program.outputs):

@@ -57,7 +57,7 @@ def verify(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verificati
     collects = is_joint and step._batch != "same"
     frame = own = agreed(lambda: Frame(step._function, step._arguments.by_name(args, kwargs), step._static))
     if collects:
-        frame = Frame(own.function, step._whole(args, kwargs).arguments, own.static)
+        frame = Frame(own.function, step._whole(args, kwargs).collected(), own.static)
     captured = agreed(lambda: step._compiler.capture(frame))
     hidden = [(x, x.clone()) for x in captured.constants]
 

@@ -2,11 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Rows(NamedTuple):
+    """An input of which each rank passes a part: so many rows along `dim`, in rank order."""
+
+    dim: int
+    counts: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Boundary:
-    """Any other input arrives whole on every rank, and any other output leaves whole."""
+    """Any other input but the `rows` arrives whole on every rank, and any other output leaves whole."""
 
     state: frozenset[int] = frozenset()
     """The positions of the inputs that are state."""
@@ -14,6 +22,8 @@ class Boundary:
     """The name of each output that becomes state, by position."""
     gradients: frozenset[str] = frozenset()
     """The names of the state that is a gradient. Only that may be a partial sum between calls."""
+    rows: Mapping[int, Rows] = field(default_factory=dict)
+    """The inputs that arrive split, by position. A plan is made for these counts, and serves any with their sum."""
 
 
 def owner_of(name: str) -> str:

@@ -94,6 +94,16 @@ class Op:
         """Whether the results are the very operands, which may be read only once the op has run."""
         return False
 
+    @property
+    def ordered(self) -> bool:
+        """Whether the op takes the factors that it keeps whole for time or space."""
+        return False
+
+    @property
+    def index_operands(self) -> Sequence[int]:
+        """The operands whose values may be positions along a factor that the op keeps whole."""
+        return ()
+
     def flops(self, node: Node) -> float:
         return 0.0
 

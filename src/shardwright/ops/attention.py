@@ -34,6 +34,7 @@ class _Attention(Op):
     """The operands begin with query, key and value. They end with an additive mask, if `masked`, and then, with
     dropout, the generator's key and the global number of each row of scores."""
 
+    ordered = True
     causal: bool
     scale: float
     dropout: float

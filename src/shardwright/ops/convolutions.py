@@ -22,6 +22,7 @@ class _Convolution(Op):
     """One of the three products among an image, a weight and features. The shapes tell the number of groups."""
 
     family = "convolution"
+    ordered = True
     roles: ClassVar[tuple[str, str, str]]
     stride: tuple[int, ...]
     padding: tuple[int, ...]

@@ -6,21 +6,21 @@ that it holds, and gives zero for the others.
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from shardwright.ir import Body, Index, Kind, Node, Op, Signature, Type, Value, literal
+from shardwright.ir import Body, Index, Kind, Node, Number, Op, Signature, Type, Value, literal
 from shardwright.ir.index import Lookup, dense_strides
 from shardwright.ops import elementwise as e
 from shardwright.ops import library
 from shardwright.ops.checks import check_indices
-from shardwright.ops.creation import iota
+from shardwright.ops.creation import Iota, iota
 from shardwright.ops.elementwise import cast, widen
 from shardwright.ops.lowering import Operand, aten, lowers
-from shardwright.ops.views import along, broadcast, full, reshape, take_slice
+from shardwright.ops.views import Reshape, along, broadcast, full, permute, reshape, take_slice
 
 
 def _names(type_: Type, dim: int, name: str) -> tuple[Type, list[Hashable]]:
@@ -174,12 +174,16 @@ def _index_copy(out: Type, x: Value, dim: int, indices: Value, source: Operand) 
     return _overwritten(x, dim, e.where(e.lt(indices, 0), e.add(indices, size), indices), source)
 
 
-def _merge_indexed(x: Value, indices: Sequence[Value | None]) -> tuple[Value, int, Value] | None:
-    """Turns indexing of neighbouring dimensions into that of one. Returns the table, the dimension and the indices."""
+def _neighbouring(indices: Sequence[Value | None]) -> dict[int, Value] | None:
+    """The indices by their dimensions, if those are neighbours and none is a mask."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    has_mask = any(index.dtype in (torch.bool, torch.uint8) for index in given.values())
+    return None if has_mask or max(given) - min(given) + 1 != len(given) else given
+
+
+def _merge_indexed(x: Value, given: Mapping[int, Value]) -> tuple[Value, int, Value]:
+    """Turns indexing of neighbouring dimensions into that of one. Returns the table, the dimension and the indices."""
     first, last = min(given), max(given)
-    if last - first + 1 != len(given) or any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
-        return None
     sizes = x.shape[first : last + 1]
     flat = literal(0, torch.int64)
     for index, size, stride in zip(given.values(), sizes, dense_strides(sizes), strict=True):
@@ -188,12 +192,54 @@ def _merge_indexed(x: Value, indices: Sequence[Value | None]) -> tuple[Value, in
     return reshape(x, (*x.shape[:first], math.prod(sizes), *x.shape[last + 1 :])), first, flat
 
 
+def _is_arange(x: Value) -> bool:
+    """Whether the elements are 0, 1, 2 and so on."""
+    node = x.node
+    if node is None or isinstance(node.op, Iota):
+        return node is not None
+    if isinstance(node.op, Reshape):
+        return _is_arange(node.operands[0])
+    return (
+        node.op in (e.add, e.mul) and _number(node.operands[1]) == (node.op == e.mul) and _is_arange(node.operands[0])
+    )
+
+
+def _number(x: Value) -> Number | None:
+    """What a literal is, or a product of literals, as PyTorch's `add` scales its second operand."""
+    if x.node is None or x.node.op != e.mul:
+        return x.number
+    left, right = map(_number, x.node.operands)
+    return None if left is None or right is None else left * right
+
+
+def _index_in_step(x: Value, given: Mapping[int, Value]) -> Value | None:
+    """In `logits[arange(n), labels]`, the rows are not looked up: they are the result's own, and can stay split."""
+    first, last, rank = min(given), max(given), max(index.rank for index in given.values())
+    shapes = {dim: (1,) * (rank - index.rank) + index.shape for dim, index in given.items()}
+    own: dict[int, int] = {}  # For a dimension of the indices, the dimension of `x` that it runs through.
+    for dim, index in given.items():
+        if index.type.numel == x.shape[dim] > 1 and x.shape[dim] in shapes[dim] and _is_arange(index):
+            own.setdefault(shapes[dim].index(x.shape[dim]), dim)
+    if not own:
+        return None
+    others = [dim for dim in given if dim not in own.values()]
+    order = [*range(first), *(own[axis] for axis in sorted(own)), *others, *range(last + 1, x.rank)]
+    spread = [x.shape[own[axis]] if axis in own else 1 for axis in range(rank)]
+    table = reshape(permute(x, order), (*x.shape[:first], *spread, *(x.shape[d] for d in others), *x.shape[last + 1 :]))
+    if not others:
+        return table
+    table, dim, flat = _merge_indexed(table, {first + rank + n: given[other] for n, other in enumerate(others)})
+    return gather(table, dim, reshape(flat, (1,) * (dim - flat.rank) + flat.shape + (1,) * (table.rank - dim)))
+
+
 @lowers(aten.index.Tensor)
 def _index(out: Type, x: Value, indices: Sequence[Value | None]) -> Any:
-    merged = _merge_indexed(x, indices)
-    if merged is None:
+    given = _neighbouring(indices)
+    if given is None:
         return NotImplemented
-    table, dim, flat = merged
+    if (in_step := _index_in_step(x, given)) is not None:
+        return reshape(in_step, out.shape)
+    table, dim, flat = _merge_indexed(x, given)
     return reshape(gather(table, dim, along(flat, dim, table.rank)), out.shape)
 
 
@@ -203,10 +249,10 @@ def _index_put(out: Type, x: Value, indices: Any, source: Value, accumulate: boo
     if len(indices) == 1 and mask.dtype == torch.bool and source.type.numel == 1 and not accumulate:
         mask = reshape(mask, mask.shape + (1,) * (x.rank - mask.rank))
         return e.where(mask, reshape(cast(source, x.dtype), ()), x)
-    merged = None if accumulate and x.dtype == torch.bool else _merge_indexed(x, indices)
-    if merged is None:
+    given = None if accumulate and x.dtype == torch.bool else _neighbouring(indices)
+    if given is None:
         return NotImplemented
-    table, dim, flat = merged
+    table, dim, flat = _merge_indexed(x, given)
     before, after = table.shape[:dim], table.shape[dim + 1 :]
     if source.rank > len(before + flat.shape + after) or flat.type.numel == 0:
         return NotImplemented

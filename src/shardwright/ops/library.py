@@ -81,6 +81,16 @@ class Aten(Op):
             return False
         return _checks_values(self.overload) or (self.seeded and any(map(_has_slot, self.args)))
 
+    @property
+    def ordered(self) -> bool:
+        return self.overload.overloadpacket in _ORDERED
+
+    @property
+    def index_operands(self) -> Sequence[int]:
+        named = zip((argument.name for argument in self.overload._schema.arguments), self.args, strict=False)
+        given = [value for name, value in (*named, *self.kwargs) if _INDICES.search(name)]
+        return [item.position for item in _flattened(given) if isinstance(item, Slot)]
+
     def argument(self, position: int, name: str, default: Any) -> Any:
         return self.args[position] if position < len(self.args) else dict(self.kwargs).get(name, default)
 
@@ -245,7 +255,8 @@ def _by_image(op: Aten, operands: tuple[Type, ...], results: tuple[Type, ...]) -
 _CHECKING = re.compile(
     r"linalg_(?!cross|vector_norm)|cholesky|^_?lu_|solve|hist|bincount|quantize|assert|masked_scatter"
 )
-_POSITIONS = re.compile(r"ind(ex|ices)|offs|target|lengths|sizes|repeats|sorter|pivots")
+_INDICES = re.compile(r"ind(ex|ices)|offs")
+_POSITIONS = re.compile(rf"{_INDICES.pattern}|target|lengths|sizes|repeats|sorter|pivots")
 _POINTWISE = {aten.complex.default, aten.polar.default, aten._conj_physical.default, aten._to_copy.default}
 _POINTWISE |= {aten.copy.default, aten.fill.Scalar, aten.fill.Tensor, aten.floor_divide.default}
 """PyTorch does not tag these as pointwise."""
@@ -262,7 +273,7 @@ _UPSAMPLINGS = {
     for name in ["_" * ("_" in kind) + f"upsample_{kind}"]
     for suffix in ("", "_backward")
 }
-_descriptions: dict[Any, Description] = {
+_ORDERED: dict[Any, Description] = {
     **_POOLS,
     **_UPSAMPLINGS,
     **{
@@ -275,6 +286,10 @@ _descriptions: dict[Any, Description] = {
     **dict.fromkeys([aten.im2col, aten.col2im], _by_image),
     **dict.fromkeys([aten._fft_r2c, aten._fft_c2c, aten._fft_c2r], _along(1)),
     **dict.fromkeys([aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp], _along(1)),
+}
+"""The ops that work along time or space."""
+_descriptions: dict[Any, Description] = {
+    **_ORDERED,
     **dict.fromkeys([aten.sort, aten.scatter, aten.scatter_reduce, aten.flip], _along(1)),
     aten.topk: _along(2),
     aten.view_as_real: lambda op, operands, results: Signature.parse(

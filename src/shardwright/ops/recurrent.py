@@ -19,6 +19,7 @@ from shardwright.ops.lowering import lowers, refuse_gradient
 class Recurrence(Op):
     """Takes the sequence, the initial states and the weights. Gives the outputs and the final states."""
 
+    ordered = True
     cell: str
     """The name of PyTorch's function: `lstm`, `gru`, `rnn_tanh` or `rnn_relu`."""
     biased: bool

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from shardwright.cluster import Cluster, Mesh
+from shardwright.cluster import Cluster, Link, Mesh, flat_mesh
 from shardwright.cluster.mesh import RINGS
 from shardwright.fuse.storage import viewed
 from shardwright.ir import Kind, Node, Signature, Value
@@ -97,7 +97,7 @@ class Costs:
     """Seconds on one mesh of one cluster. Vectors have an entry for each device, in the mesh's order."""
 
     def __init__(self, cluster: Cluster, mesh: Mesh) -> None:
-        self.mesh = mesh
+        self.mesh, self._cluster = mesh, cluster
         self.devices = [cluster.devices[rank] for rank in mesh.ranks]
         self.bandwidths = np.array([device.memory_bandwidth for device in self.devices])
         tables = [dict(device.calibration) for device in self.devices]
@@ -178,6 +178,11 @@ class Costs:
 
     def latency(self, axis: int, shared: bool = False) -> float:
         return self.mesh.links[axis].latency * (_SHARED_LATENCY if shared else 1)
+
+    @functools.cached_property
+    def among_all(self) -> Link:
+        """The link among all the cluster's ranks, on the mesh or not."""
+        return flat_mesh(self._cluster).links[0]
 
     @functools.cached_property
     def _slowest_memory(self) -> float:

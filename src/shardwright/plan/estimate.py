@@ -64,14 +64,14 @@ def move_seconds(distributed: Distributed, costs: Costs, node: Node) -> list[flo
     ]
 
 
-def estimate(distributed: Distributed, costs: Costs) -> Estimate:
+def estimate(distributed: Distributed, costs: Costs, start: float = 0.0) -> Estimate:
     """A collective takes off when its last member has started it and its axis is free. What is left of its time
     besides the flight is work for the devices: half where they start it, and half where they wait for it."""
     program, shape = distributed.program, costs.mesh.shape
     storage = storage_of(program)
     rows = (len(program.nodes) + 1, len(costs.devices))
     compute, finish, flops = np.zeros(rows), np.zeros(rows), np.zeros(rows[1])
-    clock = np.zeros(rows[1])
+    clock = np.full(rows[1], start)
     free, flying, moving = [clock] * len(shape), {}, 0.0
     for time, node in enumerate(program.nodes):
         if isinstance(node.op, Move):

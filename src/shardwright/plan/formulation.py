@@ -1,7 +1,8 @@
 """States the choice of strategies as a problem for the solver, and reads the answer back.
 
-There is a variable for each node with a choice, for each tensor of state, and for each value with several readers:
-the placement in which it is *held* for them, so that one conversion serves all. Repeated layers share variables.
+There is a variable for each node with a choice, for each tensor of state or of the ranks' own rows, and for each value
+with several readers: the placement in which it is *held* for them, so that one conversion serves all. Repeated layers
+share variables.
 """
 
 import functools
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwright.ir import Node, Phase, Signature, Type, Value
+from shardwright.ir.boundary import Rows
 from shardwright.ops.elementwise import wide
 from shardwright.plan.choices import Choices
 from shardwright.plan.costs import Work, work_of
@@ -19,6 +21,7 @@ from shardwright.plan.graph import Graph, Use, needed_through
 from shardwright.plan.menu import Menu, Options
 from shardwright.plan.placement import Floats, Partial
 from shardwright.plan.routes import Cargo, Routes
+from shardwright.plan.rows import dealing_seconds
 from shardwright.plan.strategies import linear_choices, placements
 from shardwright.solve import Edge, Problem, Usage
 
@@ -88,8 +91,8 @@ class Formulation:
         self._held: dict[Value, _End] = {}
 
         program = graph.program
-        for value in program.inputs:
-            self._given[value] = self._state(value, value.name) if value in graph.state else self._whole
+        for position, value in enumerate(program.inputs):
+            self._given[value] = self._input(value, graph.boundary.rows.get(position))
             self._use_memory(self._given[value], value, 0, len(program.nodes))
         for node in graph.choosers:
             self._add_node(node)
@@ -138,6 +141,13 @@ class Formulation:
         else:
             self._unary[number] = self._unary[number] + costs
         return _End(number, options)
+
+    def _input(self, value: Value, rows: Rows | None) -> _End:
+        if rows is None:
+            return self._state(value, value.name) if value in self.graph.state else self._whole
+        options = self.menu.entrances(value, rows, self.costs.mesh)
+        seconds = [dealing_seconds(self.costs, rows, value.type, placement) for placement in options]
+        return self._variable(value, options, np.array(seconds))
 
     def _state(self, value: Value, name: str) -> _End:
         options = self.menu.placements(value, name)

@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from shardwright.cluster import Mesh
 from shardwright.ir import Node, Phase, Value
-from shardwright.ir.boundary import owner_of
+from shardwright.ir.boundary import Rows, owner_of
 from shardwright.plan.factors import Factors, Pieces
 from shardwright.plan.graph import Graph, is_half
 from shardwright.plan.placement import Partial, Placement, Shares, splits
+from shardwright.plan.rows import entrances, own_shares
 from shardwright.plan.strategies import Linear, Strategy, alone_on, can_run_alone, enumerate_strategies, placements
 
 _MOST_OPTIONS = 128
@@ -56,6 +58,11 @@ class Menu:
         extras = ((Partial(),) * (name in self.graph.boundary.gradients and not is_half(value)),) * len(self.compute)
         options = self._enumerate(self.factors.of_value(value), self._shares(True, owner_of(name)), extras)
         return self._narrow(Value(value.type, name=name), options)
+
+    def entrances(self, value: Value, rows: Rows, mesh: Mesh) -> Options:
+        """For an input that arrives split: as the work is dealt, or as the ranks bring it."""
+        menus = [tuple(dict.fromkeys(pair)) for pair in zip(self.compute, own_shares(rows, mesh), strict=True)]
+        return self.intern(entrances(rows, self.factors.of_value(value)[rows.dim], menus))
 
     def strategies(self, node: Node, linear: Sequence[Linear]) -> Options:
         extras = tuple((alone_on(shares),) if can_run_alone(node) else tuple(linear) for shares in self.compute)

@@ -24,6 +24,7 @@ from shardwright.plan.recompute import recompute
 from shardwright.plan.replicas import with_broadcasts
 from shardwright.plan.report import Report
 from shardwright.plan.routes import Routes
+from shardwright.plan.rows import can_enter
 from shardwright.plan.strategies import Linear, Strategy, can_run_alone, linear_choices
 
 
@@ -32,7 +33,8 @@ def fingerprint(program: Program, boundary: Boundary) -> str:
     names = [program.inputs[position].name for position in sorted(boundary.state)]
     places = [(node.origin.module, node.origin.phase.value) for node in program.nodes]
     state = sorted(boundary.state), names, sorted(boundary.created.items())
-    return cache.digest(format_program(program, origins=False), repr(state), repr(places))
+    rows = [f"{position} arrives split along {rows.dim}" for position, rows in sorted(boundary.rows.items())]
+    return cache.digest(format_program(program, origins=False), repr(state), repr(places), *rows)
 
 
 def state_types(program: Program, boundary: Boundary) -> dict[str, Type]:
@@ -87,12 +89,13 @@ class Decisions:
         if sound:
             held = {graph.values[number]: placement for number, placement in self.held.items()}
             placed = [*zip(program.inputs, self.inputs, strict=True), *zip(program.outputs, self.outputs, strict=True)]
-            whole = [p for i, p in enumerate(self.inputs) if i not in boundary.state]
+            whole = [p for i, p in enumerate(self.inputs) if i not in boundary.state and i not in boundary.rows]
             whole += [p for i, p in enumerate(self.outputs) if i not in boundary.created and i not in program.updates]
             sound = (
                 all(suits(value.shape, placement) for value, placement in [*placed, *held.items()])
                 and all(map(_can_run, graph.choosers, self.strategies))
                 and all(self.outputs[output] == self.inputs[target] for output, target in program.updates.items())
+                and all(can_enter(rows, self.inputs[position]) for position, rows in boundary.rows.items())
                 and not any(entry for placement in whole for entry in placement)
             )
         if not sound:

@@ -28,7 +28,7 @@ def make_plan(
     program: Program, boundary: Boundary, cluster: Cluster, request: Request, pinned: Pinned | None = None
 ) -> Plan:
     identity = fingerprint(program, boundary)
-    key = cache.digest(_code_version(), identity, repr(cluster), repr(request), repr(pinned))
+    key = cache.digest(_code_version(), identity, repr(boundary.rows), repr(cluster), repr(request), repr(pinned))
     saved = cache.load("plans", key)
     if saved is not None:
         with contextlib.suppress(Error):

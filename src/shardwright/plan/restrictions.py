@@ -97,10 +97,13 @@ def following(graph: Graph, precedent: Sequence[Strategy], allowed: Allowed | No
 
 
 def _loops_over_rows(graph: Graph) -> dict[Node, tuple[int, int]]:
-    """Follows the first dimension of the data through the program. Gives the loop over it in each node that has one."""
-    data = [value for value in graph.program.inputs if value not in graph.state and value.rank and value.shape[0] > 1]
-    size = max(data, key=lambda value: value.type.numel).shape[0] if data else 0
-    rows = {value: Split(0, 1, size, Shares.even(1)) for value in data if value.shape[0] == size}
+    """Follows the data's rows through the program. Gives the loop over them in each node that has one."""
+    inputs = graph.program.inputs
+    along = {inputs[position]: rows.dim for position, rows in graph.boundary.rows.items()}
+    along = along or {value: 0 for value in inputs if value not in graph.state and value.rank}
+    sizes = {value: value.shape[dim] for value, dim in along.items() if value.shape[dim] > 1}
+    size = sizes[max(sizes, key=lambda value: value.type.numel)] if sizes else 0
+    rows = {value: Split(along[value], 1, size, Shares.even(1)) for value in sizes if sizes[value] == size}
     loops = {}
     for node in graph.program.nodes:
         signature = node.signature

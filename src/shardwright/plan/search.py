@@ -24,6 +24,7 @@ from shardwright.plan.placement import ONE_DEVICE, Floats, Shares, Split, replac
 from shardwright.plan.request import Request
 from shardwright.plan.restrictions import Restrictions, following
 from shardwright.plan.routes import Routes
+from shardwright.plan.rows import dealing_seconds, own_shares
 from shardwright.plan.strategies import alone_on
 from shardwright.solve import Problem, Solution, least_usage, solve
 
@@ -75,7 +76,7 @@ class Search:
             return None
         found = self.evaluate(0, formulation.choices(solution.choices), self.ample)
         if found.fits:
-            found = self._with_less_overlap(found)
+            found = self._where_rows_lie(self._with_less_overlap(found))
         if not found.fits and recomputed:
             found = best(found, self.limited(min(recomputed, self.variants.blocks), self.by_speed, self.by_memory))
         if not found.fits:
@@ -91,6 +92,18 @@ class Search:
             rival = self.unlimited(self.by_speed, self.by_speed)
             found, self.hidden = (rival, hidden) if _gains(rival, found) else (found, kept)
         return found
+
+    def _where_rows_lie(self, found: Candidate) -> Candidate:
+        """Where dealing the batch by speed takes long, working on the rows where they are passed may be faster."""
+        inputs, rows = self.variants.program.inputs, self.variants.boundary.rows
+        if self.fixed or self.out_of_time or self._dealing(found.choices) <= _GAIN * found.estimate.step_time:
+            return found
+        shares = own_shares(rows[max(rows, key=lambda position: inputs[position].type.nbytes)], self.mesh)
+        return found if shares == self.by_speed else best(found, self.unlimited(shares, self.by_speed))
+
+    def _dealing(self, choices: Choices) -> float:
+        inputs, rows = self.variants.program.inputs, self.variants.boundary.rows
+        return sum(dealing_seconds(self.costs, rows[n], inputs[n].type, choices.inputs[n]) for n in rows)
 
     def unlimited(self, compute: PerAxis, state: PerAxis) -> Candidate:
         """The fastest program, whatever memory it takes."""
@@ -155,7 +168,7 @@ class Search:
     def evaluate(self, recomputed: int, choices: Choices, budget: float) -> Candidate:
         graph, started = self.variants.graph(recomputed), time.monotonic()
         ordered = order(distribute(graph, choices, self.routes), self.costs, budget)
-        predicted = estimate(ordered, self.costs)
+        predicted = estimate(ordered, self.costs, self._dealing(choices))
         self.variants.evaluation_seconds = time.monotonic() - started
         return Candidate(graph, self.costs, recomputed, choices, budget, ordered, predicted, self.limits)
 

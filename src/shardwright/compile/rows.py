@@ -1,0 +1,84 @@
+"""How a program takes the inputs of which each rank passes its own rows."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from shardwright.capture import Captured, Frame
+from shardwright.compile.pipeline import Target
+from shardwright.ir.boundary import Rows
+from shardwright.plan.rows import brought, taken
+from shardwright.plan.verdicts import with_verdicts
+from shardwright.runtime.dealing import Deal, behind, deal
+
+
+def taking_rows(captured: Captured, frame: Frame) -> Captured:
+    """The capture, with the frame's stand-ins as inputs that arrive split."""
+    given = behind([frame.tensors[position] for position in captured.tensors])
+    rows = {captured.program.inputs[position].name: own.rows for position, own in given.items()}
+    return _with_rows(captured, rows) if rows else captured
+
+
+def _with_rows(captured: Captured, named: Mapping[str, Rows]) -> Captured:
+    inputs = enumerate(captured.program.inputs[: len(captured.tensors)])
+    rows = {position: named[value.name] for position, value in inputs if value.name in named}
+    return dataclasses.replace(
+        captured,
+        program=with_verdicts(captured.program, rows),
+        boundary=dataclasses.replace(captured.boundary, rows=rows),
+        steady=captured.steady and _with_rows(captured.steady, named),
+    )
+
+
+class Dealer:
+    """Brings each rank the rows that the plan gives it, and takes back those that the program has overwritten.
+
+    The ranks' counts may differ from call to call, as long as they add up to the same.
+    """
+
+    def __init__(self, captured: Captured, target: Target) -> None:
+        program, plan, self._device = captured.program, target.plan, target.device
+        self._dims = {position: rows.dim for position, rows in captured.boundary.rows.items()}
+        self._taken = {
+            position: taken(rows, plan._decisions.inputs[position], plan._mesh)
+            for position, rows in captured.boundary.rows.items()
+            if plan is not None
+        }
+        self._updated = [position for position in program.updates.values() if position in self._dims]
+        self._read = [n for n in self._dims if program.users[program.inputs[n]] or program.inputs[n] in program.outputs]
+        """The rows of any other need not travel."""
+        self._shapes = {position: program.inputs[position].shape for position in self._dims}
+        self._rank = target.rank
+
+    def own(self, given: list[torch.Tensor]) -> list[torch.Tensor] | None:
+        """The caller's tensors in place of the stand-ins, or None if the program joins other dimensions."""
+        found = behind(given)
+        if {position: own.rows.dim for position, own in found.items()} != self._dims:
+            return None
+        return [found[at].tensor if at in found else x for at, x in enumerate(given)] if found else given
+
+    def deal(self, given: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """Collective. This rank's shares in place of the stand-ins."""
+        if not self._dims:
+            return given
+        found = behind(given)
+        deals = [
+            Deal(found[n].tensor, self._dims[n], brought(found[n].rows.counts), self._taken[n]) for n in self._read
+        ]
+        shares = dict(zip(self._read, deal(deals, self._device), strict=True))
+        for position in self._dims.keys() - shares.keys():
+            shape = list(self._shapes[position])
+            shape[self._dims[position]] = len(self._taken[position][self._rank])
+            shares[position] = torch.empty(shape, dtype=given[position].dtype, device=self._device)
+        return [shares.get(position, tensor) for position, tensor in enumerate(given)]
+
+    def give_back(self, given: Sequence[torch.Tensor], shares: Sequence[torch.Tensor]) -> None:
+        """Collective."""
+        if not self._updated:
+            return
+        found = behind(given)
+        deals = [Deal(shares[n], self._dims[n], self._taken[n], brought(found[n].rows.counts)) for n in self._updated]
+        with torch.no_grad():
+            for position, rows in zip(self._updated, deal(deals, self._device), strict=True):
+                found[position].tensor.copy_(rows)
