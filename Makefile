@@ -1,8 +1,10 @@
 PYTHON ?= python3
+TORCH ?= 2.13.0
 BIN := .venv/bin
+FLOORS := build/floors
 LOOPBACK := $(if $(filter Darwin,$(shell uname -s)),lo0,lo)
 
-.PHONY: demo lint test
+.PHONY: demo floors lint test
 
 # Extra options for the script go in ARGS: make demo ARGS="--steps 50"
 demo: .venv
@@ -18,11 +20,26 @@ lint: .venv
 test: lint
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
+# Pins each of the named packages to the oldest version that pyproject.toml allows.
+oldest = $(foreach name,$(1),$(shell sed -nE 's/.*"$(name)>=([0-9.]+).*/$(name)==\1/p' pyproject.toml))
+
+# Tests the oldest versions, in an environment of their own. For PyTorch's too: make floors TORCH=2.11.0
+# The extras come second, since they raise some of the other floors.
+floors:
+	$(PYTHON) -m venv --clear $(FLOORS)
+	$(FLOORS)/bin/pip install torch==$(TORCH) $(call oldest,numpy scipy highspy platformdirs rich safetensors) \
+		-e . pytest pytest-timeout expecttest hypothesis
+	$(FLOORS)/bin/pytest tests/solve tests/export/test_format.py tests/test_cache.py tests/plan/test_explain.py \
+		tests/command/test_solve.py tests/checkpoint/test_files.py tests/checkpoint/test_copies.py
+	$(FLOORS)/bin/pip install $(call oldest,transformers peft triton)
+	$(FLOORS)/bin/pytest tests/checkpoint/test_pretrained.py tests/checkpoint/test_adapters.py \
+		tests/command/test_plan.py tests/backends/test_triton_kernels.py
+
 .venv: .venv/installed
 
 # The stamp is written last, so an interrupted set-up is resumed.
 .venv/installed: pyproject.toml
 	$(BIN)/python -m pip --version >/dev/null 2>&1 || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install torch==2.13.0
+	$(BIN)/python -m pip install torch==$(TORCH)
 	$(BIN)/python -m pip install -e ".[dev]"
 	touch $@

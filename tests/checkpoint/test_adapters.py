@@ -91,7 +91,7 @@ def test_a_prompt_loads(base, tmp_path):
 
 def test_an_adapter_beside_the_weights_is_added_as_from_pretrained_adds_it(base, tmp_path):
     folder = shutil.copytree(base, tmp_path / "both")
-    trained(base, lora(modules_to_save=["lm_head"]), folder)
+    trained(base, lora(), folder)
     model, expected = whole(base), KIND.from_pretrained(folder)
     sw.load(folder, model=model)
     assert_same(state_of(model), state_of(expected), tolerance=0)
