@@ -209,6 +209,11 @@ def test_a_folder_with_the_name_of_a_draft_is_not_cleared(tmp_path):
     assert notes.read_text() == "mine"
 
 
+def test_other_tensors_beside_a_checkpoint_do_not_hide_it(path):
+    (path / "average.safetensors").touch()
+    assert sw.load(path, model=set_up()["model"]) == {"step": 2}
+
+
 def test_other_files_in_the_folder_stay(tmp_path):
     (tmp_path / "notes.json").write_text("mine")
     for step in range(2):

@@ -57,7 +57,7 @@ def _changes(path: Path, state: Mapping[str, Any]) -> Changes:
         return restoring.changes_for(Checkpoint.open(path.parent), state)
     is_one_model = len(state) == 1 and isinstance(next(iter(state.values())), torch.nn.Module)
     if path.is_dir() and is_checkpoint(path):
-        others = sorted(file.name for file in path.glob("*.safetensors*"))
+        others = [name for name in weights.STANDARD_NAMES if (path / name).exists()]
         if not (others and is_one_model):
             return restoring.changes_for(Checkpoint.open(path), state)
         if not is_foreign(path):

@@ -18,6 +18,8 @@ from shardwright.plan.placement import Box
 
 CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS = "config.json", "adapter_config.json", "adapter_model.safetensors"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+STANDARD_NAMES = (_SINGLE, _INDEX, ADAPTER_WEIGHTS, "pytorch_model.bin", "pytorch_model.bin.index.json")
+"""Where `from_pretrained` looks for weights."""
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
 
