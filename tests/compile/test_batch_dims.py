@@ -19,6 +19,7 @@ def found(function, model, make, given=None, earlier=None):
     tensors = [{name: x for name, x in leaves(own).items() if torch.is_tensor(x)} for own in everyone]
     passed = batches._passed([[(name, x.dtype, tuple(x.shape)) for name, x in own.items()] for own in tensors])
     unequal = [name for name, x in tensors[0].items() if not all(torch.equal(x, own[name]) for own in tensors)]
+    maker = batches.Batches(batches.BatchOptions("local"), "step", (), bool)
     batch = batches.Batch({"model": model, **everyone[0]}, {}, passed)
 
     def once(frame):
@@ -28,7 +29,7 @@ def found(function, model, make, given=None, earlier=None):
         return captures[shapes]
 
     def trace(dims):
-        return batches._traced(batch, lambda named: Frame(function, named), once, dims)
+        return maker._traced(batch, lambda named: Frame(function, named), once, dims)
 
     return infer(passed, unequal, given or {}, earlier or {}, trace), len(captures)
 
@@ -157,6 +158,12 @@ FOUND = {
         {"x": 0, "other": 0},
     ),
     "pairs both ways": (both_ways, linear, randoms(x=(4, 8), other=(4, 8)), {"x": 0, "other": 0}),
+    "written": (
+        lambda model, x, same: same.copy_(model(x).detach().T),
+        linear,
+        randoms(x=(4, 8), same=(4, 4)),
+        {"x": 0, "same": 1},
+    ),
     "unread": (
         lambda model, x, ids, same: model(x).cumsum(0),
         linear,
@@ -203,6 +210,11 @@ ASKED = {
     "labels for two views": (
         lambda model, x, other, y: classify(model, torch.cat([x, other]), y),
         randoms(x=(3, 8), other=(3, 8), y=(6,)),
+        "in step with",
+    ),
+    "labels for two batches": (
+        lambda model, x, other, y: classify(model, torch.cat([x, other]), y),
+        randoms(x=(3, 8), other=(2, 8), y=(5,)),
         "in step with",
     ),
     "unequal lengths": (

@@ -62,10 +62,13 @@ def test_only_rank_0_needs_the_batch(ranks):
 def refuse(case):
     rank, total = dist.get_rank(), sw.parallelize(torch.sum, cluster=UNEQUAL, backend="reference", batch="local")
     ragged, learning = torch.ones(2, 3 + rank // 2), torch.ones(2, requires_grad=rank == 1)
-    return message_of(lambda: total(ragged if case == "ragged" else learning))
+    sparse = torch.ones(2).to_sparse() if rank == 2 else torch.ones(2)
+    return message_of(lambda: total({"ragged": ragged, "gradient": learning, "sparse": sparse}[case]))
 
 
-@pytest.mark.parametrize(("case", "words"), [("ragged", "[2, 4] on rank 2"), ("gradient", "requires a gradient")])
+@pytest.mark.parametrize(
+    ("case", "words"), [("ragged", "[2, 4] on rank 2"), ("gradient", "requires a gradient"), ("sparse", "is sparse")]
+)
 def test_rows_that_cannot_be_joined_are_refused_on_every_rank(ranks, case, words):
     assert all(words in message for message in ranks(3).run(refuse, case))
 
@@ -92,25 +95,27 @@ def own(whole, counts, dim=0):
     return whole.split(counts, dim)[dist.get_rank()].clone()
 
 
-def scan(model, batch):
+def scan(model, batch, totals):
     """Time comes first. It overwrites its rows, scores them against a table, and returns some as they are."""
     scores = model(batch["x"].mul_(2)).cumsum(0) @ batch["table"].T
     scores.logsumexp(2).mean().backward()
+    totals["scores"] = totals["scores"] + scores.detach().sum((0, 1))
     return scores.detach(), batch["ids"]
 
 
 def scan_thrice(wrap=lambda function: function, part=lambda whole, counts, dim: whole):
     torch.manual_seed(0)
     model, table, step, seen = nn.Linear(6, 4).double(), torch.randn(9, 4).double(), wrap(scan), {}
+    totals = {"scores": torch.zeros(9).double()}
     for turn, counts in enumerate([(2, 3, 2), (0, 6, 1), (1, 0, 0)]):
         x, ids = torch.randn(5, sum(counts), 6).double(), torch.arange(sum(counts))
         batch = {"x": part(x, counts, 1), "table": table, "ids": part(ids, counts, 0)}
-        seen[f"scores {turn}"], seen[f"ids {turn}"] = step(model, batch)
+        seen[f"scores {turn}"], seen[f"ids {turn}"] = step(model, batch, totals)
         sw.gather(model)
         seen[f"gradient {turn}"] = model.weight.grad
         model.zero_grad()
         assert torch.equal(batch["x"], part(x, counts, 1) * (1 if batch["x"] is x else 2))
-    return seen, step
+    return seen | totals, step
 
 
 def scan_on_a_rank(options):
@@ -151,13 +156,13 @@ def change_the_batch():
         dist.get_rank(),
     )
     batch = {"x": torch.randn(5, 2, 6) + rank, "table": torch.randn(9, 4), "ids": torch.arange(2)}
-    step = local(scan)
-    step(model, batch)
+    step, totals = local(scan), {"scores": torch.zeros(9)}
+    step(model, batch, totals)
     before = batch["x"].clone()
     messages = [
-        message_of(lambda: step(model, batch | {"table": batch["table"] + rank // 2})),
-        message_of(lambda: local(scan, batch_dims={"batch.tabel": None})(model, batch)),
-        message_of(lambda: local(scan, batch_dims={"batch.x": 3})(model, batch)),
+        message_of(lambda: step(model, batch | {"table": batch["table"] + rank // 2}, totals)),
+        message_of(lambda: local(scan, batch_dims={"batch.tabel": None})(model, batch, totals)),
+        message_of(lambda: local(scan, batch_dims={"batch.x": 3})(model, batch, totals)),
         message_of(lambda: local(mix)(model, own(x, counts), torch.tensor([1, 0]))),
     ]
     assert torch.equal(batch["x"], before)

@@ -196,9 +196,11 @@ class _Inference:
                 self.dims[name] = dim  # No signature tells what becomes of a single row.
                 continue
             try:
-                self.adopt(name, self.choose(name))
+                loop = self.choose(name)
             except Error as error:
                 failures[name] = error
+            else:
+                self.adopt(name, loop)
         for name in (name for name in failures if name not in self.dims):
             raise failures[name]
 
@@ -243,16 +245,14 @@ class _Inference:
         )
 
     def adopt(self, found_from: str, loop: Loop) -> None:
-        self.rows[found_from] = loop
-        for name, dim in self.reached(loop).items():
-            if name in self.given:
-                continue
-            stretches = loop.inputs[self.values[name]]
-            if self.dims.setdefault(name, dim) != dim or {stretch[:2] for stretch in stretches} != {(dim, 1)}:
-                del self.dims[name]
-                raise _question(
-                    f"joining {name} along one dimension does not keep it in step with {found_from}", {name: dim}
-                )
+        """Joining keeps two tensors in step only if the rows are the outermost factor of a dimension in both."""
+        self.rows[found_from], reached = loop, self.reached(loop)
+        astray = [name for cut in loop.cuts for name in self.reached(self.dimensions.loop(*cut)) if name not in reached]
+        for name, dim in reached.items():
+            starts = {(stretch.of, stretch.low) for stretch in loop.inputs[self.values[name]]}
+            astray += [name] * (self.dims.setdefault(name, dim) != dim or starts != {(dim, 1)})
+        for name in (name for name in astray if name not in self.given):
+            raise _question(f"joining {name} along one dimension does not keep it in step with {found_from}", {name: 0})
 
     def outermost(self) -> list[str]:
         """Where the ranks' batches are all equal: the tensors that the step does not use as tables for the others."""

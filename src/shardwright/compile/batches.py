@@ -20,7 +20,7 @@ from shardwright.errors import Error
 from shardwright.ir.boundary import Rows
 from shardwright.plan.rows import brought
 from shardwright.runtime import ranks
-from shardwright.runtime.dealing import Deal, Own, behind, blank, deal, stand_in
+from shardwright.runtime.dealing import Deal, behind, blank, deal, stand_in
 from shardwright.runtime.hollow import Hollow
 
 _STATE = (torch.nn.Module, torch.optim.Optimizer, torch.nn.Parameter, Hollow)
@@ -92,7 +92,7 @@ class Batches:
             if argument in static or not (accepts(argument) or argument == "*args"):
                 raise Error(f"batch_dims has {key!r}, but {name} has no such argument, or it is static.")
         self._joined: Collection[str] = ()
-        """The names of the tensors in the latest batch of own rows."""
+        """The names of the stand-ins in the latest arguments."""
         self._earlier: Dims = {}
         self._layouts: dict[tuple[int, ...], tuple[Passed, ...]] = {}
         """By a digest from each rank, so that the ranks spell out their shapes only when those are new."""
@@ -102,11 +102,12 @@ class Batches:
         found = {name: leaves(value, name) for name, value in arguments.items() if name not in self._static}
         names = [name for name, own in found.items() if _is_batch(own.values())]
         tensors = {key: x for name in names for key, x in found[name].items() if isinstance(x, torch.Tensor)}
-        layout = [(key, x.dtype, tuple(x.shape)) for key, x in tensors.items() if x.dim()]
-        failure, given = None, {}
+        failure, layout, given = None, [], {}
         try:
-            for key in (key for key, x in tensors.items() if x.requires_grad):
-                raise Error(f"{key} requires a gradient, which batch={self.mode!r} cannot pass back. Use batch='same'.")
+            for key, x in tensors.items():
+                if fault := _fault(x):
+                    raise Error(f"{key} {fault}, so it cannot travel, as batch={self.mode!r} needs. Use batch='same'.")
+            layout = [(key, x.dtype, tuple(x.shape)) for key, x in tensors.items() if x.dim()]
             given = self._named([key for own in found.values() for key in own], tensors) if self._given else {}
         except Error as error:
             failure = error
@@ -119,11 +120,10 @@ class Batches:
                 self._layouts.clear()
             self._layouts[marks] = _passed(ranks.from_all(layout))
         passed = self._layouts[marks]
-        self._joined = {x.name for x in passed}
         dims = first_guess(passed, self._earlier) | given
-        for x in passed:
-            x.require(dims[x.name])
-        return Batch(arguments, _joined(arguments, passed, dims), passed, given, settled=False)
+        for each in passed:
+            each.require(dims[each.name])
+        return Batch(arguments, self._join(arguments, passed, dims), passed, given, settled=False)
 
     def settled(self, batch: Batch, frame_of: Callable[[Arguments], Frame], capture: Capture) -> Batch:
         """Collective. Finds the batch dimensions from the program and from the ranks' values."""
@@ -132,10 +132,10 @@ class Batches:
         tensors = leaves(batch.own)
         _, sums = ranks.together(lambda: (None, {x.name: checksum(tensors[x.name]) for x in batch.passed}))
         unequal = [name for name in sums[0] if len({theirs[name] for theirs in sums}) > 1]
-        trace = functools.partial(_traced, batch, frame_of, capture)
+        trace = functools.partial(self._traced, batch, frame_of, capture)
         _, told = ranks.together(lambda: (None, infer(batch.passed, unequal, batch.given, self._earlier, trace)))
         self._earlier |= {name: dim for name, dim in told[0].items() if tensors[name].numel() or name in unequal}
-        return dataclasses.replace(batch, arguments=_joined(batch.own, batch.passed, told[0]), settled=True)
+        return dataclasses.replace(batch, arguments=self._join(batch.own, batch.passed, told[0]), settled=True)
 
     def on_copies(self, invoke: Invoke) -> Invoke:
         """Has the step captured on copies of the ranks' rows, to which its writes are passed on.
@@ -147,21 +147,38 @@ class Batches:
         def run(arguments: Arguments) -> Any:
             if not self._joined:
                 return invoke(arguments)
-            copies: dict[torch.Tensor, torch.Tensor] = {}
+            pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-            def copied(name: str, leaf: Any) -> Any:
-                if name not in self._joined or (0 in leaf.stride() and leaf.numel()):
-                    return leaf
-                return copies.setdefault(leaf, leaf.clone())
+            def copied(_: str, tensor: torch.Tensor) -> torch.Tensor:
+                pairs.append((tensor, (copy := tensor.clone()).detach()))
+                return copy
 
-            arguments = _within(copied, arguments, self._joined)
-            pairs = [(tensor, copy.detach()) for tensor, copy in copies.items()]
-            result = invoke(arguments)
+            result = invoke(_replaced(arguments, self._joined, copied))
             for tensor, copy in pairs:
                 tensor.copy_(copy)
             return result
 
         return run if self.mode == "local" else invoke
+
+    def _join(self, own: Arguments, passed: Collection[Passed], dims: Dims) -> Arguments:
+        rows = {x.name: Rows(dim, tuple(s[dim] for s in x.shapes)) for x in passed if (dim := dims[x.name]) is not None}
+        self._joined = rows.keys()
+        return _replaced(own, rows, lambda name, tensor: stand_in(tensor, rows[name]))
+
+    def _traced(
+        self, batch: Batch, frame_of: Callable[[Arguments], Frame], capture: Capture, dims: Dims | None
+    ) -> Traced:
+        if dims is None:
+            shapes = {x.name: x.shapes for x in batch.passed if x.uneven is not None}
+            rank = max(range(len(batch.passed[0].shapes)), key=lambda n: sum(math.prod(s[n]) for s in shapes.values()))
+            self._joined = shapes.keys()
+            arguments = _replaced(batch.own, shapes, lambda name, tensor: blank(shapes[name][rank], tensor))
+        else:
+            arguments = self._join(batch.own, batch.passed, dims)
+        captured, tensors = capture(frame := frame_of(arguments)), leaves(arguments)
+        inputs = {id(frame.tensors[at]): x for at, x in zip(captured.tensors, captured.program.inputs, strict=False)}
+        values = {x.name: inputs[id(tensors[x.name])] for x in batch.passed if id(tensors[x.name]) in inputs}
+        return Traced(captured.program, values, set(inputs.values()) - set(values.values()))
 
     def _named(self, found: Collection[str], tensors: Mapping[str, torch.Tensor]) -> Dims:
         """What `batch_dims` says of each tensor. An entry holds for all that it names, and the longest counts."""
@@ -179,6 +196,15 @@ class Batches:
         return dims
 
 
+def _fault(tensor: torch.Tensor) -> str | None:
+    if tensor.requires_grad:
+        return "requires a gradient"
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        return "is sparse, nested or quantized"
+    is_memory = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return None if is_memory else f"is a {type(tensor).__name__}"
+
+
 def _is_within(name: str, holder: str) -> bool:
     return name == holder or name.startswith(f"{holder}.")
 
@@ -187,8 +213,12 @@ def _is_batch(found: Collection[Any]) -> bool:
     return any(isinstance(x, torch.Tensor) for x in found) and not any(isinstance(x, _STATE) for x in found)
 
 
-def _within(function: Callable[[str, Any], Any], arguments: Arguments, names: Collection[str]) -> Arguments:
-    """Maps the arguments that hold the named leaves, and looks into no other."""
+def _replaced(arguments: Arguments, names: Collection[str], new: Callable[[str, Any], Any]) -> Arguments:
+    """With a `new` leaf for each of the named ones. It looks into no argument that holds none."""
+
+    def function(name: str, leaf: Any) -> Any:
+        return new(name, leaf) if name in names else leaf
+
     holders = (key for key in arguments if any(_is_within(name, key) for name in names))
     return arguments | {key: mapped(function, arguments[key], key) for key in holders}
 
@@ -203,28 +233,6 @@ def _passed(layouts: list[list[tuple[str, torch.dtype, tuple[int, ...]]]]) -> tu
                     f"on rank {rank}. Ranks may differ only in their numbers of rows."
                 )
     return tuple(Passed(each[0][0], tuple(shape for *_, shape in each)) for each in zip(*layouts, strict=True))
-
-
-def _joined(own: Arguments, passed: Collection[Passed], dims: Dims) -> Arguments:
-    rows = {x.name: Rows(dim, tuple(s[dim] for s in x.shapes)) for x in passed if (dim := dims[x.name]) is not None}
-    return _within(lambda name, leaf: stand_in(Own(leaf, rows[name])) if name in rows else leaf, own, rows)
-
-
-def _traced(batch: Batch, frame_of: Callable[[Arguments], Frame], capture: Capture, dims: Dims | None) -> Traced:
-    names = [x.name for x in batch.passed]
-    if dims is None:
-        ranks_shapes = zip(*(x.shapes for x in batch.passed), strict=True)
-        largest = dict(zip(names, max(ranks_shapes, key=lambda shapes: sum(map(math.prod, shapes))), strict=True))
-        arguments = _within(lambda name, x: blank(largest[name], x) if name in largest else x, batch.own, names)
-    else:
-        arguments = _joined(batch.own, batch.passed, dims)
-    captured = capture(frame := frame_of(arguments))
-    inputs = {
-        id(frame.tensors[at]): value for at, value in zip(captured.tensors, captured.program.inputs, strict=False)
-    }
-    tensors = leaves(arguments)
-    values = {name: inputs[id(tensors[name])] for name in names if id(tensors[name]) in inputs}
-    return Traced(captured.program, values, set(inputs.values()) - set(values.values()))
 
 
 class _Slot:

@@ -50,7 +50,7 @@ def difference(frame: Frame) -> Error:
     }
     batches = (
         "Every rank has to pass the same whole batch, so seed shuffling alike. "
-        "With a DistributedSampler, give batch='local' to sw.parallelize."
+        "With a DistributedSampler, give batch='local' to sw.parallelize. Then only the rows may differ."
     )
     advice = [
         batches,

@@ -68,7 +68,11 @@ class Dimensions:
         """The values that depend on some input. Any other is shared by whatever happens to have its size."""
         for node in program.nodes:
             self._given.update(node.results if any(x.rank and x in self._given for x in node.operands) else ())
-        self._updates = {program.outputs[output]: program.inputs[target] for output, target in program.updates.items()}
+        self._updates: dict[Value, list[Value]] = defaultdict(list)
+        """Links each input that is overwritten with its new contents, both ways."""
+        for new, old in ((program.outputs[output], program.inputs[at]) for output, at in program.updates.items()):
+            self._updates[old].append(new)
+            self._updates[new] += [old] * (new in self._given)
         self._returned = {x for position, x in enumerate(program.outputs) if position not in program.updates}
         self.loop = functools.cache(self._follow)
 
@@ -135,8 +139,7 @@ class Dimensions:
             loop.returned |= value in self._returned and value in self._given
             if value in self._batch:
                 loop.inputs[value].add(stretch)
-            if value in self._updates:
-                pending.append((self._updates[value], stretch))
+            pending += [(other, stretch) for other in self._updates.get(value, ())]
             if value.node is not None:
                 position = len(value.node.operands) + value.node.results.index(value)
                 pending += self._cross(loop, value.node, position, stretch)

@@ -28,19 +28,22 @@ _behind: dict[int, Own] = {}
 
 
 def blank(shape: Shape, like: torch.Tensor) -> torch.Tensor:
-    """A tensor with no memory, which is captured as a contiguous one on the device of `like`."""
+    """A tensor with no memory, which is captured as a contiguous one of the class and on the device of `like`."""
+    on_host = like.is_cpu or like.is_meta
     with torch.inference_mode(False):
-        if like.is_cpu or like.is_meta:
-            return torch.empty(shape, dtype=like.dtype, device="meta")
-        tensor = placeholder(shape, like.dtype, like.device).detach()
-    vars(tensor)["whole_strides"] = dense_strides(shape)
+        if on_host:
+            tensor = torch.empty(shape, dtype=like.dtype, device="meta")
+        else:
+            tensor = placeholder(shape, like.dtype, like.device).detach()
+        tensor = tensor if type(like) is torch.Tensor else tensor.as_subclass(type(like))
+    vars(tensor).update({} if on_host else {"whole_strides": dense_strides(shape)})
     return tensor
 
 
-def stand_in(own: Own) -> torch.Tensor:
-    """What the step gets in place of all the ranks' rows."""
-    whole = blank(_resized(own.tensor.shape, own.rows.dim, sum(own.rows.counts)), own.tensor)
-    _behind[id(whole)] = own
+def stand_in(tensor: torch.Tensor, rows: Rows) -> torch.Tensor:
+    """What the step gets in place of all the ranks' rows, of which `tensor` has this one's."""
+    whole = blank(_resized(tensor.shape, rows.dim, sum(rows.counts)), tensor)
+    _behind[id(whole)] = Own(tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor), rows)
     weakref.finalize(whole, _behind.pop, id(whole))
     return whole
 
