@@ -44,7 +44,7 @@ def check(distributor, backend):
 
 
 def test_the_planners_step_is_eagers_and_uses_every_axis():
-    check(planned(EIGHT, plans := [], mesh=(2, 2, 2), time_limit=1), "reference")
+    check(planned(EIGHT, plans := [], shares=[(2, 1), (1, 1), (3, 2)]), "reference")
     ((program, boundary, plan),) = plans
     moves = [node.op for node in carry_out(plan, program, boundary).program.nodes if isinstance(node.op, Move)]
     assert {move.axis for move in moves} == {0, 1, 2}
