@@ -108,3 +108,16 @@ def test_one_device_can_be_traced_too(tmp_path):
     with square.trace(tmp_path / "trace.json"):
         square(torch.ones(3))
     assert [x["pid"] for x in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if x["ph"] == "X"] == [0]
+
+
+def test_a_trace_replaces_a_trace_and_no_other_file(tmp_path):
+    square, file = sw.jit(torch.square, backend="reference"), tmp_path / "trace.json"
+    for calls in (1, 2):
+        with square.trace(file):
+            for _ in range(calls):
+                square(torch.ones(3))
+        assert sum(x["ph"] == "X" for x in json.loads(file.read_text())["traceEvents"]) == calls
+    file.write_text('{"losses": [3, 2]}')
+    with pytest.raises(sw.Error, match="is not a trace"), square.trace(file):
+        square(torch.ones(3))
+    assert file.read_text() == '{"losses": [3, 2]}'

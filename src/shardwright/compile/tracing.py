@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.compile.entry import Entry
-from shardwright.errors import Error
+from shardwright.files import replace_file
 from shardwright.fuse import Kernel
 from shardwright.ir import Kind, Origin
 from shardwright.plan.costs import Costs
@@ -96,7 +96,10 @@ def _save(path: Path, everyone: list[list[tuple[float, list[Span], list[Span]]]]
                 for name, category, start, stop in spans[process]:
                     times = {"ts": round((offset + start) * 1e6, 3), "dur": round((stop - start) * 1e6, 3)}
                     events.append({"ph": "X", "name": name, "cat": category} | times | track)
-    try:
-        path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
-    except OSError as error:
-        raise Error(f"The trace cannot be written to {path}: {error.strerror}") from None
+    replace_file(path, json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}), "trace", _is_trace)
+
+
+def _is_trace(path: Path) -> bool:
+    opening = b'{"traceEvents": [{"ph": "M", "name": "process_name"'
+    with path.open("rb") as file:
+        return file.read(len(opening)) == opening
