@@ -4,12 +4,16 @@ A script takes the decorator, and returns the tensors to compare, by name.
 """
 
 import functools
+import math
 import warnings
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import shardwright as sw
+from shardwright.ir import Kind
+from shardwright.runtime.hollow import Hollow
 from tests.oracle import assert_same, cluster, our_generator
 
 UNEQUAL = cluster([5, 3, 2])
@@ -53,8 +57,38 @@ def strictly(script, decorator, *args):
         return script(decorator, *args)
 
 
+def is_split(*state):
+    """Whether this rank holds only a part of some parameter, or of some tensor of an optimizer."""
+    tensors = [x for thing in state if isinstance(thing, nn.Module) for x in thing.parameters()]
+    slots = [own for thing in state if isinstance(thing, torch.optim.Optimizer) for own in thing.state.values()]
+    tensors += [x for own in slots for x in own.values()]
+    return any(isinstance(x, Hollow) and x.shard.local.numel() < x.numel() for x in tensors)
+
+
+def assert_work_was_split(step):
+    """In its largest program, this rank exchanges values, and does a part of the products, and not all."""
+    entry = max(step._entries, key=lambda entry: len(entry.captured.program.nodes))
+    assert entry.local is not None and len(entry.target.plan._mesh.ranks) == dist.get_world_size()
+    assert any(node.op.kind is Kind.COLLECTIVE for node in entry.local.program.nodes)
+    assert 0 < _products(entry.local.program) < _products(entry.captured.program)
+
+
+def _products(program):
+    """The elements that library calls, such as matrix products, read and write."""
+    calls = (node for node in program.nodes if node.op.kind is Kind.LIBRARY)
+    return sum(math.prod(x.shape) for node in calls for x in (*node.operands, *node.results))
+
+
 def _on_rank(script, backend, args):
-    return strictly(script, sw.parallelize(cluster=UNEQUAL, backend=backend, tune=0), *args)
+    steps = []
+
+    def decorate(function):
+        steps.append(sw.parallelize(function, cluster=UNEQUAL, backend=backend, tune=0))
+        return steps[-1]
+
+    results = strictly(script, decorate, *args)
+    assert_work_was_split(steps[0])
+    return results
 
 
 def compiled(script, *args, ranks=None, backend="reference"):

@@ -6,7 +6,7 @@ from torch import nn
 from torch.optim import lr_scheduler as schedulers
 
 import shardwright as sw
-from tests.loops.rig import batch, check, loss_of, network, train_step
+from tests.loops.rig import batch, check, eager, loss_of, network, train_step
 from tests.oracle import assert_same, state_of
 
 REFUSED = ("Adafactor", "LBFGS", "SparseAdam")
@@ -100,7 +100,7 @@ def scheduled(decorate, name, inside):
         else:
             loss = step(model, optimizer, *batch(number))
             schedule.step(*[loss] * (name == "ReduceLROnPlateau"))
-    assert inside or len(getattr(step, "_entries", ())) <= 2
+    assert inside or decorate is eager or len(step._entries) == 2
     return state_of(model, optimizer) | {"lr": optimizer.param_groups[0]["lr"]}
 
 

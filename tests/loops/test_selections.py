@@ -153,4 +153,4 @@ def masked_training(decorate):
 
 
 def test_ranks_with_unequal_numbers_of_selected_rows_train_as_eager_does(ranks):
-    check(masked_training, ranks=ranks)
+    check(masked_training, ranks=ranks, backend="c")

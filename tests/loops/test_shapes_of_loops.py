@@ -64,7 +64,7 @@ def test_accumulation_within_a_call():
 
 
 def test_accumulation_with_the_update_in_a_second_function(ranks):
-    check(accumulating_across, False, ranks=ranks)
+    check(accumulating_across, False, ranks=ranks, backend="c")
 
 
 def test_an_overflow_in_one_part_skips_the_whole_update():
@@ -163,7 +163,7 @@ def averaging(decorate):
 
 
 def test_a_teacher_that_is_a_moving_average():
-    check(averaging)
+    check(averaging, backend="c")
 
 
 class Recomputing(nn.Sequential):
@@ -181,7 +181,7 @@ def recomputing(decorate):
 
 
 def test_both_kinds_of_activation_checkpointing(ranks):
-    check(recomputing, ranks=ranks)
+    check(recomputing, ranks=ranks, backend="c")
 
 
 def generating(decorate):
@@ -204,7 +204,7 @@ def generating(decorate):
         if number == 2 or not dist.is_initialized() or dist.get_rank() == 0:
             results["text"] = model.eval().generate(tokens, attention_mask=tokens >= 0, max_new_tokens=3)
             model.train()
-    assert len(getattr(step, "_entries", ())) <= 2
+    assert decorate is eager or len(step._entries) == 2
     sw.gather(optimizer)
     return results | state_of(model, optimizer)
 
