@@ -20,7 +20,7 @@ from torch import nn
 
 import shardwright as sw
 from shardwright.checkpoint import chunks, saving
-from shardwright.checkpoint.boxes import tiles
+from shardwright.runtime.boxes import tiles
 from tests.checkpoint.training import message_of, set_up, train, train_step, whole_state
 from tests.oracle import assert_same, state_of
 
@@ -334,7 +334,7 @@ def test_extra_state_layouts_hooks_and_loose_parameters_survive(tmp_path, monkey
     (old["model"](torch.randn(1, 3, 2, 2)).sum() * old["gain"]).backward()
     old["optimizer"].step()
     old["model"].count = 7
-    monkeypatch.setattr(chunks, "MOST_CHUNK_BYTES", 20)
+    monkeypatch.setattr(chunks, "SLAB_BYTES", 20)
     sw.save(tmp_path, **old)
     new["gain"].register_hook(seen.append)
     sw.load(tmp_path, **new)

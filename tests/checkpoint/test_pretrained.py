@@ -1,5 +1,6 @@
 """Hugging Face folders load into models on the meta device as `from_pretrained` loads them, and go back again."""
 
+import gc
 import json
 
 import pytest
@@ -187,6 +188,7 @@ def load_train_and_export(folder, out):
     model = on_meta(folder)
     optimizer, step = torch.optim.SGD(model.parameters(), lr=0.5), step_for((2, 1), fine_tune)
     step.lower(model, optimizer, TOKENS)
+    gc.collect()  # Other tests' functions may allow the ranks unequal memory.
     sw.load(folder, model=model)
     held = sum(parameter.shard.local.untyped_storage().nbytes() for parameter in model.parameters())
     step(model, optimizer, TOKENS)

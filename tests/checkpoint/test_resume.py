@@ -15,7 +15,8 @@ from shardwright.checkpoint.folder import Checkpoint
 from shardwright.cluster import mesh_on
 from shardwright.plan.placement import ONE_DEVICE, Partial, Shares, Split
 from shardwright.runtime import ranks as agreement
-from shardwright.runtime.state import split
+from shardwright.runtime.hollow import Claim
+from shardwright.runtime.state import Seat, place
 from tests.checkpoint.training import (
     UNEQUAL,
     accumulate,
@@ -137,7 +138,8 @@ def placed(placements, blank):
     machines, model = cluster([1] * dist.get_world_size()), nn.ParameterList()
     for number, (shape, on, grid, placement) in enumerate(placements):
         model.append(torch.full(shape, math.nan) if blank else values_for(shape, number))
-        split(model[-1], f"model.{number}", mesh_on(machines, on, grid), placement, torch.device("cpu"))
+        seat, mesh = Seat(f"model.{number}", placement), mesh_on(machines, on, grid)
+        place([model[-1]], [seat], mesh, torch.device("cpu"), Claim(trains=False))
     return model
 
 

@@ -13,14 +13,12 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from shardwright.checkpoint.boxes import overlap, slabs
 from shardwright.errors import Error
 from shardwright.ir import Shape
 from shardwright.partition.exchange import within
 from shardwright.plan.placement import Box, extents
+from shardwright.runtime.boxes import SLAB_BYTES, overlap, slabs
 
-MOST_CHUNK_BYTES = 64 << 20
-"""It bounds the buffers of a save or a load, and what a rank reads beyond its own part."""
 _ARCHIVE = b"PK\x03\x04"
 
 
@@ -61,7 +59,7 @@ class Writer:
             self.add(
                 torch.empty(extents(slab), dtype=values.dtype, device="cpu").copy_(values[within(slab, box)]), slab
             )
-            for slab in slabs(box, MOST_CHUNK_BYTES // values.element_size())
+            for slab in slabs(box, SLAB_BYTES // values.element_size())
         ]
 
     def add(self, value: Any, box: Box = ()) -> Chunk:

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from shardwright.checkpoint.boxes import whole
 from shardwright.checkpoint.changes import listed
 from shardwright.checkpoint.weights import InFile, Weight
 from shardwright.errors import Error
 from shardwright.ir import Shape
 from shardwright.plan.placement import Box
+from shardwright.runtime.boxes import whole
 
 
 @dataclass(frozen=True)

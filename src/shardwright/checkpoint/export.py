@@ -1,5 +1,6 @@
 """`sw.state_dict` and `sw.save_adapter`: a split model's whole tensors, on rank 0."""
 
+import collections
 import copy
 import os
 from collections.abc import Callable
@@ -14,8 +15,11 @@ from shardwright.cluster import format_bytes, join
 from shardwright.cluster.memory import memory_pools
 from shardwright.errors import Error
 from shardwright.runtime import ranks
+from shardwright.runtime.aliases import readable
 from shardwright.runtime.hollow import Hollow
+from shardwright.runtime.slabs import slabs_of
 from shardwright.runtime.state import assemble, require_valid
+from shardwright.runtime.writes import settle_zeroing
 
 
 def state_dict(model: torch.nn.Module) -> dict[str, Any]:
@@ -68,6 +72,7 @@ def _on_first_rank(call: str, get_contents: Callable[[], dict[str, Any]]) -> dic
                 raise Error(f"{key} is on the meta device, so it has no values.")
             if isinstance(tensor, Hollow):
                 require_valid(tensor.shard)
+            readable(tensor)
         needed, free = sum({id(x): x.nbytes for x in tensors.values()}.values()), min(memory_pools(CPU).values())
         if is_first and needed > free:
             raise Error(
@@ -79,12 +84,14 @@ def _on_first_rank(call: str, get_contents: Callable[[], dict[str, Any]]) -> dic
     contents, split = ranks.together(look)
     for rank in (rank for rank, keys in enumerate(split) if keys != split[0]):
         raise Error(f"{call} was given another model on rank {rank} than on rank 0.")
+    settle_zeroing([contents[key] for key in split[0]])
     copies: dict[int, Any] = {}
     with torch.no_grad():
         for value in {id(value): value for value in contents.values()}.values():
-            if isinstance(value, Hollow):
-                values = assemble(value)
-                copies[id(value)] = values.cpu() if is_first else None
+            if isinstance(value, Hollow) and is_first:
+                copies[id(value)] = assemble(value, CPU)
+            elif isinstance(value, Hollow):
+                collections.deque(slabs_of(value, value.shard.name), maxlen=0)  # It takes part, and keeps nothing.
             elif is_first:
                 is_tensor = isinstance(value, torch.Tensor)
                 copies[id(value)] = value.detach().to(CPU, copy=True) if is_tensor else copy.deepcopy(value)

@@ -7,14 +7,16 @@ from typing import Protocol
 
 import torch
 
-from shardwright.checkpoint.boxes import Index, held_boxes, overlap, whole
 from shardwright.cluster import Link, Mesh
 from shardwright.errors import Error
 from shardwright.ir import Shape
 from shardwright.partition.exchange import within
 from shardwright.plan.placement import Box, Partial, Placement, Shares, Split, local_shape
 from shardwright.runtime import ranks
+from shardwright.runtime.aliases import Alias
+from shardwright.runtime.boxes import Index, held_boxes, overlap, whole
 from shardwright.runtime.hollow import Hollow, Shard, hollow_out, leave_meta, placeholder
+from shardwright.runtime.writes import note_writes
 
 CPU = torch.device("cpu")
 
@@ -42,7 +44,7 @@ class Ready:
 
 @dataclass(frozen=True)
 class Fill:
-    """A tensor keeps its placement. One on the meta device gets memory on `device`, split evenly if it `may_split`.
+    """A tensor keeps its placement. One on the meta device gets memory on `device`, in `shares` if it `may_split`.
 
     That split is provisional: the first step moves each shard to where its plan wants it.
     """
@@ -54,8 +56,11 @@ class Fill:
     may_split: bool = True
     dtype: torch.dtype | None = None
     """The one that the tensor is to have from now on, if that is not its own."""
+    shares: Shares | None = None
 
     def check(self) -> None:
+        if isinstance(self.tensor, Alias):
+            raise Error(f"{self.name} cannot be loaded. {self.tensor._refusal()}")
         if self.dtype and isinstance(self.tensor, Hollow):
             raise Error(f"{self.name} has to become {self.dtype}, but is split. Call sw.gather(model) before sw.load.")
         if self.tensor.is_meta and weakref.getweakrefs(self.tensor):
@@ -69,6 +74,8 @@ class Fill:
         elif self.dtype:
             tensor.data = torch.empty_like(tensor, dtype=self.dtype)
         shard = tensor.shard if isinstance(tensor, Hollow) else None
+        if isinstance(tensor, Hollow):
+            note_writes([tensor])
         memory = shard.local if shard else tensor.detach()
         if shard and not boxes:
             memory.zero_()
@@ -78,14 +85,14 @@ class Fill:
                 if common is not None:
                     memory[index][within(common, box)].copy_(values[within(common, piece)])
         if shard:
-            shard.valid = True
+            shard.valid, shard.zeroed = True, False
 
     def _layout(self) -> tuple[Mesh, Placement] | None:
-        tensor, (_, size) = self.tensor, ranks.world()
+        tensor = self.tensor
         if isinstance(tensor, Hollow):
             return tensor.shard.mesh, tensor.shard.placement
-        if tensor.is_meta and self.may_split and size > 1 and tensor.numel() > 1:
-            return _even_split(tuple(tensor.shape), size)
+        if tensor.is_meta and self.may_split and self.shares and tensor.numel() > 1:
+            return _provisional_split(tuple(tensor.shape), self.shares)
         return None
 
     def _boxes(self) -> list[tuple[Box, Index]]:
@@ -111,10 +118,11 @@ class Fill:
         hollow_out(tensor, Shard(local, mesh, placement, self.name), strides)
 
 
-def _even_split(shape: Shape, size: int) -> tuple[Mesh, Placement]:
+def _provisional_split(shape: Shape, shares: Shares) -> tuple[Mesh, Placement]:
+    size = len(shares.fractions)
     dim = next((dim for dim, extent in enumerate(shape) if extent >= size), shape.index(max(shape)))
     unmeasured = Link(1.0, 0.0)  # No plan is made on this mesh.
-    return Mesh((size,), tuple(range(size)), (unmeasured,)), (Split(dim, 1, shape[dim], Shares.even(size)),)
+    return Mesh((size,), tuple(range(size)), (unmeasured,)), (Split(dim, 1, shape[dim], shares),)
 
 
 def read_whole(source: Source, shape: Shape, dtype: torch.dtype) -> torch.Tensor:

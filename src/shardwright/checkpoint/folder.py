@@ -16,10 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardwright.checkpoint.boxes import tiles
 from shardwright.checkpoint.chunks import Chunk, Stored
 from shardwright.checkpoint.trees import dtype_named
 from shardwright.errors import Error
+from shardwright.runtime.boxes import tiles
 
 FORMAT, VERSION = "shardwright-checkpoint", 1
 METADATA = ".metadata"

@@ -1,5 +1,6 @@
 """`sw.load`: finds out what kind of files a path has, and loads them on all ranks or on none."""
 
+import dataclasses
 import importlib.util
 import os
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from shardwright.checkpoint.changes import Changes, listed
 from shardwright.checkpoint.folder import METADATA, Checkpoint, is_checkpoint, is_foreign, local_path
 from shardwright.cluster import join
 from shardwright.errors import Error
-from shardwright.runtime import ranks
+from shardwright.runtime import ranks, room
 
 
 def load(path: str | os.PathLike[str], /, **state: Any) -> dict[str, Any]:
@@ -24,11 +25,13 @@ def load(path: str | os.PathLike[str], /, **state: Any) -> dict[str, Any]:
     """
     join()
     ranks.roll_call("sw.load", [])
+    shares = room.shares_by_room() if ranks.world()[1] > 1 else None
 
     def prepare() -> tuple[Changes, Any]:
         folder = local_path(path)
         try:
             changes = _changes(folder, state)
+            changes.fills = [dataclasses.replace(fill, shares=shares) for fill in changes.fills]
             for fill in changes.fills:
                 fill.check()
             changes.files = list(dict.fromkeys(changes.files))
@@ -44,6 +47,7 @@ def load(path: str | os.PathLike[str], /, **state: Any) -> dict[str, Any]:
             raise Error(f"sw.load was given other files or other keywords on rank {rank} than on rank 0.")
         copies.require_same(changes.files, stamps)
         changes.carry_out(after_reading=lambda: copies.require_unchanged(changes.files, stamps[ranks.world()[0]]))
+    room.return_freed_memory()
     return changes.values
 
 

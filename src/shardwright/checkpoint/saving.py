@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from shardwright.checkpoint import kinds, stock
-from shardwright.checkpoint.boxes import held_boxes, whole
 from shardwright.checkpoint.chunks import Chunk, Stored, Writer
 from shardwright.checkpoint.folder import Draft, local_path, stored_tensors
 from shardwright.checkpoint.trees import Encoder, Tree, dtype_name
@@ -21,8 +20,11 @@ from shardwright.cluster import join
 from shardwright.errors import Error
 from shardwright.plan.placement import Box, Partial, splits
 from shardwright.runtime import ranks
+from shardwright.runtime.boxes import held_boxes, whole
 from shardwright.runtime.hollow import Hollow
-from shardwright.runtime.state import assemble, require_valid
+from shardwright.runtime.slabs import slabs_of
+from shardwright.runtime.state import require_valid
+from shardwright.runtime.writes import settle_zeroing
 
 _MOST_BOXES = 64
 """A tensor whose shards have more boxes than this is put together first, since each box costs a chunk."""
@@ -40,6 +42,7 @@ def save(path: str | os.PathLike[str], /, **state: Any) -> None:
     with torch.no_grad():
         (target, snapshot), outlines = ranks.together(lambda: _look_at(path, state))
         _require_alike([outline for outline, _ in outlines])
+        settle_zeroing([snapshot.tensors[key] for key in sorted(snapshot.tensors)])
 
         def begin() -> tuple[None, Draft | None]:
             with _explained(target):
@@ -171,13 +174,12 @@ def _write(draft: Draft, shared: _Snapshot, mine: _Snapshot) -> _Part:
     return _Part(writer.path.name, writer.size, mine.entries, tensors, items)
 
 
-def _my_boxes(tensor: Hollow, turn: int) -> list[tuple[Box, torch.Tensor]]:
+def _my_boxes(tensor: Hollow, turn: int) -> Iterable[tuple[Box, torch.Tensor]]:
     """Collective. What this rank writes of a split tensor. Ranks that have the same values take turns."""
     shard, (rank, size), shape = tensor.shard, ranks.world(), tuple(tensor.shape)
     is_partial = any(isinstance(entry, Partial) for entry in shard.placement)
     if is_partial or any(split.outer > _MOST_BOXES for split in splits(shard.placement)):
-        values = assemble(tensor)
-        return [(whole(shape), values)] if turn % size == rank else []
+        return (slab for slab in slabs_of(tensor, shard.name) if turn % size == rank)
     if rank not in shard.mesh.ranks:
         return []
     at = shard.mesh.coordinates(rank)

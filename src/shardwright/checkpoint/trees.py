@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from shardwright.errors import Error
+from shardwright.runtime.aliases import readable
 
 Tree = Any
 _MAPPINGS: dict[str, Any] = {"$counter": Counter, "$ordered": OrderedDict, "$dict": dict}
@@ -43,7 +44,7 @@ class Encoder:
         if value is None or type(value) in (bool, int, float, str):
             return value
         if isinstance(value, torch.Tensor):
-            return {"$tensor": self._key(value, path)}
+            return {"$tensor": self._key(readable(value), path)}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             return {"$array": self._key(torch.from_numpy(value.astype(value.dtype.newbyteorder("="))), path)}
         if isinstance(value, Mapping):

@@ -15,6 +15,7 @@ from shardwright.checkpoint.filling import Source
 from shardwright.errors import Error
 from shardwright.ir import Shape
 from shardwright.plan.placement import Box
+from shardwright.runtime.boxes import SLAB_BYTES, overlap, slabs, whole
 
 CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS = "config.json", "adapter_config.json", "adapter_model.safetensors"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -45,10 +46,12 @@ class InFile:
         """Opening the file has checked its length, and the format has no checksums."""
 
     def pieces(self, wanted: Sequence[Box]) -> Iterator[tuple[Box, torch.Tensor]]:
-        with _open(self.file) as file:
-            for box in wanted:
-                index = tuple(slice(*side) for side in box)
-                yield box, file.get_slice(self.key)[index] if box else file.get_tensor(self.key)
+        for slab in slabs(whole(self.shape), SLAB_BYTES // 4) if all(self.shape) else ():  # At float32's size.
+            if boxes := [common for box in wanted if (common := overlap(box, slab)) is not None]:
+                with _open(self.file) as file:
+                    for box in boxes:
+                        index = tuple(slice(*side) for side in box)
+                        yield box, file.get_slice(self.key)[index] if box else file.get_tensor(self.key)
 
     def read(self) -> torch.Tensor:
         with _open(self.file) as file:

@@ -15,7 +15,8 @@ from shardwright.compile.admission import Admission
 from shardwright.compile.pipeline import Local, Target
 from shardwright.compile.rows import Dealer
 from shardwright.errors import Error
-from shardwright.runtime import Arena, Executable, ranks, state
+from shardwright.runtime import Arena, Executable, ranks, state, writes
+from shardwright.runtime.aliases import Alias
 from shardwright.runtime.hollow import Hollow, Shard, hollow_out, placeholder, watch
 from shardwright.runtime.stopwatch import Stopwatch, stretches
 
@@ -40,8 +41,10 @@ class Entry:
         self._updated = [position for position in program.updates.values() if position not in captured.boundary.rows]
         self._dealer = Dealer(captured, target)
         self._split = sorted(captured.boundary.state) if target.splits_state else []
+        placements = target.plan._decisions.inputs if target.plan else ()
+        self._seats = [state.Seat(program.inputs[position].name, placements[position]) for position in self._split]
         self.trains = target.claim is not None and target.claim.trains
-        self.admission = Admission(program, self._split, target.splits_state)
+        self.admission = Admission(program, self._split, target.splits_state, captured)
         splits = self._split or (target.splits_state and captured.boundary.created)
         self.refusal = "splits its state over the ranks" if splits else captured.graph.refusal
         """Why no gradient can flow back through the results."""
@@ -131,22 +134,22 @@ class Entry:
         return outputs if self._stays else [self._deliver(*pair) for pair in enumerate(outputs)]
 
     def _note_updates(self, given: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
+        split = []
         with torch.no_grad():
             for position in self._updated:
-                if not isinstance(given[position], Hollow):
-                    if inputs[position] is not given[position]:
-                        given[position].copy_(inputs[position])
-                    if not given[position].is_inference():
-                        torch.autograd.graph.increment_version(given[position])
+                if isinstance(tensor := given[position], Hollow):
+                    split.append(tensor)
+                    continue
+                if inputs[position] is not tensor:
+                    tensor.copy_(inputs[position])
+                if not tensor.is_inference():
+                    torch.autograd.graph.increment_version(tensor)
+        writes.note_writes(split)
 
     def _split_state(self, frame: Frame, given: Sequence[torch.Tensor]) -> None:
         plan, claim = self.target.plan, self.target.claim
-        for position in self._split:
-            assert plan is not None and claim is not None
-            tensor = given[position]
-            if not (isinstance(tensor, Hollow) and tensor.shard.binds(self.trains)):
-                name, placement = self.captured.program.inputs[position].name, plan._decisions.inputs[position]
-                state.place(tensor, name, plan._mesh, placement, self.target.device, claim)
+        assert plan is not None and claim is not None
+        state.place([given[position] for position in self._split], self._seats, plan._mesh, self.target.device, claim)
         for optimizer in frame.optimizers:
             watch(optimizer)
 
@@ -213,6 +216,8 @@ class Entry:
 
 
 def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if isinstance(tensor, Alias):  # It is admitted only if the program leaves it alone.
+        return torch.empty(0, device=device)
     return tensor if tensor.device == device else tensor.detach().to(device).contiguous()
 
 

@@ -8,7 +8,8 @@ import torch
 from shardwright.capture import Frame, Role
 from shardwright.capture.frame import spell
 from shardwright.errors import Error
-from shardwright.runtime import ranks
+from shardwright.runtime import ranks, writes
+from shardwright.runtime.aliases import Alias
 from shardwright.runtime.dealing import behind
 from shardwright.runtime.hollow import Hollow
 
@@ -23,20 +24,17 @@ def checksum(tensor: torch.Tensor) -> str:
 def _checksums(frame: Frame) -> Iterator[tuple[int, str]]:
     stand_ins = behind(frame.tensors)
     for position, (tensor, role) in enumerate(zip(frame.tensors, frame.roles, strict=True)):
-        if role is Role.DATA and not tensor.is_meta and position not in stand_ins:
+        if role is Role.DATA and not (tensor.is_meta or isinstance(tensor, Alias)) and position not in stand_ins:
             yield position, checksum(tensor)
 
 
-def _split_state(frame: Frame) -> bytes:
-    return bytes(isinstance(tensor, Hollow) for tensor in frame.tensors)
-
-
 def digest(frame: Frame) -> int:
-    return zlib.crc32(repr((list(_checksums(frame)), frame.host_inputs())).encode() + _split_state(frame))
+    return zlib.crc32(repr((list(_checksums(frame)), frame.host_inputs())).encode() + writes.conditions(frame.tensors))
 
 
 def difference(frame: Frame) -> Error:
     """Collective. Names the first input in which the ranks differ."""
+    writes.require_same_zeroing(frame.tensors)
     tensors = {spell(frame.tensor_paths[position]): text for position, text in _checksums(frame)}
     names = [spell((frame.scopes[scope][1], key)) for scope, key in frame.number_sites]
     names += [spell(path) for path, role in zip(frame.tensor_paths, frame.roles, strict=True) if role is Role.HOST]

@@ -19,7 +19,7 @@ from shardwright.plan import Pinned, Plan, Request, make_plan
 from shardwright.plan.placement import Placement
 from shardwright.plan.plan import fingerprint, state_types
 from shardwright.plan.restrictions import heeds, pin_for
-from shardwright.runtime import ranks
+from shardwright.runtime import ranks, room
 from shardwright.runtime.hollow import Claim, Hollow, Shard
 from shardwright.solve import Progress
 
@@ -55,6 +55,7 @@ class Planning:
         """The fingerprints of the programs that train."""
         self._outlines: dict[str, int] = {}
         self._claims = [Claim(False), Claim(True)]
+        room.budgets.add(self)
         if given and cluster and len(cluster) != len(given._cluster):
             raise Error(f"The plan is for {len(given._cluster)} ranks, but the cluster has {len(cluster)}.")
 

@@ -4,10 +4,9 @@ So optimizers' keys and users' references stay valid, and nothing can mistake a 
 """
 
 import contextlib
-import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 import torch
 
@@ -15,19 +14,8 @@ from shardwright.cluster import Mesh
 from shardwright.errors import Error
 from shardwright.ir import Strides
 from shardwright.plan.placement import Placement
-
-ADVICE = (
-    "is split over the ranks, so it cannot be used outside a compiled function. "
-    "Call sw.gather(model, optimizer) on all ranks first, or save it with sw.save or sw.state_dict."
-)
-
-_METADATA = {
-    *("shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_leaf", "grad", "grad_fn", "retains_grad"),
-    *("size", "dim", "numel", "nelement", "element_size", "itemsize", "nbytes", "__len__", "__hash__", "__dir__"),
-    *("is_cuda", "is_cpu", "is_meta", "is_sparse", "is_nested", "is_quantized", "is_floating_point", "is_complex"),
-    *("requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "_version", "_grad", "_grad_fn"),
-    *("_backward_hooks", "_post_accumulate_grad_hooks", "grad_dtype"),
-}
+from shardwright.runtime.homes import Home
+from shardwright.runtime.seal import ADVICE, METADATA, Sealed, name_of, refusal_for, seal
 
 
 @dataclass
@@ -49,6 +37,12 @@ class Shard:
     valid: bool = True
     settled: Claim | None = None
     """Without a claim, as after loading, the next compiled function moves the tensor to where its plan wants it."""
+    zeroed: bool = False
+    """Whether this rank has called `zero_()`. That is carried out once all ranks are known to have."""
+    version: int = 0
+    """Counts the writes."""
+    home: Home | None = field(default=None, init=False)
+    """Only a tensor with aliases has one, and a copy of its shard has none."""
 
     def binds(self, trains: bool) -> bool:
         """Whether a program has to take the tensor as it lies."""
@@ -58,63 +52,44 @@ class Shard:
         return self.placement == placement and (self.mesh is mesh or self.mesh == mesh)
 
 
-class Hollow(torch.Tensor):
+class Hollow(Sealed):
     shard: Shard
-    whole_strides: Strides
-    whole_class: type
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(function, "__name__", "")
-        if name in ("__get__", "__set__"):
-            name = getattr(function.__self__, "__name__", "")
-        if name in _METADATA:
+        name = name_of(function)
+        if name in METADATA:
             with torch.DisableTorchFunctionSubclass():
                 return function(*args, **(kwargs or {}))
-        flat = [
-            x
-            for item in (*args, *(kwargs or {}).values())
-            for x in (item if isinstance(item, list | tuple) else [item])
-        ]
-        first = next(x for x in flat if isinstance(x, Hollow))
-        if name in ("zero_", "_foreach_zero_"):
-            for tensor in flat:
-                (tensor.shard.local if isinstance(tensor, Hollow) else tensor).zero_()
-            return args[0]
-        if name == "__repr__":
-            return f"<{first.shard.name}: {list(first.shape)}, split over the ranks>"
-        raise Error(f"{first.shard.name} {ADVICE}")
+        if name not in ("zero_", "_foreach_zero_") or not args:
+            raise refusal_for((args, kwargs))
+        for tensor in args[0] if isinstance(args[0], list | tuple) else args:
+            if isinstance(tensor, Hollow):
+                tensor.shard.zeroed = True
+            else:
+                tensor.zero_()
+        return args[0]
+
+    def _refusal(self) -> Error:
+        return Error(f"{self.shard.name} {ADVICE}")
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return self.__torch_function__(torch.Tensor.__repr__, (), (self,))  # type: ignore[no-any-return]
+        return f"<{self.shard.name}: {list(self.shape)}, split over the ranks>"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        raise Error(f"{self.shard.name} {ADVICE}")
+        raise self._refusal()
 
 
-@functools.cache
-def _hollow_class(whole: type) -> type:
-    bases = (Hollow,) if whole is torch.Tensor else (Hollow, whole)
-    return type(f"Split{whole.__name__}", bases, {"whole_class": whole})
-
-
-def hollow_out(tensor: torch.Tensor, shard: Shard, strides: Strides) -> torch.Tensor:
-    tensor.data = placeholder(tensor.shape, tensor.dtype, tensor.device)
-    vars(tensor).update(shard=shard, whole_strides=strides)
-    tensor.__class__ = _hollow_class(type(tensor))
-    return tensor
+def hollow_out(tensor: torch.Tensor, shard: Shard, strides: Strides) -> Hollow:
+    seal(tensor, Hollow, strides)
+    vars(tensor)["shard"] = shard
+    return cast(Hollow, tensor)
 
 
 def placeholder(shape: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """One element, expanded. It is NaN, so that code which gets past our checks cannot go unnoticed."""
+    """One element, expanded, for a tensor whose values are not to be read."""
     with torch.inference_mode(False):
         return torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(shape)
-
-
-def fill_in(tensor: Hollow, whole: torch.Tensor) -> None:
-    tensor.__class__ = tensor.whole_class
-    del tensor.shard, tensor.whole_strides
-    tensor.data = whole
 
 
 def leave_meta(tensor: torch.Tensor, memory: torch.Tensor) -> None:
@@ -150,7 +125,7 @@ def unwatched(optimizer: torch.optim.Optimizer) -> Iterator[None]:
 def _refuse(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     tensors = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     tensors += [value for state in optimizer.state.values() for value in state.values()]
-    if id(optimizer) not in _excused and any(isinstance(tensor, Hollow) for tensor in tensors):
+    if id(optimizer) not in _excused and any(isinstance(tensor, Sealed) for tensor in tensors):
         raise Error(f"The optimizer's state {ADVICE}")
 
 

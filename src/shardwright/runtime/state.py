@@ -1,81 +1,103 @@
 """Splits state over the ranks, and makes it whole again."""
 
-import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
-import torch.distributed as dist
 
 from shardwright.cluster import Mesh, format_bytes
 from shardwright.cluster.memory import fair_parts, memory_pools
 from shardwright.errors import Error
 from shardwright.partition.exchange import within
-from shardwright.plan.placement import FactorView, Partial, Placement, extents, local_shape
-from shardwright.runtime.hollow import Claim, Hollow, Shard, fill_in, hollow_out
-from shardwright.runtime.ranks import as_bytes, carrier, from_all, in_contact, roll_call, world
+from shardwright.plan.placement import Placement
+from shardwright.runtime import aliases, writes
+from shardwright.runtime.boxes import SLAB_BYTES, whole
+from shardwright.runtime.holders import holders_of
+from shardwright.runtime.hollow import Claim, Hollow, Shard, hollow_out
+from shardwright.runtime.homes import Home, Memory, write
+from shardwright.runtime.ranks import from_all, roll_call, together
+from shardwright.runtime.room import return_freed_memory
+from shardwright.runtime.seal import unseal
+from shardwright.runtime.slabs import part_of, slabs_of
 
 
-def _region(whole: torch.Tensor, placement: Placement, coordinates: Sequence[int]) -> torch.Tensor:
-    """The part of a contiguous tensor that one device holds, with a dimension for each factor."""
-    view = FactorView.of(tuple(whole.shape), placement)
-    return whole.view(view.shape)[within(view.box(placement, coordinates), view.box((), ()))]
+class Seat(NamedTuple):
+    """Where a plan wants one tensor."""
+
+    name: str
+    placement: Placement
 
 
-def place(tensor: torch.Tensor, name: str, mesh: Mesh, placement: Placement, device: torch.device, by: Claim) -> None:
-    """Collective. Leaves the tensor hollow and split as told, however it lay before."""
+def place(tensors: Sequence[torch.Tensor], seats: Sequence[Seat], mesh: Mesh, device: torch.device, by: Claim) -> None:
+    """Collective. Leaves the tensors hollow and split as told, but for those that an earlier claim binds.
+
+    A whole one gets rank 0's values. The ranks have to agree on the tensors' `writes.conditions`.
+    """
+    due = [n for n, x in enumerate(tensors) if not _is_bound(x, by) or cast(Hollow, x).shard.zeroed]
+    if not due:
+        return
+    with torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
+        homes = _seal_aliases(tensors, seats)
+        writes.carry_out_zeroing(tensors[n] for n in due)
+        moving = [n for n in due if not _is_bound(tensors[n], by)]
+        for n in moving:
+            tensor = _moved(tensors[n], seats[n], mesh, device)
+            tensor.shard.settled = by
+            if home := homes.get(id(tensor)):
+                aliases.move_in(tensor, home)
+            if tensor.nbytes >= SLAB_BYTES or n == moving[-1]:
+                return_freed_memory()
+
+
+def _is_bound(tensor: torch.Tensor, claim: Claim) -> bool:
+    return isinstance(tensor, Hollow) and tensor.shard.binds(claim.trains)
+
+
+def _moved(tensor: torch.Tensor, seat: Seat, mesh: Mesh, device: torch.device) -> Hollow:
+    name, placement = seat
     if not isinstance(tensor, Hollow):
-        split(tensor, name, mesh, placement, device)
-    elif not tensor.shard.lies(mesh, placement):
-        with torch.inference_mode(False), torch.no_grad():
-            tensor.shard = Shard(_part_of(assemble(tensor), mesh, placement, device), mesh, placement, name)
-    shard = cast(Hollow, tensor).shard
-    shard.local, shard.name, shard.settled = shard.local.to(device), name, by
+        shard = Shard(part_of(tensor, name, mesh, placement, device), mesh, placement, name)
+        return hollow_out(tensor, shard, tensor.stride())
+    shard = tensor.shard
+    local = shard.local.to(device) if shard.lies(mesh, placement) else part_of(tensor, name, mesh, placement, device)
+    shard.local, shard.mesh, shard.placement, shard.name = local, mesh, placement, name
+    return tensor
 
 
-def _part_of(whole: torch.Tensor, mesh: Mesh, placement: Placement, device: torch.device) -> torch.Tensor:
-    rank, _ = world()
-    if rank not in mesh.ranks:
-        return torch.zeros(0, dtype=whole.dtype, device=device)
-    at = mesh.coordinates(rank)
-    local = torch.zeros(local_shape(tuple(whole.shape), placement, at), dtype=whole.dtype, device=device)
-    region = _region(whole, placement, at)
-    if not any(isinstance(entry, Partial) and member for entry, member in zip(placement, at, strict=True)):
-        local.view(region.shape).copy_(region)
-    return local
-
-
-def split(tensor: torch.Tensor, name: str, mesh: Mesh, placement: Placement, device: torch.device) -> None:
-    """Collective. Takes this rank's part of rank 0's values, and leaves the tensor hollow."""
-    rank, size = world()
-    with torch.inference_mode(False), torch.no_grad():
-        whole = (
-            tensor.detach().to(carrier(tensor.device)).contiguous()
-            if rank == 0
-            else torch.empty(tensor.shape, dtype=tensor.dtype, device=carrier(tensor.device))
-        )
-        if size > 1 and whole.numel():
-            with in_contact(f"while splitting {name}"):
-                dist.broadcast(as_bytes(whole), 0)
-        hollow_out(tensor, Shard(_part_of(whole, mesh, placement, device), mesh, placement, name), tensor.stride())
-
-
-def assemble(tensor: Hollow) -> torch.Tensor:
-    """Collective. The whole tensor, contiguous, with the same bits on every rank."""
-    shard, (rank, size) = tensor.shard, world()
-    whole = torch.zeros(tensor.shape, dtype=tensor.dtype, device=carrier(tensor.device))
-    view = FactorView.of(tuple(tensor.shape), shard.placement)
-    for holder, at in zip(shard.mesh.ranks, itertools.product(*map(range, shard.mesh.shape)), strict=True):
-        shape = extents(view.box(shard.placement, at))
-        if not all(shape) or any(entry is None and member for entry, member in zip(shard.placement, at, strict=True)):
+def _seal_aliases(tensors: Sequence[torch.Tensor], seats: Sequence[Seat]) -> dict[int, Home]:
+    """Collective. Refuses what splitting would lose, or gives the homes of the state that needs one, by `id`."""
+    state = [tensor for tensor in tensors if not isinstance(tensor, Hollow)]
+    if not state:
+        return {}
+    names = {id(tensor): seat.name for tensor, seat in zip(tensors, seats, strict=True)}
+    gradients = {id(tensor.grad) for tensor in tensors if tensor.is_leaf}
+    writes.require_no_lost_edits(state, names)
+    homes: dict[int, Home] = {}
+    for group in together(lambda: (holders_of(state, names, gradients), None))[0]:
+        memory = Memory.of(group.storage)
+        if memory is None and not (group.aliases or group.is_lent):
             continue
-        piece = shard.local.view(shape).to(whole.device) if holder == rank else whole.new_empty(shape)
-        if size > 1:
-            with in_contact(f"while gathering {shard.name}"):
-                dist.broadcast(as_bytes(piece), holder)
-        region = _region(whole, shard.placement, at)
-        region.add_(piece) if Partial() in shard.placement else region.copy_(piece)
-    return whole.to(tensor.device)
+        memory = memory or Memory(group.storage.nbytes(), group.storage.device)
+        memory.hold(group.storage)
+        arriving = {id(tensor): Home.of(tensor, memory) for tensor in group.state}
+        if not (group.neighbours or group.is_lent):
+            present = [cast(Hollow, tensor).shard.home for tensor in memory.state.values()]
+            memory.release(home.span for home in (*present, *arriving.values()) if home and home.is_dense)
+        for alias in group.aliases:
+            aliases.seal_alias(alias, Home.of(alias, memory))
+        homes |= arriving
+    return homes
+
+
+def assemble(tensor: Hollow, device: torch.device | None = None) -> torch.Tensor:
+    """Collective. The whole tensor, contiguous, with the same bits on every rank."""
+    return _assemble_in(torch.empty(tensor.shape, dtype=tensor.dtype, device=device or tensor.device), tensor)
+
+
+def _assemble_in(target: torch.Tensor, tensor: Hollow) -> torch.Tensor:
+    for box, slab in slabs_of(tensor, tensor.shard.name):
+        write(target[within(box, whole(tensor.shape))], slab)
+    return target
 
 
 def require_valid(shard: Shard) -> None:
@@ -87,14 +109,14 @@ def require_valid(shard: Shard) -> None:
 
 def _tensors_in(thing: Any) -> Iterator[torch.Tensor]:
     if isinstance(thing, torch.Tensor):
-        yield thing
+        yield from aliases.bases_of(thing) if isinstance(thing, aliases.Alias) else [thing]
         if thing.is_leaf and thing.grad is not None:
             yield thing.grad
     elif isinstance(thing, torch.nn.Module):
         yield from _tensors_in([*thing.parameters(), *thing.buffers()])
     elif isinstance(thing, torch.optim.Optimizer):
         yield from _tensors_in([group["params"] for group in thing.param_groups])
-        yield from (x for state in thing.state.values() for x in _leaves(state) if isinstance(x, torch.Tensor))
+        yield from _tensors_in([x for x in _leaves(thing.state) if isinstance(x, torch.Tensor)])
     elif isinstance(thing, dict | list | tuple):
         for item in thing.values() if isinstance(thing, dict) else thing:
             yield from _tensors_in(item)
@@ -111,7 +133,8 @@ def _leaves(thing: Any) -> list[Any]:
 def gather(*state: Any) -> None:
     """Makes modules and optimizers whole again, in place. Call it on all ranks.
 
-    The next step splits them again, from rank 0's values, with no new planning.
+    Tensors that shared memory with them do so again. The next step splits them again, from rank 0's values,
+    with no new planning.
     """
     hollow = list({id(tensor): tensor for tensor in _tensors_in(state) if isinstance(tensor, Hollow)}.values())
     if not hollow:
@@ -123,9 +146,12 @@ def gather(*state: Any) -> None:
     except Error as error:
         failure = error
     roll_call(f"sw.gather on {len(hollow)} tensors of {sum(t.numel() for t in hollow)} elements", [], failure)
+    writes.settle_zeroing(hollow)
     home = hollow[0].device
     freed = sum(tensor.shard.local.nbytes for tensor in hollow if tensor.shard.local.device == home)
-    needed = sum(tensor.nbytes for tensor in hollow) + max(tensor.nbytes for tensor in hollow) - freed
+    shared = {at.memory for tensor in hollow if (at := _home_of(tensor)) and at.memory.storage is None}
+    sizes = [tensor.nbytes for tensor in hollow if not _home_of(tensor)] + [memory.nbytes for memory in shared]
+    needed = sum(sizes) + max(sizes, default=0) - freed
     needs, pools = zip(*from_all((needed, memory_pools(home))), strict=True)
     for rank, (need, room) in enumerate(zip(needs, fair_parts(pools), strict=True)):
         if need > room:
@@ -133,9 +159,31 @@ def gather(*state: Any) -> None:
                 f"sw.gather needs {format_bytes(need)} more on rank {rank}, which has {format_bytes(int(room))} free. "
                 "Nothing was changed. Gather the model without its optimizer, or one module at a time."
             )
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
         for tensor in hollow:
-            whole = assemble(tensor)
-            if whole.stride() != tensor.whole_strides and 0 not in tensor.whole_strides:
-                whole = whole.new_empty_strided(whole.shape, tensor.whole_strides).copy_(whole)
-            fill_in(tensor, whole)
+            _make_whole(tensor)
+    return_freed_memory()
+
+
+def _home_of(tensor: Hollow) -> Home | None:
+    """Once the aliases are gone, it may lie anywhere."""
+    home = tensor.shard.home
+    return home if home and (home.memory.aliases or home.memory.storage is not None) else None
+
+
+def _make_whole(tensor: Hollow) -> None:
+    home, strides = _home_of(tensor), tensor.whole_strides
+    if home is not None:
+        values = _assemble_in(home.tensor(), tensor)
+    elif 0 in strides:
+        values = assemble(tensor)
+    else:
+        values = _assemble_in(
+            torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device), tensor
+        )
+    former = tensor.shard.home
+    unseal(tensor, values)
+    del tensor.shard
+    writes.note_gathered(tensor)
+    if former is not None:
+        aliases.move_out(tensor, former)

@@ -10,6 +10,10 @@ from shardwright.ir import Shape
 from shardwright.plan.placement import ONE_DEVICE, Box, Placement, extents, ranges
 
 Index = tuple[slice, ...]
+Runs = list[list[tuple[int, int]]]
+
+SLAB_BYTES = 4 << 20
+"""The most of a tensor that is moved, read or written at a time."""
 
 
 def whole(shape: Sequence[int]) -> Box:
@@ -21,18 +25,25 @@ def overlap(first: Box, second: Box) -> Box | None:
     return box if all(extents(box)) else None
 
 
-def held_boxes(shape: Shape, placement: Placement, coordinates: Sequence[int]) -> list[tuple[Box, Index]]:
-    """Each box that one device holds, and where it lies in that device's shard."""
+def held_runs(shape: Shape, placement: Placement, coordinates: Sequence[int]) -> Runs | None:
+    """For each dimension, the runs of positions that one device holds, in their order in its shard."""
     runs = [[(0, size)] if size else [] for size in shape]
     for (dim, outer, size), (start, stop) in ranges(placement, coordinates).items():
         if start == stop or 0 in shape:
-            return []
+            return None
         if dim != ONE_DEVICE and stop - start < size:
             inner = shape[dim] // (outer * size)
             dealt = [((turn * size + start) * inner, (turn * size + stop) * inner) for turn in range(outer)]
             common = (overlap((old,), (new,)) for old in runs[dim] for new in dealt)
             runs[dim] = [box[0] for box in common if box]
-    sides = []
+    return runs
+
+
+def held_boxes(shape: Shape, placement: Placement, coordinates: Sequence[int]) -> list[tuple[Box, Index]]:
+    """Each box that one device holds, and where it lies in that device's shard."""
+    runs, sides = held_runs(shape, placement, coordinates), []
+    if runs is None:
+        return []
     for side in runs:
         ends = [0, *itertools.accumulate(stop - start for start, stop in side)]
         sides.append(list(zip(side, itertools.starmap(slice, itertools.pairwise(ends)), strict=True)))
