@@ -241,6 +241,11 @@ def test_memory_that_cannot_be_sealed_is_refused_until_it_is_let_go(take):
     assert alias.add_(1).tolist() == weight.tolist()
 
 
+def test_searching_the_heap_leaves_a_tuple_that_is_being_built_alone():
+    weights = [torch.from_numpy(np.ones(2))]
+    assert tuple(split(weight) for weight in weights) == (None,)
+
+
 def test_state_that_was_made_from_an_array_is_refused_while_that_lives():
     table = np.ones(4)
     weight = torch.from_numpy(table)
@@ -272,6 +277,9 @@ def test_a_returned_view_can_be_read_until_its_state_changes(view, tmp_path):
     torch.save(alias, file)
     sw.save(tmp_path, alias=alias)
     copies = [alias + 0, copy.deepcopy(alias), torch.load(io.BytesIO(file.getvalue())), sw.load(tmp_path)["alias"]]
+    with warnings.catch_warnings(action="ignore"):
+        copies += [torch.tensor(alias), unchecked(torch.clone)(alias)]
+    torch.testing.assert_close(torch.as_tensor(alias), expected)
     assert all(type(x) is torch.Tensor and torch.equal(x, expected) for x in copies)
     assert part.tolist() == expected[1:].tolist() and alias.stride() == expected.stride()
     step_by(1, weight)
@@ -307,6 +315,10 @@ def test_a_returned_view_and_its_own_views_are_true_ones_after_gathering(view):
         lambda x: nn.functional.batch_norm(torch.randn(3, 4), x, torch.ones(4), training=True),
         lambda x: nn.init.ones_(x),
         lambda x: x.numpy(),
+        lambda x: setattr(torch.zeros(4), "data", x),
+        lambda x: torch.as_tensor(x).zero_(),
+        unchecked(torch.Tensor.zero_),
+        lambda x: x.detach().requires_grad_() * 2,
         lambda x: sw.jit(torch.sum, backend="reference")(x),
     ],
 )

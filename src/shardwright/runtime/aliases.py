@@ -58,6 +58,11 @@ class Alias(Sealed):
             raise refusal_for((args, kwargs))
         return _on_copies(function, args, kwargs)
 
+    def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if op.overloadpacket.__name__ in (*_RAW, "alias", "_has_compatible_shallow_copy_type"):
+            raise self._refusal()
+        return _on_copies(op, args, kwargs)
+
     def _refusal(self) -> Error:
         link = self._shardwright_link
         advice = "Call sw.gather on that state, or on this tensor, on all ranks first."
@@ -180,6 +185,8 @@ def _on_copies(function: Any, args: Any, kwargs: Any) -> Any:
 
     def lend(alias: Alias) -> torch.Tensor:
         values, home = readable(alias), alias._shardwright_link.home
+        if alias.requires_grad != values.requires_grad:  # The copy would leave it out of the graph.
+            raise alias._refusal()
         if values.stride() != home.strides:  # They decide what is a view, and where it lies.
             values = write(values.new_empty_strided(home.shape, home.strides), values)
         lent.setdefault(_storage_of(values), (alias, values))

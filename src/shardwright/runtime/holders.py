@@ -83,7 +83,7 @@ def _survey(
 
 def _tensors() -> list[torch.Tensor]:
     """All that have memory, as far as Python can reach them."""
-    found = [x for x in _instances(gc.get_objects(), torch.Tensor) if _has_memory(x)]
+    found = [x for x in _instances(torch.Tensor) if _has_memory(x)]
     found += [x._base for x in found if x._base is not None and _has_memory(x._base)]
     return list({id(tensor): tensor for tensor in found}.values())
 
@@ -142,19 +142,37 @@ def _outsider(groups: Sequence[Holders], heap: Sequence[torch.Tensor]) -> tuple[
 
 def _arrays() -> list[Any]:
     """The collector tracks neither arrays, nor containers that hold only such things, nor running functions' locals."""
-    level = [_locals(), *gc.get_objects()]
-    arrays = _instances(level, np.ndarray)
+    gc.unfreeze()
+    variables = _locals()
+    referents = itertools.chain.from_iterable(itertools.starmap(gc.get_referents, _heap()))
+    arrays, level = _instances(np.ndarray), [*itertools.filterfalse(gc.is_tracked, referents)]
+    del variables  # That list had to be on the heap.
+    seen: dict[int, Any] = {}
     while level:
-        untracked = [*itertools.filterfalse(gc.is_tracked, gc.get_referents(*level))]
-        arrays += _instances(untracked, np.ndarray)
-        level = [*itertools.compress(untracked, map({dict, tuple}.__contains__, map(type, untracked)))]
+        arrays += [x for x in level if type(x) is np.ndarray]
+        fresh = {id(x): x for x in level if (type(x) is dict or type(x) is tuple) and id(x) not in seen}
+        seen |= fresh
+        level = gc.get_referents(*fresh.values())
     return arrays
 
 
-def _instances(objects: Sequence[Any], base: type) -> list[Any]:
-    """`isinstance` would be slow over a whole heap, and would wake lazy proxies."""
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, base)}
-    return [*itertools.compress(objects, map(kinds.__contains__, map(type, objects)))] if kinds else []
+def _heap() -> Iterator[list[Any]]:
+    """Gives the list of all tracked objects, once, to be used up within one call of a built-in function.
+
+    No other thread runs meanwhile. One that is building a tuple would fail if it found another reference to it.
+    """
+    return map(gc.get_objects, [None])
+
+
+def _instances(base: type) -> list[Any]:
+    """Those that the collector tracks. `isinstance` would wake lazy proxies."""
+    kinds = [base]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    objects: list[Any] = []
+    wanted = map(set(map(id, kinds)).__contains__, map(id, map(type, objects)))
+    fill, pick, empty = map(objects.extend, _heap()), itertools.compress(objects, wanted), map(list.clear, [objects])
+    return [*itertools.chain(fill, pick, empty)][1:-1]
 
 
 def _locals() -> list[Any]:

@@ -39,6 +39,10 @@ class Sealed(torch.Tensor):
     def _refusal(self) -> Error:
         raise NotImplementedError
 
+    def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """An op has reached the dispatcher with this as its first sealed argument."""
+        raise self._refusal()
+
 
 def name_of(function: Any) -> str:
     """Of a function that `__torch_function__` is given. A property's getter and setter have the property's name."""
@@ -46,9 +50,12 @@ def name_of(function: Any) -> str:
     return getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else name
 
 
+def _first_sealed(arguments: Any) -> Sealed | None:
+    return next((x for x in tree_leaves(arguments) if isinstance(x, Sealed)), None)
+
+
 def refusal_for(arguments: Any) -> Error:
-    first = next((x for x in tree_leaves(arguments) if isinstance(x, Sealed)), None)
-    if first is None:
+    if (first := _first_sealed(arguments)) is None:
         return Error("This tensor was taken from split state, and has no values. Call sw.gather, and take it again.")
     return first._refusal()
 
@@ -104,7 +111,9 @@ def _kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
     if op is torch.ops.aten.view_as.default:  # PyTorch's way to a leaf's gradient accumulator. The view is sealed too.
         with _C._ExcludeDispatchKeyGuard(_KEYS):
             return op(*args, **kwargs)
-    raise refusal_for((args, kwargs))
+    if (first := _first_sealed((args, kwargs))) is None:
+        raise refusal_for(())
+    return first._dispatch(op, args, kwargs)
 
 
 _library = torch.library.Library("_", "IMPL")

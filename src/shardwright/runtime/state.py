@@ -33,13 +33,12 @@ def place(tensors: Sequence[torch.Tensor], seats: Sequence[Seat], mesh: Mesh, de
 
     A whole one gets rank 0's values. The ranks have to agree on the tensors' `writes.conditions`.
     """
-    due = [n for n, x in enumerate(tensors) if not _is_bound(x, by) or cast(Hollow, x).shard.zeroed]
-    if not due:
+    if all(isinstance(x, Hollow) and x.shard.binds(by.trains) and not x.shard.zeroed for x in tensors):
         return
     with torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
         homes = _seal_aliases(tensors, seats)
-        writes.carry_out_zeroing(tensors[n] for n in due)
-        moving = [n for n in due if not _is_bound(tensors[n], by)]
+        writes.carry_out_zeroing(tensors)
+        moving = [n for n, x in enumerate(tensors) if not (isinstance(x, Hollow) and x.shard.binds(by.trains))]
         for n in moving:
             tensor = _moved(tensors[n], seats[n], mesh, device)
             tensor.shard.settled = by
@@ -47,10 +46,6 @@ def place(tensors: Sequence[torch.Tensor], seats: Sequence[Seat], mesh: Mesh, de
                 aliases.move_in(tensor, home)
             if tensor.nbytes >= SLAB_BYTES or n == moving[-1]:
                 return_freed_memory()
-
-
-def _is_bound(tensor: torch.Tensor, claim: Claim) -> bool:
-    return isinstance(tensor, Hollow) and tensor.shard.binds(claim.trains)
 
 
 def _moved(tensor: torch.Tensor, seat: Seat, mesh: Mesh, device: torch.device) -> Hollow:
