@@ -162,9 +162,10 @@ class Loop:
         self.hold(self.insist(lambda: slots(self.ours), self.ours.optimizer), slots(self.eager))
 
     def flatten(self):
-        """Some of the parameters, or their gradients, move into one buffer, with padding between them."""
+        """Some of the parameters, or all gradients, move into one buffer, with padding between them."""
         sw.gather(self.ours.model)
-        first, gap, of_gradients = self.random.randrange(4), self.random.choice([0, 3]), self.random.random() < 0.3
+        gap, of_gradients = self.random.choice([0, 3]), self.random.random() < 0.3
+        first = 0 if of_gradients else self.random.randrange(4)
         for side in self.sides:
             parameters, start = list(side.model.parameters())[first:], 0
             flat = torch.arange(sum(x.numel() + gap for x in parameters), dtype=torch.float64) / 999
