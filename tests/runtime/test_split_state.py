@@ -106,6 +106,13 @@ def test_what_asks_only_for_an_address_gets_none():
         torch.utils.dlpack.to_dlpack(weight)
 
 
+def test_a_split_parameter_keeps_the_node_that_accumulates_its_gradient():
+    weight = nn.Parameter(torch.randn(3))
+    node = torch.autograd.graph.get_gradient_edge(weight).node
+    split(weight)
+    assert unchecked(torch.autograd.graph.get_gradient_edge)(weight).node is node
+
+
 def test_a_graph_from_before_the_split_neither_reads_nor_writes_split_state():
     weight = nn.Parameter(torch.randn(4, 3))
     weight.grad = torch.ones(4, 3)
