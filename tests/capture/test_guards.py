@@ -239,7 +239,7 @@ def test_a_tensor_that_a_hook_keeps_is_refused():
     with hook, pytest.raises(sw.Error, match="changes kept on every call"):
         function(model, data())
     model[2].register_forward_hook(lambda module, args, y, keep=kept.append: keep(y))
-    with pytest.raises(sw.Error, match="outlives the call"):
+    with pytest.raises(sw.Error, match=r"changes .*__defaults__.* on every call"):
         function(model, data())
 
 

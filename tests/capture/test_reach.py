@@ -39,7 +39,7 @@ def test_the_arguments_of_a_partial_are_followed():
 @pytest.mark.parametrize("method", ["step", "zero_grad"])
 def test_an_optimizer_out_of_reach_is_refused(method):
     model = network()
-    hidden = itertools.repeat(torch.optim.SGD(model.parameters(), lr=0.1)).__next__
+    hidden = np.array([torch.optim.SGD(model.parameters(), lr=0.1)]).item
     with pytest.raises(sw.Error, match=r"test_reach.py:\d+: this uses an optimizer .* Pass it as an argument"):
         jit(lambda model, x: (model(x).sum().backward(), getattr(hidden(), method)()))(model, data())
 

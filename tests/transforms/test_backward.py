@@ -5,6 +5,7 @@ import functools
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -149,12 +150,9 @@ def test_the_backward_pass_sees_the_python_state_of_its_call():
 
 
 def test_what_the_backward_pass_cannot_get_back_is_refused():
-    class Settings:
-        scale = 2.0
-
-    x, unread = variable(3), torch.ones(3)
-    y = jit(lambda x: x.sin() * Settings.scale)(x)
-    Settings.scale = 3.0
+    x, unread, scales = variable(3), torch.ones(3), np.ones(1)
+    y = jit(lambda x: x.sin() * float(scales[0]))(x)
+    scales += 1
     with pytest.raises(sw.Error, match="has changed since the call"):
         y.sum().backward()
 

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from shardwright.capture.crossings import Graph
+from shardwright.capture.effects import muting
 from shardwright.capture.frame import Frame
+from shardwright.capture.guards.reads import Script
 from shardwright.capture.host import Tape
-from shardwright.capture.keys import Role, spell
+from shardwright.capture.keys import Key, Role, spell
+from shardwright.capture.views import View, with_views
 from shardwright.errors import Error
 from shardwright.ir import Boundary, Program, Strides
 
-Address = tuple[tuple[int, Hashable] | None, tuple[int | str, ...]]
-"""A scope and a key there, or None for the function's result. Then the leaves and attributes that lead on from it."""
+Address = tuple[tuple[int, Hashable] | None, tuple[int, ...]]
+"""A scope and a key there, or None for the function's result. Then the children that lead on from it."""
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,14 @@ class Output:
     """Where the function leaves it."""
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     """All that a recipe can draw on. `outputs` has the program's outputs that are not updates."""
 
     frame: Frame
     numbers: Sequence[Any]
     outputs: Sequence[torch.Tensor]
+    built: dict[int, Any] = field(default_factory=dict)
 
 
 Recipe = Callable[[Call], Any]
@@ -59,7 +64,9 @@ class Captured:
     Its first outputs are described by `outputs`, and the rest are updates.
     """
 
-    key: Hashable
+    key: Key
+    script: Script
+    """What a frame has to follow to be compared with the `key`, and to have the positions that are used here."""
     program: Program
     boundary: Boundary
     tape: Tape
@@ -70,14 +77,22 @@ class Captured:
     numbers: tuple[int, ...]
     random: bool
     outputs: tuple[Output, ...]
+    views: tuple[View, ...]
     host_updates: tuple[tuple[int, Recipe], ...]
     assignments: tuple[Assignment, ...]
+    effects: tuple[Recipe, ...]
+    """What the function prints, logs and writes to files."""
     result: Recipe
     rebound: tuple[tuple[int, bool], ...]
     """The frame's tensors that get other memory, as by `p.data = new`, and whether the old was written first."""
+    has_subclasses: bool = False
+    """Whether an input is of a class that overrides PyTorch's functions."""
     graph: Graph = field(default_factory=Graph)
     steady: Captured | None = None
     """What later calls will run, if this one creates state, as an optimizer's first step does."""
+
+    def is_for(self, frame: Frame) -> bool:
+        return frame.script is self.script and frame.key == self.key
 
     def prepare(self, frame: Frame) -> None:
         """The program overwrites a rebound tensor in place, so that first has to part from its aliases."""
@@ -95,6 +110,9 @@ class Captured:
 
     def finish(self, call: Call) -> Any:
         """Repeats the function's changes to Python state, and builds what it returns."""
+        if self.views:
+            given = [*(call.frame.tensors[position] for position in self.tensors), *self.constants]
+            call.outputs = with_views(self.views, given, call.outputs)
         result = self.result(call)
         for position, recipe in self.host_updates:
             call.frame.tensors[position].fill_(recipe(call))
@@ -108,6 +126,8 @@ class Captured:
                 changed[assignment.scope][assignment.key(call)] = assignment.value(call)
         for position, contents in changed.items():
             call.frame.scope(position).write(contents)
+        for effect in self.effects if self.effects and not muting.is_on else ():
+            effect(call)
         return result
 
 

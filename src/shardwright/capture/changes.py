@@ -1,6 +1,6 @@
 """Says what differs between a call and the captures that do not serve it, in the user's own names."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,9 @@ import torch
 
 from shardwright.capture.captured import Captured
 from shardwright.capture.frame import Frame
-from shardwright.capture.keys import MODES, TENSOR_FIELDS, Path, Role, spell
+from shardwright.capture.guards.reads import Replay, Script
+from shardwright.capture.keys import TENSOR_FIELDS, Key, Path, Role, spell
+from shardwright.capture.modes import SETTINGS
 
 
 @dataclass(frozen=True)
@@ -26,34 +28,40 @@ _FIXED = (
 )
 
 
-def change_from(earlier: Sequence[Captured], frame: Frame) -> Change:
+def change_from(earlier: Sequence[Captured], call: Frame) -> Change:
     """Compares with the capture that agrees for longest, and among those with the latest, which comes first."""
-    nearest = max(earlier, key=lambda captured: _agreement(captured.key, frame.key))
-    position = _agreement(nearest.key, frame.key)
+    frames = {script: _Located(call, script) for script in {captured.script for captured in earlier}}
+    nearest = max(earlier, key=lambda captured: _agreement(captured.key, frames[captured.script].key))
+    frame = frames[nearest.script]
     if nearest.key == frame.key:
         names = frame.host_names()
         culprits = dict.fromkeys(names[number] for number in nearest.tape.culprits(frame.host_inputs()))
         return Change(" or ".join(list(culprits)[:3]), "has a new value", _FIXED)
-    if position == len(frame.key) - 1:
+    position = _agreement(nearest.key, frame.key)
+    old, new = (_entry(key, position) for key in (nearest.key, frame.key))
+    if position < len(SETTINGS):
+        return Change(SETTINGS[position], f"went from {old} to {new}", "Set it inside the function.")
+    if position == len(SETTINGS):
         return Change("the first value that is not finite", "is another one", "Test all values in one branch.")
-    old, new = nearest.key[position], frame.key[position]  # type: ignore[index]
-    if position < len(MODES):
-        return Change(MODES[position], f"went from {old} to {new}", "Set it inside the function.")
-    path = _Located(frame).path_at(position)
+    path = frame.path_at(position)
     if _is_tensor(old) and _is_tensor(new):
         field, before, now = next(entry for entry in zip(TENSOR_FIELDS, old, new, strict=True) if entry[1] != entry[2])
         before, now = (list(x) if isinstance(x, tuple) else x for x in (before, now))
         advice = _PAD if field == "shape" else "Keep it the same from call to call."
         return Change(f"the {field} of {spell(path)}", f"went from {before} to {now}", advice)
-    if all(type(x) is tuple and len(x) == 2 for x in (old, new)) and old[0] == new[0]:
-        path, old, new = (path, new[0]), old[1], new[1]
-    told = all(isinstance(x, str | int | float | None) for x in (old, new))
-    return Change(spell(path) or "the function", f"went from {old} to {new}" if told else "is another object", _PASS)
+    told = all(type(x) is tuple and len(x) == 2 and isinstance(x[1], type) for x in (old, new))
+    how = f"went from {old[0]} to {new[0]}" if told else "is another object"
+    return Change(spell(path) or "the function", how, _PASS)
 
 
-def _agreement(old: Any, new: Any) -> int:
-    pairs = enumerate(zip(old, new, strict=False))
-    return next((position for position, (a, b) in pairs if a != b), min(len(old), len(new)))
+def _entry(key: Key, position: int) -> Any:
+    return (*key[0], *key[1], None)[position]
+
+
+def _agreement(old: Key, new: Key) -> int:
+    first, second = (*old[0], *old[1]), (*new[0], *new[1])
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((position for position, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def _is_tensor(entry: Any) -> bool:
@@ -63,18 +71,23 @@ def _is_tensor(entry: Any) -> bool:
 class _Located(Frame):
     """Walks once more, and notes which stretch of the key each value wrote. Calls are spared that work."""
 
-    def __init__(self, frame: Frame) -> None:
+    def __init__(self, frame: Frame, script: Script) -> None:
         self._stretches: list[tuple[range, Path]] = []
-        super().__init__(frame.function, frame.arguments, frame.static, frame.surprises)
+        self._start = 0
+        super().__init__(frame.function, frame.arguments, frame.static, frame.surprises, Replay(script), frame.modes)
 
     def path_at(self, position: int) -> Path:
         """Inner values end first."""
         return next((path for stretch, path in self._stretches if position in stretch), "")
 
-    def _note(self, path: Path, visit: Callable[..., None], *args: Any) -> None:
-        start = len(self._key)
-        visit(*args)
-        self._stretches.append((range(start, len(self._key)), path))
+    def _note(self, path: Path, visit: Callable[..., None], *args: Any, **options: Any) -> None:
+        start = self._start + len(self._key)
+        visit(*args, **options)
+        self._stretches.append((range(start, self._start + len(self._key)), path))
+
+    def _walk_arguments(self) -> None:
+        super()._walk_arguments()
+        self._start = len(self._key)
 
     def _visit(self, value: Any, path: Path, *args: Any) -> None:
         self._note(path, super()._visit, value, path, *args)
@@ -82,11 +95,14 @@ class _Located(Frame):
     def _visit_tensor(self, tensor: torch.Tensor, path: Path, *args: Any) -> None:
         self._note(path, super()._visit_tensor, tensor, path, *args)
 
+    def _visit_lasting(self, value: Any, path: Path) -> None:
+        self._note(path, super()._visit_lasting, value, path)
+
     def _visit_optimizer(self, optimizer: torch.optim.Optimizer, path: Path) -> None:
         self._note(path, super()._visit_optimizer, optimizer, path)
 
-    def _visit_items(self, items: Iterable[tuple[Hashable, Any]], scope: int) -> None:
-        self._note(self._scopes[scope][2], super()._visit_items, items, scope)
+    def _visit_scope(self, scope: Any, owner: Any, path: Path, *args: Any, **options: Any) -> None:
+        self._note(path, super()._visit_scope, scope, owner, path, *args, **options)
 
-    def _visit_class(self, kind: type, names: Iterable[str]) -> None:
-        self._note(kind.__name__, super()._visit_class, kind, names)
+    def _poll(self, path: Path, *args: Any) -> None:
+        self._note(path, super()._poll, path, *args)

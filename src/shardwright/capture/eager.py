@@ -1,42 +1,46 @@
 """Runs plain PyTorch so that it can be compared with a compiled call: on copies, and with our random numbers."""
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn, cast
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwright.capture.arguments import tensors_in
+from shardwright.capture.effects import Effects, Stream, muting
 from shardwright.capture.frame import Frame
+from shardwright.capture.guards.bytecode import Tracer
 from shardwright.capture.host import Tape
+from shardwright.capture.objects import Category, category_of
 from shardwright.capture.origins import Origins
 from shardwright.capture.recorder import Recorder
+from shardwright.capture.substitution import Substitution, swapped
+from shardwright.capture.tensors import copy_autograd, own_attributes
 from shardwright.capture.variants import traits
+from shardwright.errors import Error
 from shardwright.ir import Program, interpret
 
 
 @contextlib.contextmanager
 def on_copies(frame: Frame, copy_of: Callable[[int], torch.Tensor]) -> Iterator[None]:
     """Within the block, each of the frame's tensors has a copy in its place. All that it can see is put back after."""
-    copies = [_dressed(copy_of(position), real) for position, real in enumerate(frame.tensors)]
-
-    def swap(value: Any) -> Any:
-        if isinstance(value, weakref.ref) and frame.position(value()) is not None:
-            return weakref.ref(swap(value()))
-        if isinstance(value, tuple) and any(swap(item) is not item for item in value):
-            return getattr(value, "_make", type(value))(map(swap, value))
-        position = frame.position(value)
-        return value if position is None else copies[position]
-
-    for real, copy in zip(frame.tensors, copies, strict=True):
+    twins, accumulators = {}, []
+    for position, real in enumerate(frame.tensors):
+        twins[id(real)] = copy = copy_of(position)
         if real.is_leaf:
-            copy.grad = swap(real.grad)
+            accumulators.append(copy_autograd(real, copy))
+        else:
+            with torch.enable_grad():
+                twins[id(real)] = copy.requires_grad_().view_as(copy)
+    for real in frame.tensors:
+        vars(twins[id(real)]).update(swapped(own_attributes(real), twins))
+        if real.is_leaf:
+            twins[id(real)].grad = twins.get(id(real.grad))
     saved = [(scope, scope.read()) for scope, _, _ in frame.scopes]
     try:
         for scope, contents in saved:
-            scope.write({swap(key): swap(value) for key, value in contents.items()})
+            scope.write(swapped(contents, twins))
         with torch.random.fork_rng(devices=[]):
             yield
     finally:
@@ -44,18 +48,24 @@ def on_copies(frame: Frame, copy_of: Callable[[int], torch.Tensor]) -> Iterator[
             scope.write(contents)
 
 
-def _dressed(copy: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
-    """Gives the copy the original's part in autograd."""
-    copy.requires_grad_(real.requires_grad)
-    if not real.is_leaf:
-        with torch.enable_grad():
-            return copy.view_as(copy)
-    if real.requires_grad:
-        for hook in (real._backward_hooks or {}).values():
-            copy.register_hook(hook)
-        for hook in (real._post_accumulate_grad_hooks or {}).values():
-            copy.register_post_accumulate_grad_hook(hook)
-    return copy
+@contextlib.contextmanager
+def silently(frame: Frame, compiled: bool) -> Iterator[None]:
+    """Drops what a call prints, logs and writes to files."""
+
+    def refuse(error: Error) -> NoReturn:
+        raise error
+
+    effects = Effects(Tracer(cast(Any, None)), refuse)
+    files = {id(thing): Stream(thing, effects) for thing in frame.objects if category_of(thing) is Category.FILE}
+    with contextlib.ExitStack() as stack:
+        if compiled:
+            muting.is_on = True
+            stack.callback(setattr, muting, "is_on", False)
+        else:
+            scopes = [scope for scope, _, _ in frame.walked]
+            stack.enter_context(Substitution(scopes, lambda saved: [swapped(held, files) for held in saved]))
+            stack.enter_context(effects.holding(reads=True))
+        yield
 
 
 class SameDraws(TorchDispatchMode):

@@ -11,7 +11,7 @@ import hashlib
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -52,6 +52,17 @@ class Tape:
             self._known[key] = Symbol(self, len(self.inputs) + len(self._entries), entry.hint)
             self._entries.append(entry)
         return self._known[key]
+
+    def keep(self, inputs: Sequence[Symbol], constants: Sequence[Symbol]) -> None:
+        """Makes these the only inputs, in this order, and those constants. Nothing may depend on any other input."""
+        first, kept = len(self.inputs), [*inputs, *constants]
+        renumbered = {symbol.position: position for position, symbol in enumerate(kept)}
+        renumbered |= {first + number: len(kept) + number for number in range(len(self._entries))}
+        for symbol in (*kept, *self._known.values()):
+            symbol.position = renumbered[symbol.position]
+        entries = [replace(x, arguments=tuple(renumbered[at] for at in x.arguments)) for x in self._entries]
+        self._entries = [_Entry(None, (), symbol.hint) for symbol in constants] + entries
+        self.inputs, self._guards, self._known = list(inputs), {renumbered[at] for at in self._guards}, {}
 
     def guard(self, symbol: Symbol) -> Any:
         """The symbol's value, which every later call must share."""

@@ -1,6 +1,7 @@
 """Runs an op on fake tensors, for its results' shapes, dtypes and strides, and says why if that cannot be done."""
 
 import functools
+import warnings
 from collections.abc import Hashable
 from typing import Any, cast
 
@@ -12,6 +13,7 @@ from torch._subclasses.fake_tensor import (
     UnsupportedOperatorException,
 )
 from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from shardwright.capture.arguments import leaves, map_leaves, tensors_in
 from shardwright.capture.host import hint_of
@@ -21,6 +23,11 @@ from shardwright.ops.grouped import fake_grouped_mm
 
 _FAKE_KERNELS = {torch.ops.aten._grouped_mm.default: fake_grouped_mm}
 """In place of those of PyTorch's that refuse what the real op accepts."""
+_TRUE_TO_EAGER = ("convolution", "_unsafe_view", "empty", "new_", "zeros", "ones", "full", "clone", "embedding_dense")
+_STRAYING = ("copysign", "div", "floor_divide", "pow", "native_dropout_backward")
+"""The elementwise ops whose fake kernels do not always follow their operands as the real ones do."""
+_MOST_BYTES_TRIED = 64 << 20
+_strides: dict[Hashable, list[tuple[torch.Size, tuple[int, ...]]]] = {}
 _MOST_REMEMBERED = 1 << 14
 _remembered: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device] | None] = {}
 """For calls that repeat, as they do in every layer: the layout of the result, or None if it is the first argument."""
@@ -79,10 +86,58 @@ def _run(op: Any, args: Any, kwargs: Any) -> Any:
         ) from None
     for tensor in tensors_in(result):
         require_dense(tensor)
+    result = _with_eager_strides(op, args, kwargs, result)
     # A number from PyTorch's own fake kernels tells of shapes. One from a user's is a stand-in for the real answer.
     if op.namespace != "aten" and any(x is not None and not isinstance(x, torch.Tensor) for x in leaves(result)):
         raise value_error()
     return result
+
+
+def _with_eager_strides(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
+    """PyTorch's fake kernels give eager's strides for contiguous operands. For others, this asks the real op."""
+    tensors, results = tensors_in([args, kwargs]), tensors_in(result)
+    if not _may_stray(op) or all(x.is_contiguous() for x in tensors) or not all(x.is_cpu for x in tensors):
+        return result
+    if sum(x.untyped_storage().nbytes() for x in (*tensors, *results)) > _MOST_BYTES_TRIED:
+        return result
+    key = (op, "strides", *map(_described, args), *kwargs, *map(_described, kwargs.values()))
+    if key not in _strides:
+        if len(_strides) == _MOST_REMEMBERED:
+            _strides.clear()
+        _strides[key] = _try_on_zeros(op, args, kwargs)
+    layouts = iter(_strides[key])
+
+    def laid_out(fake: Any) -> Any:
+        shape, strides = next(layouts, (None, None)) if isinstance(fake, torch.Tensor) else (None, None)
+        if strides is None or shape != fake.shape or strides == fake.stride():
+            return fake
+        return fake.new_empty_strided(shape, strides)
+
+    return type(result)(map(laid_out, result)) if type(result) in (tuple, list) else laid_out(result)
+
+
+def _try_on_zeros(op: Any, args: Any, kwargs: Any) -> list[tuple[torch.Size, tuple[int, ...]]]:
+    def zeros(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return hint_of(x)
+        memory = torch.zeros(x.untyped_storage().nbytes() // x.itemsize, dtype=x.dtype, device="cpu")
+        return memory.as_strided(x.shape, x.stride())
+
+    with _disable_current_modes(), warnings.catch_warnings(action="ignore"):
+        try:
+            return [
+                (x.shape, x.stride()) for x in tensors_in(op(*map_leaves(zeros, args), **map_leaves(zeros, kwargs)))
+            ]
+        except (RuntimeError, IndexError):  # Zeros may be a singular matrix, or a divisor.
+            return []
+
+
+@functools.cache
+def _may_stray(op: Any) -> bool:
+    name = op.overloadpacket.__name__
+    if op.namespace != "aten" or op.is_view or op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags:
+        return False
+    return not name.startswith(_TRUE_TO_EAGER) and (not _is_plain(op) or name in _STRAYING)
 
 
 def require_dense(tensor: torch.Tensor) -> None:

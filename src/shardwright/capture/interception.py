@@ -1,6 +1,7 @@
 """Catches the calls of PyTorch's Python API that lose their meaning on the way down to ATen."""
 
 import contextlib
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,12 +12,15 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from shardwright.capture.code import Author, author_of, module_of
 from shardwright.capture.host import Symbol, symbol_of
 from shardwright.capture.inference import value_error
+from shardwright.capture.origins import user_line
 from shardwright.capture.patches import patched
 from shardwright.capture.printing import Printing
 from shardwright.capture.recorder import Recorder
 from shardwright.capture.selections import Selector
+from shardwright.errors import Error
 
 
 class Interception(TorchFunctionMode):
@@ -33,6 +37,7 @@ class Interception(TorchFunctionMode):
             torch.Tensor.__format__: self._printing.spell,
             torch.Tensor.__array__: _refuse_values,
             torch.Tensor.numpy: _refuse_values,
+            torch.Tensor.data_ptr: _refuse_address,
         }
         self.differentiated = self.accumulated = False
         """Whether a backward pass has run, and whether one has added to `.grad`s."""
@@ -68,6 +73,15 @@ def _linearizing_in_line() -> contextlib.AbstractContextManager[None]:
 
 def _refuse_values(*_: Any, **__: Any) -> None:
     raise value_error()
+
+
+def _refuse_address(original: Callable[..., Any], tensor: torch.Tensor) -> Any:
+    """PyTorch's own code knows what to make of a fake's."""
+    frames = (frame.f_globals for frame, _ in traceback.walk_stack(None))
+    caller = next(author for names in frames if (author := author_of(module_of(names))) is not Author.SHARDWRIGHT)
+    if caller is Author.TORCH:
+        return original(tensor)
+    raise Error(f"{user_line()}: a tensor has no address while the step is captured. Compare tensors with `is`.")
 
 
 def _from_number(function: Callable[..., Any], *args: Any, **options: Any) -> Any:

@@ -1,21 +1,26 @@
 """The parts of a frame's key, and the paths by which a frame reaches its values."""
 
 import enum
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 from shardwright.ir import Strides
 
 Path = tuple[Any, Any] | str
 """A root's name, or a parent's path and a key. It is spelled out only when someone needs to read it."""
 
-TENSOR_FIELDS = ("role", "shape", "strides", "dtype", "device", "requires_grad", "is_leaf")
-"""A tensor's entry in a key is a tuple of these. A plain value's is its name and the value."""
-MODES = ("the grad mode", "the default dtype", "autocast on the CPU", "autocast on CUDA")
-"""What the first entries of a key stand for."""
+Key = tuple[tuple[Any, ...], tuple[Any, ...]]
+"""The entries for the arguments' own containers, and those for all else."""
+
+TENSOR_FIELDS = ("role", "shape", "strides", "dtype", "device", "requires_grad", "is_leaf", "class")
+"""A tensor's entry in a key is a tuple of these. A plain value's is the value and its type."""
 
 CPU = torch.device("cpu")
+HOME = "_shardwright_home"
+"""On a fake that is traced on another device, the device of the real tensor."""
 _TRANSPARENT = {"_modules", "_parameters", "_buffers", ""}
 
 
@@ -41,6 +46,15 @@ class Place(enum.Enum):
     OPTIMIZER_STATE = enum.auto()
 
 
+class Site(NamedTuple):
+    """Where a host number lies."""
+
+    scope: int
+    key: Hashable
+    within: tuple[int, ...]
+    """Its position in a tuple there, and so on inwards."""
+
+
 class Identity:
     """Compares by identity, and keeps its object alive so that no other takes its address."""
 
@@ -56,26 +70,28 @@ class Identity:
         return isinstance(other, Identity) and other.thing is self.thing
 
 
-def modes() -> list[Any]:
-    on_cpu = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    on_gpu = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    return [torch.is_grad_enabled(), torch.get_default_dtype(), on_cpu, on_gpu]
-
-
 def spell(path: Path) -> str:
     if isinstance(path, str):
         return path
     parent, key = path
     if isinstance(key, tuple) and len(key) == 1 and isinstance(key[0], tuple | str):
         return f"{spell(parent)}[{spell(key[0])}]"
-    return spell(parent) if key in _TRANSPARENT else f"{spell(parent)}.{key}".removeprefix(".")
+    return spell(parent) if isinstance(key, str) and key in _TRANSPARENT else f"{spell(parent)}.{key}".removeprefix(".")
 
 
 def strides_of(tensor: torch.Tensor) -> Strides:
     """The strides that the tensor has when whole."""
-    return tuple(tensor.whole_strides if hasattr(tensor, "whole_strides") else tensor.stride())
+    return tuple(vars(tensor).get("whole_strides") or tensor.stride())
+
+
+def class_of(tensor: torch.Tensor) -> type:
+    """The class that the user gave the tensor, even if it is split or a fake stands for it."""
+    kind = type(tensor)
+    if kind is FakeTensor:
+        return torch.nn.Parameter if vars(tensor).get("_is_param") else torch.Tensor
+    return getattr(kind, "whole_class", kind)
 
 
 def device_of(tensor: torch.Tensor) -> torch.device:
-    """The device on which the tensor is traced."""
-    return CPU if tensor.is_cpu or tensor.is_meta else tensor.device
+    """Where the user keeps the tensor, or the one that it stands for."""
+    return vars(tensor).get(HOME) or (CPU if tensor.is_cpu or tensor.is_meta else tensor.device)

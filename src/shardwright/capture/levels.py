@@ -105,6 +105,10 @@ def is_transformed(tensors: Sequence[Tensor]) -> bool:
     return in_torch_func() or bool(tangents_of(tensors)) or is_recorded()
 
 
+def may_be_transformed() -> bool:
+    return in_torch_func() or forward_ad._current_level >= 0 or is_recorded()
+
+
 def is_recorded() -> bool:
     """Whether `make_fx` is writing down each op, as it does for `torch.func.linearize`."""
     return bool(torch._C._len_torch_dispatch_stack()) and get_proxy_mode() is not None

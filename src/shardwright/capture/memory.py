@@ -5,9 +5,11 @@ it gives the storage a new base, and a view of an older base is taken again when
 """
 
 import functools
+import math
 from dataclasses import dataclass, field
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from shardwright.capture.host import Symbol
 from shardwright.capture.origins import user_line
@@ -52,6 +54,9 @@ class Memory:
 
     def storage(self, tensor: torch.Tensor) -> Storage | None:
         return self._storages.get(tensor.untyped_storage()._cdata)
+
+    def base(self, tensor: torch.Tensor) -> Value:
+        return self._storages[tensor.untyped_storage()._cdata].base
 
     def bind(self, tensor: torch.Tensor, value: Value, owner: str = "") -> Storage:
         """Notes that `tensor` holds `value`. On a known storage, `value` must be a view of its present base."""
@@ -102,12 +107,11 @@ class Memory:
         if not chain or (all(map(_is_invertible, chain)) and not _repeated(storage.geometry)):
             storage.base = functools.reduce(_write_back, chain, value)
         else:
-            flat, order = _flat(storage, geometry)
+            flat = _flat(storage, geometry)
             for dim in _repeated(geometry):
                 value = take_slice(value, dim, 0, 1)
             written = StridedWrite(geometry[1], geometry[2])(flat.type, flat, value)
-            laid_out = reshape(written, [storage.base.shape[dim] for dim in order])
-            storage.base = permute(laid_out, [order.index(dim) for dim in range(len(order))])
+            storage.base = _from_flat(storage, written)
         storage.host = None
         return storage
 
@@ -135,7 +139,7 @@ def _chain(view: Value, base: Value) -> list[Node]:
     while view is not base:
         assert view.node is not None
         chain.append(view.node)
-        view = view.node.operands[0]
+        view = view.node.operands[_source(view.node)]
     return chain
 
 
@@ -157,24 +161,61 @@ def _replay(view: Value, old: Value, new: Value) -> Value:
         return new
     node = view.node
     assert node is not None
-    return Node(node.op, [_replay(node.operands[0], old, new)], node.types).results[node.results.index(view)]
+    operands = [_replay(x, old, new) if position == _source(node) else x for position, x in enumerate(node.operands)]
+    return Node(node.op, operands, node.types).results[node.results.index(view)]
 
 
-def _flat(storage: Storage, geometry: _Geometry) -> tuple[Value, list[int]]:
-    """The base as it lies in memory, for a view that is defined by its strides. Also gives the dimensions' order."""
-    shape, strides, offset, dtype = storage.geometry
-    order = memory_order(strides)
-    dense = all(size == 1 or a == b for size, a, b in zip(shape, strides, dense_strides(shape, order), strict=True))
-    reach = geometry[2] + sum((size - 1) * stride for size, stride in zip(geometry[0], geometry[1], strict=True))
-    if not dense or offset or dtype != geometry[3] or reach >= max(storage.base.type.numel, 1):
+def _source(node: Node) -> int:
+    """The operand that a view is taken of. A base with gaps is first written into a vector."""
+    return int(isinstance(node.op, StridedWrite))
+
+
+def _is_dense(geometry: _Geometry) -> bool:
+    shape, strides, offset, _ = geometry
+    steps = zip(shape, strides, dense_strides(shape, memory_order(strides)), strict=True)
+    return not offset and all(size == 1 or a == b for size, a, b in steps)
+
+
+def _reach(geometry: _Geometry) -> int:
+    """The position of the last element."""
+    return geometry[2] + sum((size - 1) * stride for size, stride in zip(geometry[0], geometry[1], strict=True))
+
+
+def _lies_within(view: _Geometry, base: _Geometry) -> bool:
+    """Whether the view avoids the gaps between the base's elements, which hold no known value."""
+    if view[3] != base[3] or _reach(view) > max(_reach(base), 0):
+        return False
+    if _is_dense(base):
+        return True
+    with _disable_current_modes():
+        held = torch.zeros(_reach(base) + 1, dtype=torch.bool, device="cpu")
+        held.as_strided(*base[:3]).fill_(True)
+        return int(held.sum()) == math.prod(base[0]) and bool(held.as_strided(*view[:3]).all())
+
+
+def _flat(storage: Storage, geometry: _Geometry) -> Value:
+    """The base as it lies in memory, for a view that is defined by its strides."""
+    _, strides, offset, dtype = storage.geometry
+    if not _lies_within(geometry, storage.geometry):
         raise Error(
             f"{user_line()}: this view depends on how its tensor lies in memory, in a way that cannot be captured. "
             "Take it of a contiguous clone, and do not write through a view that changes the dtype."
         )
-    return reshape(permute(storage.base, order), [storage.base.type.numel]), order
+    if _is_dense(storage.geometry):
+        return reshape(permute(storage.base, memory_order(strides)), [storage.base.type.numel])
+    empty = full((_reach(storage.geometry) + 1,), 0, dtype)
+    return StridedWrite(strides, offset)(empty.type, empty, storage.base)
+
+
+def _from_flat(storage: Storage, flat: Value) -> Value:
+    shape, strides, offset, _ = storage.geometry
+    if not _is_dense(storage.geometry):
+        return Strided(strides, offset)(storage.base.type, flat)
+    order = memory_order(strides)
+    return permute(reshape(flat, [shape[dim] for dim in order]), [order.index(dim) for dim in range(len(order))])
 
 
 def _strided(storage: Storage, geometry: _Geometry) -> Value:
-    flat, _ = _flat(storage, geometry)
+    flat = _flat(storage, geometry)
     shape, strides, offset, dtype = geometry
     return Strided(strides, offset)(Type(shape, dtype), flat)

@@ -33,7 +33,9 @@ def user_line() -> str:
         for frame in _callers()
         if not frame.f_code.co_filename.startswith(_INTERNAL)
     ]
-    own = next((line for line in lines if "site-packages" not in line and not line.startswith(_PYTHON)), lines[0])
+    own = next(
+        (line for line in lines if "site-packages" not in line and not line.startswith((_PYTHON, "<frozen"))), lines[0]
+    )
     return own if own == lines[0] else f"{lines[0]}, reached from {own}"
 
 

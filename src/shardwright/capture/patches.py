@@ -3,8 +3,11 @@
 import contextlib
 import functools
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
+
+_ORIGINAL = "_shardwright_original"
 
 
 @contextlib.contextmanager
@@ -17,9 +20,18 @@ def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[
         nonlocal thread
         return replacement(original, *args, **kwargs) if threading.get_ident() == thread else original(*args, **kwargs)
 
-    setattr(owner, name, wrapper)
+    was = vars(owner).get(name)
+    vars(wrapper)[_ORIGINAL] = original if was is None else was
+    setattr(owner, name, staticmethod(wrapper) if isinstance(was, staticmethod) else wrapper)
     try:
         yield
     finally:
-        setattr(owner, name, original)
+        delattr(owner, name) if was is None else setattr(owner, name, was)
         thread = -1  # Something may have imported the wrapper meanwhile.
+
+
+def unpatched(value: Any) -> Any:
+    """What stood in a patch's place. Anything else is returned as it is."""
+    if type(value) is types.FunctionType and value.__globals__ is globals():
+        return vars(value).get(_ORIGINAL, value)
+    return value

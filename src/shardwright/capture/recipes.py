@@ -1,21 +1,24 @@
 """Turns the Python values that a traced function built into recipes that build them again for each call."""
 
 import copy
-import types
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 
-from shardwright.capture.captured import Address, Output, Recipe
-from shardwright.capture.code import slots_of
+from shardwright.capture.captured import Address, Call, Output, Recipe
+from shardwright.capture.code import Author
 from shardwright.capture.frame import Frame
 from shardwright.capture.host import Symbol, symbol_of
-from shardwright.capture.keys import Role, spell
+from shardwright.capture.keys import Role, class_of, spell
+from shardwright.capture.objects import Category, author_of_class, category_of, parts_of, with_parts
 from shardwright.capture.recorder import Recorder
-from shardwright.capture.scopes import Contents, SlotScope
+from shardwright.capture.scopes import Contents, Scope, attributes_of, items_of
+from shardwright.capture.tensors import own_attributes
+from shardwright.errors import Error
 from shardwright.ir import Number, Value
 
 
@@ -26,15 +29,27 @@ def number_recipe(number: Symbol | Number) -> Recipe:
     return lambda call: number
 
 
-def _attributes(thing: Any) -> Contents:
-    return {**getattr(thing, "__dict__", {}), **SlotScope(thing).read()}
+def _scopes_of(thing: Any) -> list[Scope]:
+    items = items_of(thing) if category_of(thing) is Category.CONTAINER else None
+    return [*([items] if items and items.container is thing else []), *attributes_of(thing)]
 
 
-def _replaced(thing: Any, attributes: Contents) -> Any:
-    twin, slots = copy.copy(thing), slots_of(thing)
-    SlotScope(twin).write({name: value for name, value in attributes.items() if name in slots})
-    getattr(twin, "__dict__", {}).update({name: value for name, value in attributes.items() if name not in slots})
-    return twin
+def _children(thing: Any) -> list[Any]:
+    """What a new object is made of, one level deep."""
+    category = category_of(thing)
+    if category is Category.TENSOR:
+        return list(own_attributes(thing).values())
+    if _is_registered(thing):
+        return list(pytree.SUPPORTED_NODES[type(thing)].flatten_fn(thing)[0])
+    if category is Category.COMPOSITE:
+        return list(parts_of(thing))
+    if category in (Category.CONTAINER, Category.INSTANCE):
+        return [part for scope in _scopes_of(thing) for item in scope.read().items() for part in item]
+    return []
+
+
+def _is_registered(thing: Any) -> bool:
+    return type(thing) in pytree.SUPPORTED_NODES and author_of_class(type(thing)) is not Author.PYTHON
 
 
 def follow(address: Address, result: Any, contents: Sequence[Contents]) -> Any:
@@ -42,7 +57,7 @@ def follow(address: Address, result: Any, contents: Sequence[Contents]) -> Any:
     root, way = address
     thing = result if root is None else contents[root[0]][root[1]]
     for step in way:
-        thing = pytree.tree_leaves(thing)[step] if isinstance(step, int) else _attributes(thing)[step]
+        thing = _children(thing)[step]
     return thing
 
 
@@ -53,44 +68,81 @@ class Cook:
         self._recorder, self._before, self._after = recorder, before, after
         self._inputs = {id(fake): position for position, fake in enumerate(fakes)}
         self._made: dict[tuple[int, bool], int] = {}
+        self._built: dict[int, tuple[Any, Recipe]] = {}
         self.fakes: list[torch.Tensor] = []
         self.values: list[Value] = []
         self.outputs: list[Output] = []
         self.created: dict[int, str] = {}
 
     def recipe(self, thing: Any, address: Address, within: tuple[int, ...] = ()) -> Recipe:
+        category = category_of(thing)
         if isinstance(thing, FakeTensor):
-            return self._tensor(thing, address)
-        if isinstance(symbol_of(thing), Symbol):
+            return self._tensor(thing, address, within)
+        if category is Category.NUMBER:
             return number_recipe(symbol_of(thing))
+        if category is not Category.VALUE and hasattr(type(thing), "_stands_for"):
+            thing = thing.original
+            if thing is None:
+                raise Error("A file that a compiled function opens cannot outlive its call. Open it outside.")
         known = self._before.object_position(thing)
         if known is not None:
             return lambda call: call.frame.objects[known]
-        if id(thing) in within or isinstance(thing, type | types.ModuleType | types.FunctionType | torch.Tensor):
+        if category is Category.ARRAY:
+            return lambda call: np.copy(thing) if type(thing) is np.ndarray else copy.copy(thing)
+        if category is Category.ITERATOR:
+            raise Error(
+                f"A compiled function cannot hand out a {type(thing).__name__}, which runs out. Make it a list."
+            )
+        if id(thing) in within or not self._is_rebuilt(thing):
             return lambda call: thing
-        within, (root, way) = (*within, id(thing)), address
-        leaves, spec = pytree.tree_flatten(thing)
-        if not spec.is_leaf():
-            parts = [self.recipe(leaf, (root, (*way, number)), within) for number, leaf in enumerate(leaves)]
-            if (kind := type(thing)) in (list, tuple) and [*map(id, thing)] == [*map(id, leaves)]:
-                return lambda call: kind([part(call) for part in parts])
-            return lambda call: pytree.tree_unflatten([part(call) for part in parts], spec)
-        if not self._is_traced(thing, set()):
-            return lambda call: thing
-        attributes = {name: self.recipe(x, (root, (*way, str(name))), within) for name, x in _attributes(thing).items()}
-        shell = _replaced(thing, dict.fromkeys(attributes))
-        return lambda call: _replaced(shell, {name: part(call) for name, part in attributes.items()})
+        if category is Category.COMPOSITE:
+            return self._rebuilt(thing, address, within)
+        if id(thing) not in self._built:
+            self._built[id(thing)] = thing, _once(len(self._built), self._rebuilt(thing, address, within))
+        return self._built[id(thing)][1]
 
-    def _is_traced(self, thing: Any, seen: set[int]) -> bool:
-        if isinstance(thing, FakeTensor) or isinstance(symbol_of(thing), Symbol):
-            return True
-        if id(thing) in seen or isinstance(thing, type | types.ModuleType | types.FunctionType):
-            return False
-        seen.add(id(thing))
-        return any(self._is_traced(leaf, seen) for leaf in pytree.tree_leaves(_attributes(thing)))
+    def _is_rebuilt(self, thing: Any) -> bool:
+        """Each call gets a new object, as in eager code, unless it may be one of PyTorch's or Python's own."""
+        category = category_of(thing)
+        if category is Category.COMPOSITE:
+            return any(category_of(x) not in (Category.VALUE, Category.FUNCTION) for x in parts_of(thing))
+        if category is Category.INSTANCE and author_of_class(type(thing)) <= Author.TORCH:
+            return _is_registered(thing) or isinstance(thing, torch.nn.Module) or _is_traced(thing, set())
+        return category in (Category.CONTAINER, Category.INSTANCE)
 
-    def _tensor(self, fake: torch.Tensor, address: Address) -> Recipe:
-        """State that is returned is handed over as a whole copy."""
+    def _parts(self, thing: Any, address: Address, within: tuple[int, ...]) -> list[Recipe]:
+        (root, way), within = address, (*within, id(thing))
+        return [self.recipe(child, (root, (*way, number)), within) for number, child in enumerate(_children(thing))]
+
+    def _rebuilt(self, thing: Any, address: Address, within: tuple[int, ...]) -> Recipe:
+        parts, kind = self._parts(thing, address, within), type(thing)
+        if _is_registered(thing):
+            node = pytree.SUPPORTED_NODES[kind]
+            context = node.flatten_fn(thing)[1]
+            return lambda call: node.unflatten_fn([part(call) for part in parts], context)
+        if kind is tuple:
+            return lambda call: tuple([part(call) for part in parts])
+        if kind is list:
+            items = parts[1::2]
+            return lambda call: [item(call) for item in items]
+        if kind is dict:
+            pairs = list(zip(parts[::2], parts[1::2], strict=True))
+            return lambda call: {key(call): value(call) for key, value in pairs}
+        if category_of(thing) is Category.COMPOSITE:
+            like = with_parts(thing, [None] * len(parts)) if isinstance(thing, tuple) else thing
+            return lambda call: with_parts(like, [part(call) for part in parts])
+        shell, counts = _emptied(thing), [len(scope.read()) for scope in _scopes_of(thing)]
+
+        def build(call: Call) -> Any:
+            built, values = _emptied(shell), (part(call) for part in parts)
+            for scope, count in zip(_scopes_of(built), counts, strict=True):
+                scope.write({next(values): next(values) for _ in range(count)})
+            return built
+
+        return build
+
+    def _tensor(self, fake: torch.Tensor, address: Address, within: tuple[int, ...]) -> Recipe:
+        """State that is returned is an output too, which serves as a whole copy if the state is split."""
         position, returned = self._inputs.get(id(fake)), address[0] is None
         if position is not None and not (returned and self._before.roles[position] in (Role.STATE, Role.GRADIENT)):
             return lambda call: call.frame.tensors[position]
@@ -105,8 +157,49 @@ class Cook:
         if output == len(self.values):
             self.values.append(self._recorder.memory.read(fake))
             self.fakes.append(fake)
-            role = role if state else Role.DATA
-            self.outputs.append(Output(role, fake.stride(), fake.device, fake.requires_grad, address))
+            role, device = role if state else Role.DATA, self._recorder.home_of(fake, state)
+            self.outputs.append(Output(role, fake.stride(), device, fake.requires_grad, address))
             if state and place is not None:
                 self.created[output] = spell(self._after.tensor_paths[place])
-        return lambda call: call.outputs[output]
+        kind, names = class_of(fake), list(own_attributes(fake))
+        if position is not None or id(fake) in within or (kind is torch.Tensor and not names):
+            return lambda call: call.outputs[output]
+        parts = self._parts(fake, address, within)
+
+        def dressed(call: Call) -> torch.Tensor:
+            tensor = call.outputs[output]
+            tensor.__class__ = kind if type(tensor) is torch.Tensor else type(tensor)
+            vars(tensor).update(zip(names, [part(call) for part in parts], strict=True))
+            return tensor
+
+        return dressed
+
+
+def _once(number: int, recipe: Recipe) -> Recipe:
+    """An object that the function leaves in two places is one object."""
+
+    def build(call: Call) -> Any:
+        if number not in call.built:
+            call.built[number] = recipe(call)
+        return call.built[number]
+
+    return build
+
+
+def _emptied(thing: Any) -> Any:
+    """An object of the same class that holds nothing."""
+    if category_of(thing) is Category.INSTANCE and not isinstance(thing, BaseException):
+        return object.__new__(type(thing))
+    shell = copy.copy(thing)
+    for scope in _scopes_of(shell):
+        scope.write({})
+    return shell
+
+
+def _is_traced(thing: Any, seen: set[int]) -> bool:
+    if isinstance(thing, FakeTensor) or isinstance(symbol_of(thing), Symbol):
+        return True
+    if id(thing) in seen:
+        return False
+    seen.add(id(thing))
+    return any(_is_traced(child, seen) for child in _children(thing))

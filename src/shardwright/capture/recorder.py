@@ -13,13 +13,15 @@ from shardwright.capture.arguments import map_leaves, tensors_in, type_of
 from shardwright.capture.branches import Branches
 from shardwright.capture.decompositions import for_each_tensor
 from shardwright.capture.draws import Draws
+from shardwright.capture.guards.outside import COLLECTIVE
 from shardwright.capture.host import Symbol, Tape, proxy, symbol_of
 from shardwright.capture.inference import infer, require_dense
-from shardwright.capture.keys import device_of, strides_of
+from shardwright.capture.keys import CPU, HOME, device_of, strides_of
 from shardwright.capture.memory import Memory, Storage
 from shardwright.capture.origins import Origins, user_line
 from shardwright.capture.scalars import item, on_host
 from shardwright.capture.selections import Selection
+from shardwright.capture.tensors import ADDRESS, obstacle
 from shardwright.capture.translation import Call, Translator
 from shardwright.capture.variants import traits
 from shardwright.errors import Error
@@ -28,12 +30,17 @@ from shardwright.ir.program import next_serial
 from shardwright.ops.elementwise import cast
 from shardwright.ops.lowering import aten
 
+_CROSSING = (aten.copy_, aten._to_copy)
+
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, tape: Tape, origins: Origins, surprises: Collection[int] = ()) -> None:
+    def __init__(
+        self, tape: Tape, origins: Origins, surprises: Collection[int] = (), device: torch.device | None = None
+    ) -> None:
         TorchDispatchMode.__init__(self)
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
         self.tape, self.origins = tape, origins
+        self._device, self._left_on_host, self._any_on_device = device, False, False
         self.memory, self.draws = Memory(), Draws()
         self.effects: list[Node] = []
         self._translator = Translator(self.memory, self.draws, self.effects)
@@ -43,12 +50,39 @@ class Recorder(TorchDispatchMode):
         self.host_inputs: dict[tuple[Symbol, bool], Value] = {}
         self.made: list[tuple[weakref.ref[torch.Tensor], str]] = []
         """Each result, with its line."""
+        self.touched: dict[int, torch.Tensor] = {}
+        """The stand-ins that some op has been given."""
+        self.untraced: Callable[..., Any] = lambda function, *args: function(*args)
 
-    def fake_like(self, tensor: torch.Tensor) -> Any:
+    def keep_symbols(self, inputs: list[Symbol], used: Collection[Symbol]) -> None:
+        """Any other symbol that was `used` has its value in the key."""
+        dropped = set(self.tape.inputs).difference(inputs)
+        constants = [symbol for symbol in self.tape.inputs if symbol in dropped and symbol in used]
+        dropped.difference_update(constants)
+        self.host_inputs = {key: value for key, value in self.host_inputs.items() if key[0] not in dropped}
+        self.tape.keep(inputs, constants)
+        for (symbol, _), value in self.host_inputs.items():
+            value.name = f"host number {symbol.position}"
+
+    def home_of(self, fake: torch.Tensor, is_state: bool) -> torch.device:
+        """Where the caller gets a new tensor. If its model stays on the host, so does what comes of it."""
+        if fake.device == self._device and self._left_on_host and (is_state or not self._any_on_device):
+            vars(fake)[HOME] = CPU
+        return device_of(fake)
+
+    def fake_like(self, tensor: torch.Tensor, on_host: bool = False) -> Any:
+        """Unless it has to be `on_host`, it lies where the step will run."""
         require_dense(tensor)
-        shape, strides, dtype, device = tensor.shape, strides_of(tensor), tensor.dtype, device_of(tensor)
+        shape, strides, dtype, home = tensor.shape, strides_of(tensor), tensor.dtype, device_of(tensor)
+        device = self._device if self._device and home == CPU and not on_host else home
+        self._left_on_host, self._any_on_device = (
+            self._left_on_host or device != home,
+            self._any_on_device or home != CPU,
+        )
         with _disable_current_modes(), self.fake_mode:
-            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            fake = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        vars(fake).update({HOME: home} if device != home else {})
+        return fake
 
     def host_value(self, number: Symbol | Number, dtype: torch.dtype | None = None) -> Value:
         """A host number as a value: as a Python number, or as a tensor of `dtype`."""
@@ -69,13 +103,21 @@ class Recorder(TorchDispatchMode):
         return storage
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self.untraced(self._dispatch, op, args, kwargs)
+
+    def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op is torch.ops.prim.device.default or op.namespace == "profiler":
             return op(*args, **(kwargs or {}))
         if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
             return self._lift(args[0], fresh=True)
+        if "c10d" in op.namespace:
+            raise Error(f"{user_line()}: {COLLECTIVE}")
         numeric = traits(op).numeric
         args = [self._admit(argument, position in numeric) for position, argument in enumerate(args)]
         kwargs = {name: self._admit(argument, name in numeric) for name, argument in (kwargs or {}).items()}
+        if self._left_on_host and op.overloadpacket not in _CROSSING and not op.name().startswith("aten::_foreach_"):
+            args, kwargs = self._on_one_device(op, args, kwargs)
         if op.overloadpacket.__name__.startswith("_foreach_"):
             results = self._retrace(lambda *given, **named: for_each_tensor(op, given, named), args, kwargs)
             if results is not NotImplemented:
@@ -86,6 +128,19 @@ class Recorder(TorchDispatchMode):
                 return self._branches.decide(self.memory.read(args[0]), self.origins.current(""))
             return item(storage)
         return self._record(op, args, kwargs)
+
+    def _on_one_device(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Code that is written for a model on the host makes its tensors there, and mixes them with the model's."""
+        tensors = tensors_in([args, kwargs])
+        if len({x.device for x in tensors if x.dim() or not x.is_cpu}) < 2:
+            return args, kwargs
+        device = tensors[0].device if traits(op).targets else self._device
+
+        def moved(x: Any) -> Any:
+            stays = not isinstance(x, torch.Tensor) or x.device == device
+            return x if stays else self._record(aten._to_copy.default, [x], {"device": device})
+
+        return map_leaves(moved, args), map_leaves(moved, kwargs)
 
     def _record(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in([args, kwargs])
@@ -114,8 +169,12 @@ class Recorder(TorchDispatchMode):
         """Replaces real tensors by fakes, and proxies by symbols, or by their values where they are not data."""
         if isinstance(argument, list | tuple):
             return [self._admit(part, numeric) for part in argument]
+        if isinstance(argument, FakeTensor):
+            if ADDRESS in vars(argument):
+                self.touched[id(argument)] = argument
+            return argument
         if isinstance(argument, torch.Tensor):
-            return argument if isinstance(argument, FakeTensor) else self._lift(argument)
+            return self._lift(argument)
         argument = symbol_of(argument)
         fixed = isinstance(argument, Symbol) and (not numeric or isinstance(argument.hint, bool))
         return self.tape.guard(argument) if fixed else argument
@@ -132,12 +191,14 @@ class Recorder(TorchDispatchMode):
         known = next((fake for real, fake, _ in self.constants if real is tensor), None)
         if known is not None:
             return known
+        if reason := obstacle(tensor):
+            raise Error(f"{user_line()}: this tensor is {reason}.")
         if tensor.requires_grad or hasattr(tensor, "whole_strides"):
             raise Error(
                 f"{user_line()}: this uses a parameter that the compiled function neither receives nor names. "
                 "Pass its module as an argument."
             )
-        fake = self.fake_like(tensor)
+        fake = self.fake_like(tensor, on_host=fresh)
         value = Value(type_of(tensor), name=f"constant {len(self.constants)}")
         if not fresh:
             self.memory.bind(fake, value)
@@ -149,7 +210,9 @@ class Recorder(TorchDispatchMode):
                 storage = self.bind_host(fake, tensor.item())
             else:
                 storage, constant = self.memory.bind(fake, value), tensor.clone() if borrowed else tensor
-                self.constants.append((constant, self.fake_like(constant), value))  # Writes must not reach it.
+                self.constants.append(
+                    (constant, self.fake_like(constant, on_host=True), value)
+                )  # Writes must not reach it.
         storage.borrowed = borrowed
         return fake
 

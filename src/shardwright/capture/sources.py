@@ -2,83 +2,93 @@
 
 import contextlib
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
-import torch
 
-from shardwright.capture.keys import Path, spell
+from shardwright.capture.objects import Category, category_of
 from shardwright.capture.origins import user_line
 from shardwright.errors import Error
-
-GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
-
-
-def is_iterator(value: Any) -> bool:
-    """Files are iterators too, but a step that names one is more likely to print to it."""
-    return isinstance(value, Iterator) and not (isinstance(value, torch.nn.Module) or hasattr(type(value), "write"))
 
 
 class HaltedIterator:
     """Stands in for an iterator during capture, since most cannot be wound back."""
 
-    def __init__(self, iterator: Any) -> None:
-        self.__wrapped = iterator
+    _stands_for = Category.ITERATOR
+
+    def __init__(self, original: Any, stop: Callable[[Error], NoReturn]) -> None:
+        self.original, self._stop = original, stop
 
     def __iter__(self) -> "HaltedIterator":
         return self
 
     def __next__(self, *_: Any) -> NoReturn:
-        raise Error(
-            f"{user_line()}: this advances an iterator, but the Python of a compiled function runs only once, so "
-            "every call would get the same item. Take the item outside, and pass it in."
-        )
+        self._stop(advancing_error())
 
     send = __next__
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped, name)
+        return getattr(self.original, name)
 
 
-@contextlib.contextmanager
-def undisturbed(sources: Sequence[tuple[Any, Path]], function: str) -> Iterator[None]:
-    """Puts back the generators and arrays that the block changes, and then raises."""
-    watched = [(x, path, _state(x)) for x, path in sources if not isinstance(x, random.SystemRandom)]
-    try:
-        yield
-    finally:
-        changed = [(source, path, state) for source, path, state in watched if not _same(state, _state(source))]
-        for source, _, state in changed:
-            _restore(source, state)
-    for source, path, _ in changed:
-        if isinstance(source, np.ndarray):
-            raise Error(f"{function} writes to the array {spell(path)}, but its Python runs only once. Use a tensor.")
-        raise Error(
-            f"{function} draws from {spell(path)}, but its Python runs only once, so every call would get the same "
-            "draw. Use torch.rand, or draw outside and pass the number in."
-        )
+def advancing_error() -> Error:
+    return Error(
+        f"{user_line()}: this advances an iterator, but the Python of a compiled function runs only once, so "
+        "every call would get the same item. Take the item outside, and pass it in."
+    )
+
+
+class Sources:
+    def __init__(self) -> None:
+        self._watched: dict[int, tuple[Any, Any, str]] = {}
+
+    def watch(self, source: Any) -> None:
+        """For an array or a generator that the step is about to use."""
+        if id(source) not in self._watched and not isinstance(source, random.SystemRandom):
+            self._watched[id(source)] = source, _state(source), user_line()
+
+    @contextlib.contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """Puts back the generators and arrays that the block changes, and then raises."""
+        try:
+            yield
+        finally:
+            changed = [entry for entry in self._watched.values() if not _same(entry[1], _state(entry[0]))]
+            for source, state, _ in reversed(changed):
+                _restore(source, state)
+        for source, _, line in changed:
+            if category_of(source) is Category.ARRAY:
+                raise Error(
+                    f"{line}: the step writes to this array, but its Python runs only once. Use a tensor instead."
+                )
+            raise Error(
+                f"{line}: this draws from Python's or NumPy's generator, but the Python of a compiled function runs "
+                "only once, so every call would get the same draw. Use torch.rand, or draw outside and pass the "
+                "number in."
+            )
 
 
 def _state(source: Any) -> Any:
-    if isinstance(source, np.ndarray):
-        return source.copy()
     if isinstance(source, random.Random):
         return source.getstate()
     if isinstance(source, np.random.RandomState):
         return source.get_state(legacy=False)
-    return getattr(source, "bit_generator", source).state
+    return np.array(source) if category_of(source) is Category.ARRAY else getattr(source, "bit_generator", source).state
 
 
 def _restore(source: Any, state: Any) -> None:
-    if isinstance(source, np.ndarray):
-        source[...] = state
-    elif isinstance(source, random.Random):
+    if isinstance(source, random.Random):
         source.setstate(state)
     elif isinstance(source, np.random.RandomState):
         source.set_state(state)
-    else:
+    elif category_of(source) is not Category.ARRAY:
         getattr(source, "bit_generator", source).state = state
+    elif isinstance(source, np.ndarray | memoryview):
+        np.asarray(source)[...] = state
+    else:
+        del source[:]
+        source.extend(state.tolist())
 
 
 def _same(old: Any, new: Any) -> bool:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from shardwright.capture import Captured, Frame
-from shardwright.capture.trace import Invoke
+from shardwright.capture.trace import Invoke, read_structure
 from shardwright.compile.batch_dims import Dims, Passed, Traced, first_guess, infer
 from shardwright.compile.inputs import checksum
 from shardwright.compile.leaves import leaves, mapped
@@ -153,6 +153,7 @@ class Batches:
                 pairs.append((tensor, (copy := tensor.clone()).detach()))
                 return copy
 
+            read_structure(arguments)
             result = invoke(_replaced(arguments, self._joined, copied))
             for tensor, copy in pairs:
                 tensor.copy_(copy)

@@ -11,6 +11,7 @@ import torch
 
 from shardwright.capture import Captured, Frame, Role, capture
 from shardwright.capture.changes import change_from
+from shardwright.capture.guards.reads import Guess
 from shardwright.capture.trace import Invoke
 from shardwright.cluster import Cluster, join, local_device
 from shardwright.compile.entry import Entry
@@ -44,11 +45,12 @@ class Compiler:
         self.name, self.planning = name, planning
         self._invoke, self._device, self._options = invoke, device, options
         self._captures: list[Captured] = []
+        self._guess: Guess | None = None
         self._causes: Counter[str] = Counter()
         self._arenas: dict[torch.device, Arena] = {}
 
     def lower(self, frame: Frame) -> Lowered:
-        captured, device = taking_rows(self.capture(frame), frame), self._device_for(frame)
+        captured, device = taking_rows(self.capture(frame), frame), self.device_for(frame)
         shards, steady = shards_of(captured, frame), captured.steady or captured
         if self.planning is None:
             return Lowered(captured, frame, Target(device), self._options)
@@ -62,10 +64,9 @@ class Compiler:
 
     @rare_collections()
     def alone(self, frame: Frame) -> Entry:
-        planning, device = self.planning, self._device_for(frame)
-        if planning is not None:
+        if (planning := self.planning) is not None:
             planning.check_ranks()
-        captured = self.capture(frame)
+        captured, device = self.capture(frame), self.device_for(frame)
         moves = any(
             x.device != device for x, role in zip(frame.tensors, frame.roles, strict=True) if role is Role.STATE
         )
@@ -85,9 +86,8 @@ class Compiler:
     @rare_collections()
     def together(self, frame: Frame) -> Entry:
         """All capture, rank 0 plans, and all build. Each of these ends with the ranks comparing notes."""
-        planning, device, (rank, _) = self.planning, self._device_for(frame), ranks.world()
+        planning, device, (rank, _) = self.planning, self.device_for(frame), ranks.world()
         assert planning is not None
-        ranks.compare_devices(device)
 
         def trace() -> tuple[Captured, Hashable]:
             planning.check_ranks()
@@ -139,10 +139,13 @@ class Compiler:
         return self._build(captured, dataclasses.replace(target, broadcast_replicas=True))
 
     def capture(self, frame: Frame) -> Captured:
-        for captured in self._captures:
-            if captured.key == frame.key and captured.tape.replay(frame.host_inputs()) is not None:
-                return captured
-        captured = capture(frame, self._invoke)
+        """Leaves the frame following the capture's script."""
+        for _ in frame.following(captured.script for captured in self._captures):
+            for captured in self._captures:
+                if captured.is_for(frame) and captured.tape.replay(frame.host_inputs()) is not None:
+                    return captured
+        self._guess = self._guess or Guess(frame.function)
+        captured = capture(frame, self._invoke, self._guess, self._traced_device())
         if self._captures:
             self._note_cause(frame)
         self._captures = [captured, *filter(None, [captured.steady]), *self._captures][:MOST_PROGRAMS]
@@ -158,7 +161,17 @@ class Compiler:
                 stacklevel=1,
             )
 
-    def _device_for(self, frame: Frame) -> torch.device:
+    def _traced_device(self) -> torch.device | None:
+        """Where the step runs, if not on the host. All ranks need one program, so a mixed job traces the host's."""
+        device = self._device or local_device() if self.planning and not ranks.is_mixed() else None
+        return device if device and device.type != "cpu" else None
+
+    def agree_on_capture(self, frame: Frame) -> None:
+        """Collective. Only a capture tells which of a call's inputs count, and so have to be equal on all ranks."""
+        ranks.compare_devices(self.device_for(frame))
+        ranks.jointly(lambda: self.capture(frame))
+
+    def device_for(self, frame: Frame) -> torch.device:
         if self.planning is not None and (self._device or local_device().type == "cuda"):
             return self._device or local_device()
         return next((x.device for x in frame.tensors if x.device.type not in ("cpu", "meta")), torch.device("cpu"))

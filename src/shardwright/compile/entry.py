@@ -53,7 +53,8 @@ class Entry:
         devices = {*(device for _, device in captured.layouts), *(output.device for output in captured.outputs)}
         self._stays = not target.splits_state and devices <= {target.device}
         """Whether the program takes and gives the caller's tensors as they are."""
-        effects = captured.host_updates or captured.assignments or captured.rebound or captured.random or self._updated
+        changes = captured.host_updates, captured.assignments, captured.rebound, captured.effects, captured.views
+        effects = any(changes) or captured.random or self._updated
         assumes = any(node.op.effectful for node in program.nodes)
         self.is_pure = self._stays and not (effects or assumes or target.plan or self.has_graph or self.refusal)
         """Whether a call only computes its results."""

@@ -1,5 +1,6 @@
 """Joins a compiled function to its transformed programs, which always run in one process."""
 
+import contextlib
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -7,11 +8,14 @@ from typing import Any
 import torch
 
 from shardwright.capture import Captured, Frame, levels
+from shardwright.capture.modes import is_intercepted, without_modes
 from shardwright.capture.trace import Invoke
 from shardwright.compile.admission import Admission
 from shardwright.compile.compiler import MOST_PROGRAMS, Compiler
 from shardwright.errors import Error
 from shardwright.transform import Family, Run
+
+_AS_THEY_ARE = contextlib.nullcontext()
 
 
 class Families:
@@ -44,7 +48,11 @@ class Families:
 
         def run(given: list[torch.Tensor], numbers: Sequence[Any], seed: int) -> list[torch.Tensor]:
             entry.admission.check(given)
-            with self._lock:
+            with (
+                self._lock,
+                without_modes() if is_intercepted() else _AS_THEY_ARE,
+                torch._C.DisableTorchFunctionSubclass(),
+            ):
                 return entry.compute(given, numbers, seed)
 
         return run

@@ -15,7 +15,8 @@ import torch
 
 from shardwright import transform
 from shardwright.capture import Captured, Frame, is_capturing, levels
-from shardwright.capture.shortcuts import Shortcut, is_simple
+from shardwright.capture.modes import Modes, is_intercepted, without_modes
+from shardwright.capture.shortcuts import Shortcut, shortcut_for
 from shardwright.cluster import join
 from shardwright.compile import inputs
 from shardwright.compile.arguments import Arguments
@@ -36,6 +37,7 @@ from shardwright.runtime.stopwatch import Stopwatch
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_AS_THEY_ARE = contextlib.nullcontext()
 
 
 @dataclasses.dataclass
@@ -44,6 +46,7 @@ class _Attempt:
 
     surprises: tuple[int, ...] = ()
     seed: Any = None
+    modes: Modes | None = None
 
     def seed_for(self, captured: Captured | None) -> Any:
         """None if the program draws nothing."""
@@ -92,22 +95,27 @@ class Function(Generic[P, R]):
                 numbers = entry.captured.tape.replay(known.numbers)
                 if numbers is not None and not (self._recording or levels.is_transformed(known.tensors)):
                     return entry.evaluate(known, numbers)  # type: ignore[no-any-return]
-            call, attempt = self._call_together if self._joins_others() else self._call_alone, _Attempt()
-            while True:
-                try:
-                    return cast(R, call(args, kwargs, attempt))
-                except Surprise as surprise:
-                    attempt.surprises += (surprise.branch,)
+            attempt = _Attempt(modes=Modes.current())
+            with without_modes() if is_intercepted() else _AS_THEY_ARE:
+                call = self._call_together if self._joins_others() else self._call_alone
+                while True:
+                    try:
+                        return cast(R, call(args, kwargs, attempt))
+                    except Surprise as surprise:
+                        attempt.surprises += (surprise.branch,)
 
     def lower(self, *args: P.args, **kwargs: P.kwargs) -> Lowered:
         """Captures and plans the steady step, without running or changing anything.
 
         All ranks have to call it if it has no `cluster`, since it measures them, or if `batch` is not "same".
         """
-        with self._lock:
+        modes = Modes.current()
+        with self._lock, without_modes():
             collects = self._batch != "same" and self._joins_others()
-            arguments = self._whole(args, kwargs).arguments if collects else self._arguments.by_name(args, kwargs)
-            return self._compiler.lower(Frame(self._function, arguments, self._static))
+            arguments = (
+                self._whole(args, kwargs, None, modes).arguments if collects else self._arguments.by_name(args, kwargs)
+            )
+            return self._compiler.lower(self._frame(arguments, _Attempt(modes=modes)))
 
     def rebalance(self) -> Plan | None:
         """Plans again, by the speeds that the ranks showed in the last steps. Call it on all ranks.
@@ -143,17 +151,23 @@ class Function(Generic[P, R]):
         join()
         return ranks.world()[1] > 1
 
-    def _whole(self, args: Any, kwargs: Any, batch: Batch | None = None) -> Batch:
+    def _whole(self, args: Any, kwargs: Any, batch: Batch | None = None, modes: Modes | None = None) -> Batch:
         batch = batch or self._batches.of(self._arguments.by_name(args, kwargs))
-        return self._batches.settled(batch, lambda named: self._frame(named, _Attempt()), self._compiler.capture)
+        return self._batches.settled(
+            batch, lambda named: self._frame(named, _Attempt(modes=modes)), self._compiler.capture
+        )
 
     def _frame(self, arguments: dict[str, Any], attempt: _Attempt) -> Frame:
-        return Frame(self._function, arguments, self._static, attempt.surprises)
+        script = self._previous.captured.script if self._previous else None
+        return Frame(self._function, arguments, self._static, attempt.surprises, script, attempt.modes)
 
     def _find(self, frame: Frame) -> Match | None:
-        for entry in reversed(self._entries):
-            if entry.captured.key == frame.key and (match := entry.match(frame)):
-                return match
+        """Leaves the frame following the script of the program that it finds."""
+        entries = self._entries[::-1]
+        for _ in frame.following(entry.captured.script for entry in entries):
+            for entry in entries:
+                if entry.captured.is_for(frame) and (match := entry.match(frame)):
+                    return match
         return None
 
     def _remember(self, entry: Entry) -> None:
@@ -162,6 +176,8 @@ class Function(Generic[P, R]):
 
     def _call_alone(self, args: Any, kwargs: Any, attempt: _Attempt) -> Any:
         frame = self._frame(self._arguments.by_name(args, kwargs), attempt)
+        if levels.may_be_transformed():
+            self._compiler.capture(frame)  # Only that tells which tensors to look at.
         if levels.is_transformed(frame.tensors):
             family = self._families.transformed(frame)
             return transform.call(family, frame, attempt.seed_for(family.original.captured))
@@ -178,10 +194,13 @@ class Function(Generic[P, R]):
             match = cast(Match, entry.match(frame))
         repeated, self._previous = match.entry is self._previous, match.entry
         qualifies = repeated and match.entry.is_pure and self._compiler.planning is None
-        self._shortcut = Shortcut(frame) if qualifies and is_simple(frame) else None
+        self._shortcut = shortcut_for(frame) if qualifies else None
         return match
 
     def _run(self, match: Match, seed: Any, stopwatch: Stopwatch | None, refusal: str | None) -> Any:
+        if match.entry.captured.has_subclasses and torch._C._is_torch_function_enabled():
+            with torch._C.DisableTorchFunctionSubclass():  # The program has what their overrides do.
+                return self._run(match, seed, stopwatch, refusal)
         entry, frame, _, _ = match
         if refusal or not entry.has_graph or torch.is_inference_mode_enabled():
             return entry.run(match, seed or 0, stopwatch, refusal)
@@ -190,19 +209,21 @@ class Function(Generic[P, R]):
 
     def _call_together(self, args: Any, kwargs: Any, attempt: _Attempt) -> Any:
         """One exchange decides for all ranks whether to run, to compile first or to raise."""
-        seed, compiled = None, False
+        seed, captured, compiled = None, False, False
         batch = None if self._batch == "same" else self._batches.of(self._arguments.by_name(args, kwargs))
         while True:
             frame, entry, match, mark, failure = None, None, None, 0, None
             try:
                 frame = self._frame(batch.arguments if batch else self._arguments.by_name(args, kwargs), attempt)
+                match = None if levels.in_torch_func() else self._find(frame)
+                if match is None and captured:
+                    self._compiler.capture(frame)
                 if levels.is_transformed(frame.tensors):
                     raise Error(
                         f"{self._compiler.name} is split over the ranks, so it cannot be transformed from outside. "
                         "Transform the plain function, and give the result to sw.parallelize."
                     )
                 mark = inputs.digest(frame)
-                match = self._find(frame)
                 entry = match.entry if match else None
                 if entry is None and compiled:
                     raise Error(f"What {self._compiler.name} can see changes between calls even when nothing runs.")
@@ -214,13 +235,18 @@ class Function(Generic[P, R]):
             if match is not None and entry is not None and all(row[:2] == [mark, entry.number] for row in answers):
                 break
             if batch and not batch.settled:
-                batch = self._whole(args, kwargs, batch)
+                ranks.compare_devices(self._compiler.device_for(frame))
+                batch = self._whole(args, kwargs, batch, attempt.modes)
+                continue
+            if not captured:
+                self._compiler.agree_on_capture(frame)
+                captured = True
                 continue
             if any(answer[0] != mark for answer in answers):
                 raise inputs.difference(frame)
             self._remember(self._compiler.together(frame))
             compiled = True
-        recording = self._recording
+        recording, self._previous = self._recording, entry
         stopwatch = recording.stopwatch(entry) if recording else Stopwatch(entry.target.device, entry.stretches)
         refusal = entry.refusal or (f"takes batch={self._batch!r}" if batch else None)
         result = self._run(match, answers[0][2] if entry.captured.random else None, stopwatch, refusal)

@@ -36,10 +36,8 @@ def difference(frame: Frame) -> Error:
     """Collective. Names the first input in which the ranks differ."""
     writes.require_same_zeroing(frame.tensors)
     tensors = {spell(frame.tensor_paths[position]): text for position, text in _checksums(frame)}
-    names = [spell((frame.scopes[scope][1], key)) for scope, key in frame.number_sites]
-    names += [spell(path) for path, role in zip(frame.tensor_paths, frame.roles, strict=True) if role is Role.HOST]
     numbers: dict[str, str] = {}
-    for name, number in zip(names, frame.host_inputs(), strict=True):
+    for name, number in zip(frame.host_names(), frame.host_inputs(), strict=True):
         numbers[name] = f"{numbers[name]}, {number!r}" if name in numbers else repr(number)
     state = {
         spell(path): "split" if isinstance(tensor, Hollow) else "whole"

@@ -4,12 +4,14 @@ import os
 from functools import cached_property
 from pathlib import Path
 
-from shardwright.capture import Captured, Frame
+from shardwright.capture import Captured, Frame, capture
 from shardwright.compile.arguments import Arguments
 from shardwright.compile.options import KernelOptions
 from shardwright.compile.pipeline import Local, Target, localize
 from shardwright.errors import Error
 from shardwright.export import pack, write_folder
+from shardwright.export.packing import STALE
+from shardwright.export.values import require
 from shardwright.fuse.printer import format_kernel
 from shardwright.ir import Program
 from shardwright.plan import Plan
@@ -73,10 +75,13 @@ class Lowered:
 
         It replaces an earlier export there, and nothing else. Without `weights`, they are given to `load`.
         """
-        frame = self._frame
-        positional, keywords = Arguments(frame.function).spread(frame.arguments)
+        frame, arguments = self._frame.again(), Arguments(self._frame.function)
+        positional, keywords = arguments.spread(frame.arguments)
         try:
-            portable, tensors = pack(self._first, frame, positional | keywords, weights)
+            require(frame.key == self._first.key, STALE)
+            # The export takes all that the function was given, even what it never reads.
+            captured = capture(frame, arguments.invoke, all_arguments=True) if self._first.script.skips else self._first
+            portable, tensors = pack(captured, frame, positional | keywords, weights)
             ending = "py" if self._options.backend == "triton" or self._target.device.type == "cuda" else "c"
             texts = {f"kernels/{number}.{ending}": source for number, source in enumerate(self.kernels)}
             write_folder(Path(folder), portable, tensors, texts | {"program.txt": f"{self.program}\n"})

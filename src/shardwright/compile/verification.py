@@ -11,8 +11,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardwright.capture import Frame, Role
-from shardwright.capture.eager import SameDraws, on_copies
-from shardwright.capture.keys import spell, strides_of
+from shardwright.capture.eager import SameDraws, on_copies, silently
+from shardwright.capture.keys import class_of, spell, strides_of
+from shardwright.capture.modes import Modes, without_modes
+from shardwright.capture.objects import is_number
 from shardwright.compile.decorated import function_behind
 from shardwright.compile.differences import Values, Verification, change, distance, judge, nudge_for, nudged
 from shardwright.compile.function import Function, _is_disabled
@@ -39,6 +41,12 @@ def verify(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verificati
         raise Error(f"sw.verify takes a function under sw.jit or sw.parallelize, and then its arguments, not {step!r}.")
     if _is_disabled():
         raise Error("SHARDWRIGHT_DISABLE is set, so there is no compiled step to verify.")
+    modes = Modes.current()
+    with without_modes():
+        return _verify(step, args, kwargs, modes)
+
+
+def _verify(step: Function[..., Any], args: Any, kwargs: Any, modes: Modes) -> Verification:
     is_joint = step._joins_others()
     is_first = not is_joint or ranks.world()[0] == 0
     if is_joint:
@@ -52,13 +60,15 @@ def verify(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verificati
 
     def wholes(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Only the first rank keeps them."""
-        return [whole for x in tensors for whole in [assemble(x) if isinstance(x, Hollow) else x.detach()] if is_first]
+        return [whole for x in tensors for whole in [assemble(x) if isinstance(x, Hollow) else _bare(x)] if is_first]
 
     collects = is_joint and step._batch != "same"
-    frame = own = agreed(lambda: Frame(step._function, step._arguments.by_name(args, kwargs), step._static))
+    arguments = step._arguments.by_name(args, kwargs)
+    frame = own = agreed(lambda: Frame(step._function, arguments, step._static, modes=modes))
     if collects:
-        frame = Frame(own.function, step._whole(args, kwargs).collected(), own.static)
+        frame = Frame(own.function, step._whole(args, kwargs, None, modes).collected(), own.static, modes=modes)
     captured = agreed(lambda: step._compiler.capture(frame))
+    own.follow(captured.script)
     hidden = [(x, x.clone()) for x in captured.constants]
 
     @contextlib.contextmanager
@@ -72,13 +82,15 @@ def verify(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verificati
 
     with contextlib.ExitStack() as stack:
         agreed(lambda: stack.enter_context(trial(own, lambda position: _copy(own.tensors[position]))))
-        compiled = _outcome(own, step._arguments.invoke(own.arguments, step), collects)
+        with silently(own, compiled=True), modes.intercepting():
+            result = step._arguments.invoke(own.arguments, step)
+        compiled = _outcome(own, result, collects)
     before, ours = wholes(frame.tensors), dict(zip(compiled, wholes(list(compiled.values())), strict=is_first))
-    del compiled
+    del compiled, result
 
     def eager(start: Callable[[int], torch.Tensor]) -> tuple[Values, set[torch.dtype]]:
         with trial(frame, lambda position: _copy(frame.tensors[position], start(position))), _plain(captured.random):
-            with SameDraws() as draws:
+            with silently(frame, compiled=False), SameDraws() as draws, modes.intercepting():
                 result = step._arguments.invoke(frame.arguments)
             return _outcome(frame, result, collects), draws.dtypes
 
@@ -109,6 +121,12 @@ def _compare(
     return judge(ours, expected, starts, noise, nudge)
 
 
+def _bare(tensor: torch.Tensor) -> torch.Tensor:
+    """Its values, without what its class overrides."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.detach()
+
+
 def _copy(real: torch.Tensor, values: torch.Tensor | None = None) -> torch.Tensor:
     """A tensor like `real`, with its strides. It is whole if it is given `values`."""
     if real.is_meta:
@@ -119,9 +137,9 @@ def _copy(real: torch.Tensor, values: torch.Tensor | None = None) -> torch.Tenso
     else:
         copy = torch.empty_strided(real.shape, strides, dtype=real.dtype, device=real.device)
         once = tuple(slice(None if stride else 1) for stride in strides)
-        copy[once].copy_((real.detach() if values is None else values)[once])
-    copy = torch.nn.Parameter(copy, False) if isinstance(real, torch.nn.Parameter) else copy.detach()
-    vars(copy).update({key: value for key, value in vars(real).items() if key not in ("shard", "whole_strides")})
+        copy[once].copy_((_bare(real) if values is None else values)[once])
+    copy = copy.detach()
+    copy.__class__ = class_of(real)
     if stays_split and isinstance(real, Hollow):
         hollow_out(copy, dataclasses.replace(real.shard, local=real.shard.local.clone()), strides)
     return copy
@@ -130,12 +148,23 @@ def _copy(real: torch.Tensor, values: torch.Tensor | None = None) -> torch.Tenso
 def _outcome(frame: Frame, result: Any, without_batch: bool) -> dict[str, torch.Tensor]:
     """Every tensor and number that a call has returned, or has left where the next call will see it."""
     after, returned = Frame(frame.function, frame.arguments, frame.static), Frame(len, {"result": result})
-    values: dict[str, torch.Tensor] = {}
+    found: dict[str, Any] = {}
+    for scope, path, _ in () if without_batch else frame.walked:
+        found |= {spell((path, key)): x for key, x in scope.read().items() if type(key) in (str, int)}
     for part in (after, returned):
         named = zip(map(spell, part.tensor_paths), part.tensors, part.roles, strict=True)
-        values |= {name: x for name, x, role in named if not (without_batch and part is after and role is Role.DATA)}
-        numbers = zip(part.host_names(), part.numbers, strict=False)
-        values |= {name: torch.tensor(number, dtype=torch.float64, device="cpu") for name, number in numbers}
+        found |= {name: x for name, x, role in named if not (without_batch and part is after and role is Role.DATA)}
+        found |= zip(part.host_names(), part.numbers, strict=False)
+    values: dict[str, torch.Tensor] = {}
+    seen: set[int] = set()
+    for name, x in reversed(found.items()):
+        if is_number(x):
+            values[name] = torch.tensor(x, dtype=torch.float64, device="cpu")
+        elif isinstance(x, torch.Tensor) and (id(x) not in seen or after.position(x) is None):
+            kind = class_of(x)
+            label = name if kind in (torch.Tensor, torch.nn.Parameter) else f"{name} (a {kind.__name__})"
+            values[label] = x if isinstance(x, Hollow) else _bare(x)
+            seen.update([id(x)] * (returned.position(x) is None))
     return values
 
 

@@ -9,7 +9,7 @@ import torch
 
 from shardwright.capture import Captured, Frame, Role
 from shardwright.capture.captured import Call
-from shardwright.capture.keys import MODES, spell
+from shardwright.capture.keys import spell
 from shardwright.export.naming import members, named_leaves, named_parts
 from shardwright.export.portable import NumberSlot, Portable, TensorSlot
 from shardwright.export.values import is_plain, require
@@ -17,15 +17,13 @@ from shardwright.ir import Number, Program, Value
 from shardwright.runtime.hollow import Hollow
 
 Tensors = dict[str, torch.Tensor]
-_STALE = "its state has changed since it was lowered. Lower it again"
+STALE = "its state has changed since it was lowered. Lower it again"
 
 
 def pack(captured: Captured, frame: Frame, arguments: Mapping[str, Any], weights: bool) -> tuple[Portable, Tensors]:
     """Also gives the tensors to store. `arguments` are the frame's, with the positional ones first."""
     _require_settled(captured)
-    now = Frame(frame.function, frame.arguments, frame.static)
-    require(now.key[len(MODES) :] == frame.key[len(MODES) :], _STALE)
-    packer = _Packer(captured, now, arguments)
+    packer = _Packer(captured, frame, arguments)
     portable = packer.portable()
     stored = {name: x for name, x in packer.held.items() if weights or name in portable.constants}
     for name, tensor in stored.items():
@@ -87,7 +85,7 @@ class _Packer:
         made = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in program.outputs[: len(captured.outputs)]]
         self.made = {id(stand_in): value for stand_in, value in zip(made, program.outputs, strict=False)}
         tape = captured.tape.replay(list(self.numbers.values()))
-        require(tape is not None, _STALE)
+        require(tape is not None, STALE)
         self.call = Call(frame, [NumberSlot(position) for position in range(len(tape or ()))], made)
 
     def _take(self, argument: str, value: Any) -> bool:
@@ -220,20 +218,13 @@ def _is_traced(value: Any) -> bool:
 
 def _numbers(frame: Frame) -> tuple[dict[str, Number], dict[tuple[int, Any], str]]:
     """The tape's inputs by name. Also the names of those that are not within tuples, by where they lie."""
-
-    def suffixes(value: Any) -> list[str]:
-        if isinstance(value, tuple):
-            return [f".{position}{rest}" for position, item in enumerate(value) for rest in suffixes(item)]
-        return [""] * Frame.is_number(value)
-
-    endings = {(at, key): iter(suffixes(frame.scope(at).read()[key])) for at, key in frame.number_sites}
     numbers: dict[str, Number] = {}
     sites = {}
     for name, number, site in itertools.zip_longest(frame.host_names(), frame.host_inputs(), frame.number_sites):
-        ending = next(endings[site]) if site else ""
+        ending = "".join(f".{position}" for position in site.within) if site else ""
         numbers[name := _unused(name + ending, numbers)] = number
         if site and not ending:
-            sites[site] = name
+            sites[site.scope, site.key] = name
     return numbers, sites
 
 

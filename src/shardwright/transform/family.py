@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from shardwright.capture import Captured, Frame, levels
-from shardwright.capture.derivation import Original
-from shardwright.capture.keys import modes
+from shardwright.capture.derivation import Derived, Original
+from shardwright.capture.modes import settings
 from shardwright.capture.snapshots import Snapshot
 from shardwright.capture.steps import Step, Vjp
 from shardwright.capture.trace import Invoke
@@ -26,16 +26,19 @@ class Family:
     def __init__(self, captured: Captured, frame: Frame, invoke: Invoke, build: Build) -> None:
         self.original, self._build = Original(captured, frame, invoke), build
         self.plain = Variant(captured, [True] * len(captured.program.outputs), build)
-        self._variants: dict[Hashable, list[Variant]] = {}
+        self._variants: dict[Hashable, list[tuple[Variant, Derived]]] = {}
 
     def variant(self, task: Task, operands: Sequence[Tensor]) -> Variant:
         layouts = tuple([(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in operands])
-        key = task.steps, layouts, *modes()
-        for variant in self._variants.get(key, ()):
-            if variant.serves(task.numbers):
+        key = task.steps, layouts, *settings()
+        for variant, derived in self._variants.get(key, ()):
+            if variant.serves(task.numbers) and derived.holds_for(task.snapshot):
+                self.original.require_as_called(derived, task.snapshot)
                 return variant
-        variant = Variant(*self.original.derive(task.snapshot, task.steps, operands, task.numbers), self._build)
-        self._variants[key] = [variant, *self._variants.pop(key, ())][:_MOST_VARIANTS]
+        derived = self.original.derive(task.snapshot, task.steps, operands, task.numbers)
+        self.original.require_as_called(derived, task.snapshot)
+        variant = Variant(derived.captured, derived.present, self._build)
+        self._variants[key] = [(variant, derived), *self._variants.pop(key, ())][:_MOST_VARIANTS]
         if len(self._variants) > _MOST_VARIANTS:
             del self._variants[next(iter(self._variants))]
         return variant

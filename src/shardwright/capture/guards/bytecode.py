@@ -1,0 +1,474 @@
+"""Tells a listener what running Python code does with which objects: `a.b`, `a[b]`, `f(a)`, or anything else.
+
+CPython runs the code, and reports each instruction to `sys.settrace`, but not its operands. So the top of each frame's
+stack is mirrored here, for the few instructions that only move references about. After any other instruction, all
+that was on the stack counts as used. An unknown instruction therefore costs precision, and never loses a read.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import enum
+import functools
+import inspect
+import itertools
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, Protocol
+
+
+class Derived(tuple[Any, ...]):
+    """An operand that is not known exactly. It is one of these objects, lies in one, or was computed from them."""
+
+    __slots__ = ()
+
+
+UNKNOWN = Derived()
+_NULL = Derived([None])
+"""What CPython pushes beside a function that is not a method."""
+
+
+class Treatment(enum.Enum):
+    FOLLOW = enum.auto()
+    SKIP = enum.auto()
+    """The frame is not followed, but the functions that it calls are."""
+    SUSPEND = enum.auto()
+    """Nothing is followed until the frame returns."""
+
+
+_SKIP = Treatment.SKIP
+
+
+class Result(NamedTuple):
+    value: Any
+    code: CodeType | None = None
+    """The Python code whose return value is the exact result, if that code runs."""
+
+
+class Listener(Protocol):
+    frame: FrameType | None
+    """The frame whose instruction is being reported."""
+
+    def enter(self, frame: FrameType) -> Treatment: ...
+    def leave(self, frame: FrameType, result: Any) -> None:
+        """Only for a frame that suspended the tracer."""
+
+    def global_name(self, name: str) -> Any: ...
+    def stand_in(self, function: Any) -> Any:
+        """What to call in place of a global, or None."""
+
+    def imported(self, name: str) -> None: ...
+    def attribute(self, owner: Any, name: str) -> Result: ...
+    def item(self, container: Any, key: Any) -> Result: ...
+    def call(self, function: Any, arguments: Sequence[Any], unpacked: bool) -> Result: ...
+    def inspect(self, value: Any) -> None:
+        """The value's length, keys or truth is read, but not what it holds."""
+
+    def read_structure(self, value: Any) -> None:
+        """The same, for every container within the value."""
+
+    def use(self, value: Any) -> None:
+        """Code that cannot be followed gets the value."""
+
+    def derived(self, values: Iterable[Any]) -> Derived:
+        """Of those values that could lead to another."""
+
+
+class Tracer:
+    def __init__(self, listener: Listener) -> None:
+        self.listener = listener
+        self.mirrors: list[_Mirror] = []
+        self.suspended = False
+        self.intact = True
+        """False once something else, such as a debugger, has taken over `sys.settrace`."""
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        before = sys.gettrace()
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 reports instructions only if a frame has asked by now.
+        sys.settrace(self._enter)
+        try:
+            yield
+        finally:
+            self.intact = sys.gettrace() == self._enter
+            sys.settrace(before)
+            self.mirrors.clear()
+
+    def untraced(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Calls the function at full speed."""
+        before, was = sys.gettrace(), self.suspended
+        self.suspended = True
+        # Since Python 3.12, only followed frames are slowed, and each switch would instrument all code anew.
+        sys.settrace(None if sys.version_info < (3, 12) else before)
+        try:
+            return function(*args)
+        finally:
+            sys.settrace(before)
+            self.suspended = was
+
+    def _enter(self, frame: FrameType, event: str, _: Any) -> Any:
+        if self.suspended:
+            return None
+        treatment = self.listener.enter(frame)
+        if treatment is _SKIP:
+            return None
+        frame.f_trace_lines = False
+        if treatment is Treatment.SUSPEND:
+            self.suspended = True
+            return self._resume
+        mirror = frame.f_trace = _Mirror(self, frame)
+        frame.f_trace_opcodes = True
+        if self.mirrors and frame.f_code.co_name == "__init__" and frame.f_code.co_argcount:
+            self.mirrors[-1].returned.append(frame.f_locals.get(frame.f_code.co_varnames[0]))
+        self.mirrors.append(mirror)
+        return mirror
+
+    def _resume(self, frame: FrameType, event: str, result: Any) -> Any:
+        if event == "return":
+            self.suspended = False
+            self.listener.leave(frame, result)
+            if self.mirrors:
+                self.mirrors[-1].returned.append(result)
+        return self._resume
+
+
+class _Step(NamedTuple):
+    handler: Callable[[_Mirror, FrameType, Any, int], None]
+    argument: Any
+    effect: int
+    """On the depth of the stack."""
+    prefix: int
+    """The offset of the `EXTENDED_ARG` before it, or -1."""
+
+
+class _Mirror:
+    """The top of one frame's stack."""
+
+    def __init__(self, tracer: Tracer, frame: FrameType) -> None:
+        self.tracer, self.listener, self.frame = tracer, tracer.listener, id(frame)
+        self.steps, self.offset = _steps_of(frame.f_code), -2
+        self.stack: list[Any] = []
+        self.below: dict[int, Any] = {}
+        """What has dropped out of the mirror, and so may lie below it."""
+        self.pending: tuple[int, CodeType | None] | Callable[[], object] | None = None
+        """Where on the stack the last instruction's result lies and which code gives it, or what to do after it."""
+        self.iterable: Any = UNKNOWN
+        self.loops: dict[int, Derived] = {}
+        """What each loop goes over, by its offset."""
+        self.returned: list[Any] = []
+        """By the Python functions that the last instruction called."""
+
+    def __call__(self, frame: FrameType, event: str, result: Any) -> _Mirror:
+        self.listener.frame = frame
+        if event == "opcode":
+            if self.pending is not None or self.returned:
+                self._settle()
+            previous, self.offset = self.offset, frame.f_lasti
+            step = self.steps.get(self.offset)
+            if step is not None and step.prefix != previous:
+                step.handler(self, frame, step.argument, step.effect)
+        elif event == "return":
+            self._return(frame, result)
+        elif event == "exception":
+            self._settle()
+            self.flush()
+        return self
+
+    def _settle(self) -> None:
+        pending, self.pending = self.pending, None
+        if callable(pending):
+            pending()
+        elif self.returned and pending is not None:
+            self.stack[pending[0]] = self.listener.derived([self.stack[pending[0]], *self.returned])
+        elif self.returned:
+            self.below.update((id(value), value) for value in self.listener.derived(self.returned))
+        self.returned.clear()
+
+    def _return(self, frame: FrameType, result: Any) -> None:
+        mirrors = self.tracer.mirrors
+        while mirrors and mirrors.pop() is not self:
+            pass
+        caller, code = mirrors[-1] if mirrors else None, frame.f_code
+        awaited = caller is not None and type(caller.pending) is tuple and caller.pending[1] is code
+        if caller and awaited and caller.frame == id(frame.f_back) and not code.co_flags & inspect.CO_GENERATOR:
+            caller.stack[caller.pending[0]], caller.pending = result, None  # type: ignore[index]
+            caller.returned.clear()
+            return
+        self.listener.use(result)
+        if caller is not None:
+            caller.returned.append(result)
+
+    def pop(self) -> Any:
+        return self.stack.pop() if self.stack else Derived(self.below.values())
+
+    def take(self, count: int) -> list[Any]:
+        return [self.pop() for _ in range(count)][::-1]
+
+    def give(self, result: Result) -> None:
+        self.pending = len(self.stack), result.code
+        self.stack.append(result.value)
+
+    def flush(self, *_: Any) -> None:
+        for value in self.stack:
+            self.listener.use(value)
+        self.below.update((id(value), value) for value in self.listener.derived(self.stack))
+        self.stack.clear()
+
+    def constant(self, frame: FrameType, value: Any, effect: int) -> None:
+        self.stack.append(value)
+
+    def null(self, frame: FrameType, _: Any, effect: int) -> None:
+        self.stack.append(_NULL)
+
+    def unknown(self, frame: FrameType, _: Any, effect: int) -> None:
+        self.stack.append(UNKNOWN)
+
+    def local(self, frame: FrameType, name: str | tuple[str, ...], effect: int) -> None:
+        values = frame.f_locals
+        self.stack += [values.get(each, UNKNOWN) for each in ((name,) if isinstance(name, str) else name)]
+
+    def store_and_load(self, frame: FrameType, names: tuple[str, str], effect: int) -> None:
+        self.pop()
+        self.pending = lambda: self.local(frame, names[1], 1)
+
+    def global_name(self, frame: FrameType, name: str, effect: int) -> None:
+        self.stack += [_NULL] * (effect - 1) + [self.listener.global_name(name)]
+
+    def global_function(self, frame: FrameType, name: str, effect: int) -> None:
+        """A built-in function can be shadowed by a global, for this one instruction."""
+        self.global_name(frame, name, effect)
+        if name not in frame.f_globals and (stand_in := self.listener.stand_in(self.stack[-1])) is not None:
+            frame.f_globals[name] = stand_in
+            self.pending = functools.partial(frame.f_globals.pop, name)
+
+    def name(self, frame: FrameType, name: str, effect: int) -> None:
+        own = frame.f_locals is not frame.f_globals and name in frame.f_locals
+        self.stack.append(frame.f_locals[name] if own else self.listener.global_name(name))
+
+    def store_global(self, frame: FrameType, name: str, effect: int) -> None:
+        self.listener.global_name(name)
+        self.consume(frame, name, effect)
+
+    def import_name(self, frame: FrameType, name: str, effect: int) -> None:
+        self.take(2)
+        self.listener.imported(name)
+        self.flush()
+        # A module that is there already comes without a call of Python code. The name may be a relative one.
+        package = frame.f_globals.get("__package__") or ""
+        names = [name, name.partition(".")[0]]
+        names += [f"{package.rsplit('.', up)[0]}.{name}".rstrip(".") for up in range(package.count(".") + 1)]
+        self.give(Result(Derived(sys.modules[each] for each in names if each in sys.modules)))
+
+    def import_from(self, frame: FrameType, name: str, effect: int) -> None:
+        self.stack.append(module := self.pop())
+        self.give(self.listener.attribute(module, name))
+
+    def attribute(self, frame: FrameType, name: str, effect: int) -> None:
+        result = self.listener.attribute(self.pop(), name)
+        self.stack += [_NULL] * effect
+        self.give(result)
+
+    def super_attribute(self, frame: FrameType, name: str, effect: int) -> None:
+        self.stack.append(self.listener.derived([super, *self.take(3)]))
+        self.attribute(frame, name, effect + 2)
+
+    def store_attribute(self, frame: FrameType, name: str, effect: int) -> None:
+        self.listener.attribute(self.pop(), name)
+        self.consume(frame, name, effect + 1)
+
+    def item(self, frame: FrameType, _: Any, effect: int) -> None:
+        self.give(self.listener.item(*self.take(2)))
+
+    def store_item(self, frame: FrameType, _: Any, effect: int) -> None:
+        self.listener.item(*self.take(2))
+        self.consume(frame, None, effect + 2)
+
+    def contains(self, frame: FrameType, _: Any, effect: int) -> None:
+        key, container = self.take(2)
+        if issubclass(type(container), dict):
+            self.listener.item(container, key)
+        else:
+            self.listener.use(Derived([key, container]))
+        self.stack.append(UNKNOWN)
+
+    def call(self, frame: FrameType, count: int, effect: int, unpacked: bool = False) -> None:
+        first, second, *arguments = self.take(count)
+        if first is not _NULL and second is not _NULL:  # A method and its object, or the mirror has lost track.
+            first = self.listener.derived([first, second])
+        self.give(self.listener.call(second if first is _NULL else first, arguments, unpacked))
+
+    def call_unpacked(self, frame: FrameType, _: Any, effect: int) -> None:
+        self.call(frame, 1 - effect, effect, unpacked=True)
+
+    def operator(self, frame: FrameType, _: Any, effect: int) -> None:
+        operands = self.take(1 - effect)
+        for operand in operands:
+            self.listener.use(operand)
+        self.give(Result(self.listener.derived(operands)))
+
+    def consume(self, frame: FrameType, _: Any, effect: int) -> None:
+        for operand in self.take(-effect):
+            self.listener.use(operand)
+
+    def drop(self, frame: FrameType, _: Any, effect: int) -> None:
+        del self.stack[effect:]
+
+    def test(self, frame: FrameType, pushed: int, effect: int) -> None:
+        for operand in self.take(pushed - effect):
+            self.listener.inspect(operand)
+        self.stack += [UNKNOWN] * pushed
+
+    def replace(self, frame: FrameType, _: Any, effect: int) -> None:
+        self.drop(frame, None, effect - 1)
+        self.stack.append(UNKNOWN)
+
+    def build(self, frame: FrameType, _: Any, effect: int) -> None:
+        self.stack.append(self.listener.derived(self.take(1 - effect)))
+
+    def build_keyed(self, frame: FrameType, _: Any, effect: int) -> None:
+        operands = self.take(1 - effect)
+        for key in operands[::2]:
+            self.listener.use(key)
+        self.stack.append(self.listener.derived(operands))
+
+    def extend(self, frame: FrameType, depth: int, effect: int) -> None:
+        self.listener.inspect(source := self.pop())
+        self.append(frame, depth, 0, source)
+
+    def append(self, frame: FrameType, depth: int, effect: int, *more: Any) -> None:
+        """A container that is being built `depth` places down gets the top operands."""
+        items = [*self.take(-effect), *more]
+        if effect == -2:
+            self.listener.use(items[0])
+        if depth <= len(self.stack):
+            self.stack[-depth] = self.listener.derived([self.stack[-depth], *items])
+        else:
+            self.below.update((id(value), value) for value in self.listener.derived(items))
+
+    def unpack(self, frame: FrameType, _: Any, effect: int) -> None:
+        source = self.pop()
+        is_item = any(source is each for each in self.loops.values())
+        self.listener.read_structure(source) if is_item else self.listener.inspect(source)
+        self.stack += [source if is_item else self.listener.derived([source])] * (effect + 1)
+
+    def iterate(self, frame: FrameType, exit_: int, effect: int) -> None:
+        """The mirror is emptied, since it cannot know whether the loop goes on."""
+        if self.stack:
+            top = self.stack.pop()
+            self.loops[frame.f_lasti] = self.listener.derived([self.iterable if top is UNKNOWN else top])
+        self.flush()
+        offset = frame.f_lasti
+        self.pending = lambda: self._enter_loop(frame, offset, exit_)
+
+    def _enter_loop(self, frame: FrameType, offset: int, exit_: int) -> None:
+        if offset < frame.f_lasti < exit_:
+            self.stack.append(self.loops.get(offset, UNKNOWN))
+
+    def iterator(self, frame: FrameType, _: Any, effect: int) -> None:
+        self.iterable = self.pop()
+        self.listener.inspect(self.iterable)
+        self.stack.append(UNKNOWN)
+
+    def copy(self, frame: FrameType, depth: int, effect: int) -> None:
+        operands = self.take(depth)
+        self.stack += [*operands, operands[0]]
+
+    def swap(self, frame: FrameType, depth: int, effect: int) -> None:
+        operands = self.take(depth)
+        operands[0], operands[-1] = operands[-1], operands[0]
+        self.stack += operands
+
+
+_HANDLERS: dict[str, Callable[..., None]] = {
+    name: getattr(_Mirror, handler)
+    for handler, names in {
+        "constant": "LOAD_CONST LOAD_SMALL_INT",
+        "null": "PUSH_NULL",
+        "unknown": "LOAD_CLOSURE LOAD_FAST_AND_CLEAR LOAD_ASSERTION_ERROR LOAD_COMMON_CONSTANT",
+        "local": "LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_BORROW LOAD_DEREF LOAD_FAST_LOAD_FAST "
+        "LOAD_FAST_BORROW_LOAD_FAST_BORROW",
+        "store_and_load": "STORE_FAST_LOAD_FAST",
+        "global_name": "LOAD_GLOBAL",
+        "name": "LOAD_NAME",
+        "store_global": "STORE_GLOBAL DELETE_GLOBAL STORE_NAME",
+        "import_name": "IMPORT_NAME",
+        "import_from": "IMPORT_FROM",
+        "attribute": "LOAD_ATTR LOAD_METHOD",
+        "super_attribute": "LOAD_SUPER_ATTR",
+        "store_attribute": "STORE_ATTR DELETE_ATTR",
+        "item": "BINARY_SUBSCR",
+        "store_item": "STORE_SUBSCR DELETE_SUBSCR",
+        "contains": "CONTAINS_OP",
+        "call": "CALL CALL_KW",
+        "call_unpacked": "CALL_FUNCTION_EX",
+        "operator": "BINARY_OP BINARY_SLICE COMPARE_OP UNARY_NEGATIVE UNARY_INVERT UNARY_POSITIVE BUILD_SLICE "
+        "BUILD_STRING BUILD_SET FORMAT_VALUE FORMAT_SIMPLE FORMAT_WITH_SPEC CONVERT_VALUE",
+        "consume": "STORE_DEREF",
+        "drop": "POP_TOP STORE_FAST STORE_FAST_STORE_FAST POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE",
+        "test": "POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE IS_OP UNARY_NOT TO_BOOL",
+        "replace": "MAKE_FUNCTION SET_FUNCTION_ATTRIBUTE",
+        "build": "BUILD_TUPLE BUILD_LIST BUILD_CONST_KEY_MAP LIST_TO_TUPLE",
+        "build_keyed": "BUILD_MAP",
+        "extend": "LIST_EXTEND DICT_MERGE DICT_UPDATE",
+        "append": "LIST_APPEND MAP_ADD",
+        "unpack": "UNPACK_SEQUENCE UNPACK_EX",
+        "iterator": "GET_ITER",
+        "iterate": "FOR_ITER",
+        "copy": "COPY",
+        "swap": "SWAP",
+    }.items()
+    for name in names.split()
+}
+_IDLE = {
+    *("RESUME", "NOP", "NOT_TAKEN", "KW_NAMES", "PRECALL", "MAKE_CELL", "COPY_FREE_VARS", "DELETE_FAST"),
+    *("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT", "RETURN_VALUE", "RETURN_CONST"),
+}
+
+
+_decoded: dict[int, tuple[CodeType, dict[int, _Step]]] = {}
+"""By `id`, since a code object's hash is worked out anew each time."""
+
+
+def _steps_of(code: CodeType) -> dict[int, _Step]:
+    if id(code) not in _decoded:
+        if len(_decoded) > 1 << 13:
+            _decoded.clear()
+        _decoded[id(code)] = code, _decode(code)
+    return _decoded[id(code)][1]
+
+
+def _decode(code: CodeType) -> dict[int, _Step]:
+    steps, prefixes, previous = {}, [], None
+    for instruction, following in itertools.pairwise([*dis.get_instructions(code), None]):
+        assert instruction is not None
+        name, argument = re.sub("_(FOR|BACK)WARD_IF", "_IF", instruction.opname), instruction.argval
+        if name == "EXTENDED_ARG":
+            prefixes.append(instruction.offset)
+            continue
+        if name not in _IDLE:
+            name = "BINARY_SUBSCR" if name == "BINARY_OP" and instruction.argrepr == "[]" else name
+            handler, effect = _HANDLERS.get(name, _Mirror.flush), dis.stack_effect(instruction.opcode, instruction.arg)
+            if handler is _Mirror.call:
+                argument += 2 + (name == "CALL_KW")
+            elif handler is _Mirror.global_name and effect > 1 and following and following.opname != "LOAD_ATTR":
+                handler = _Mirror.global_function
+            elif handler is _Mirror.test:
+                argument = int(not name.startswith("POP_"))
+            elif name == "MATCH_CLASS" and previous is not None:
+                handler, argument = _match_class, previous.argval
+            # Some versions report an instruction with a long argument at its prefix only, and others at both.
+            offsets = [*prefixes, instruction.offset]
+            for prefix, offset in zip([-1, *offsets], offsets, strict=False):
+                steps[offset] = _Step(handler, argument, effect, prefix)
+        prefixes, previous = [], instruction
+    return steps
+
+
+def _match_class(mirror: _Mirror, frame: FrameType, names: tuple[str, ...], effect: int) -> None:
+    subject, kind, _ = operands = mirror.take(3)
+    positional = getattr(kind, "__match_args__", ()) if isinstance(kind, type) else ()
+    mirror.stack += [*operands, *(mirror.listener.attribute(subject, name).value for name in (*names, *positional))]
+    mirror.flush()

@@ -1,0 +1,198 @@
+"""Sorts Python objects by how their state can be read, compared and replaced, without running any of their code."""
+
+import array
+import collections
+import contextvars
+import datetime
+import decimal
+import enum
+import fractions
+import functools
+import gc
+import io
+import operator
+import os
+import pathlib
+import random
+import re
+import tempfile
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from shardwright.capture.code import Author, author_of, module_of
+
+
+class Category(enum.Enum):
+    VALUE = enum.auto()
+    """Immutable, and compared by equality."""
+    NUMBER = enum.auto()
+    TENSOR = enum.auto()
+    COMPOSITE = enum.auto()
+    """Immutable, but holds other objects: a tuple, a bound method, a weak reference."""
+    CONTAINER = enum.auto()
+    """Has scopes that C code reads too."""
+    INSTANCE = enum.auto()
+    """Has scopes that only attribute access reads."""
+    FUNCTION = enum.auto()
+    NAMESPACE = enum.auto()
+    """A class or a Python module."""
+    ARRAY = enum.auto()
+    GENERATOR = enum.auto()
+    """Of random numbers."""
+    FILE = enum.auto()
+    ITERATOR = enum.auto()
+    MEMO = enum.auto()
+    """A function under `functools.lru_cache`."""
+    OPAQUE = enum.auto()
+    """Compared by identity."""
+
+
+# Looking up an enum's member takes as long as the test that it is for.
+VALUE, NUMBER, TENSOR, COMPOSITE, CONTAINER, INSTANCE, FUNCTION, NAMESPACE = list(Category)[:8]
+MEMO: type = type(functools.cache(id))
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_VALUES = (
+    *(type(None), bool, str, bytes, complex, range, slice, enum.Enum, types.EllipsisType, types.NotImplementedType),
+    *(torch.dtype, torch.device, torch.Size, torch.memory_format, torch.layout, types.CodeType, re.Pattern),
+    *(pathlib.PurePath, decimal.Decimal, fractions.Fraction, datetime.date, datetime.timedelta),
+    *(operator.attrgetter, operator.itemgetter, np.dtype),
+)
+_CATEGORIES: Sequence[tuple[Any, Category]] = (
+    (_VALUES, Category.VALUE),
+    ((int, float, torch.SymInt, torch.SymFloat), Category.NUMBER),
+    (np.generic, Category.VALUE),
+    (torch.Tensor, Category.TENSOR),
+    (torch.nn.Module, Category.INSTANCE),
+    (type(os.environ), Category.OPAQUE),
+    ((type, types.ModuleType), Category.NAMESPACE),
+    (types.FunctionType, Category.FUNCTION),
+    ((tuple, frozenset, types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType), Category.COMPOSITE),
+    ((weakref.ref, *weakref.ProxyTypes, property, staticmethod, classmethod, *_VIEWS), Category.COMPOSITE),
+    ((dict, list, set, collections.deque, types.SimpleNamespace), Category.CONTAINER),
+    ((functools.partial, types.CellType, contextvars.ContextVar), Category.CONTAINER),
+    ((np.ndarray, bytearray, array.array, memoryview), Category.ARRAY),
+    ((random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator), Category.GENERATOR),
+    ((io.IOBase, tempfile._TemporaryFileWrapper), Category.FILE),
+    (Iterator, Category.ITERATOR),
+    (MEMO, Category.MEMO),
+    (threading.local, Category.INSTANCE),
+)
+_known: dict[type, Category] = {}
+
+
+def category_of(value: Any) -> Category:
+    kind = type(value)
+    if (category := _known.get(kind)) is None:
+        if len(_known) > 1 << 14:
+            _known.clear()
+        category = _known[kind] = _categorize(kind)
+    return category
+
+
+def _categorize(kind: type) -> Category:
+    if "_stands_for" in vars(kind):
+        return vars(kind)["_stands_for"]  # type: ignore[no-any-return]
+    for bases, category in _CATEGORIES:
+        if issubclass(kind, bases):
+            return category
+    if is_machinery(kind.__module__) or not is_mutable_class(kind):
+        return Category.OPAQUE
+    # An extension's class has state that Python cannot see, even where it has a dictionary too.
+    native = any(isinstance(vars(base).get("__new__"), types.BuiltinFunctionType) for base in kind.__mro__[:-1])
+    return Category.OPAQUE if native and not issubclass(kind, BaseException) else Category.INSTANCE
+
+
+_MACHINERY = (
+    *("shardwright.", "logging.", "torch._subclasses.", "torch._ops.", "torch._library.", "torch._dynamo."),
+    *("torch._compile.", "torch.overrides.", "torch.utils._python_dispatch.", "torch.utils._stats."),
+    *("torch.autograd.profiler.", "torch.fx.experimental.", "torch.distributed.distributed_c10d."),
+)
+
+
+def is_machinery(module_name: Any) -> bool:
+    """Whether the module's code only passes calls on, so that neither it nor its objects are looked into."""
+    return f"{module_name}.".startswith(_MACHINERY)
+
+
+def is_mutable_class(kind: type) -> bool:
+    return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
+def author_of_class(kind: type) -> Author:
+    return author_of(str(kind.__module__))
+
+
+def is_number(value: Any) -> bool:
+    return category_of(value) is Category.NUMBER
+
+
+def parts_of(value: Any) -> Sequence[Any]:
+    """What a composite holds."""
+    kind = type(value)
+    if issubclass(kind, tuple | frozenset):
+        return tuple((tuple if issubclass(kind, tuple) else frozenset).__iter__(value))
+    if kind is types.MethodType:
+        return value.__func__, value.__self__
+    if kind in (types.BuiltinFunctionType, types.MethodWrapperType):
+        return () if category_of(value.__self__) in (Category.NAMESPACE, Category.OPAQUE) else (value.__self__,)
+    if issubclass(kind, weakref.ref):
+        return (weakref.ref.__call__(value),)
+    if kind in weakref.ProxyTypes:
+        try:
+            return (value.__reduce_ex__.__self__,)
+        except ReferenceError:
+            return ()
+    if issubclass(kind, property):
+        return value.fget, value.fset, value.fdel
+    return (value.__func__,) if issubclass(kind, staticmethod | classmethod) else gc.get_referents(value)[:1]
+
+
+def map_parts(function: Callable[[Any], Any], value: Any) -> Any:
+    """A composite is built anew if a part of it changes."""
+    if category_of(value) is not Category.COMPOSITE:
+        return function(value)
+    old = parts_of(value)
+    parts = [map_parts(function, part) for part in old]
+    return value if all(map(operator.is_, parts, old)) else with_parts(value, parts)
+
+
+def with_parts(value: Any, parts: Sequence[Any]) -> Any:
+    """A composite like `value`, where one can be made."""
+    kind = type(value)
+    if issubclass(kind, tuple | frozenset):
+        rebuilt = cast(Any, tuple).__new__(kind, parts) if hasattr(kind, "_fields") else kind(parts)
+        getattr(rebuilt, "__dict__", {}).update(getattr(value, "__dict__", {}))
+        return rebuilt
+    if kind is types.MethodType:
+        return kind(*parts)
+    if kind in (types.BuiltinFunctionType, types.MethodWrapperType):
+        return getattr(parts[0], value.__name__)
+    return weakref.ref(parts[0]) if kind is weakref.ref else value
+
+
+def leaves_of(value: Any) -> list[Any]:
+    """What lies in a composite, however deep."""
+    if category_of(value) is not Category.COMPOSITE:
+        return [value]
+    return [leaf for part in parts_of(value) for leaf in leaves_of(part)]
+
+
+def is_fixed(function: types.FunctionType) -> bool:
+    """Whether a function is one of PyTorch's or Python's that holds nothing of the user's, or is not followed."""
+    module = module_of(function.__globals__)
+    return is_machinery(module) or (author_of(module) <= Author.TORCH and function.__closure__ is None)
+
+
+def wrapped_by(thing: Any) -> Any:
+    """The function behind a wrapper whose own code is not followed, such as a compiled function."""
+    follows = type(thing) is types.FunctionType and not is_machinery(module_of(thing.__globals__))
+    if follows or category_of(thing) not in (Category.FUNCTION, Category.OPAQUE) or not type(thing).__dictoffset__:
+        return None
+    return object.__getattribute__(thing, "__dict__").get("__wrapped__")

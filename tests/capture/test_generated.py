@@ -1,0 +1,17 @@
+"""Generated programs give eager's results. `make sweep` runs many more than the suite does."""
+
+import os
+
+import pytest
+
+from tests.capture.programs import verdict
+
+COUNT = int(os.environ.get("SWEEP_PROGRAMS", 150))
+BATCH = 50
+
+
+@pytest.mark.parametrize("first", range(0, COUNT, BATCH))
+def test_no_program_differs_or_is_refused_without_cause(first):
+    verdicts = {seed: verdict(seed) for seed in range(first, min(first + BATCH, COUNT))}
+    assert {seed: word for seed, word in verdicts.items() if word not in ("same", "refused")} == {}
+    assert "same" in verdicts.values()
