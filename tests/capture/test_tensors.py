@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import shardwright as sw
 from shardwright.capture import stand_ins
 from tests.capture.test_guards import jit
+from tests.oracle import cluster
 
 
 def both(scenario, **options):
@@ -295,3 +296,27 @@ def test_a_model_on_the_host_is_captured_as_on_the_device_where_it_will_run():
     """A device that is written in Python stands in for a GPU. It cannot be taken away again, hence the process."""
     done = subprocess.run([sys.executable, "-c", ON_ANOTHER_DEVICE], capture_output=True, text=True)
     assert done.stdout.splitlines() == ["torch.float32 cpu", "torch.float16 cpu"], done.stderr
+
+
+def return_split_state():
+    def step(model, x):
+        model(x).square().sum().backward()
+        return model.weight.grad, model.weight.detach()[1:]
+
+    torch.manual_seed(0)
+    model, x = nn.Linear(16, 24), torch.randn(6, 16)
+    twin, compiled = copy.deepcopy(model), sw.parallelize(step, cluster=cluster([5, 3, 2]), backend="reference")
+    first = compiled(model, x)
+    torch.testing.assert_close([y.clone() for y in first], step(twin, x))
+    with pytest.raises(sw.Error, match=r"sw\.gather"):
+        first[0].mul_(0.1)
+    compiled(model, x)
+    with pytest.raises(sw.Error, match=r"sw\.gather"):
+        first[0].sum()
+    sw.gather(model)
+    torch.testing.assert_close(first, step(twin, x))
+    return first[0].data_ptr() == model.weight.grad.data_ptr()
+
+
+def test_a_result_that_shares_memory_with_split_state_is_never_stale(ranks):
+    assert ranks(3).run(return_split_state) == [True] * 3

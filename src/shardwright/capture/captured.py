@@ -14,7 +14,7 @@ from shardwright.capture.frame import Frame
 from shardwright.capture.guards.reads import Script
 from shardwright.capture.host import Tape
 from shardwright.capture.keys import Key, Role, spell
-from shardwright.capture.views import View, with_views
+from shardwright.capture.views import AliasOfSplit, View, with_views
 from shardwright.errors import Error
 from shardwright.ir import Boundary, Program, Strides
 
@@ -108,11 +108,11 @@ class Captured:
                 with torch.inference_mode(False):
                     tensor.data = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.detach())
 
-    def finish(self, call: Call) -> Any:
+    def finish(self, call: Call, of_split: AliasOfSplit | None = None) -> Any:
         """Repeats the function's changes to Python state, and builds what it returns."""
         if self.views:
             given = [*(call.frame.tensors[position] for position in self.tensors), *self.constants]
-            call.outputs = with_views(self.views, given, call.outputs)
+            call.outputs = with_views(self.views, given, call.outputs, of_split)
         result = self.result(call)
         for position, recipe in self.host_updates:
             call.frame.tensors[position].fill_(recipe(call))

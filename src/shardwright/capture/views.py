@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -16,6 +16,8 @@ from shardwright.ir import Shape, Strides
 if TYPE_CHECKING:
     from shardwright.capture.captured import Output
 
+AliasOfSplit = Callable[[Tensor, Tensor, Shape, Strides, int], Tensor]
+"""Takes split state, and the values and the geometry of a view of it."""
 _MOST_COMPARED = 1 << 22
 """Up to this many elements, it is worked out exactly whether two views overlap."""
 _VIEW_NODES = tuple(
@@ -104,8 +106,10 @@ def _is_plain_view(fake: Tensor, base: Tensor | None) -> bool:
     return fake is base or (node is not None and (node is base.grad_fn or getattr(node, "variable", None) is base))
 
 
-def with_views(views: Sequence[View], inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
-    """An output stays a copy where its base has no memory to share: under a transformation, or if that is split."""
+def with_views(
+    views: Sequence[View], inputs: Sequence[Tensor], outputs: Sequence[Tensor], of_split: AliasOfSplit | None
+) -> list[Tensor]:
+    """Under a transformation, tensors have no memory to share, and an output stays a copy."""
     shared = list(outputs)
     buffers: dict[int, Tensor] = {}
     for view in views:
@@ -114,7 +118,9 @@ def with_views(views: Sequence[View], inputs: Sequence[Tensor], outputs: Sequenc
             base = buffers.setdefault(view.base, torch.empty(view.span, dtype=torch.uint8, device=copy.device))
         else:
             base = (inputs if view.of_input else outputs)[view.base]
-        if view.is_base and "whole_strides" not in vars(base) and not base.is_meta:
+        if of_split is not None and "shard" in vars(base) and "whole_strides" in vars(base):
+            shared[view.output] = of_split(base, copy, view.shape, view.strides, view.offset)
+        elif view.is_base and "whole_strides" not in vars(base) and not base.is_meta:
             shared[view.output] = base
         elif all(map(_has_memory, (base, copy))) and base.device == copy.device:
             native = copy.requires_grad and base.requires_grad and not view.keeps_node

@@ -16,7 +16,7 @@ from shardwright.compile.pipeline import Local, Target
 from shardwright.compile.rows import Dealer
 from shardwright.errors import Error
 from shardwright.runtime import Arena, Executable, ranks, state, writes
-from shardwright.runtime.aliases import Alias
+from shardwright.runtime.aliases import Alias, alias_of_split
 from shardwright.runtime.hollow import Hollow, Shard, hollow_out, placeholder, watch
 from shardwright.runtime.stopwatch import Stopwatch, stretches
 
@@ -103,7 +103,7 @@ class Entry:
         for output, tensor in zip(self.captured.outputs, outputs, strict=True) if refusal else ():
             if output.requires_grad and not isinstance(tensor, Hollow):
                 levels.with_backward([tensor], [_ANCHOR], functools.partial(_refuse_gradient, refusal))
-        return self.captured.finish(Call(frame, numbers, outputs))
+        return self.captured.finish(Call(frame, numbers, outputs), alias_of_split)
 
     def evaluate(self, inputs: Inputs, numbers: Sequence[Any]) -> Any:
         """`run` for a program that `is_pure`, on tensors like those that it has been admitted to before."""
