@@ -4,7 +4,7 @@ BIN := .venv/bin
 FLOORS := build/floors
 LOOPBACK := $(if $(filter Darwin,$(shell uname -s)),lo0,lo)
 
-.PHONY: demo floors lint test
+.PHONY: demo floors lint sweep test
 
 # Extra options for the script go in ARGS: make demo ARGS="--steps 50"
 demo: .venv
@@ -19,6 +19,11 @@ lint: .venv
 
 test: lint
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+# Compares generated programs with eager PyTorch: Python around a step, and loops around split state.
+sweep: .venv
+	SWEEP_PROGRAMS=10000 $(BIN)/python -m pytest -n 2 tests/capture/test_generated.py $(ARGS)
+	SWEEP_PROGRAMS=300 $(BIN)/python -m pytest tests/loops/test_generated.py $(ARGS)
 
 # Pins each of the named packages to the oldest version that pyproject.toml allows.
 oldest = $(foreach name,$(1),$(shell sed -nE 's/.*"$(name)>=([0-9.]+).*/$(name)==\1/p' pyproject.toml))

@@ -19,8 +19,8 @@ import torch
 import shardwright as sw
 
 PRELUDE = """
-import argparse, collections, contextlib, contextvars, copy, dataclasses, functools, io, logging, operator, os, sys
-import threading, types, weakref
+import argparse, collections, contextlib, contextvars, copy, dataclasses, enum, functools, io, logging, operator, os
+import sys, threading, types, weakref
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -249,6 +249,8 @@ HOLDERS = [
     Holder("variable({})", ["{}.get()"], "{}.set({})"),
     Holder("weakref.ref(kept(filled(Plain(), v={})))", ["{}().v"], "{}().v = {}"),
     Holder("weakref.proxy(kept(filled(Plain(), v={})))", ["{}.v", "{}.get()"], SET),
+    Holder("enum.Enum('Choice', dict(A=[{}])).A", ["{}.value[0]"], "{}.value[0] = {}"),
+    Holder("np.array([filled(Plain(), v={})])", ["{}[0].v", "{}.item().v"], None),
     Holder("memoized({})", ["{}().v"], "{}().v = {}"),
 ]
 ROUTES = [

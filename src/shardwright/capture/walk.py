@@ -6,6 +6,7 @@ else as far as its `Reads` say. The arguments' own containers come first, since 
 
 from __future__ import annotations
 
+import enum
 import functools
 import operator
 import types
@@ -418,6 +419,8 @@ def _described(value: Any) -> tuple[Any, type]:
     kind = type(value)
     if kind in _COMPARABLE or kind is types.CodeType:
         return value, kind
+    if kind.__dictoffset__ and not issubclass(kind, enum.Enum):  # As a subclass of `str` or `float` may have.
+        return f"{value!r} with {vars(value)}", kind
     return repr(value) if not issubclass(kind, np.generic) else (value.tobytes(), repr(value)), kind
 
 

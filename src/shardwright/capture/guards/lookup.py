@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import operator
 import pickle
 import re
@@ -35,8 +36,10 @@ from shardwright.capture.objects import (
     is_mutable_class,
     parts_of,
 )
+from shardwright.capture.origins import user_line
 from shardwright.capture.scopes import MISSING, ClassScope, Scope, attributes_of
 from shardwright.capture.tensors import is_internal
+from shardwright.errors import Error
 
 NOTHING = Result(UNKNOWN)
 BY_NAME = (getattr, hasattr, setattr, delattr)
@@ -70,6 +73,10 @@ class Lookup(Reader):
         category, kind = category_of(owner), seen_class(owner)
         if category is VALUE or category is NUMBER:
             self.journal.used[id(owner)] = owner
+            if issubclass(kind, enum.Enum):  # Its members are for ever, but what they hold need not be.
+                self._member(kind, name)
+                self.know(vars(owner))
+                return Result(self.derived(self._read_all(Scope(vars(owner)))))
             if kind is str and name in ("format", "format_map") and "." in owner:
                 self._reflected.update(re.findall(r"\.(\w+)", owner))
                 return Result(Derived([operator.attrgetter]))
@@ -113,6 +120,8 @@ class Lookup(Reader):
 
     def _of_tensor(self, tensor: Any, name: str, member: Any) -> Result:
         attributes = vars(tensor)
+        if name == "__class__" and self._author() is Author.USER:
+            self.stop(Error(f"{user_line()}: a traced tensor's __class__ is not its own. Use type() or isinstance()."))
         if (name in attributes or member is MISSING) and not is_internal(tensor, name):
             own = self._own(tensor, name)
             return Result(own) if own is not MISSING else NOTHING

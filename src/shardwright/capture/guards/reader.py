@@ -314,6 +314,9 @@ class Reader:
         category, known = category_of(value), id(value) in self.known
         if category is not INSTANCE and known:
             self.journal.used[id(value)] = value
+        if category is Category.ARRAY and known and getattr(value, "dtype", None) == "O":
+            for item in value.flat:
+                self.know(item)
         if category is Category.OPAQUE and known and not is_machinery(type(value).__module__):
             self._require_harmless(value)
         self._stand_ins.meet(value, known)
