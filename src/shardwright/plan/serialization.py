@@ -1,11 +1,9 @@
 """Plans as versioned JSON. docs/formats.md describes the format."""
 
-import contextlib
 import dataclasses
 import json
 import math
 import os
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +14,7 @@ import torch
 from shardwright.cluster import Cluster, Mesh, mesh_on
 from shardwright.cluster.mesh import MOST_AXES
 from shardwright.errors import Error
+from shardwright.files import replace_file
 from shardwright.ir import Type
 from shardwright.plan.placement import ONE_DEVICE, Partial, Placement, Shares, Split, suits
 from shardwright.plan.plan import Decisions, Plan
@@ -74,16 +73,18 @@ class _Document:
 
 
 def save(plan: Plan, path: str | os.PathLike[str]) -> None:
-    target = Path(os.path.realpath(path))
-    temporary = target.parent / f".{uuid.uuid4().hex}.tmp"
+    replace_file(Path(path), to_json(plan), "plan", _is_plan)
+
+
+def _is_plan(path: Path) -> bool:
+    """Of any version, and even if it has been cut short."""
+    with path.open("rb") as file:
+        data = file.read(LARGEST_FILE)
     try:
-        temporary.write_text(to_json(plan), encoding="utf-8")
-        temporary.replace(target)
-    except OSError as error:
-        raise Error(f"{os.fspath(path)}: cannot write the plan: {error.strerror}") from error
-    finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
+        members = json.loads(data)
+    except (ValueError, RecursionError):
+        return data.startswith(f'{{\n "format": "{FORMAT}"'.encode())
+    return isinstance(members, dict) and members.get("format") == FORMAT
 
 
 def load(path: str | os.PathLike[str]) -> Plan:
