@@ -78,9 +78,9 @@ def test_a_tensor_on_one_device_survives_the_round_trip():
     assert serialization.from_json(serialization.to_json(plan)) == plan
 
 
-def test_a_saved_plan_is_followed_without_solving(saved, monkeypatch, tmp_path):
+def test_a_saved_plan_is_followed_without_searching(saved, monkeypatch, tmp_path):
     monkeypatch.setenv("SHARDWRIGHT_CACHE", str(tmp_path))
-    monkeypatch.setattr(planner, "Search", lambda *_: pytest.fail("planned again"))
+    monkeypatch.setattr(planner, "_best_of", lambda *_: pytest.fail("planned again"))
     assert sw.parallelize(step, plan=saved).lower(*arguments()).plan == sw.Plan.load(saved)
 
 
@@ -231,6 +231,27 @@ def test_paths_that_cannot_be_used_are_named(tmp_path):
     with pytest.raises(sw.Error, match=r"absent\.json: cannot read"):
         sw.Plan.load(tmp_path / "absent.json")
     (tmp_path / "folder").mkdir()
-    with pytest.raises(sw.Error, match="folder: cannot write"):
+    with pytest.raises(sw.Error, match="folder exists and is not a plan"):
         sw.Plan.load(VERSION_1).save(tmp_path / "folder")
     assert [path.name for path in tmp_path.iterdir()] == ["folder"]
+    with pytest.raises(sw.Error, match=r"plan\.json: cannot write"):
+        sw.Plan.load(VERSION_1).save(tmp_path / "absent" / "plan.json")
+
+
+@pytest.mark.parametrize("content", [b"print(1)", b"\x80\xff", b'{"earlier": {"format": "shardwright-plan"}}'])
+def test_saving_does_not_overwrite_a_file_of_another_kind(tmp_path, content):
+    (path := tmp_path / "config.json").write_bytes(content)
+    with pytest.raises(sw.Error, match=r"config\.json exists and is not a plan"):
+        sw.Plan.load(VERSION_1).save(path)
+    assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"", VERSION_1.read_bytes(), VERSION_1.read_bytes()[:900], VERSION_1.read_text().encode("utf-16")],
+    ids=["empty", "whole", "truncated", "utf-16"],
+)
+def test_saving_replaces_an_earlier_plan(saved, tmp_path, content):
+    (path := tmp_path / "plan.json").write_bytes(content)
+    sw.Plan.load(saved).save(path)
+    assert path.read_bytes() == saved.read_bytes()

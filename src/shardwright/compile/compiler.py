@@ -15,6 +15,7 @@ from shardwright.capture.guards.reads import Guess
 from shardwright.capture.trace import Invoke
 from shardwright.cluster import Cluster, join, local_device
 from shardwright.compile.entry import Entry
+from shardwright.compile.faults import stage
 from shardwright.compile.lowered import Lowered
 from shardwright.compile.options import KernelOptions
 from shardwright.compile.pipeline import Target, arithmetic_digest, localize
@@ -51,16 +52,15 @@ class Compiler:
 
     def lower(self, frame: Frame) -> Lowered:
         captured, device = taking_rows(self.capture(frame), frame), self.device_for(frame)
-        shards, steady = shards_of(captured, frame), captured.steady or captured
         if self.planning is None:
-            return Lowered(captured, frame, Target(device), self._options)
+            return Lowered(self.name, captured, frame, Target(device), self._options)
         if self.planning.cluster is None:
             join()
         cluster, (rank, _) = self.planning.cluster_for(device), ranks.world()
-        plan = self.planning.plan(steady, shards, cluster)
+        _, plan = self.planning.plan(self.name, captured, shards_of(captured, frame), cluster)
         rank = rank if rank in plan._mesh.ranks else plan._mesh.ranks[0]
         claim = self.planning.claim_for(captured) if len(cluster) > 1 else None
-        return Lowered(captured, frame, Target(device, plan, rank, claim=claim), self._options)
+        return Lowered(self.name, captured, frame, Target(device, plan, rank, claim=claim), self._options)
 
     @rare_collections()
     def alone(self, frame: Frame) -> Entry:
@@ -73,7 +73,7 @@ class Compiler:
         if planning is None or not (moves or planning.cluster or planning.request.memory is not None):
             return self._entry(captured, Target(device))
         cluster = planning.cluster_for(device)
-        plan = planning.plan(captured, shards_of(captured, frame), cluster)
+        plan, _ = planning.plan(self.name, captured, shards_of(captured, frame), cluster)
         claim = planning.claim_for(captured) if moves else None
         return self._within_memory(captured, Target(device, plan, claim=claim), cluster)
 
@@ -103,7 +103,7 @@ class Compiler:
                 "model, options and constants, and no code in the step may depend on the rank."
             )
         cluster, shards = planning.cluster_for(device), shards_of(captured, frame)
-        plan = planning.by_first_rank(lambda: planning.plan(captured, shards, cluster))
+        plan = planning.by_first_rank(lambda: planning.plan(self.name, captured, shards, cluster)[0])
         return self._within_memory(captured, Target(device, plan, rank, claim=planning.claim_for(captured)), cluster)
 
     def _within_memory(self, captured: Captured, target: Target, cluster: Cluster) -> Entry:
@@ -114,7 +114,7 @@ class Compiler:
             entry, needs = self._build(captured, target)
             if not planning.is_exceeded(needs, cluster, last_chance=attempt == _TIGHTENINGS):
                 break
-            target = dataclasses.replace(target, plan=planning.tighten(_plan_of(target), captured, needs))
+            target = dataclasses.replace(target, plan=planning.tighten(self.name, _plan_of(target), captured, needs))
         return entry
 
     def _build(self, captured: Captured, target: Target) -> tuple[Entry, list[int]]:
@@ -181,7 +181,9 @@ class Compiler:
         arenas = _JOINT_ARENAS if target.splits_state and ranks.world()[1] > 1 else self._arenas
         arena = arenas.setdefault(target.device, Arena(target.device))
         arena.release()  # Tuning has the use of that memory meanwhile.
-        return Entry(captured, target, localize(captured, target, self._options) if working else None, arena)
+        local = localize(self.name, captured, target, self._options) if working else None
+        with stage("building", self.name):
+            return Entry(captured, target, local, arena)
 
 
 def _plan_of(target: Target) -> Plan:

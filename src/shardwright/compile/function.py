@@ -131,7 +131,7 @@ class Function(Generic[P, R]):
             if self._latest is None or self._latest.target.plan is None:
                 raise Error(f"rebalance() goes by the steps that have run, and {name} has run none since its plan.")
             cluster = slowed(self._latest.target.plan._cluster, self._speeds.slowdowns())
-            plan = planning.start_over(self._latest.captured, cluster)
+            plan = planning.start_over(name, self._latest.captured, cluster)
             self._entries, self._latest, self._speeds = [], None, Speeds(name)
             return plan
 

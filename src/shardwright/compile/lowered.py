@@ -6,6 +6,7 @@ from pathlib import Path
 
 from shardwright.capture import Captured, Frame, capture
 from shardwright.compile.arguments import Arguments
+from shardwright.compile.faults import stage
 from shardwright.compile.options import KernelOptions
 from shardwright.compile.pipeline import Local, Target, localize
 from shardwright.errors import Error
@@ -31,8 +32,8 @@ class Kernels(tuple[str, ...]):
 
 
 class Lowered:
-    def __init__(self, first: Captured, frame: Frame, target: Target, options: KernelOptions) -> None:
-        self._first, self._frame = first, frame
+    def __init__(self, name: str, first: Captured, frame: Frame, target: Target, options: KernelOptions) -> None:
+        self._name, self._first, self._frame = name, first, frame
         self._captured, self._target, self._options = first.steady or first, target, options
 
     @property
@@ -48,13 +49,14 @@ class Lowered:
 
     @cached_property
     def _local(self) -> Local:
-        return localize(self._captured, self._target, self._options, measures=False)
+        return localize(self._name, self._captured, self._target, self._options, measures=False)
 
     @cached_property
     def kernels(self) -> Kernels:
         local = self._local
         names = buffer_names(local.schedule, [value.name for value in self.program.inputs])
-        kernels = Kernels(local.backend.source(*variant) for variant in local.choices.settings.items() if local.backend)
+        with stage("building", self._name):
+            kernels = Kernels(local.backend.source(*each) for each in local.choices.settings.items() if local.backend)
         kernels.nests = tuple(format_kernel(kernel, names.__getitem__) for kernel in local.choices.settings)
         return kernels
 
@@ -67,8 +69,10 @@ class Lowered:
 
     def profile(self) -> Profile:
         """Builds this rank's share and times each kernel and library call, on made-up data of the step's size."""
-        local = localize(self._captured, self._target, self._options)
-        return profile(Executable(local.schedule, local.backend, local.choices, Arena(self._target.device)))
+        local = localize(self._name, self._captured, self._target, self._options)
+        with stage("building", self._name):
+            executable = Executable(local.schedule, local.backend, local.choices, Arena(self._target.device))
+        return profile(executable)
 
     def export(self, folder: str | os.PathLike[str], *, weights: bool = True) -> None:
         """Writes the function, for one device, as a folder that `sw.Exported.load` runs without the model's code.

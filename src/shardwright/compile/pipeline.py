@@ -10,6 +10,7 @@ import torch
 from shardwright import cache
 from shardwright.backends import Backend, Budget, Choices, backend_for, tune
 from shardwright.capture import Captured
+from shardwright.compile.faults import stage
 from shardwright.compile.options import KernelOptions
 from shardwright.fuse import Call, Kernel, fuse
 from shardwright.fuse.storage import is_generated
@@ -53,17 +54,39 @@ class Local:
     choices: Choices
 
 
-def localize(captured: Captured, target: Target, options: KernelOptions, measures: bool = True) -> Local:
-    """Without `measures`, nothing is run, and only what the cache holds is tuned."""
-    program = captured.program
-    if target.plan is not None:
-        mesh = target.plan._mesh
-        distributed = carry_out(target.plan, program, captured.boundary, target.broadcast_replicas)
-        twins: dict[Node, tuple[int, ...]] = defaultdict(tuple)
-        for axis in (axis for axis, members in enumerate(mesh.shape) if members > 1):
-            for node in redundant_nodes(distributed, axis, past_inexact=True):
-                twins[node] += (axis,)
-        program = partition(distributed, mesh, target.rank, twins)
+def localize(name: str, captured: Captured, target: Target, options: KernelOptions, measures: bool = True) -> Local:
+    """`name` is the function's. Without `measures`, nothing is run, and only what the cache holds is tuned."""
+    device = target.device
+    with stage("partitioning", name):
+        program = _share(captured, target)
+    with stage("fusing", name):
+        inputs, outputs = _layouts(program, captured, target)
+        backend = backend_for(device, options.backend)
+        generated = _generated(program, backend, options)
+        fused = fuse(program, inputs, outputs, device, generated, backend.workers if backend else 1)
+    with stage("scheduling", name):
+        if target.plan is None:  # A plan has chosen the order already, and predicts its memory from it.
+            fused = order_for_memory(fused, program.updates)
+        scheduled = schedule(fused, program.updates, outputs, through_host=ranks.is_mixed() and device.type != "cpu")
+    with stage("building", name):
+        budget = Budget(options.tune, max(scheduled.arena_bytes, _SPARE_BYTES), measures)
+        return Local(program, scheduled, backend, tune(fused.steps, backend, device, budget))
+
+
+def _share(captured: Captured, target: Target) -> Program:
+    if target.plan is None:
+        return captured.program
+    mesh = target.plan._mesh
+    distributed = carry_out(target.plan, captured.program, captured.boundary, target.broadcast_replicas)
+    twins: dict[Node, tuple[int, ...]] = defaultdict(tuple)
+    for axis in (axis for axis, members in enumerate(mesh.shape) if members > 1):
+        for node in redundant_nodes(distributed, axis, past_inexact=True):
+            twins[node] += (axis,)
+    return partition(distributed, mesh, target.rank, twins)
+
+
+def _layouts(program: Program, captured: Captured, target: Target) -> tuple[list[Strides], list[Strides]]:
+    """The strides of the inputs and of the outputs."""
     inputs = [dense_strides(value.shape) for value in program.inputs]
     for position, (strides, device) in enumerate(captured.layouts):
         is_split = (target.splits_state and position in captured.boundary.state) or position in captured.boundary.rows
@@ -77,14 +100,7 @@ def localize(captured: Captured, target: Target, options: KernelOptions, measure
             outputs.append(dense_strides(value.shape))
         else:
             outputs.append(_without_gaps(value.shape, captured.outputs[position].strides))
-    backend = backend_for(target.device, options.backend)
-    generated = _generated(program, backend, options)
-    fused = fuse(program, inputs, outputs, target.device, generated, backend.workers if backend else 1)
-    if target.plan is None:  # A plan has chosen the order already, and predicts its memory from it.
-        fused = order_for_memory(fused, program.updates)
-    scheduled = schedule(fused, program.updates, outputs, through_host=ranks.is_mixed() and target.device.type != "cpu")
-    budget = Budget(options.tune, max(scheduled.arena_bytes, _SPARE_BYTES), measures)
-    return Local(program, scheduled, backend, tune(fused.steps, backend, target.device, budget))
+    return inputs, outputs
 
 
 def _generated(program: Program, backend: Backend | None, options: KernelOptions) -> Callable[[Node], bool]:

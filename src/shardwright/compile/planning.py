@@ -13,9 +13,10 @@ from rich.console import Console
 
 from shardwright.capture import Captured, Frame
 from shardwright.cluster import Cluster, Mesh, format_bytes, format_seconds
+from shardwright.compile.faults import stage
 from shardwright.errors import Error
 from shardwright.ir import Phase
-from shardwright.plan import Pinned, Plan, Request, make_plan
+from shardwright.plan import DoesNotFit, Pinned, Plan, Request, Steady, make_plan
 from shardwright.plan.placement import Placement
 from shardwright.plan.plan import fingerprint, state_types
 from shardwright.plan.restrictions import heeds, pin_for
@@ -25,6 +26,9 @@ from shardwright.solve import Progress
 
 _MOST_PLANS = 128
 """The first ones are kept, since they place the state, and the latest."""
+_BY_A_CALL = "An earlier call, or `lower`, has placed the state: make the largest call first, or lower it first."
+_BY_A_PLAN = "The given plan has placed the state: make a plan for this step and this memory."
+_BY_THE_FIRST_STEP = "Later calls alone would fit, but not together with the first, which creates state."
 
 
 @functools.cache
@@ -66,10 +70,10 @@ class Planning:
     def claim_for(self, captured: Captured) -> Claim:
         return self._claims[trains(captured)]
 
-    def start_over(self, captured: Captured, cluster: Cluster) -> Plan:
+    def start_over(self, name: str, captured: Captured, cluster: Cluster) -> Plan:
         """Collective. Plans for a changed cluster, and lets go of the state. If no plan fits, nothing changes."""
         fresh = Planning(cluster, self.request, None)
-        plan = fresh.by_first_rank(lambda: fresh.plan(captured.steady or captured, {}, cluster))
+        plan = fresh.by_first_rank(lambda: fresh.plan(name, captured.steady or captured, {}, cluster)[0])
         for claim in self._claims:
             claim.withdrawn = True
         vars(self).update(vars(fresh))
@@ -89,18 +93,45 @@ class Planning:
         plan, self.plans = told[0]
         return cast(Plan, plan)
 
-    def plan(self, captured: Captured, shards: Mapping[str, Shard], cluster: Cluster) -> Plan:
+    def plan(self, name: str, captured: Captured, shards: Mapping[str, Shard], cluster: Cluster) -> tuple[Plan, Plan]:
+        """The plans for this call and for the steady step. Unless both fit, neither is kept."""
         if len({shard.mesh for shard in shards.values()}) > 1:
             raise Error("Different functions split this state over different meshes. Call sw.gather on it first.")
         steady = captured.steady or captured
-        if self.given is not None:
-            _check_fit(self.given, steady)
-        home = self._home(steady, shards)
-        if home is None and shards:
-            _check_requests(self.request, self.given, steady, shards)
-        if steady is not captured:
-            home = self._plan_one(steady, shards, cluster, home)
-        return self._plan_one(captured, shards, cluster, home)
+        with stage("planning", name):
+            if self.given is not None:
+                _check_fit(self.given, steady)
+            home = self._home(steady, shards)
+            if home is None and shards:
+                _check_requests(self.request, self.given, steady, shards)
+            try:
+                return self._plan_both(captured, shards, cluster, home)
+            except DoesNotFit as error:
+                if home is None and not shards:
+                    raise
+                raise error.because(_BY_A_PLAN if home and home is self.given else _BY_A_CALL) from None
+
+    def _plan_both(
+        self, captured: Captured, shards: Mapping[str, Shard], cluster: Cluster, home: Plan | None
+    ) -> tuple[Plan, Plan]:
+        steady, before = captured.steady or captured, list(self.plans)
+        later = self._plan_one(steady, shards, cluster, home)
+        if steady is captured:
+            return later, later
+        try:
+            return self._plan_one(
+                captured, shards, cluster, later, Steady(steady.program, steady.boundary, later)
+            ), later
+        except DoesNotFit:
+            self.plans = list(before)
+            if home is not None or shards:
+                raise
+        try:  # The first step is the larger, so it has the choice of where the state lies.
+            first = self._plan_one(captured, shards, cluster, None)
+            return first, self._plan_one(steady, shards, cluster, first)
+        except DoesNotFit as error:
+            self.plans = before
+            raise error.because(_BY_THE_FIRST_STEP) from None
 
     def is_exceeded(self, needs: Sequence[int], cluster: Cluster, last_chance: bool) -> bool:
         """Whether some rank needs more bytes than it may use."""
@@ -114,7 +145,7 @@ class Planning:
                 return True
         return False
 
-    def tighten(self, plan: Plan, captured: Captured, needs: Sequence[int]) -> Plan:
+    def tighten(self, name: str, plan: Plan, captured: Captured, needs: Sequence[int]) -> Plan:
         """Collective. Replaces a plan by one that leaves room for the bytes that it failed to predict."""
         limits = self.request.limits(plan._cluster)
         errors = [max(need - predicted, 0) for need, predicted in zip(needs, plan.peak_memory, strict=True)]
@@ -122,8 +153,9 @@ class Planning:
 
         def decide() -> Plan:
             try:
-                tighter = self._make(captured, plan._cluster, request, _pinned_by(plan, {}))
-            except Error:
+                with stage("planning", name):
+                    tighter = self._make(captured, plan._cluster, request, _pinned_by(plan, {}))
+            except DoesNotFit:
                 self.is_exceeded(needs, plan._cluster, last_chance=True)  # This one quotes the user's own limits.
                 raise
             self.plans.remove(plan)
@@ -143,7 +175,14 @@ class Planning:
                 return plan
         return None
 
-    def _plan_one(self, captured: Captured, shards: Mapping[str, Shard], cluster: Cluster, home: Plan | None) -> Plan:
+    def _plan_one(
+        self,
+        captured: Captured,
+        shards: Mapping[str, Shard],
+        cluster: Cluster,
+        home: Plan | None,
+        steady: Steady | None = None,
+    ) -> Plan:
         placed = {name: shard.placement for name, shard in shards.items()}
         pinned = _pinned_by(home, placed) if home else None
         if pinned is None and shards:
@@ -156,21 +195,28 @@ class Planning:
             ):
                 return plan
         outline = self._outlines[identity] = _outline(captured)
-        for plan in self.plans if pinned else ():
+        for plan in self.plans if pinned and not steady else ():
             assert pinned is not None
             if self._outlines.get(plan._decisions.program) == outline and _agrees(plan, pinned.mesh, pinned.placements):
                 with contextlib.suppress(Error):  # At larger sizes, those choices may not fit.
                     like = dataclasses.replace(pinned, strategies=plan._decisions.strategies)
                     return self._make(captured, cluster, self.request, like)
                 break
-        return self._make(captured, cluster, self.request, pinned)
+        return self._make(captured, cluster, self.request, pinned, steady)
 
-    def _make(self, captured: Captured, cluster: Cluster, request: Request, pinned: Pinned | None) -> Plan:
+    def _make(
+        self,
+        captured: Captured,
+        cluster: Cluster,
+        request: Request,
+        pinned: Pinned | None,
+        steady: Steady | None = None,
+    ) -> Plan:
         if pinned is not None and pinned.shares:  # An earlier plan has heeded these.
             request = dataclasses.replace(request, pin={}, shares=None)
         del self.plans[_MOST_PLANS // 2 : -_MOST_PLANS // 2]
         with _showing_progress(request) as watched:
-            self.plans.append(make_plan(captured.program, captured.boundary, cluster, watched, pinned))
+            self.plans.append(make_plan(captured.program, captured.boundary, cluster, watched, pinned, steady))
         return self.plans[-1]
 
 

@@ -2,8 +2,9 @@
 
 from shardwright.plan.candidates import Pinned
 from shardwright.plan.distributed import Distributed
+from shardwright.plan.first_step import Steady
 from shardwright.plan.plan import Plan
-from shardwright.plan.planner import make_plan
+from shardwright.plan.planner import DoesNotFit, make_plan
 from shardwright.plan.request import Request
 
-__all__ = ["Distributed", "Pinned", "Plan", "Request", "make_plan"]
+__all__ = ["Distributed", "DoesNotFit", "Pinned", "Plan", "Request", "Steady", "make_plan"]

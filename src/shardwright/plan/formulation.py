@@ -203,7 +203,7 @@ class Formulation:
         times = [graph.times[use.node] for use, _ in shared if use.node]
         born = graph.times[value.node] if value.node else min(times, default=0)
         last = max(graph.last_reads.get(value, 0) if value.node else 0, born, *times)
-        in_place = any(use.node is None and use.position in graph.program.updates for use in uses)
+        in_place = any(use.node is None and graph.is_state(use.position) for use in uses)
         in_memory = value.node is not None and value in graph.stored and not in_place
         long_lived = self.limited and in_memory and last - born > _LONG_LIFE
         holds = given is not self._whole and (len({reader for _, reader in shared}) > 1 or long_lived)

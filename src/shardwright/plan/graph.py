@@ -73,6 +73,10 @@ class Graph:
                 value = value.node.operands[0]
             self.uses[value].append(Use(node, position, tuple(through)))
 
+    def is_state(self, output: int) -> bool:
+        """Whether an output is written to memory that is counted for the whole call: an input's, or new state's."""
+        return output in self.program.updates or output in self.boundary.created
+
     def is_bucketed(self, value: Value) -> bool:
         """Whether moving the value can share a message with others: it is there early, or is needed late."""
         if value.node is None or value.node.origin.phase is Phase.OPTIMIZER:
@@ -117,7 +121,7 @@ class Graph:
         last: dict[Value, int] = {}
         end = len(self.program.nodes)
         for position, output in enumerate(self.program.outputs):
-            last[output] = max(last.get(output, 0), 0 if position in self.program.updates else end)
+            last[output] = max(last.get(output, 0), 0 if self.is_state(position) else end)
         for time, node in reversed(list(enumerate(self.program.nodes))):
             inlined = [last.get(result, time) for result in node.results if result not in self.stored]
             for operand in node.operands:

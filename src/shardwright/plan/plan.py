@@ -93,7 +93,7 @@ class Decisions:
             whole += [p for i, p in enumerate(self.outputs) if i not in boundary.created and i not in program.updates]
             sound = (
                 all(suits(value.shape, placement) for value, placement in [*placed, *held.items()])
-                and all(map(_can_run, graph.choosers, self.strategies))
+                and all(map(can_run, graph.choosers, self.strategies))
                 and all(self.outputs[output] == self.inputs[target] for output, target in program.updates.items())
                 and all(can_enter(rows, self.inputs[position]) for position, rows in boundary.rows.items())
                 and not any(entry for placement in whole for entry in placement)
@@ -103,7 +103,7 @@ class Decisions:
         return Choices(self.inputs, dict(zip(graph.choosers, self.strategies, strict=True)), held, self.outputs)
 
 
-def _can_run(node: Node, strategy: Strategy) -> bool:
+def can_run(node: Node, strategy: Strategy) -> bool:
     signature = node.signature
     return suits(signature.sizes, strategy) and all(
         choice in linear_choices(node)
@@ -144,7 +144,7 @@ class Plan:
         return explain(self._report, format)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes versioned JSON, atomically."""
+        """Writes versioned JSON, atomically. It replaces an earlier plan, and no other file."""
         from shardwright.plan.serialization import save
 
         save(self, path)

@@ -16,6 +16,7 @@ from shardwright.errors import Error
 from shardwright.ir import Boundary, Kind, Program, Value
 from shardwright.ir.garbage import rare_collections
 from shardwright.plan.candidates import Candidate, Pinned, Variants, best
+from shardwright.plan.first_step import Steady, like_steady
 from shardwright.plan.placement import Floats, Shares
 from shardwright.plan.plan import Decisions, Plan, fingerprint
 from shardwright.plan.report import Baseline, report_of
@@ -23,17 +24,41 @@ from shardwright.plan.request import Request
 from shardwright.plan.search import USABLE, Search
 from shardwright.plan.serialization import from_json, to_json
 
+_AS_FAST = 1.01
+"""A first step that takes at most so many times as long as the steady one needs no search."""
+
+
+class DoesNotFit(Error):
+    """No plan fits in memory. The caller knows why the state lies as it does, and so what the user can do."""
+
+    def __init__(self, shortfall: str, largest: str, advice: str = "") -> None:
+        super().__init__(shortfall, largest, advice)
+
+    def __str__(self) -> str:
+        shortfall, largest, advice = self.args
+        return f"No plan fits in memory. {shortfall} Use a smaller batch, or more devices. {advice}{largest}"
+
+    def because(self, advice: str) -> "DoesNotFit":
+        return DoesNotFit(self.args[0], self.args[1], f"{advice} ")
+
 
 def make_plan(
-    program: Program, boundary: Boundary, cluster: Cluster, request: Request, pinned: Pinned | None = None
+    program: Program,
+    boundary: Boundary,
+    cluster: Cluster,
+    request: Request,
+    pinned: Pinned | None = None,
+    steady: Steady | None = None,
 ) -> Plan:
+    """For a program that creates state, `steady` is what later calls run. Its placements have to be `pinned`."""
     identity = fingerprint(program, boundary)
-    key = cache.digest(_code_version(), identity, repr(boundary.rows), repr(cluster), repr(request), repr(pinned))
+    given = repr(boundary.rows), repr(cluster), repr(request), repr(pinned), to_json(steady.plan) if steady else ""
+    key = cache.digest(_code_version(), identity, *given)
     saved = cache.load("plans", key)
     if saved is not None:
         with contextlib.suppress(Error):
             return from_json(saved.decode())
-    plan = _search(program, boundary, identity, cluster, request, pinned)
+    plan = _search(program, boundary, identity, cluster, request, pinned, steady)
     cache.store("plans", key, to_json(plan).encode())
     return plan
 
@@ -47,7 +72,13 @@ def _code_version() -> str:
 
 @rare_collections()
 def _search(
-    program: Program, boundary: Boundary, identity: str, cluster: Cluster, request: Request, pinned: Pinned | None
+    program: Program,
+    boundary: Boundary,
+    identity: str,
+    cluster: Cluster,
+    request: Request,
+    pinned: Pinned | None,
+    steady: Steady | None,
 ) -> Plan:
     started = time.monotonic()
     deadline = started + request.time_limit
@@ -60,7 +91,9 @@ def _search(
     for strategy in ("data", "zero") if pinned is None and len(cluster) > 1 else ():
         restricted = dataclasses.replace(request, strategy=strategy, pin={}, mesh=None, shares=None)
         plain[strategy] = _baseline(Search(variants, cluster, flat_mesh(cluster), restricted, deadline))
-    found = _best_of(searches, pinned.recomputed if pinned else 0)
+    found = like_steady(searches[0], steady) if steady else None
+    if not (found and steady and found.fits and found.estimate.step_time <= _AS_FAST * steady.plan.step_time):
+        found = _best_of(searches, pinned.recomputed if pinned else 0, found)
     if request.strategy == "auto" and not (request.pin or request.mesh or request.shares):
         found = best(found, *plain.values())  # The search is not exhaustive, and may run out of time.
     baselines = [Baseline(name, c.estimate.step_time, int(c.estimate.peak.max()), c.fits) for name, c in plain.items()]
@@ -69,7 +102,7 @@ def _search(
     return Plan(cluster, found.costs.mesh, Decisions.of(found, identity), report)
 
 
-def _best_of(searches: Sequence[Search], recomputed: int) -> Candidate:
+def _best_of(searches: Sequence[Search], recomputed: int, found: Candidate | None) -> Candidate:
     program, boundary = searches[0].variants.program, searches[0].variants.boundary
     state = sum(program.inputs[position].type.nbytes for position in boundary.state)
     flops = sum(node.op.flops(node) for node in program.nodes if node.op.kind is Kind.LIBRARY)
@@ -79,7 +112,6 @@ def _best_of(searches: Sequence[Search], recomputed: int) -> Candidate:
         axes = len(search.mesh.shape)
         return axes == 3, -len(search.mesh.ranks) - axes
 
-    found: Candidate | None = None
     for search in sorted(searches, key=promise):
         bound = found.estimate.step_time if found and found.fits else math.inf
         hopeless = state > search.limits.sum() or flops / search.rates.sum() > bound
@@ -89,7 +121,7 @@ def _best_of(searches: Sequence[Search], recomputed: int) -> Candidate:
     if not found.fits:
         found = best(found, min(searches, key=promise).smallest())
     if not found.fits:
-        raise _does_not_fit(found, bool(searches[0].variants.pinned))
+        raise _does_not_fit(found)
     return found
 
 
@@ -102,7 +134,7 @@ def _baseline(search: Search) -> Candidate:
     return found
 
 
-def _does_not_fit(closest: Candidate, pinned: bool) -> Error:
+def _does_not_fit(closest: Candidate) -> DoesNotFit:
     estimate, limits = closest.estimate, closest.limits / USABLE
     worst = int(np.argmax(estimate.peak / limits))
     at = int(estimate.memory[:, worst].argmax())
@@ -112,12 +144,11 @@ def _does_not_fit(closest: Candidate, pinned: bool) -> Error:
     def listed(sizes: Floats) -> str:
         return " or ".join(dict.fromkeys(format_bytes(round(size)) for size in sizes))
 
-    placed = "An earlier call has placed the state: make the largest call first, or lower it first. " * pinned
     # A little is added, so that the figure still suffices once it is rounded for print.
-    return Error(
-        f"No plan fits in memory. The least that would do is {listed(limits * closest.pressure * 1.01)} a device, "
-        f"where there is {listed(limits)}. Use a smaller batch, or more devices. {placed}"
-        f"The largest tensors on rank {closest.costs.mesh.ranks[worst]} at its peak:\n" + "\n".join(lines)
+    return DoesNotFit(
+        f"The least that would do is {listed(limits * closest.pressure * 1.01)} a device, "
+        f"where there is {listed(limits)}.",
+        f"The largest tensors on rank {closest.costs.mesh.ranks[worst]} at its peak:\n" + "\n".join(lines),
     )
 
 

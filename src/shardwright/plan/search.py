@@ -110,6 +110,13 @@ class Search:
         formulation = self._formulate(0, compute, state, limited=False)
         return self.evaluate(0, formulation.choices(self._solve(formulation.problem(self.limits)).choices), self.ample)
 
+    def cheapest_among(self, recomputed: int, allowed: Allowed) -> Choices:
+        variants = self.variants
+        graph, factors = variants.graph(recomputed), variants.factors(recomputed)
+        menu = Menu(graph, factors, self.by_speed, self.by_speed, variants.pinned, allowed)
+        formulation = Formulation(graph, menu, self.routes, False, self.hidden)
+        return formulation.choices(self._solve(formulation.problem(self.limits)).choices)
+
     def limited(self, recomputed: int, compute: PerAxis, state: PerAxis) -> Candidate:
         return self._within(self._formulate(recomputed, compute, state, limited=True), recomputed, 1)
 
