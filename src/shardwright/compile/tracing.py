@@ -70,8 +70,8 @@ def _predicted(entry: Entry) -> Iterator[Span]:
     if plan is None or entry.local is None:
         return
     distributed = carry_out(plan, captured.program, captured.boundary, entry.target.broadcast_replicas)
-    finish = estimate(distributed, Costs(plan._cluster, plan._mesh)).finish
-    ends = finish[:, plan._mesh.ranks.index(entry.target.rank)].tolist()
+    predicted = estimate(distributed, Costs(plan._cluster, plan._mesh))
+    ends = predicted.finish[:, predicted.columns[plan._mesh.ranks.index(entry.target.rank)]].tolist()
     spans = []
     for node, start, stop in zip(distributed.program.nodes, [0.0, *ends], ends, strict=False):
         if node.op.kind is Kind.COLLECTIVE:

@@ -4,6 +4,7 @@ Between two collectives the slowest device sets the pace; a collective grows wit
 device's memory has to hold its shares of everything that is live at the peak.
 """
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
 from typing import Any, cast
@@ -119,6 +120,7 @@ class _Balance:
             self.program.at_most({**terms, name: -1}, room - sum(each[group] for part, each in amounts if not part))
 
     def add_time(self) -> None:
+        seconds_of = functools.cache(self.costs.compute)
         stretches: Counter[_Amounts] = Counter()
         stretch: dict[Shares | None, Any] = defaultdict(float)
         for node in self.distributed.program.nodes:
@@ -131,7 +133,7 @@ class _Balance:
                 stretch.clear()
             elif node in self.distributed.strategies and node.op.kind is not Kind.VIEW:
                 part, strategy = self.unsplit(self.distributed.strategies[node])
-                whole = self.costs.compute(node.signature, work_of(node, self.distributed.stored), strategy) / self.unit
+                whole = seconds_of(node.signature, work_of(node, self.distributed.stored), strategy) / self.unit
                 stretch[part] = stretch[part] + whole
                 if part:
                     self.seconds[part] += whole.min()

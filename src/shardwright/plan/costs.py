@@ -106,7 +106,15 @@ class Costs:
         }
         self._rates: dict[torch.dtype, Floats] = {}
         self._is_padded: dict[tuple[Entry, Entry, int], bool] = {}
-        self._seconds: dict[object, Floats] = {}
+        self.slowest = functools.cache(lambda *key: float(self.compute(*key).max()))
+        """`compute` on the device that takes longest."""
+
+    @functools.cached_property
+    def kinds(self) -> Floats:
+        """A number for each device, equal for those that take equal times."""
+        seen: dict[object, int] = {}
+        traits = ((device.flops, device.memory_bandwidth, device.calibration) for device in self.devices)
+        return np.array([seen.setdefault(each, len(seen)) for each in traits], dtype=float)
 
     def rates(self, dtype: torch.dtype) -> Floats:
         if dtype not in self._rates:
@@ -120,18 +128,15 @@ class Costs:
         return _largest(placement, self.mesh.shape)
 
     def compute(self, signature: Signature, work: Work, strategy: Strategy) -> Floats:
-        key = (signature, work, strategy)
-        if key not in self._seconds:
-            operands, results = placements(signature, strategy)
-            moved = sum(size * self.held(where) for size, where in zip(work.traffic, operands + results, strict=True))
-            share = self.held(strategy)
-            computing, moving = work.flops * share / self.rates(work.dtype), moved / self.bandwidths
-            seconds = np.maximum(computing, moving)
-            if work.family in self._weights:
-                for_computing, for_moving = self._weights[work.family]
-                seconds = np.where(for_computing > 0, for_computing * computing + for_moving * moving, seconds)
-            self._seconds[key] = (seconds + _LAUNCH_SECONDS * work.launched) * (share > 0)
-        return self._seconds[key]
+        operands, results = placements(signature, strategy)
+        moved = sum(size * self.held(where) for size, where in zip(work.traffic, operands + results, strict=True))
+        share = self.held(strategy)
+        computing, moving = work.flops * share / self.rates(work.dtype), moved / self.bandwidths
+        seconds = np.maximum(computing, moving)
+        if work.family in self._weights:
+            for_computing, for_moving = self._weights[work.family]
+            seconds = np.where(for_computing > 0, for_computing * computing + for_moving * moving, seconds)
+        return np.asarray((seconds + _LAUNCH_SECONDS * work.launched) * (share > 0))
 
     def transfer(self, nbytes: int, source: Placement, axis: int, entry: Entry) -> float:
         """The time to change one axis of a placement, latency aside."""

@@ -2,20 +2,26 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
+from numpy.typing import NDArray
 
+from shardwright.errors import Error
 from shardwright.fuse import Storage, storage_of
 from shardwright.ir import Kind, Node, Value
+from shardwright.plan.alike import Alike
 from shardwright.plan.costs import Costs, work_of
 from shardwright.plan.distributed import Distributed, Move, Wait, move_of
 from shardwright.plan.placement import Floats, Partial
 
+_MOST_CELLS = 1 << 24
+"""Nodes times columns. A search holds a few estimates at once, each with some 30 bytes for a cell."""
+
 
 @dataclass(frozen=True)
 class Life:
-    """The memory of one tensor: `sizes` on each device, from node `start` to node `stop`, both included."""
+    """The memory of one tensor: `sizes` in each column, from node `start` to node `stop`, both included."""
 
     value: Value
     start: int
@@ -26,8 +32,10 @@ class Life:
 
 @dataclass(frozen=True)
 class Estimate:
-    """Each matrix has a row for each node and a column for each device of the mesh."""
+    """Each matrix has a row for each node and a column for each class of devices that fare alike."""
 
+    columns: NDArray[np.intp]
+    """For each device of the mesh."""
     compute: Floats
     """Seconds of arithmetic and memory traffic."""
     finish: Floats
@@ -50,7 +58,8 @@ class Estimate:
 
     @cached_property
     def peak(self) -> Floats:
-        return np.asarray(self.memory.max(axis=0))
+        """For each device."""
+        return np.asarray(self.memory.max(axis=0)[self.columns])
 
 
 def move_seconds(distributed: Distributed, costs: Costs, node: Node) -> list[float]:
@@ -67,16 +76,25 @@ def move_seconds(distributed: Distributed, costs: Costs, node: Node) -> list[flo
 def estimate(distributed: Distributed, costs: Costs, start: float = 0.0) -> Estimate:
     """A collective takes off when its last member has started it and its axis is free. What is left of its time
     besides the flight is work for the devices: half where they start it, and half where they wait for it."""
-    program, shape = distributed.program, costs.mesh.shape
+    program = distributed.program
+    alike = Alike(costs, [*distributed.placements.values(), *distributed.strategies.values()])
+    shape, rows = alike.shape, (len(program.nodes) + 1, len(alike.devices))
+    if rows[0] * rows[1] > _MOST_CELLS:
+        raise Error(
+            f"The step has {rows[0]:,} ops, and on the mesh {costs.mesh.shape} its devices fare in {rows[1]:,} ways. "
+            f"The planner can follow {_MOST_CELLS // rows[0]:,}. Give devices that are nearly equal the same figures "
+            "and shares, or plan for fewer."
+        )
     storage = storage_of(program)
-    rows = (len(program.nodes) + 1, len(costs.devices))
+    own_work = [costs.own_work(axis)[alike.devices] for axis in range(len(shape))]
+    seconds_of = cache(lambda *key: costs.compute(*key)[alike.devices])
     compute, finish, flops = np.zeros(rows), np.zeros(rows), np.zeros(rows[1])
     clock = np.full(rows[1], start)
     free, flying, moving = [clock] * len(shape), {}, 0.0
     for time, node in enumerate(program.nodes):
         if isinstance(node.op, Move):
             axis, seconds = node.op.axis, sum(move_seconds(distributed, costs, node))
-            work = seconds * costs.own_work(axis) / 2
+            work = seconds * own_work[axis] / 2
             clock = clock + work
             together = np.broadcast_to(clock.reshape(shape).max(axis=axis, keepdims=True), shape).ravel()
             free[axis] = np.maximum(free[axis], together) + seconds * costs.hidden(axis)
@@ -86,24 +104,24 @@ def estimate(distributed: Distributed, costs: Costs, start: float = 0.0) -> Esti
             clock = np.maximum(clock, arrival) + work
         elif node in distributed.strategies and node.op.kind is not Kind.VIEW:
             strategy = distributed.strategies[node]
-            compute[time] = costs.compute(node.signature, work_of(node, storage.stored), strategy)
+            compute[time] = seconds_of(node.signature, work_of(node, storage.stored), strategy)
             clock = clock + compute[time]
-            flops += node.op.flops(node) * costs.held(strategy)
+            flops += node.op.flops(node) * alike.held[strategy]
         finish[time] = clock
     finish[-1] = clock
-    lives = _lives(distributed, costs, storage)
+    lives = _lives(distributed, costs, alike, storage)
     changes = np.zeros((rows[0] + 1, rows[1]))
     for life in lives:
         changes[life.start] += life.sizes
         changes[life.stop + 1] -= life.sizes
-    return Estimate(compute, finish, changes[:-1].cumsum(axis=0), flops, lives, moving)
+    return Estimate(alike.columns, compute, finish, changes[:-1].cumsum(axis=0), flops[alike.columns], lives, moving)
 
 
-def _sized(distributed: Distributed, costs: Costs, value: Value, start: int, stop: int, copies: float = 1) -> Life:
-    return Life(value, start, stop, copies, copies * value.type.nbytes * costs.held(distributed.placements[value]))
+def _sized(distributed: Distributed, alike: Alike, value: Value, start: int, stop: int, copies: float = 1) -> Life:
+    return Life(value, start, stop, copies, copies * value.type.nbytes * alike.held[distributed.placements[value]])
 
 
-def _staging(distributed: Distributed, costs: Costs, move: Node, start: int, stop: int) -> Iterator[Life]:
+def _staging(distributed: Distributed, costs: Costs, alike: Alike, move: Node, start: int, stop: int) -> Iterator[Life]:
     """The memory in which a bucket's parts wait to be unpacked or added up."""
     assert isinstance(move.op, Move)
     axis, members, where = move.op.axis, costs.mesh.shape[move.op.axis], distributed.placements
@@ -111,15 +129,15 @@ def _staging(distributed: Distributed, costs: Costs, move: Node, start: int, sto
         if move.op.padded:
             whole, part = (result, operand) if where[result][axis] is None else (operand, result)
             largest = costs.largest(where[part]) / costs.largest(where[whole])
-            yield _sized(distributed, costs, whole, start, stop, (members + 1) * largest)
+            yield _sized(distributed, alike, whole, start, stop, (members + 1) * largest)
         elif isinstance(where[operand][axis], Partial):
-            yield _sized(distributed, costs, result, start, stop, members - 2)
+            yield _sized(distributed, alike, result, start, stop, members - 2)
 
 
-def _lives(distributed: Distributed, costs: Costs, storage: Storage) -> list[Life]:
+def _lives(distributed: Distributed, costs: Costs, alike: Alike, storage: Storage) -> list[Life]:
     """Mirrors the runtime: inputs and outputs last the whole call, and the rest lives until it is last read."""
     program, end = distributed.program, len(distributed.program.nodes)
-    life = partial(_sized, distributed, costs)
+    life = partial(_sized, distributed, alike)
     born: dict[Value, int] = {}
     last: dict[Value, int] = {}
     same: dict[Value, Value] = {}  # For the result of an op that passes its operand through.
@@ -132,7 +150,7 @@ def _lives(distributed: Distributed, costs: Costs, storage: Storage) -> list[Lif
         if isinstance(node.op, Wait):
             move, _ = move_of(node)
             reads |= storage.reads(move)
-            lives += _staging(distributed, costs, move, born[move.results[0]], time)
+            lives += _staging(distributed, costs, alike, move, born[move.results[0]], time)
         last.update((same.get(source, source), time) for source in reads)
         if node.op.passes_through:
             for operand, result in zip(node.operands, node.results, strict=True):

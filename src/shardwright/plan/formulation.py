@@ -241,7 +241,7 @@ class Formulation:
             self._usages.append(Usage(end.variable, first, last + 1, amounts))
 
     def _list_seconds(self, signature: Signature, work: Work, options: Options) -> Floats:
-        return np.array([self.costs.compute(signature, work, strategy).max() for strategy in options])
+        return np.array([self.costs.slowest(signature, work, strategy) for strategy in options])
 
     def _list_placements(self, signature: Signature, options: Options, side: int, position: int) -> Options:
         return self.menu.intern(tuple(placements(signature, strategy)[side][position] for strategy in options))

@@ -7,6 +7,7 @@ one dimension. Axes that split the same factor nest in mesh order.
 from __future__ import annotations
 
 import functools
+import hashlib
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -22,6 +23,7 @@ T = TypeVar("T")
 Floats = NDArray[np.float64]
 Box = tuple[tuple[int, int], ...]
 """A start and a stop for each dimension."""
+_MOST_SPELLED = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,12 +40,21 @@ class Shares:
         return _interned(tuple(round(max(float(fraction), 0.0), 6) for fraction in normalized))
 
     @staticmethod
+    @functools.cache
     def even(count: int) -> Shares:
         return Shares.of([1.0] * count)
 
     @staticmethod
     def only(owner: int, count: int) -> Shares:
         return Shares.of(float(member == owner) for member in range(count))
+
+    def __repr__(self) -> str:
+        """Exact, as the plan cache's keys need, and short however long the axis is."""
+        return f"Shares({self.fractions if len(self.fractions) <= _MOST_SPELLED else self._digest})"
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        return hashlib.sha256(repr(self.fractions).encode()).hexdigest()
 
     def __reduce__(self) -> Any:
         return _interned, (self.fractions,)
@@ -174,6 +185,14 @@ def extents(box: Box) -> Shape:
 @functools.lru_cache(maxsize=1 << 16)
 def fractions(placement: tuple[Any, ...], mesh_shape: Shape) -> Floats:
     """The fraction of the whole that each device holds, in the mesh's row-major order."""
+    # Only sizes and shares matter, and which axes split one factor. So most placements can share an array.
+    factors = list(dict.fromkeys(split.factor for split in splits(placement)))
+    plain = (Split(factors.index(x.factor), 1, x.size, x.shares) if isinstance(x, Split) else None for x in placement)
+    return _fractions(tuple(plain), mesh_shape)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _fractions(placement: Placement, mesh_shape: Shape) -> Floats:
     parts: dict[tuple[int, int, int], NDArray[np.int64]] = {}
     for axis, entry in enumerate(placement):
         if isinstance(entry, Split):

@@ -137,9 +137,12 @@ def _baseline(search: Search) -> Candidate:
 def _does_not_fit(closest: Candidate) -> DoesNotFit:
     estimate, limits = closest.estimate, closest.limits / USABLE
     worst = int(np.argmax(estimate.peak / limits))
-    at = int(estimate.memory[:, worst].argmax())
-    live = sorted((life for life in estimate.lives if life.start <= at <= life.stop), key=lambda x: -x.sizes[worst])
-    lines = [f"  {format_bytes(int(life.sizes[worst]))}: {_called(life.value)}, {life.value.type}" for life in live[:5]]
+    column = estimate.columns[worst]
+    at = int(estimate.memory[:, column].argmax())
+    live = sorted((life for life in estimate.lives if life.start <= at <= life.stop), key=lambda x: -x.sizes[column])
+    lines = [
+        f"  {format_bytes(int(life.sizes[column]))}: {_called(life.value)}, {life.value.type}" for life in live[:5]
+    ]
 
     def listed(sizes: Floats) -> str:
         return " or ".join(dict.fromkeys(format_bytes(round(size)) for size in sizes))

@@ -122,13 +122,13 @@ def report_of(
     found: Candidate, limits: Sequence[int], baselines: Sequence[Baseline], planning: float, solving: float
 ) -> Report:
     estimate, mesh = found.estimate, found.costs.mesh
-    busy, peak = estimate.compute.sum(axis=0), estimate.peak
+    busy, peak = estimate.compute.sum(axis=0)[estimate.columns], estimate.peak
     devices = [DeviceReport("", 0.0, 0.0, 0, limit, None) for limit in limits]
     tracks: dict[tuple[str, str, str], tuple[int, Track]] = {}
     for position, (rank, device) in enumerate(zip(mesh.ranks, found.costs.devices, strict=True)):
         likeness = device.name, f"{busy[position]:.1e}", f"{peak[position]:.1e}"
         if likeness not in tracks:
-            tracks[likeness] = len(tracks), _track(found, position)
+            tracks[likeness] = len(tracks), _track(found, int(estimate.columns[position]))
         figures = float(estimate.flops[position]), float(busy[position]), round(peak[position]), limits[rank]
         devices[rank] = DeviceReport(device.name, *figures, tracks[likeness][0])
     return Report(
@@ -148,9 +148,9 @@ def report_of(
     )
 
 
-def _track(found: Candidate, position: int) -> Track:
+def _track(found: Candidate, column: int) -> Track:
     estimate, nodes = found.estimate, found.distributed.program.nodes
-    compute, finish = estimate.compute[:, position], estimate.finish[:, position]
+    compute, finish = estimate.compute[:, column], estimate.finish[:, column]
     edges = np.linspace(0, estimate.step_time or 1, _SLICES + 1)
     starts_and_ends = np.maximum.accumulate(np.stack([finish - compute, finish], axis=1).ravel())
 
@@ -165,7 +165,7 @@ def _track(found: Candidate, position: int) -> Track:
     return Track(
         tuple(busy.sum(axis=0).clip(0, 1).round(3).tolist()),
         tuple(phases[busiest].value for busiest in busy.argmax(axis=0)),
-        tuple(round(estimate.memory[first : last + 1, position].max()) for first, last in itertools.pairwise(running)),
+        tuple(round(estimate.memory[first : last + 1, column].max()) for first, last in itertools.pairwise(running)),
     )
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -58,10 +59,11 @@ def own_shares(rows: Rows, mesh: Mesh) -> tuple[Shares, ...]:
 
 def dealing_seconds(costs: Costs, rows: Rows, type_: Type, placement: Placement) -> float:
     """What passes before the program starts. The rank that sends or receives most sets the pace."""
-    starts, stops = np.array([[[part.start], [part.stop]] for part in brought(rows.counts)]).transpose(1, 0, 2)
+    starts, stops = np.array([[part.start, part.stop] for part in brought(rows.counts)]).T
     firsts, lasts = np.array([[part.start, part.stop] for part in taken(rows, placement, costs.mesh)]).T
-    moved = np.maximum(np.minimum(stops, lasts) - np.maximum(starts, firsts), 0)
-    np.fill_diagonal(moved, 0)
-    most = int(max(moved.sum(axis=0).max(), moved.sum(axis=1).max()))
+    kept = np.maximum(np.minimum(stops, lasts) - np.maximum(starts, firsts), 0)
+    runs = Counter(zip(firsts.tolist(), lasts.tolist(), strict=True)).items()
+    given = sum(takers * (stops.clip(*run) - starts.clip(*run)) for run, takers in runs)
+    most = int((np.maximum(given, lasts - firsts) - kept).max())
     row_bytes = math.prod(size for dim, size in enumerate(type_.shape) if dim != rows.dim) * type_.dtype.itemsize
     return costs.among_all.latency + most * row_bytes / costs.among_all.rate("all_to_all") if most else 0.0

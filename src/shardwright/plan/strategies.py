@@ -76,6 +76,7 @@ def can_run_alone(node: Node) -> bool:
     return op.kind is Kind.LIBRARY and not (node.signature.splittable or op.effectful or op.passes_through)
 
 
+@functools.lru_cache(maxsize=1 << 8)
 def alone_on(speeds: Shares, place: int = 0) -> Split:
     """The choice that runs a node on the fastest member of an axis, or the one in a later `place`."""
     members = sorted(range(len(speeds.fractions)), key=lambda member: -speeds.fractions[member])

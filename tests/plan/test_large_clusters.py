@@ -1,0 +1,41 @@
+"""A prediction keeps one column for each class of devices that fare alike, and loses nothing by it."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import shardwright as sw
+from shardwright.plan import estimate as estimating
+from shardwright.plan.costs import Costs
+from shardwright.plan.plan import carry_out
+from tests.oracle import cluster
+
+
+def step(model, x):
+    model(x).square().mean().backward()
+
+
+def predicted(devices, mesh):
+    with torch.device("meta"):
+        lowered = sw.parallelize(step, cluster=devices, mesh=mesh).lower(nn.Linear(50, 70), torch.empty(1000, 50))
+    plan, captured = lowered.plan, lowered._captured
+    return carry_out(plan, captured.program, captured.boundary), Costs(plan._cluster, plan._mesh)
+
+
+@pytest.mark.parametrize("mesh", [(96,), (12, 8)])
+def test_classes_predict_what_single_devices_do(mesh):
+    distributed, costs = predicted(cluster([3] * 48 + [1] * 48), mesh)
+    grouped = estimating.estimate(distributed, costs)
+    costs.kinds = np.arange(96.0)
+    single = estimating.estimate(distributed, costs)
+    assert 1 < grouped.finish.shape[1] <= 24 and single.finish.shape[1] == 96
+    for name in ("compute", "finish", "memory"):
+        np.testing.assert_array_equal(getattr(grouped, name)[:, grouped.columns], getattr(single, name))
+    np.testing.assert_array_equal(grouped.flops, single.flops)
+
+
+def test_too_many_unlike_devices_are_refused(monkeypatch):
+    monkeypatch.setattr(estimating, "_MOST_CELLS", 100)
+    with pytest.raises(sw.Error, match=r"fare in 32 ways.*the same figures"):
+        predicted(cluster(range(1, 33)), (32,))
