@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
+from torch.utils import _pytree as pytree
 
 import shardwright as sw
 from shardwright.ir.boundary import Rows
@@ -57,6 +58,64 @@ def test_only_rank_0_needs_the_batch(ranks):
     for state, _ in results:
         assert_same(state, expected)
     assert torch.equal(results[0][1], seen)
+
+
+def edit(model, batch, parts, extras):
+    labels, last = batch.pop("labels"), parts.pop()
+    scores = model(batch["x"].mul_(2) + last)
+    loss = nn.functional.cross_entropy(scores, labels)
+    loss.backward()
+    batch.update(targets=labels, scores=scores.detach().T, loss=loss.detach(), done=True)
+    batch["more"] = {"flat": (scores.detach() + 1).flatten()}
+    extras.seen = extras.seen.logical_not()
+    return batch["scores"]
+
+
+def edited(mode, counts=None):
+    torch.manual_seed(0)
+    model = nn.Linear(6, 4).double()
+    function = sw.parallelize(edit, cluster=UNEQUAL, backend="reference", batch=mode) if mode else edit
+    part = (lambda x: own(x, counts)) if counts else (lambda x: x)
+    for _ in range(2):
+        x, labels = part(torch.randn(6, 7).double().T), part(torch.randint(4, (7,)))
+        batch, parts, extras = UserDict(x=x, labels=labels), [x.clone()], Extras(labels > 1, torch.tensor(3.0))
+        result = function(model, batch, parts, extras)
+        sw.gather(model)
+        model.zero_grad()
+        assert list(batch) == ["x", "targets", "scores", "loss", "done", "more"] and batch.pop("done") is True
+        assert batch["x"] is x and batch["targets"] is labels and parts == []
+    more = batch.pop("more")
+    return {**batch, **more, "seen": extras.seen, "result": result}
+
+
+def test_what_the_step_stores_or_pops_reaches_the_callers_containers(ranks):
+    expected, counts = edited(None), [2, 0, 5]
+    for found in ranks(3).run(edited, "rank0"):
+        assert_same(found, expected)
+    for rank, found in enumerate(ranks(3).run(edited, "local", counts)):
+        rows = {name: expected[name].split(counts)[rank] for name in ("x", "targets", "seen")}
+        rows["scores"] = expected["scores"].split(counts, 1)[rank]
+        rows["flat"] = expected["flat"].view(7, 4).split(counts)[rank].flatten()
+        assert_same(found, expected | rows)
+
+
+class Bag:
+    def __init__(self, items):
+        self.items = list(items)
+
+
+pytree.register_pytree_node(Bag, lambda bag: (bag.items, None), lambda items, _: Bag(items))
+
+
+def pop_from_a_bag():
+    function, bag = local(lambda bag: bag.items.pop().sum()), Bag([torch.full((2,), float(dist.get_rank()))])
+    with pytest.raises(sw.Error, match=r"changes bag\.0, .* cannot reach the caller's Bag"):
+        function(bag)
+    return len(bag.items)
+
+
+def test_a_change_that_cannot_reach_the_caller_is_refused(ranks):
+    assert ranks(3).run(pop_from_a_bag) == [1] * 3
 
 
 def refuse(case):

@@ -14,8 +14,11 @@ import torch.distributed as dist
 from shardwright.capture import Captured, Frame
 from shardwright.capture.trace import Invoke, read_structure
 from shardwright.compile.batch_dims import Dims, Passed, Traced, first_guess, infer
+from shardwright.compile.entry import Match
 from shardwright.compile.inputs import checksum
-from shardwright.compile.leaves import leaves, mapped
+from shardwright.compile.leaves import leaves, mapped, outline
+from shardwright.compile.rows import own_parts
+from shardwright.compile.substitutes import Substitutes
 from shardwright.errors import Error
 from shardwright.ir.boundary import Rows
 from shardwright.plan.rows import brought
@@ -60,10 +63,23 @@ class Batch:
 
     own: Arguments
     arguments: Arguments
+    substitutes: Substitutes
     passed: tuple[Passed, ...] = ()
     given: Dims = dataclasses.field(default_factory=dict)
     settled: bool = True
     """Whether the dimensions have been checked against this very call. A program that takes them vouches for them."""
+
+    def pass_back(self, match: Match, result: Any) -> None:
+        """After the step, repeats in this rank's own arguments what it has changed in the others."""
+        captured = match.entry.captured
+        for position in () if self.passed else captured.program.updates.values():  # A `Dealer` returns local rows.
+            written = match.given[position]
+            own = self.substitutes.original(written)
+            if own is not written and isinstance(own, torch.Tensor) and own.shape == written.shape:
+                own.detach().copy_(written)
+        if captured.assignments:
+            parts = functools.cache(lambda: own_parts(captured, match.frame, result))
+            self.substitutes.pass_back(lambda leaf: parts()[id(leaf)]() if id(leaf) in parts() else leaf)
 
     def collected(self) -> Arguments:
         """Collective. On rank 0, the arguments with all ranks' rows in place of the stand-ins."""
@@ -114,7 +130,9 @@ class Batches:
         mark = int.from_bytes(hashlib.blake2b(repr(layout).encode(), digest_size=7).digest())
         marks = tuple(row[0] for row in ranks.roll_call(f"{self._name} with batch={self.mode!r}", [mark], failure))
         if self.mode == "rank0":
-            return Batch(arguments, arguments | _from_first_rank({name: arguments[name] for name in names}))
+            substitutes = Substitutes()
+            shared = _from_first_rank({name: arguments[name] for name in names}, arguments, substitutes)
+            return Batch(arguments, arguments | shared, substitutes)
         if marks not in self._layouts:
             if len(self._layouts) == _MOST_LAYOUTS:
                 self._layouts.clear()
@@ -123,7 +141,7 @@ class Batches:
         dims = first_guess(passed, self._earlier) | given
         for each in passed:
             each.require(dims[each.name])
-        return Batch(arguments, self._join(arguments, passed, dims), passed, given, settled=False)
+        return Batch(arguments, *self._join(arguments, passed, dims), passed, given, settled=False)
 
     def settled(self, batch: Batch, frame_of: Callable[[Arguments], Frame], capture: Capture) -> Batch:
         """Collective. Finds the batch dimensions from the program and from the ranks' values."""
@@ -135,7 +153,7 @@ class Batches:
         trace = functools.partial(self._traced, batch, frame_of, capture)
         _, told = ranks.together(lambda: (None, infer(batch.passed, unequal, batch.given, self._earlier, trace)))
         self._earlier |= {name: dim for name, dim in told[0].items() if tensors[name].numel() or name in unequal}
-        return dataclasses.replace(batch, arguments=self._join(batch.own, batch.passed, told[0]), settled=True)
+        return Batch(batch.own, *self._join(batch.own, batch.passed, told[0]), batch.passed, batch.given)
 
     def on_copies(self, invoke: Invoke) -> Invoke:
         """Has the step captured on copies of the ranks' rows, to which its writes are passed on.
@@ -154,14 +172,17 @@ class Batches:
                 return copy
 
             read_structure(arguments)
-            result = invoke(_replaced(arguments, self._joined, copied))
+            on_copies, substitutes = _replaced(arguments, self._joined, copied)
+            result = invoke(on_copies)
+            substitutes.pass_back()
+            _require_same_tensors(arguments, on_copies, substitutes)
             for tensor, copy in pairs:
                 tensor.copy_(copy)
             return result
 
         return run if self.mode == "local" else invoke
 
-    def _join(self, own: Arguments, passed: Collection[Passed], dims: Dims) -> Arguments:
+    def _join(self, own: Arguments, passed: Collection[Passed], dims: Dims) -> tuple[Arguments, Substitutes]:
         rows = {x.name: Rows(dim, tuple(s[dim] for s in x.shapes)) for x in passed if (dim := dims[x.name]) is not None}
         self._joined = rows.keys()
         return _replaced(own, rows, lambda name, tensor: stand_in(tensor, rows[name]))
@@ -173,9 +194,9 @@ class Batches:
             shapes = {x.name: x.shapes for x in batch.passed if x.uneven is not None}
             rank = max(range(len(batch.passed[0].shapes)), key=lambda n: sum(math.prod(s[n]) for s in shapes.values()))
             self._joined = shapes.keys()
-            arguments = _replaced(batch.own, shapes, lambda name, tensor: blank(shapes[name][rank], tensor))
+            arguments, _ = _replaced(batch.own, shapes, lambda name, tensor: blank(shapes[name][rank], tensor))
         else:
-            arguments = self._join(batch.own, batch.passed, dims)
+            arguments, _ = self._join(batch.own, batch.passed, dims)
         captured, tensors = capture(frame := frame_of(arguments)), leaves(arguments)
         inputs = {id(frame.tensors[at]): x for at, x in zip(captured.tensors, captured.program.inputs, strict=False)}
         values = {x.name: inputs[id(tensors[x.name])] for x in batch.passed if id(tensors[x.name]) in inputs}
@@ -214,14 +235,30 @@ def _is_batch(found: Collection[Any]) -> bool:
     return any(isinstance(x, torch.Tensor) for x in found) and not any(isinstance(x, _STATE) for x in found)
 
 
-def _replaced(arguments: Arguments, names: Collection[str], new: Callable[[str, Any], Any]) -> Arguments:
+def _replaced(
+    arguments: Arguments, names: Collection[str], new: Callable[[str, Any], Any]
+) -> tuple[Arguments, Substitutes]:
     """With a `new` leaf for each of the named ones. It looks into no argument that holds none."""
 
     def function(name: str, leaf: Any) -> Any:
         return new(name, leaf) if name in names else leaf
 
-    holders = (key for key in arguments if any(_is_within(name, key) for name in names))
-    return arguments | {key: mapped(function, arguments[key], key) for key in holders}
+    holders, substitutes = (key for key in arguments if any(_is_within(name, key) for name in names)), Substitutes()
+    return arguments | {key: substitutes.mapped(function, arguments[key], key) for key in holders}, substitutes
+
+
+def _require_same_tensors(arguments: Arguments, copies: Arguments, substitutes: Substitutes) -> None:
+    """A registered class may keep its items where a change to them cannot be repeated."""
+    for key in (key for key in arguments if copies[key] is not arguments[key]):
+        own, changed = leaves(arguments[key], key), leaves(copies[key], key)
+        for name in own | changed:
+            old, new = own.get(name), substitutes.original(changed.get(name))
+            if (name in own) != (name in changed) or (old is not new and isinstance(new, torch.Tensor)):
+                raise Error(
+                    f"The step changes {name}, and with batch='local' that cannot reach the caller's "
+                    f"{type(arguments[key]).__name__}. Pass the rows in a dictionary, a list or a dataclass, or "
+                    "return the value."
+                )
 
 
 def _passed(layouts: list[list[tuple[str, torch.dtype, tuple[int, ...]]]]) -> tuple[Passed, ...]:
@@ -243,19 +280,25 @@ class _Slot:
         self.shape, self.dtype, self.on_host = tuple(tensor.shape), tensor.dtype, tensor.is_cpu
 
 
-def _from_first_rank(batch: Arguments) -> Arguments:
+def _from_first_rank(batch: Arguments, arguments: Arguments, substitutes: Substitutes) -> Arguments:
+    """Rank 0's batch. It comes in this rank's own `arguments` where those are built like rank 0's."""
     first, own = ranks.world()[0] == 0, leaves(batch)
-    outline = mapped(lambda _, leaf: _Slot(leaf) if isinstance(leaf, torch.Tensor) else leaf, batch)
-    _, told = ranks.together(lambda: (None, outline if first else None))
+    slots = mapped(lambda _, leaf: _Slot(leaf) if isinstance(leaf, torch.Tensor) else leaf, batch)
+    _, told = ranks.together(lambda: (None, slots if first else None))
 
     def share(name: str, slot: Any) -> Any:
         if not isinstance(slot, _Slot):
-            return slot
+            return own[name] if first else slot
         wire = ranks.carrier(_HOST)
         tensor = own[name].to(wire).contiguous() if first else torch.empty(slot.shape, dtype=slot.dtype, device=wire)
         if tensor.numel():
             dist.broadcast(ranks.as_bytes(tensor), 0)
         return tensor.to(_HOST if slot.on_host else "cuda" if torch.cuda.is_available() else _HOST)
 
-    shared: Arguments = mapped(share, told[0])
-    return shared
+    def argument(key: str, theirs: Any) -> Any:
+        if not (first or (key in arguments and outline(arguments[key]) == outline(theirs))):
+            return mapped(share, theirs, key)
+        sent = leaves(theirs, key)
+        return substitutes.mapped(lambda name, _: share(name, sent[name]), arguments[key], key)
+
+    return {key: argument(key, theirs) for key, theirs in told[0].items()}

@@ -250,6 +250,8 @@ class Function(Generic[P, R]):
         stopwatch = recording.stopwatch(entry) if recording else Stopwatch(entry.target.device, entry.stretches)
         refusal = entry.refusal or (f"takes batch={self._batch!r}" if batch else None)
         result = self._run(match, answers[0][2] if entry.captured.random else None, stopwatch, refusal)
+        if batch:
+            batch.pass_back(match, result)
         if not attempt.surprises and (self._latest is None or entry.trains or not self._latest.trains):
             self._latest = entry
         self._speeds.note(entry, stopwatch)

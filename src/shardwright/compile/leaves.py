@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 from collections import UserDict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,19 +16,29 @@ def leaves(value: Any, name: str = "") -> dict[str, Any]:
     return found
 
 
-def mapped(function: Callable[[str, Any], Any], value: Any, name: str = "") -> Any:
+def outline(value: Any) -> list[Any]:
+    """Equal for two values that differ only in their leaves."""
+    found: list[Any] = []
+    names: dict[str, Any] = {}
+    mapped(names.setdefault, value, "", lambda container, _: found.append((type(container), len(names))))
+    return [*found, *names]
+
+
+def mapped(
+    function: Callable[[str, Any], Any], value: Any, name: str = "", note: Callable[[Any, Any], None] = lambda *_: None
+) -> Any:
     """Like `tree_map`, but also enters dataclasses and `UserDict`s such as `BatchEncoding`.
 
-    A container in which nothing changes stays the same object.
+    A container in which nothing changes stays the same object. `note` is told of each, and of what it has become.
     """
     is_record = dataclasses.is_dataclass(value) and not isinstance(value, type) and hasattr(value, "__dict__")
     if (is_record or isinstance(value, UserDict)) and type(value) not in pytree.SUPPORTED_NODES:
         old = vars(value) if is_record else value.data
-        new = mapped(function, old, name)
-        if new is old:
-            return value
-        rebuilt = copy.copy(value)
-        vars(rebuilt).update(new if is_record else {"data": new})
+        new, rebuilt = mapped(function, old, name, note), value
+        if new is not old:
+            rebuilt = copy.copy(value)
+            vars(rebuilt).update(new if is_record else {"data": new})
+        note(value, rebuilt)
         return rebuilt
     children, spec = pytree.tree_flatten(value, is_leaf=lambda item: item is not value)
     if spec.is_leaf():
@@ -35,6 +46,9 @@ def mapped(function: Callable[[str, Any], Any], value: Any, name: str = "") -> A
     keys = [*map(str, value if isinstance(value, Mapping) else getattr(value, "_fields", ()))]
     keys = keys if len(set(keys)) == len(children) else [*map(str, range(len(children)))]
     items = [
-        mapped(function, child, f"{name}.{key}" if name else key) for key, child in zip(keys, children, strict=True)
+        mapped(function, child, f"{name}.{key}" if name else key, note)
+        for key, child in zip(keys, children, strict=True)
     ]
-    return value if all(a is b for a, b in zip(items, children, strict=True)) else pytree.tree_unflatten(items, spec)
+    rebuilt = value if all(map(operator.is_, items, children)) else pytree.tree_unflatten(items, spec)
+    note(value, rebuilt)
+    return rebuilt

@@ -1,16 +1,24 @@
 """How a program takes the inputs of which each rank passes its own rows."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+import weakref
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
 
 import torch
 
 from shardwright.capture import Captured, Frame
+from shardwright.capture.recipes import follow
 from shardwright.compile.pipeline import Target
 from shardwright.ir.boundary import Rows
+from shardwright.plan.dimensions import Dimensions
 from shardwright.plan.rows import brought, taken
 from shardwright.plan.verdicts import with_verdicts
+from shardwright.runtime import ranks
 from shardwright.runtime.dealing import Deal, behind, deal
+
+_ROWS_OF_OUTPUTS: MutableMapping[Captured, dict[int, tuple[int, int]]] = weakref.WeakKeyDictionary()
 
 
 def taking_rows(captured: Captured, frame: Frame) -> Captured:
@@ -29,6 +37,41 @@ def _with_rows(captured: Captured, named: Mapping[str, Rows]) -> Captured:
         boundary=dataclasses.replace(captured.boundary, rows=rows),
         steady=captured.steady and _with_rows(captured.steady, named),
     )
+
+
+def own_parts(captured: Captured, frame: Frame, result: Any) -> dict[int, Callable[[], torch.Tensor]]:
+    """After a call, by the `id` of each output that has the batch's rows: what copies out this rank's own."""
+    if captured not in _ROWS_OF_OUTPUTS:
+        _ROWS_OF_OUTPUTS[captured] = _rows_of_outputs(captured)
+    given = behind([frame.tensors[position] for position in captured.tensors])
+    parts: dict[int, Callable[[], torch.Tensor]] = {}
+    for position, (dim, source) in _ROWS_OF_OUTPUTS[captured].items():
+        root, _ = address = captured.outputs[position].address
+        contents: Any = root and {root[0]: frame.scope(root[0]).read()}
+        whole = follow(address, result, contents)
+        parts[id(whole)] = functools.partial(_own_part, whole, dim, given[source].rows.counts)
+    return parts
+
+
+def _own_part(whole: torch.Tensor, dim: int, counts: Sequence[int]) -> torch.Tensor:
+    """A row may be a run of elements, as after `flatten`."""
+    own, run = brought(counts)[ranks.world()[0]], whole.shape[dim] // sum(counts)
+    return whole.narrow(dim, own.start * run, len(own) * run).clone()
+
+
+def _rows_of_outputs(captured: Captured) -> dict[int, tuple[int, int]]:
+    """For each output that has an input's rows once, and in order: along which dimension, and which input's."""
+    program, boundary = captured.program, captured.boundary
+    outputs = {n: x for n, x in enumerate(program.outputs[: len(captured.outputs)]) if n not in boundary.created}
+    dimensions = Dimensions(program, set(outputs.values()), ())
+    found: dict[int, tuple[int, int]] = {}
+    for source, rows in boundary.rows.items():
+        loop = dimensions.loop(program.inputs[source], rows.dim)
+        for position, value in outputs.items():
+            stretches = list(loop.inputs.get(value, ()))
+            if loop.size and [stretch[1:] for stretch in stretches] == [(1, loop.size)]:
+                found.setdefault(position, (stretches[0].of, source))
+    return found
 
 
 class Dealer:
