@@ -33,7 +33,7 @@ def resident_bytes():
     gc.collect()
     with torch.DisableTorchFunctionSubclass():
         tensors = [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor) and not hasattr(x, "fake_mode")]
-        return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors if x.is_cpu}.values())
+        return sum({x.untyped_storage()._cdata: x.untyped_storage().nbytes() for x in tensors if x.is_cpu}.values())
 
 
 def most_allocated_during(work):
