@@ -166,6 +166,6 @@ def test_plans_are_cached_by_program_cluster_and_options(monkeypatch):
     searches, uncached = [], planner._search
     monkeypatch.setattr(planner, "_search", lambda *args: searches.append(1) or uncached(*args))
     first = plan([7, 3], count=11)
-    assert plan([7, 3], count=11).plan == first.plan and len(searches) == 1
+    assert plan([7, 3], count=11).plan == first.plan and len(searches) == 2, "the first step and the steady one"
     plan([7, 3], count=12), plan([7, 4], count=11), plan([7, 3], count=11, memory="1 GiB")
-    assert len(searches) == 4
+    assert len(searches) == 8
