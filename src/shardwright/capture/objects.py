@@ -2,6 +2,7 @@
 
 import array
 import collections
+import contextlib
 import contextvars
 import datetime
 import decimal
@@ -192,7 +193,8 @@ def is_fixed(function: types.FunctionType) -> bool:
 
 def wrapped_by(thing: Any) -> Any:
     """The function behind a wrapper whose own code is not followed, such as a compiled function."""
-    follows = type(thing) is types.FunctionType and not is_machinery(module_of(thing.__globals__))
-    if follows or category_of(thing) not in (Category.FUNCTION, Category.OPAQUE) or not type(thing).__dictoffset__:
-        return None
-    return object.__getattribute__(thing, "__dict__").get("__wrapped__")
+    category = category_of(thing)
+    if category is Category.OPAQUE or (category is FUNCTION and is_machinery(module_of(thing.__globals__))):
+        with contextlib.suppress(AttributeError):
+            return object.__getattribute__(thing, "__dict__").get("__wrapped__")
+    return None
