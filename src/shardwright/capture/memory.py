@@ -15,7 +15,7 @@ from shardwright.capture.host import Symbol
 from shardwright.capture.origins import user_line
 from shardwright.errors import Error
 from shardwright.ir import Node, Number, Strides, Type, Value
-from shardwright.ir.index import dense_strides, memory_order
+from shardwright.ir.index import is_dense, memory_order
 from shardwright.ops import library
 from shardwright.ops.elementwise import neg
 from shardwright.ops.lowering import aten
@@ -171,9 +171,7 @@ def _source(node: Node) -> int:
 
 
 def _is_dense(geometry: _Geometry) -> bool:
-    shape, strides, offset, _ = geometry
-    steps = zip(shape, strides, dense_strides(shape, memory_order(strides)), strict=True)
-    return not offset and all(size == 1 or a == b for size, a, b in steps)
+    return not geometry[2] and is_dense(*geometry[:2])
 
 
 def _reach(geometry: _Geometry) -> int:

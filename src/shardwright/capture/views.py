@@ -12,6 +12,7 @@ from torch import Tensor
 from shardwright.capture.keys import Role
 from shardwright.capture.memory import Memory
 from shardwright.ir import Shape, Strides
+from shardwright.ir.index import is_dense
 
 if TYPE_CHECKING:
     from shardwright.capture.captured import Output
@@ -80,8 +81,7 @@ def views_among(
 
 
 def _fills(fake: Tensor) -> bool:
-    dense = torch._prims_common.is_non_overlapping_and_dense_or_false(fake)
-    return dense and fake.numel() * fake.itemsize == fake.untyped_storage().nbytes()
+    return is_dense(fake.shape, fake.stride()) and fake.numel() * fake.itemsize == fake.untyped_storage().nbytes()
 
 
 def _overlap(fakes: Sequence[Tensor]) -> bool:

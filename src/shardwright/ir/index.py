@@ -147,6 +147,12 @@ def memory_order(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda dim: -strides[dim])
 
 
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether the elements lie in memory with no gaps and no overlaps, in any order of the dimensions."""
+    steps = zip(shape, strides, dense_strides(shape, memory_order(strides)), strict=True)
+    return all(size == 1 or step == wanted for size, step, wanted in steps)
+
+
 def over(shape: Sequence[int], build: Callable[[list[Index]], T]) -> tuple[list[list[Variable]], T]:
     """Calls `build` on an index that runs over `shape`. Returns the loops of each dimension, and what it built."""
     loops = [[Variable(str(dim), size)] if size > 1 else [] for dim, size in enumerate(shape)]

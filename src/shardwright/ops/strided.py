@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from shardwright.ir import Op, Signature, Strides, Type, Value
-from shardwright.ir.index import dense_strides, memory_order
+from shardwright.ir.index import is_dense, memory_order
 from shardwright.ops.views import permute, reshape
 
 
@@ -25,10 +25,8 @@ class Strided(Op):
 
     def _order(self, view: Type, vector: Type) -> list[int] | None:
         """The view's dimensions from outermost to innermost, if it only rearranges the whole vector."""
-        order = memory_order(self.strides)
-        steps = zip(view.shape, self.strides, dense_strides(view.shape, order), strict=True)
-        dense = all(size == 1 or step == wanted for size, step, wanted in steps)
-        return order if dense and view.numel == vector.numel else None
+        rearranges = is_dense(view.shape, self.strides) and view.numel == vector.numel
+        return memory_order(self.strides) if rearranges else None
 
     def simplify(self, operands: Sequence[Value], types: Sequence[Type]) -> Value | None:
         order = self._order(types[0], operands[0].type)
