@@ -122,11 +122,18 @@ def refuse(case):
     rank, total = dist.get_rank(), sw.parallelize(torch.sum, cluster=UNEQUAL, backend="reference", batch="local")
     ragged, learning = torch.ones(2, 3 + rank // 2), torch.ones(2, requires_grad=rank == 1)
     sparse = torch.ones(2).to_sparse() if rank == 2 else torch.ones(2)
-    return message_of(lambda: total({"ragged": ragged, "gradient": learning, "sparse": sparse}[case]))
+    (boxes := torch.ones(2)).canvas = (4, 4)
+    return message_of(lambda: total({"ragged": ragged, "gradient": learning, "sparse": sparse, "boxes": boxes}[case]))
 
 
 @pytest.mark.parametrize(
-    ("case", "words"), [("ragged", "[2, 4] on rank 2"), ("gradient", "requires a gradient"), ("sparse", "is sparse")]
+    ("case", "words"),
+    [
+        ("ragged", "[2, 4] on rank 2"),
+        ("gradient", "requires a gradient"),
+        ("sparse", "is sparse"),
+        ("boxes", "has the attribute canvas"),
+    ],
 )
 def test_rows_that_cannot_be_joined_are_refused_on_every_rank(ranks, case, words):
     assert all(words in message for message in ranks(3).run(refuse, case))

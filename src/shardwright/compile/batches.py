@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from shardwright.capture import Captured, Frame
+from shardwright.capture.tensors import own_attributes
 from shardwright.capture.trace import Invoke, read_structure
 from shardwright.compile.batch_dims import Dims, Passed, Traced, first_guess, infer
 from shardwright.compile.entry import Match
@@ -121,7 +122,7 @@ class Batches:
         failure, layout, given = None, [], {}
         try:
             for key, x in tensors.items():
-                if fault := _fault(x):
+                if fault := _fault(x, self.mode):
                     raise Error(f"{key} {fault}, so it cannot travel, as batch={self.mode!r} needs. Use batch='same'.")
             layout = [(key, x.dtype, tuple(x.shape)) for key, x in tensors.items() if x.dim()]
             given = self._named([key for own in found.values() for key in own], tensors) if self._given else {}
@@ -218,13 +219,15 @@ class Batches:
         return dims
 
 
-def _fault(tensor: torch.Tensor) -> str | None:
+def _fault(tensor: torch.Tensor, mode: str) -> str | None:
     if tensor.requires_grad:
         return "requires a gradient"
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         return "is sparse, nested or quantized"
     is_memory = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    return None if is_memory else f"is a {type(tensor).__name__}"
+    if not is_memory or (mode == "rank0" and type(tensor) is not torch.Tensor):
+        return f"is a {type(tensor).__name__}"
+    return next((f"has the attribute {name}" for name in own_attributes(tensor)), None)
 
 
 def _is_within(name: str, holder: str) -> bool:
