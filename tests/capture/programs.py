@@ -491,6 +491,7 @@ def generate(seed):
     changes.setdefault(pick.randrange(2, CALLS), []).append(change(1))
     if pick.random() < 0.25:
         changes.setdefault(pick.randrange(1, CALLS), []).append(change(pick.choice([0, 2])))
+    delay = pick.choice([0, 2])  # Only after some calls are the walk's cache and the shortcut in use.
     source = TEMPLATE.format(
         module=f"generated_{seed}",
         store=home.write.format(built(0, 0)),
@@ -501,9 +502,11 @@ def generate(seed):
         training=TRAINING if trains else "pass",
         effect=effect or "pass",
         result=pick.choice(RESULTS) if pick.random() < 0.3 else "y.detach()",
-        calls=CALLS,
+        calls=CALLS + delay + 1,
         trains=trains,
-        changes="\n".join(f"        if call == {call}: {'; '.join(lines)}" for call, lines in changes.items()),
+        changes="\n".join(
+            f"        if call == {call + delay * bool(call)}: {'; '.join(lines)}" for call, lines in changes.items()
+        ),
         passed=home.passed,
     )
     return Program(source, EFFECTS[effect])

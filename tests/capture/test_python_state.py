@@ -1,15 +1,18 @@
 """What a step reads of the world is guarded, what it does to it is repeated, and the rest is refused by name."""
 
+import collections
 import contextlib
 import copy
 import dataclasses
 import datetime
 import functools
 import gc
+import inspect
 import io
 import logging
 import os
 import random
+import re
 import sqlite3
 import sys
 import threading
@@ -50,6 +53,11 @@ def unpacking(model, batch):
     return model(x)
 
 
+def moving(model, batch):
+    batch = {name: x.to("cpu") if isinstance(x, torch.Tensor) else x for name, x in batch.items()}
+    return model(batch["x"])
+
+
 def forward(model, x, **_):
     return model(x)
 
@@ -62,6 +70,7 @@ def forward(model, x, **_):
         (lambda x, files: {"x": x, "ids": [*range(len(files))]}, lambda model, batch: model(batch.get("x"))),
         (lambda x, files: {"x": x, "files": files}, lambda model, batch: forward(model, **batch)),
         (lambda x, files: [x, tuple(files)], unpacking),
+        (lambda x, files: {"x": x, "file": files[-1]}, moving),
         (lambda x, files: (x, files[-1]), lambda model, batch: model(batch[0])),
         (Example, lambda model, batch: model(batch.x)),
         (
@@ -130,6 +139,58 @@ def test_a_steady_call_walks_no_module(monkeypatch, keeps_gradients):
         states.append(state_of(model, optimizer) | {"total": model.total})
     assert_same(*states, tolerance=1e-6)
     assert not walked
+
+
+def test_state_that_changes_and_changes_back_is_followed():
+    first, second = torch.ones(3), torch.full((3,), 5.0)
+    held = [first, 1]
+    step = jit(lambda x: x * held[0] * held[1] * getattr(held[0], "scale", 1))
+    for held[:] in [(first, 1)] * 4 + [(second, 2), (first, 1), (second, 1), (second, 1)]:
+        assert torch.equal(step(X), X * held[0] * held[1])
+    second.scale = 3
+    assert torch.equal(step(X), X * 15)
+
+
+def test_callbacks_signatures_and_loggers_are_guarded(caplog):
+    def shift(amount=1):
+        pass
+
+    def step(x):
+        digits = re.sub("a", lambda _: str(settings.digit), "a")
+        level = logging.getLogger("loop").getEffectiveLevel()
+        return x * int(digits) + inspect.signature(shift).parameters["amount"].default + level
+
+    settings, compiled = types.SimpleNamespace(digit=2), jit(step)
+    changes = lambda: setattr(settings, "digit", 3), lambda: setattr(shift, "__defaults__", (5,))
+    for change in (int, int, int, *changes, lambda: caplog.set_level(7, "loop")):
+        change()
+        assert torch.equal(compiled(X), step(X))
+
+
+def test_a_closed_over_scaler_and_a_module_that_is_moved_to_where_it_is():
+    states = []
+    for wrap in (jit, lambda function: function):
+        model, scaler = network().float(), torch.amp.GradScaler("cpu", growth_interval=2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def step(x, model=model, optimizer=optimizer, scaler=scaler):
+            scaler.scale(model.to(x.device)(x).square().mean()).backward()
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+
+        compiled = wrap(lambda x, step=step: step(x))
+        for _ in range(4):
+            compiled(data().float())
+        states.append(state_of(model) | {"scale": torch.tensor(scaler.get_scale())})
+    assert_same(*states, tolerance=1e-5)
+    with pytest.raises(sw.Error, match="moves or casts a module"):
+        jit(lambda model: model.double() and None)(model)
+
+
+def test_a_reordered_dictionary_is_refused_and_put_back():
+    recent = collections.OrderedDict(a=1, b=2)
+    with pytest.raises(sw.Error, match="changes the order of recent"):
+        jit(lambda: recent.move_to_end("a"))()
+    assert list(recent) == ["a", "b"]
 
 
 def test_a_compiled_function_keeps_no_model_alive():
@@ -263,12 +324,15 @@ def test_type_and_id_tell_of_the_real_things():
     decayed = {id(model.weight)}
 
     def step(model, x, rate):
-        kinds = [type(thing).__name__ for thing in (x, x + 1, model.weight, rate)]
+        kinds = [(type(thing), thing.__class__) for thing in (x, x + 1, model.weight, rate)]
+        kinds.append(torch.is_inference_mode_enabled())
         return kinds, [id(parameter) in decayed for parameter in model.parameters()]
 
     compiled = jit(step)
     for each in (model, copy.deepcopy(model)):
         assert compiled(each, X, 0.5) == step(each, X, 0.5)
+    with torch.inference_mode():
+        assert compiled(model, X, 0.5) == step(model, X, 0.5)
 
 
 def test_each_call_gets_its_own_objects():

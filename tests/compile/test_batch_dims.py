@@ -11,6 +11,7 @@ from shardwright.capture import Frame, capture
 from shardwright.compile import batches
 from shardwright.compile.batch_dims import infer
 from shardwright.compile.leaves import leaves
+from shardwright.compile.substitutes import Substitutes
 
 
 def found(function, model, make, given=None, earlier=None):
@@ -20,12 +21,13 @@ def found(function, model, make, given=None, earlier=None):
     passed = batches._passed([[(name, x.dtype, tuple(x.shape)) for name, x in own.items()] for own in tensors])
     unequal = [name for name, x in tensors[0].items() if not all(torch.equal(x, own[name]) for own in tensors)]
     maker = batches.Batches(batches.BatchOptions("local"), "step", (), bool)
-    batch = batches.Batch({"model": model, **everyone[0]}, {}, passed)
+    batch = batches.Batch({"model": model, **everyone[0]}, {}, Substitutes(), passed)
 
     def once(frame):
-        shapes = tuple(x.shape for x in frame.tensors)
+        shapes = tuple(x.shape for x in leaves(frame.arguments).values() if torch.is_tensor(x))
         if captures.setdefault(shapes, None) is None:
-            captures[shapes] = capture(frame, lambda named: function(**named))
+            captures[shapes] = capture(frame, lambda named: function(**named), all_arguments=True)
+        frame.follow(captures[shapes].script)
         return captures[shapes]
 
     def trace(dims):

@@ -124,6 +124,8 @@ class Assembly:
                     "backward pass, call backward() inside the compiled function."
                 )
             position, path, place = homes[token_of(scope)]
+            if not (old or new):
+                raise Error(f"{self.title} changes the order of {spell(path)}, but its Python runs only once.")
             on_tensor, grows = isinstance(scope, GradientScope), isinstance(scope, ListScope | SetScope)
             if not on_tensor:
                 assignments += [Assignment(position, cook.recipe(key, _NOWHERE), None) for key in old if key not in new]

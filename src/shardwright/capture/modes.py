@@ -14,14 +14,14 @@ from shardwright.capture.code import Author, author_of
 
 _C: Any = torch._C
 _DEVICES = ("cpu", "cuda")
-SETTINGS = ("the grad mode", "the default dtype", "autocast on the CPU", "autocast on CUDA")
+SETTINGS = ("the grad mode", "the default dtype", "inference mode", "autocast on the CPU", "autocast on CUDA")
 """What the entries of `settings` stand for."""
 
 
 def settings() -> tuple[Any, ...]:
-    on_cpu = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    on_gpu = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    return torch.is_grad_enabled(), torch.get_default_dtype(), on_cpu, on_gpu
+    on_cpu = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+    on_gpu = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+    return torch.is_grad_enabled(), torch.get_default_dtype(), _C.is_inference_mode_enabled(), on_cpu, on_gpu
 
 
 def is_intercepted() -> bool:
@@ -51,19 +51,24 @@ class Modes(NamedTuple):
         )
 
     @property
+    def is_inference(self) -> bool:
+        return bool(self.settings[2])
+
+    @property
     def interceptors(self) -> tuple[Any, ...]:
         return self[1:] if any(self[1:]) else ()
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        grad_mode, dtype, *autocast = self.settings
+        """Inference mode is left out, since it would hide the ops that autograd takes apart."""
+        grad_mode, dtype, _, *autocast = self.settings
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(grad_mode))
-            for kind, narrow in zip(_DEVICES, autocast, strict=True):
+            for kind, (enabled, narrow) in zip(_DEVICES, autocast, strict=True):
                 stack.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
                 stack.callback(torch.set_autocast_dtype, kind, torch.get_autocast_dtype(kind))
-                torch.set_autocast_enabled(kind, bool(narrow))
-                torch.set_autocast_dtype(kind, narrow or torch.get_autocast_dtype(kind))
+                torch.set_autocast_enabled(kind, enabled)
+                torch.set_autocast_dtype(kind, narrow)
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(dtype)
             yield

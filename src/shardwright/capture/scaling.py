@@ -1,6 +1,7 @@
 """Makes `torch.amp.GradScaler` traceable: its two kernels become plain ops, and its skip a branch on finiteness."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,13 +17,19 @@ from shardwright.errors import Error
 def traceable_scalers(objects: Sequence[Any], function: str) -> Iterator[None]:
     scalers = [thing for thing in objects if isinstance(thing, GradScaler) and thing.is_enabled()]
     stages = [_stages(scaler) for scaler in scalers]
+    idle = {id(scaler): scaler._per_optimizer_states for scaler in scalers if not scaler._per_optimizer_states}
     with (
+        contextlib.ExitStack() as stack,
         patched(torch, "_amp_foreach_non_finite_check_and_unscale_", _unscale),
         patched(torch, "_amp_update_scale_", _update_scale),
         patched(GradScaler, "_maybe_opt_step", _step_if_finite),
     ):
+        for scaler in (scaler for scaler in scalers if id(scaler) in idle):  # `update` throws this table away.
+            stack.callback(setattr, scaler, "_per_optimizer_states", idle[id(scaler)])
+            scaler._per_optimizer_states = copy.copy(idle[id(scaler)])
         yield
-    if any(_stages(scaler) not in ([], before) for scaler, before in zip(scalers, stages, strict=True)):
+        after = [_stages(scaler) for scaler in scalers]
+    if any(now not in ([], before) for now, before in zip(after, stages, strict=True)):
         raise Error(
             f"{function} leaves its GradScaler in the middle of an update. "
             "Call unscale_(), step() and update() in one compiled function."

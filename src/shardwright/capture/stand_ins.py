@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.amp.grad_scaler import GradScaler
 
 from shardwright.capture.arguments import type_of
-from shardwright.capture.code import Author, module_of
+from shardwright.capture.code import Author, author_of, module_of
 from shardwright.capture.crossings import from_outside
 from shardwright.capture.effects import Effects, Stream
 from shardwright.capture.frame import Frame
@@ -32,6 +32,7 @@ from shardwright.capture.sources import HaltedIterator, Sources, advancing_error
 from shardwright.capture.substitution import Substitution, swapped, with_numbers
 from shardwright.capture.tensors import (
     ADDRESS,
+    class_shown,
     construct,
     copy_autograd,
     hooks_of,
@@ -85,7 +86,7 @@ class StandIns:
         """Like `storages`, as they are before the trace."""
         self._autograd = [_autograd_of(fake) for fake in self.fakes]
         self.substitution = Substitution([scope for scope, _, _ in frame.walked], self._replaced)
-        self._patches = contextlib.ExitStack()
+        self._patches, self._shown = contextlib.ExitStack(), contextlib.ExitStack()
 
     def _fake(self, position: int, hosts: Iterator[Symbol]) -> Tensor:
         real, name = self._frame.tensors[position], spell(self._frame.tensor_paths[position])
@@ -136,6 +137,7 @@ class StandIns:
         for argument in self._frame.arguments.values():  # A function's `*args` is another tuple than the frame's.
             observer.inspect(argument if type(argument) is tuple else None)
         with self._patches, self.sources.undisturbed(), self.effects.holding():
+            self._patches.enter_context(patched(torch, "is_inference_mode_enabled", self._is_inference))
             yield
 
     def meet(self, value: Any, known: bool) -> None:
@@ -167,9 +169,17 @@ class StandIns:
 
     def _start_again(self, value: Any) -> None:
         """Unless that has been tried, and the walk cannot get to the value."""
-        if self._may_restart and self._guess.tries(value):
+        if self._may_restart and self._guess.tries(value, self.observer.frame):
             self._guess.learn(self.journal, self.observer.callers())
             self.observer.stop(None)
+
+    def show_class(self) -> None:
+        self._shown.close()
+        self._shown = self._patches.enter_context(class_shown())
+
+    def _is_inference(self, original: Callable[[], bool]) -> bool:
+        caller = author_of(module_of(sys._getframe(2).f_globals))
+        return original() or (caller > Author.TORCH and self._frame.modes.is_inference)
 
     def memoized(self, result: Any) -> None:
         """A function under `functools.cache` has computed this, and eager code would never do so again."""

@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.nn import Parameter
 
 from shardwright.capture.keys import class_of
+from shardwright.capture.origins import user_line
 from shardwright.capture.patches import patched
 from shardwright.errors import Error
 
@@ -141,6 +142,36 @@ def traceable_subclasses() -> Iterator[None]:
             return with_class(data.detach().requires_grad_(bool(args[0] if args else options.get("require_grad"))), cls)
 
     with patched(FakeTensor, "as_subclass", as_subclass), patched(Tensor, "_make_subclass", make_subclass):
+        yield
+
+
+def class_shown() -> contextlib.ExitStack:
+    """Until it has been read once, or the result is closed, a fake's `__class__` is the one that it stands for."""
+    stack = contextlib.ExitStack()
+
+    def attribute(original: Callable[..., Any], tensor: Tensor, name: str) -> Any:
+        if name != "__class__":
+            return original(tensor, name)
+        stack.close()
+        return class_of(tensor)
+
+    stack.enter_context(patched(FakeTensor, "__getattribute__", attribute))
+    return stack
+
+
+@contextlib.contextmanager
+def fixed_modules() -> Iterator[None]:
+    """`module.to()` and its like may be called, as long as they change nothing."""
+
+    def apply(original: Any, module: torch.nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        tensors = [*module.parameters(recurse), *module.buffers(recurse)]
+        if not any(isinstance(x, FakeTensor) and ADDRESS in vars(x) for x in tensors):
+            return original(module, convert, recurse)
+        if any(convert(x) is not x for x in tensors):
+            raise Error(f"{user_line()}: this moves or casts a module's own tensors. Do that before the call.")
+        return module
+
+    with patched(torch.nn.Module, "_apply", apply):
         yield
 
 

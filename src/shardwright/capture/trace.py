@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.amp.grad_scaler import GradScaler
 
 from shardwright.capture.assembly import Assembly
 from shardwright.capture.captured import Captured
@@ -34,7 +35,7 @@ from shardwright.capture.recorder import Recorder
 from shardwright.capture.scaling import traceable_scalers
 from shardwright.capture.scopes import GradientScope
 from shardwright.capture.stand_ins import Inherited, StandIns
-from shardwright.capture.tensors import traceable_subclasses
+from shardwright.capture.tensors import fixed_modules, traceable_subclasses
 from shardwright.errors import Error
 from shardwright.ir.garbage import rare_collections
 
@@ -179,6 +180,9 @@ class _Trace:
     def _invoke(self) -> Any:
         frame, recorder, observer = self.frame, self.recorder, self.stand_ins.observer
         recorder.untraced, _thread.observer = observer.tracer.untraced, observer
+        for scaler in (thing for thing in frame.objects if isinstance(thing, GradScaler)):
+            observer.know(scaler)
+            observer.use(observer.attribute(scaler, "_per_optimizer_states").value)
         with (
             explained(self.title, self.stand_ins.effects.held),
             isolated_generators(self.title),
@@ -186,6 +190,7 @@ class _Trace:
             traceable_scalers(frame.objects, self.title),
             traceable_math(),
             traceable_subclasses(),
+            fixed_modules(),
             keeping_weight_lists(frame.objects),
             self.stand_ins.observed(),
         ):
@@ -239,11 +244,14 @@ class _Trace:
     def _note_results(self, result: Any, changes: Sequence[Change]) -> None:
         """What the function hands on is used, even if no instruction looked at it."""
         observer, guess = self.stand_ins.observer, self.job.guess
-        for change in changes:
-            observer.use(change.new)
-            # A counter that was taken for a constant may serve as an input.
-            counts = any(type(value) in (int, float) for value in change.old.values())
-            if counts and self.job.inherited is None and guess.tries(change.scope.container):
+        guessed = {token_of(scope): scope.names for scope, _, _ in self.frame.walked}
+        for scope, old, new, _ in changes:
+            observer.use(new)
+            # A counter that the guess has missed may serve as an input.
+            names, counters = guessed.get(token_of(scope), ()), [k for k, x in old.items() if type(x) in (int, float)]
+            missed = names is not None and not {*counters} <= {*names}
+            real = self.job.inherited is None and id(scope.container) not in self.stand_ins.journal.transient
+            if missed and real and guess.tries(scope.container):
                 raise Abort(None)
         observer.use(result)
         observer.use([effect.arguments for effect in self.stand_ins.effects.held])

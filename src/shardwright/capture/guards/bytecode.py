@@ -73,8 +73,8 @@ class Listener(Protocol):
     def use(self, value: Any) -> None:
         """Code that cannot be followed gets the value."""
 
-    def derived(self, values: Iterable[Any]) -> Derived:
-        """Of those values that could lead to another."""
+    def derived(self, values: Iterable[Any], stored: bool = False) -> Derived:
+        """Plain values are used and left out, unless they are only `stored` in a new container."""
 
 
 class Tracer:
@@ -192,7 +192,11 @@ class _Mirror:
         while mirrors and mirrors.pop() is not self:
             pass
         caller, code = mirrors[-1] if mirrors else None, frame.f_code
-        awaited = caller is not None and type(caller.pending) is tuple and caller.pending[1] is code
+        awaited = (
+            caller is not None
+            and type(caller.pending) is tuple
+            and (caller.pending[1] is code or _is_comprehension(code))
+        )
         if caller and awaited and caller.frame == id(frame.f_back) and not code.co_flags & inspect.CO_GENERATOR:
             caller.stack[caller.pending[0]], caller.pending = result, None  # type: ignore[index]
             caller.returned.clear()
@@ -344,9 +348,9 @@ class _Mirror:
         if effect == -2:
             self.listener.use(items[0])
         if depth <= len(self.stack):
-            self.stack[-depth] = self.listener.derived([self.stack[-depth], *items])
+            self.stack[-depth] = self.listener.derived([self.stack[-depth], *items], stored=True)
         else:
-            self.below.update((id(value), value) for value in self.listener.derived(items))
+            self.below.update((id(value), value) for value in self.listener.derived(items, stored=True))
 
     def unpack(self, frame: FrameType, _: Any, effect: int) -> None:
         source = self.pop()
@@ -465,6 +469,11 @@ def _decode(code: CodeType) -> dict[int, _Step]:
                 steps[offset] = _Step(handler, argument, effect, prefix)
         prefixes, previous = [], instruction
     return steps
+
+
+def _is_comprehension(code: CodeType) -> bool:
+    """Before Python 3.12, it is a function that is called where it stands."""
+    return code.co_name in ("<listcomp>", "<dictcomp>")
 
 
 def _match_class(mirror: _Mirror, frame: FrameType, names: tuple[str, ...], effect: int) -> None:

@@ -135,6 +135,8 @@ class CachedWalk:
         self._inside = {*map(id, self._lists["objects"]), *self._slots}
         self._inside.update(id(scope.container) for scope, _, _ in self._lists["walked"])
         self._inside -= rooted
+        self._replaced: set[int] = set()
+        """The slots whose tensors came later. They had no attributes, and no scope watches for any."""
         outside = {id(scope.container) for scope, _, _ in frame.walked[:first]} - {*map(id, own)}
         self.is_sound = outside.isdisjoint(frame.shared)
         self.stands_alone = not (roots or self._links or first > 1)
@@ -219,9 +221,10 @@ class CachedWalk:
         if self._containers:
             referents, lengths = gc.get_referents(*self._containers), list(map(len, self._sized))
             if lengths != self._lengths or not _are_identical(referents, self._referents):
+                self._lengths = [-1]  # The lists may change even if this fails, and no longer go with the referents.
                 if not all(self._reread(*entry) for entry in self._listed):
                     return False
-                self._referents = referents
+                self._referents, self._lengths = referents, lengths
         if self._read and not all(self._reread(*entry) for entry in self._read):
             return False
         if self._polls and any(function(*arguments) != answer for function, arguments, answer in self._polls):
@@ -264,11 +267,14 @@ class CachedWalk:
     def _replace_tensor(self, old: Tensor, new: Tensor) -> None:
         slot = self._slots[id(new)] = self._slots.pop(id(old))
         self._tensors[slot] = new
+        self._replaced.add(slot)
         self._inside.discard(id(old))
         self._inside.add(id(new))
         self._owners = [new if x is old else x for x in self._owners]
 
     def _tensors_hold(self) -> bool:
+        if self._replaced and any(own_attributes(self._tensors[slot]) for slot in self._replaced):
+            return False
         gradients = list(map(_gradient_of, self._owners))
         if list(map(operator.is_not, gradients, repeat(None))) != self._has_gradient:
             return False

@@ -102,6 +102,14 @@ class Journal:
             for key in record.volatile.intersection(differing):
                 differing.remove(key)
                 record.keys.pop(key, None)
+            if (
+                not differing
+                and record.whole
+                and type(scope) is Scope
+                and not record.namespace
+                and [*map(id, now)] != [*map(id, before)]
+            ):
+                yield Change(scope, {}, {}, list(before))
             if differing:
                 record.keys.update(dict.fromkeys(differing))
                 record.whole = record.whole or not scope.keyed or any(type(key) is not str for key in differing)

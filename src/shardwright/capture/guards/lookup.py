@@ -18,9 +18,9 @@ from torch.nn import Module
 
 from shardwright.capture.code import Author
 from shardwright.capture.guards.bytecode import UNKNOWN, Derived, Result
-from shardwright.capture.guards.journal import Journal
+from shardwright.capture.guards.journal import Journal, Query
 from shardwright.capture.guards.reader import Covered, Reader, StandIns
-from shardwright.capture.keys import class_of
+from shardwright.capture.keys import Identity, class_of
 from shardwright.capture.objects import (
     COMPOSITE,
     CONTAINER,
@@ -36,10 +36,8 @@ from shardwright.capture.objects import (
     is_mutable_class,
     parts_of,
 )
-from shardwright.capture.origins import user_line
 from shardwright.capture.scopes import MISSING, ClassScope, Scope, attributes_of
 from shardwright.capture.tensors import is_internal
-from shardwright.errors import Error
 
 NOTHING = Result(UNKNOWN)
 BY_NAME = (getattr, hasattr, setattr, delattr)
@@ -98,6 +96,13 @@ class Lookup(Reader):
             return self._bound(member, owner, kind)
         own = self._in_namespace(owner, name) if category is NAMESPACE else self._own(owner, name)
         if own is not MISSING:
+            if (
+                category is Category.OPAQUE
+                and id(owner) in self.known
+                and category_of(own) in (VALUE, NUMBER)
+                and self._author() > Author.TORCH
+            ):
+                self._ask(Query(f"{kind.__name__}.{name}", _attribute_of, (Identity(owner), name)))
             return self._bound(own, None, owner) if issubclass(kind, type) else Result(own)
         if member is not MISSING:
             return self._bound(member, owner, kind)
@@ -120,8 +125,9 @@ class Lookup(Reader):
 
     def _of_tensor(self, tensor: Any, name: str, member: Any) -> Result:
         attributes = vars(tensor)
-        if name == "__class__" and self._author() is Author.USER:
-            self.stop(Error(f"{user_line()}: a traced tensor's __class__ is not its own. Use type() or isinstance()."))
+        if name == "__class__" and self._author() > Author.TORCH:
+            self._stand_ins.show_class()
+            return Result(class_of(tensor))
         if (name in attributes or member is MISSING) and not is_internal(tensor, name):
             own = self._own(tensor, name)
             return Result(own) if own is not MISSING else NOTHING
@@ -232,6 +238,10 @@ class Lookup(Reader):
                 self._read_all(scope)
         wanted = [key for key in every if type(key) is str and not key.startswith("__")]
         return [self._attribute(owner, name, False).value for name in wanted]
+
+
+def _attribute_of(owner: Identity, name: str) -> Any:
+    return getattr(owner.thing, name, None)
 
 
 def _is_reflective(function: Any) -> bool:

@@ -25,6 +25,7 @@ from shardwright.capture.guards.lookup import BY_NAME, NOTHING, Lookup, seen_cla
 from shardwright.capture.guards.reader import Covered, StandIns
 from shardwright.capture.memos import StillMemoized, holds_fakes, results_of
 from shardwright.capture.objects import (
+    FUNCTION,
     INSTANCE,
     NUMBER,
     TENSOR,
@@ -39,15 +40,16 @@ from shardwright.capture.scopes import MISSING, Scope
 from shardwright.errors import Error
 
 _FOLLOW, _SKIP, _PYTHON, _TORCH = Treatment.FOLLOW, Treatment.SKIP, Author.PYTHON, Author.TORCH
-_UNWATCHED = (
-    *("importlib.", "zipimport.", "inspect.", "linecache.", "traceback.", "warnings.", "_py_warnings."),
-    *("typing.", "abc.", "enum.", "re."),
-)
+_UNWATCHED = ("importlib.", "zipimport.", "linecache.", "traceback.", "warnings.", "_py_warnings.")
 """What these read does not change while a program runs, and what they change is their own caches."""
+_PASSING = ("inspect.", "typing.", "abc.", "enum.", "re.")
+"""So with these, but they may call back."""
 _KEYED_METHODS = {"get", "pop", "setdefault", "__getitem__", "__contains__"}
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _ENVIRON: Any = type(os.environ)
 _SEED, _IS_ENABLED_FOR = random.Random.seed.__code__, logging.Logger.isEnabledFor.__code__
+_EFFECTIVE_LEVEL = logging.Logger.getEffectiveLevel.__code__
+_SIGNATURE = vars(inspect)["_signature_from_function"].__code__
 _CALL_MODULE = Module._call_impl.__code__
 _SKIPPED = {
     *(id(x.__code__) for x in (Module.__getattr__, Module.named_modules, Module._named_members, torch.Tensor.__hash__)),
@@ -56,7 +58,7 @@ _SKIPPED = {
 }
 """These run very often, and read only what a frame always visits: a module's members and its hooks."""
 _SPECIAL = {*map(id, (_SEED, _IS_ENABLED_FOR, _CALL_MODULE, _ENVIRON.__getitem__.__code__, _ENVIRON.__iter__.__code__))}
-_SPECIAL |= _SKIPPED
+_SPECIAL |= {id(_EFFECTIVE_LEVEL), id(_SIGNATURE), *_SKIPPED}
 
 
 class Observer(Lookup):
@@ -151,6 +153,11 @@ class Observer(Lookup):
             return Treatment.SKIP
         if code is _SEED:
             self._require_harmless(os.urandom)
+        elif code is _SIGNATURE:
+            if id(function := arguments["func"]) in self.known and category_of(function) is FUNCTION:
+                self._read_function(function)
+        elif code is _EFFECTIVE_LEVEL:
+            self._ask(Query(f"the level of the logger {arguments['self'].name}", arguments["self"].getEffectiveLevel))
         elif code is _IS_ENABLED_FOR:
             logger = arguments["self"]
             self._ask(Query(f"the level of the logger {logger.name}", logger.isEnabledFor, (arguments["level"],)))
@@ -160,9 +167,6 @@ class Observer(Lookup):
         else:
             self._ask(Query("the environment", os.environ.copy))
         return Treatment.SUSPEND
-
-    def _ask(self, query: Query) -> None:
-        self.journal.queries[query] = None
 
     def leave(self, frame: types.FrameType, result: Any) -> None:
         if frame.f_code is self._memoized:
@@ -251,6 +255,9 @@ class Observer(Lookup):
         if not arguments:
             if outside.is_query(function) and category_of(function()) in (VALUE, NUMBER):
                 self._ask(Query(f"torch.{function.__name__}()", function))
+        elif (getter := outside.getter_for(function)) is not None:
+            # The setting stays as the trace leaves it. If it is changed again, a new capture sets it again.
+            self._ask(Query(f"torch.{getter.__name__}()", getter))
         elif function is isinstance or function is callable or (function is type and len(arguments) == 1):
             self.use(Derived(arguments[1:]))
             exact = function is type and type(arguments[0]) is not Derived
@@ -318,7 +325,7 @@ def _is_spent(operand: Any) -> bool:
 
 @functools.lru_cache(maxsize=8192)
 def _treatment_of(module: str) -> Treatment:
-    if is_machinery(module):
+    if is_machinery(module) or (f"{module}.".startswith(_PASSING) and author_of(module) is Author.PYTHON):
         return Treatment.SKIP
     unwatched = f"{module}.".startswith(_UNWATCHED) and author_of(module) is Author.PYTHON
     return Treatment.SUSPEND if unwatched or module.startswith("_frozen_importlib") else Treatment.FOLLOW

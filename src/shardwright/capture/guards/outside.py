@@ -3,9 +3,13 @@
 Nothing can be seen of what compiled code does. So all of it is refused that is not known to be harmless.
 """
 
+import contextlib
 import functools
 import types
+from collections.abc import Iterable
 from typing import Any
+
+import torch
 
 _HARMLESS = {
     *("builtins", "math", "cmath", "operator", "itertools", "functools", "collections", "abc", "sre", "re", "struct"),
@@ -53,6 +57,11 @@ _WRAPPED = (
 _REFUSED_CALLS = {
     "torch.distributed.distributed_c10d": (_COLLECTIVES, COLLECTIVE),
     "torch.nn.parallel.distributed": (("forward",), _WRAPPED),
+    "logging": (("setLevel", "addHandler", "removeHandler", "basicConfig"), "this sets up logging. Do that outside."),
+    "torch.random": (
+        ("initial_seed", "seed"),
+        "a step has a generator of its own. Ask for the seed outside.",
+    ),
     "threading": (("start", "_newname"), "this starts a thread, of which a capture sees nothing. Do that outside."),
     "lightning.pytorch.core.module": (("log",), _LOGGING),
     "pytorch_lightning.core.module": (("log",), _LOGGING),
@@ -89,6 +98,19 @@ def objection_to_call(module: str, name: str) -> str | None:
     """For a function that is written in Python, and would fail in a way that hides the cause."""
     names, reason = _REFUSED_CALLS.get(module, ((), None))
     return reason if name.startswith(names) and name not in ("logger", "loggers") else None
+
+
+def getter_for(function: Any) -> Any:
+    """If the function changes one of PyTorch's settings, the query for that setting."""
+    name = function.__name__ if type(function) is types.BuiltinFunctionType else ""
+    if not name.startswith(("_set_", "set_")) or function.__module__ not in ("torch", "torch._C"):
+        return None
+    setting = name.partition("set_")[2]
+    getters: Iterable[Any] = (getattr(torch._C, f"{verb}_{setting}", None) for verb in ("_get", "get", "is"))
+    for getter in filter(is_query, getters):
+        with contextlib.suppress(TypeError):  # It may need arguments.
+            return getter if isinstance(getter(), bool | int | str) else None
+    return None
 
 
 def is_query(function: Any) -> bool:

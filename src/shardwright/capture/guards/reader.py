@@ -6,18 +6,20 @@ records. The record is made before the instruction runs, so it also holds what h
 
 from __future__ import annotations
 
+import enum
 import gc
 import types
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, Protocol
 
+import torch
 from torch.utils import _pytree as pytree
 
 from shardwright.capture.code import Author, author_of, module_of
 from shardwright.capture.guards import outside
 from shardwright.capture.guards.bytecode import UNKNOWN, Derived
-from shardwright.capture.guards.journal import Journal, Record, Token, token_of
+from shardwright.capture.guards.journal import Journal, Query, Record, Token, token_of
 from shardwright.capture.objects import (
     COMPOSITE,
     CONTAINER,
@@ -42,6 +44,8 @@ from shardwright.capture.scopes import MISSING, CellScope, ClassScope, FunctionS
 from shardwright.errors import Error
 
 Covered = Callable[[Token, Hashable], bool]
+_OPERATORS = [name for name in vars(torch._C.TensorBase) if name.startswith("__") and name.endswith("__")]
+"""`Tensor` inherits these, so a patch would add them."""
 _BOOKKEEPING = {"__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__slotnames__", "__slots__"}
 
 
@@ -58,6 +62,9 @@ class StandIns(Protocol):
 
     def meet(self, value: Any, known: bool) -> None:
         """May raise `Abort`."""
+
+    def show_class(self) -> None:
+        """A tensor's `__class__` is about to be read."""
 
     def memoized(self, result: Any) -> None: ...
     def for_builtin(self, function: Any, author: Author) -> Any: ...
@@ -94,6 +101,9 @@ class Reader:
         """Of the running code. The standard library acts for whoever called it."""
         authors = (author_of(module_of(frame.f_globals)) for frame in self.callers())
         return next((author for author in authors if author is not Author.PYTHON), Author.USER)
+
+    def _ask(self, query: Query) -> None:
+        self.journal.queries[query] = None
 
     def know(self, value: Any) -> None:
         category = category_of(value)
@@ -175,7 +185,7 @@ class Reader:
             for base in (base for base in kind.__mro__ if is_mutable_class(base)):
                 for special in (key for key in vars(base) if _is_special_method(key)):
                     self._member(kind, special)
-            for special in ("__getattr__", "__getattribute__", "__call__"):
+            for special in ("__getattr__", "__getattribute__", "__call__", *_OPERATORS * (kind is torch.Tensor)):
                 self._member(kind, special)
         if past_overrides and not self._inherits:
             past_overrides = (kind, name) not in self._overridden
@@ -209,6 +219,11 @@ class Reader:
         if category_of(value) is COMPOSITE:
             self._note_use(value)
             return parts_of(value)
+        if category_of(value) is Category.ARRAY:
+            self._meet(value)
+            for item in value.flat if id(value) in self.known else ():
+                self.know(item)
+            return list(value.flat)
         if category_of(value) is Category.ITERATOR:
             return [] if type(value) is types.GeneratorType else gc.get_referents(value)
         if is_mutable_class(type(value)):
@@ -247,16 +262,17 @@ class Reader:
                 pending += [part for scope in attributes_of(value) for part in self._read_all(scope)]
 
     def _holds_items(self, value: Any) -> bool:
-        """An iterator that the trace has made leads to what it goes over."""
+        """An iterator that the trace has made leads to what it goes over, and an array of objects to those."""
         category = category_of(value)
         if category is Category.ITERATOR:
             return id(value) not in self.known and type(value).__module__ in ("builtins", "itertools", "collections")
+        if category is Category.ARRAY:
+            return getattr(value, "dtype", None) == "O"
         return category is CONTAINER or category is COMPOSITE
 
     def _within(self, values: Iterable[Any], seen: dict[int, Any]) -> list[Any]:
         for value in values:
-            category = category_of(value)
-            if category is VALUE or category is NUMBER:
+            if _leads_nowhere(value):
                 self.journal.used[id(value)] = value
             elif id(value) not in seen:
                 seen[id(value)] = value
@@ -314,9 +330,6 @@ class Reader:
         category, known = category_of(value), id(value) in self.known
         if category is not INSTANCE and known:
             self.journal.used[id(value)] = value
-        if category is Category.ARRAY and known and getattr(value, "dtype", None) == "O":
-            for item in value.flat:
-                self.know(item)
         if category is Category.OPAQUE and known and not is_machinery(type(value).__module__):
             self._require_harmless(value)
         self._stand_ins.meet(value, known)
@@ -329,16 +342,21 @@ class Reader:
         if reason is not None and self._author() > Author.TORCH:
             self.stop(Error(f"{user_line()}: {reason}"))
 
-    def derived(self, values: Iterable[Any]) -> Derived:
+    def derived(self, values: Iterable[Any], stored: bool = False) -> Derived:
         kept: dict[int, Any] = {}
         for value in values:
             if type(value) is Derived:
                 kept.update((id(each), each) for each in value)
-            elif (category := category_of(value)) is VALUE or category is NUMBER:
+            elif not stored and _leads_nowhere(value):
                 self.journal.used[id(value)] = value
             else:
                 kept[id(value)] = value
         return Derived(kept.values()) if kept else UNKNOWN
+
+
+def _leads_nowhere(value: Any) -> bool:
+    category = category_of(value)
+    return category is NUMBER or (category is VALUE and not issubclass(type(value), enum.Enum))
 
 
 def _is_record(kind: type) -> bool:

@@ -83,10 +83,11 @@ class Guess(Reads):
         self._names |= names_in(code)
         self._globals.setdefault(id(namespace), namespace)
 
-    def tries(self, thing: Any) -> bool:
-        """Whether no trace has yet started again for this object's sake. Any that an earlier trace made is one."""
+    def tries(self, thing: Any, frame: types.FrameType | None = None) -> bool:
+        """Whether no trace has yet started again for this object's sake, at the instruction that `frame` is at."""
         is_fake = isinstance(thing, FakeTensor)
-        token = vars(thing).get(ADDRESS, len(self._records)) if is_fake else id(thing)
+        address = vars(thing).get(ADDRESS, len(self._records)) if is_fake else id(thing)
+        token = address, frame and (id(frame.f_code), frame.f_lasti, frame.f_back and frame.f_back.f_lasti)
         fresh = token not in self._tried and len(self._tried) < _MOST_TRIES
         self._tried[token] = None if is_fake else thing
         return fresh
