@@ -21,8 +21,8 @@ from torch import Tensor, nn
 import shardwright as sw
 from benchmarks.zoo_oracle import Oracle, default_dtype, forward, largest_error, tensors_of
 from benchmarks.zoo_table import MODELS, Batch
+from shardwright.cluster.group import WORLD
 from shardwright.ir import Program
-from shardwright.runtime.ranks import from_all
 from tests.oracle import cluster, state_of
 from tests.ranks import RankPool
 
@@ -99,7 +99,7 @@ def _on_rank(name: str, dtype: torch.dtype) -> tuple[dict[str, Tensor], Any]:
         dist.barrier()
         start, spent = time.perf_counter(), sum(os.times()[:4])
         result = compiled(*args)
-        seconds.append((time.perf_counter() - start, max(from_all(sum(os.times()[:4]) - spent))))
+        seconds.append((time.perf_counter() - start, max(WORLD.all_gather(sum(os.times()[:4]) - spent))))
         return result
 
     state, arguments = _train(step, name, dtype)

@@ -17,7 +17,6 @@ from shardwright.fuse.storage import is_generated
 from shardwright.ir.index import dense_strides
 from shardwright.ir.interpret import evaluate
 from shardwright.partition import Exchange, partition
-from shardwright.partition.exchange import within
 from shardwright.plan import Request, make_plan
 from shardwright.plan.choices import Choices
 from shardwright.plan.costs import Costs
@@ -27,12 +26,13 @@ from shardwright.plan.factors import Factors
 from shardwright.plan.graph import Graph
 from shardwright.plan.menu import Menu
 from shardwright.plan.order import order
-from shardwright.plan.placement import FactorView, Partial, Shares, extents, local_shape
 from shardwright.plan.plan import carry_out
 from shardwright.plan.routes import Routes
 from shardwright.plan.strategies import linear_choices
 from shardwright.runtime import Arena, Executable, schedule
 from shardwright.runtime.schedule import Communicate
+from shardwright.sharding.boxes import within
+from shardwright.sharding.placement import FactorView, Partial, Shares, extents, local_shape
 
 _CPU = torch.device("cpu")
 _COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}

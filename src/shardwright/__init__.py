@@ -25,7 +25,7 @@ _HOMES = {
     "Error": "shardwright.errors",
     "Exported": "shardwright.compile.exported",
     "Plan": "shardwright.plan",
-    "gather": "shardwright.runtime.state",
+    "gather": "shardwright.runtime.state.moves",
     "jit": "shardwright.api",
     "load": "shardwright.checkpoint",
     "parallelize": "shardwright.api",
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from shardwright.compile.verification import verify
     from shardwright.errors import Error
     from shardwright.plan import Plan
-    from shardwright.runtime.state import gather
+    from shardwright.runtime.state.moves import gather
 else:
 
     def __getattr__(name):

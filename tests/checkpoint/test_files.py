@@ -20,7 +20,7 @@ from torch import nn
 
 import shardwright as sw
 from shardwright.checkpoint import chunks, saving
-from shardwright.runtime.boxes import tiles
+from shardwright.sharding.boxes import tiles
 from tests.checkpoint.training import message_of, set_up, train, train_step, whole_state
 from tests.oracle import assert_same, state_of
 

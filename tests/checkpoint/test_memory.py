@@ -12,10 +12,10 @@ from torch import nn
 
 import shardwright as sw
 from shardwright.cluster import flat_mesh
-from shardwright.plan.placement import Shares, Split
-from shardwright.runtime.hollow import Claim
-from shardwright.runtime.room import return_freed_memory
-from shardwright.runtime.state import Seat, place
+from shardwright.runtime.state.moves import Seat, place
+from shardwright.runtime.state.room import return_freed_memory
+from shardwright.runtime.state.sharded import Owner
+from shardwright.sharding.placement import Shares, Split
 from tests.oracle import cluster
 
 MIB, SIDE = 1 << 20, 5120
@@ -38,7 +38,7 @@ def growth(folder):
     before = resident("VmRSS")
     sw.load(folder / "model.safetensors", model=model)
     held, columns = model.weight.shard.local.nbytes, Split(1, 1, SIDE, Shares.of(CAPS))
-    place([model.weight], [Seat("weight", (columns,))], flat_mesh(cluster([1] * 3)), torch.device("cpu"), Claim(True))
+    place([model.weight], [Seat("weight", (columns,))], flat_mesh(cluster([1] * 3)), torch.device("cpu"), Owner(True))
     sw.save(folder / "checkpoint", model=model)
     sw.load(folder / "checkpoint", model=model)
     weights = sw.state_dict(model)

@@ -13,10 +13,10 @@ import shardwright as sw
 from shardwright.checkpoint import saving
 from shardwright.checkpoint.folder import Checkpoint
 from shardwright.cluster import mesh_on
-from shardwright.plan.placement import ONE_DEVICE, Partial, Shares, Split
-from shardwright.runtime import ranks as agreement
-from shardwright.runtime.hollow import Claim
-from shardwright.runtime.state import Seat, place
+from shardwright.cluster.group import WORLD, Group
+from shardwright.runtime.state.moves import Seat, place
+from shardwright.runtime.state.sharded import Owner
+from shardwright.sharding.placement import ONE_DEVICE, Partial, Shares, Split
 from tests.checkpoint.training import (
     UNEQUAL,
     accumulate,
@@ -139,7 +139,7 @@ def placed(placements, blank):
     for number, (shape, on, grid, placement) in enumerate(placements):
         model.append(torch.full(shape, math.nan) if blank else values_for(shape, number))
         seat, mesh = Seat(f"model.{number}", placement), mesh_on(machines, on, grid)
-        place([model[-1]], [seat], mesh, torch.device("cpu"), Claim(trains=False))
+        place([model[-1]], [seat], mesh, torch.device("cpu"), Owner(trains=False))
     return model
 
 
@@ -241,15 +241,15 @@ def test_a_save_that_fails_on_one_rank_raises_on_all_and_loses_nothing(ranks, tm
 
 def lose_contact_after_writing(path):
     """Rank 1 does not hear that all have written, as if rank 2 had died between its messages. Rank 0 does hear."""
-    model, together = placed(ON_THREE, blank=False), agreement.together
+    model, together = placed(ON_THREE, blank=False), Group.run_and_gather
 
-    def deaf(work):
-        kept, told = together(work)
+    def deaf(group, work):
+        kept, told = together(group, work)
         if isinstance(told[0], saving._Part) and dist.get_rank() == 1:
-            raise agreement.lost_contact("while comparing notes", RuntimeError("Connection closed by peer"))
+            raise WORLD.lost_contact("while comparing notes", RuntimeError("Connection closed by peer"))
         return kept, told
 
-    with mock.patch.object(agreement, "together", deaf):
+    with mock.patch.object(Group, "run_and_gather", deaf):
         if dist.get_rank() != 1:
             return sw.save(path, model=model)
         assert "lost contact" in message_of(lambda: sw.save(path, model=model))

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from shardwright.cluster import join
-from shardwright.cluster.group import fresh_prefix
-from shardwright.cluster.posting import post
+from shardwright.cluster.group import WORLD
+from shardwright.cluster.rendezvous import fresh_prefix
 from shardwright.errors import Error
 from shardwright.runtime import padded
 from tests.ranks import LOOPBACK, TIMEOUT_SECONDS
@@ -91,9 +91,8 @@ def policies_around_posting():
         return original(messages)
 
     during, peer, received = set(), 1 - dist.get_rank(), torch.zeros(1)
-    messages = [dist.P2POp(dist.irecv, received, peer), dist.P2POp(dist.isend, torch.tensor([peer + 5.0]), peer)]
     with mock.patch.object(dist, "batch_isend_irecv", batch):
-        for work in post(messages):
+        for work in WORLD.post([(received, peer)], [(torch.tensor([peer + 5.0]), peer)]):
             work.wait()
     return received.item(), during, policies()
 

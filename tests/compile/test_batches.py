@@ -13,8 +13,8 @@ from torch.utils import _pytree as pytree
 
 import shardwright as sw
 from shardwright.ir.boundary import Rows
-from shardwright.plan.placement import Shares
 from shardwright.plan.rows import can_enter, entrances, own_shares, taken
+from shardwright.sharding.placement import Shares
 from tests.compile.test_ranks import UNEQUAL, message_of, set_up, train_step
 from tests.oracle import assert_same, cluster, our_generator, state_of
 from tests.simulate import grid, shard

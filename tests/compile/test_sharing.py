@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwright as sw
-from shardwright.plan.placement import Split
+from shardwright.sharding.placement import Split
 from tests.compile.test_ranks import UNEQUAL, evaluate, message_of, parallelize, set_up, train_step
 from tests.oracle import assert_same, cluster, our_generator, state_of
 

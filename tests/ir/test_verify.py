@@ -10,9 +10,9 @@ from shardwright.fuse import Buffer, Call, Fused, Window
 from shardwright.ir import Origin, Program, Type, Value, rewrite
 from shardwright.ops import elementwise as e
 from shardwright.plan.distributed import Builder, Move
-from shardwright.plan.placement import Partial, Shares, Split
 from shardwright.plan.replicas import with_broadcasts
 from shardwright.runtime import schedule
+from shardwright.sharding.placement import Partial, Shares, Split
 
 ROWS = Split(0, 1, 4, Shares.even(2))
 

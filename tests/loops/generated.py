@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwright as sw
-from shardwright.runtime.aliases import alias_of_split
-from shardwright.runtime.hollow import Hollow
-from shardwright.runtime.state import assemble
+from shardwright.runtime.state.aliases import alias_of_split
+from shardwright.runtime.state.moves import assemble
+from shardwright.runtime.state.sharded import ShardedTensor
 from tests.loops.rig import UNEQUAL, batch, is_split, loss_of, train_step
 from tests.oracle import assert_same, state_of
 
@@ -144,7 +144,7 @@ class Loop:
 
     def take_returned_view(self):
         (ours, theirs), view = self.pick(held=False), self.random.choice(VIEWS[2:6])
-        if isinstance(ours, Hollow):
+        if isinstance(ours, ShardedTensor):
             values = view(assemble(ours))
             offset = values.storage_offset() * values.itemsize
             self.hold([alias_of_split(ours, values.clone(), values.shape, values.stride(), offset)], [view(theirs)])

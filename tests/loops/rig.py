@@ -13,7 +13,7 @@ from torch import nn
 
 import shardwright as sw
 from shardwright.ir import Kind
-from shardwright.runtime.hollow import Hollow
+from shardwright.runtime.state.sharded import ShardedTensor
 from tests.oracle import assert_same, cluster, our_generator
 
 UNEQUAL = cluster([5, 3, 2])
@@ -62,7 +62,7 @@ def is_split(*state):
     tensors = [x for thing in state if isinstance(thing, nn.Module) for x in thing.parameters()]
     slots = [own for thing in state if isinstance(thing, torch.optim.Optimizer) for own in thing.state.values()]
     tensors += [x for own in slots for x in own.values()]
-    return any(isinstance(x, Hollow) and x.shard.local.numel() < x.numel() for x in tensors)
+    return any(isinstance(x, ShardedTensor) and x.shard.local.numel() < x.numel() for x in tensors)
 
 
 def assert_work_was_split(step):

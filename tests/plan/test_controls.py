@@ -8,7 +8,7 @@ import shardwright as sw
 from benchmarks import workloads
 from benchmarks.workloads import train_step
 from shardwright.plan import planner, search
-from shardwright.plan.placement import ONE_DEVICE, Shares
+from shardwright.sharding.placement import ONE_DEVICE, Shares
 from tests.oracle import assert_same, cluster, state_of
 from tests.plan.test_discoveries import Found, Regressor, dims, rows
 

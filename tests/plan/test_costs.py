@@ -7,7 +7,7 @@ from torch import nn
 import shardwright as sw
 from shardwright.cluster import calibration
 from shardwright.plan.balance import in_whole_rows
-from shardwright.plan.placement import Shares
+from shardwright.sharding.placement import Shares
 
 HOST = {"flops": "1 GFLOPS", "memory": "1 GiB", "memory_bandwidth": "1 GB/s"}
 

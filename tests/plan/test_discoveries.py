@@ -14,8 +14,8 @@ from benchmarks.models import VGG, MixtureOfExperts
 from shardwright.ir import Phase
 from shardwright.plan.costs import collective_name
 from shardwright.plan.distributed import Move
-from shardwright.plan.placement import Partial
 from shardwright.plan.plan import carry_out
+from shardwright.sharding.placement import Partial
 from tests.oracle import assert_same, cluster, no_narrowing, state_of
 
 

@@ -12,9 +12,9 @@ from torch import nn
 import shardwright as sw
 from shardwright.plan.explain import explain, summary
 from shardwright.plan.folding import fold, spans
-from shardwright.plan.placement import ONE_DEVICE, Partial, Shares, Split
 from shardwright.plan.report import Baseline, WholeOp
 from shardwright.plan.wording import storage_words
+from shardwright.sharding.placement import ONE_DEVICE, Partial, Shares, Split
 from tests.oracle import cluster
 
 MARKUP = "<img src=x onerror=alert(1)>&amp;</style>é"

@@ -13,10 +13,10 @@ from shardwright.ir import Kind
 from shardwright.ops import contractions
 from shardwright.plan.costs import Costs
 from shardwright.plan.distributed import Move
-from shardwright.plan.placement import Partial, Shares, Split
 from shardwright.plan.plan import carry_out
 from shardwright.plan.routes import Cargo, Routes
 from shardwright.plan.strategies import placements
+from shardwright.sharding.placement import Partial, Shares, Split
 from tests.oracle import cluster
 from tests.simulate import at_random, on_simulated_ranks, planned
 

@@ -14,7 +14,7 @@ from torch import nn
 
 import shardwright as sw
 from shardwright.plan import planner, serialization
-from shardwright.plan.placement import ONE_DEVICE, Shares, Split
+from shardwright.sharding.placement import ONE_DEVICE, Shares, Split
 from tests.oracle import assert_same, cluster, state_of
 
 VERSION_1 = Path(__file__).with_name("version-1.json")

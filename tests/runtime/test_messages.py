@@ -8,11 +8,11 @@ import shardwright as sw
 from benchmarks.workloads import train_step
 from shardwright.fuse import Window
 from shardwright.partition import Exchange, Transfer
-from shardwright.partition.exchange import within
 from shardwright.plan.distributed import Move
-from shardwright.plan.placement import FactorView, Partial, Shares, Split, extents
 from shardwright.runtime.messages import round_for
 from shardwright.runtime.padded import create_groups
+from shardwright.sharding.boxes import within
+from shardwright.sharding.placement import FactorView, Partial, Shares, Split, extents
 from tests.oracle import assert_same, state_of
 from tests.plan.test_discoveries import Found, Regressor, rows
 

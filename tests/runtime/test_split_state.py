@@ -16,12 +16,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import shardwright as sw
 from shardwright.cluster import flat_mesh
-from shardwright.plan.placement import ONE_DEVICE, Partial, Shares, Split
-from shardwright.runtime import slabs
-from shardwright.runtime.aliases import alias_of_split
-from shardwright.runtime.hollow import Claim
-from shardwright.runtime.state import Seat, assemble, place
-from shardwright.runtime.writes import note_writes
+from shardwright.runtime.state import slabs
+from shardwright.runtime.state.aliases import alias_of_split
+from shardwright.runtime.state.moves import Seat, assemble, place
+from shardwright.runtime.state.sharded import Owner
+from shardwright.runtime.state.writes import note_writes
+from shardwright.sharding.placement import ONE_DEVICE, Partial, Shares, Split
 from tests.checkpoint.test_resume import placed, values_for
 from tests.loops.rig import UNEQUAL, batch, eager, is_split, network, train_step
 from tests.oracle import assert_same, cluster, state_of
@@ -33,7 +33,7 @@ parallelize = sw.parallelize(cluster=UNEQUAL, backend="reference", tune=0)
 def split(*tensors):
     """Over the one rank that this process is."""
     seats = [Seat(f"state {number}", (None,)) for number in range(len(tensors))]
-    place(tensors, seats, flat_mesh(cluster([1])), CPU, Claim(trains=True))
+    place(tensors, seats, flat_mesh(cluster([1])), CPU, Owner(trains=True))
 
 
 def step_by(amount, *tensors):
@@ -366,7 +366,7 @@ def move_in_slabs():
         for number, tensor in enumerate(model):
             assert torch.equal(assemble(tensor), values_for(tensor.shape, number))
             rows = Split(0, 1, len(tensor), shares) if tensor.dim() and tensor.numel() else None
-            place([tensor], [Seat("moved", (rows,))], mesh, CPU, Claim(trains=True))
+            place([tensor], [Seat("moved", (rows,))], mesh, CPU, Owner(trains=True))
             assert tensor.shard.placement == (rows,)
         sw.gather(model)
     finally:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.checkpoint.filling import Fill
+from shardwright.cluster.group import WORLD
 from shardwright.errors import Error
-from shardwright.runtime import ranks
-from shardwright.runtime.hollow import Hollow
+from shardwright.runtime.state.sharded import ShardedTensor
 
 
 @dataclass(frozen=True)
@@ -38,20 +38,20 @@ class Changes:
     def carry_out(self, after_reading: Callable[[], None]) -> None:
         """Collective. `after_reading` may still disown what was read."""
         # Where warnings are errors, that has to stop all ranks.
-        ranks.jointly(self._warn)
+        WORLD.run(self._warn)
         with contextlib.ExitStack() as undoing:
-            ranks.jointly(lambda: self._try(undoing))
+            WORLD.run(lambda: self._try(undoing))
             undoing.pop_all()
         try:
-            ranks.jointly(lambda: self._fill(after_reading))
+            WORLD.run(lambda: self._fill(after_reading))
         except BaseException:
             for fill in self.fills:
-                if isinstance(fill.tensor, Hollow):
+                if isinstance(fill.tensor, ShardedTensor):
                     fill.tensor.shard.valid = False
             raise
 
     def _warn(self) -> None:
-        for note in self.notes if ranks.world()[0] == 0 else ():
+        for note in self.notes if WORLD.rank == 0 else ():
             warnings.warn(note, stacklevel=6)
 
     def _try(self, undoing: contextlib.ExitStack) -> None:

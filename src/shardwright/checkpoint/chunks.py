@@ -15,9 +15,8 @@ import torch
 
 from shardwright.errors import Error
 from shardwright.ir import Shape
-from shardwright.partition.exchange import within
-from shardwright.plan.placement import Box, extents
-from shardwright.runtime.boxes import SLAB_BYTES, overlap, slabs
+from shardwright.sharding.boxes import SLAB_BYTES, overlap, slabs, within
+from shardwright.sharding.placement import Box, extents
 
 _ARCHIVE = b"PK\x03\x04"
 

@@ -13,8 +13,8 @@ from shardwright.checkpoint.changes import listed
 from shardwright.checkpoint.weights import InFile, Weight
 from shardwright.errors import Error
 from shardwright.ir import Shape
-from shardwright.plan.placement import Box
-from shardwright.runtime.boxes import whole
+from shardwright.sharding.boxes import whole
+from shardwright.sharding.placement import Box
 
 
 @dataclass(frozen=True)

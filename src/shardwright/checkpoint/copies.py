@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from shardwright.cluster.group import WORLD
 from shardwright.cluster.memory import machine_identity
 from shardwright.errors import Error
-from shardwright.runtime import ranks
 
 BLOCK_BYTES = 16 << 20
 
@@ -31,7 +31,7 @@ def stamp(file: Path) -> Stamp:
 
 def require_same(files: Sequence[Path], stamps: Sequence[Sequence[Stamp]]) -> None:
     """Collective. `stamps` has each rank's. Each copy is hashed once, in blocks that its readers deal among them."""
-    rank, _ = ranks.world()
+    rank = WORLD.rank
     for peer, theirs in enumerate(stamps):
         first, other = ([(each.name, each.size) for each in row] for row in (stamps[0], theirs))
         if first != other:
@@ -47,7 +47,7 @@ def require_same(files: Sequence[Path], stamps: Sequence[Sequence[Stamp]]) -> No
         return None, {(number, start): _digest(files[number], start) for number, start in blocks}
 
     seen: dict[tuple[int, int], tuple[int, bytes]] = {}
-    for peer, digests in enumerate(ranks.together(hash_share)[1]):
+    for peer, digests in enumerate(WORLD.run_and_gather(hash_share)[1]):
         for block, digest in digests.items():
             earlier, expected = seen.setdefault(block, (peer, digest))
             if digest != expected:

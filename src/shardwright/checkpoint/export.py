@@ -12,14 +12,14 @@ from shardwright.checkpoint import kinds
 from shardwright.checkpoint.filling import CPU
 from shardwright.checkpoint.folder import local_path
 from shardwright.cluster import format_bytes, join
+from shardwright.cluster.group import WORLD
 from shardwright.cluster.memory import memory_pools
 from shardwright.errors import Error
-from shardwright.runtime import ranks
-from shardwright.runtime.aliases import readable
-from shardwright.runtime.hollow import Hollow
-from shardwright.runtime.slabs import slabs_of
-from shardwright.runtime.state import assemble, require_valid
-from shardwright.runtime.writes import settle_zeroing
+from shardwright.runtime.state.aliases import readable
+from shardwright.runtime.state.moves import assemble, require_valid
+from shardwright.runtime.state.sharded import ShardedTensor
+from shardwright.runtime.state.slabs import slabs_of
+from shardwright.runtime.state.writes import settle_zeroing
 
 
 def state_dict(model: torch.nn.Module) -> dict[str, Any]:
@@ -56,13 +56,13 @@ def save_adapter(path: str | os.PathLike[str], model: torch.nn.Module) -> None:
             write_adapter(local_path(path), model, values)
 
     values = _on_first_rank("sw.save_adapter", contents)
-    ranks.jointly(lambda: write() if ranks.world()[0] == 0 else None)
+    WORLD.run(lambda: write() if WORLD.rank == 0 else None)
 
 
 def _on_first_rank(call: str, get_contents: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     join()
-    ranks.roll_call(call, [])
-    is_first = ranks.world()[0] == 0
+    WORLD.handshake(call, [])
+    is_first = WORLD.rank == 0
 
     def look() -> tuple[dict[str, Any], list[str]]:
         contents = get_contents()
@@ -70,7 +70,7 @@ def _on_first_rank(call: str, get_contents: Callable[[], dict[str, Any]]) -> dic
         for key, tensor in tensors.items():
             if tensor.is_meta:
                 raise Error(f"{key} is on the meta device, so it has no values.")
-            if isinstance(tensor, Hollow):
+            if isinstance(tensor, ShardedTensor):
                 require_valid(tensor.shard)
             readable(tensor)
         needed, free = sum({id(x): x.nbytes for x in tensors.values()}.values()), min(memory_pools(CPU).values())
@@ -79,18 +79,18 @@ def _on_first_rank(call: str, get_contents: Callable[[], dict[str, Any]]) -> dic
                 f"{call} needs {format_bytes(needed)} on rank 0, which has {format_bytes(free)} free. "
                 "sw.save needs no such room."
             )
-        return contents, [key for key, tensor in tensors.items() if isinstance(tensor, Hollow)]
+        return contents, [key for key, tensor in tensors.items() if isinstance(tensor, ShardedTensor)]
 
-    contents, split = ranks.together(look)
+    contents, split = WORLD.run_and_gather(look)
     for rank in (rank for rank, keys in enumerate(split) if keys != split[0]):
         raise Error(f"{call} was given another model on rank {rank} than on rank 0.")
     settle_zeroing([contents[key] for key in split[0]])
     copies: dict[int, Any] = {}
     with torch.no_grad():
         for value in {id(value): value for value in contents.values()}.values():
-            if isinstance(value, Hollow) and is_first:
+            if isinstance(value, ShardedTensor) and is_first:
                 copies[id(value)] = assemble(value, CPU)
-            elif isinstance(value, Hollow):
+            elif isinstance(value, ShardedTensor):
                 collections.deque(slabs_of(value, value.shard.name), maxlen=0)  # It takes part, and keeps nothing.
             elif is_first:
                 is_tensor = isinstance(value, torch.Tensor)

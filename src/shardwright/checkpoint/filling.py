@@ -8,15 +8,14 @@ from typing import Protocol
 import torch
 
 from shardwright.cluster import Link, Mesh
+from shardwright.cluster.group import WORLD
 from shardwright.errors import Error
 from shardwright.ir import Shape
-from shardwright.partition.exchange import within
-from shardwright.plan.placement import Box, Partial, Placement, Shares, Split, local_shape
-from shardwright.runtime import ranks
-from shardwright.runtime.aliases import Alias
-from shardwright.runtime.boxes import Index, held_boxes, overlap, whole
-from shardwright.runtime.hollow import Hollow, Shard, hollow_out, leave_meta, placeholder
-from shardwright.runtime.writes import note_writes
+from shardwright.runtime.state.aliases import Alias
+from shardwright.runtime.state.sharded import Shard, ShardedTensor, leave_meta, make_sharded, placeholder
+from shardwright.runtime.state.writes import note_writes
+from shardwright.sharding.boxes import Index, held_boxes, overlap, whole, within
+from shardwright.sharding.placement import Box, Partial, Placement, Shares, Split, local_shape
 
 CPU = torch.device("cpu")
 
@@ -61,7 +60,7 @@ class Fill:
     def check(self) -> None:
         if isinstance(self.tensor, Alias):
             raise Error(f"{self.name} cannot be loaded. {self.tensor._refusal()}")
-        if self.dtype and isinstance(self.tensor, Hollow):
+        if self.dtype and isinstance(self.tensor, ShardedTensor):
             raise Error(f"{self.name} has to become {self.dtype}, but is split. Call sw.gather(model) before sw.load.")
         if self.tensor.is_meta and weakref.getweakrefs(self.tensor):
             raise Error(f"{self.name} cannot leave the meta device while there is a weak reference to it.")
@@ -73,8 +72,8 @@ class Fill:
             self._allocate()
         elif self.dtype:
             tensor.data = torch.empty_like(tensor, dtype=self.dtype)
-        shard = tensor.shard if isinstance(tensor, Hollow) else None
-        if isinstance(tensor, Hollow):
+        shard = tensor.shard if isinstance(tensor, ShardedTensor) else None
+        if isinstance(tensor, ShardedTensor):
             note_writes([tensor])
         memory = shard.local if shard else tensor.detach()
         if shard and not boxes:
@@ -89,14 +88,14 @@ class Fill:
 
     def _layout(self) -> tuple[Mesh, Placement] | None:
         tensor = self.tensor
-        if isinstance(tensor, Hollow):
+        if isinstance(tensor, ShardedTensor):
             return tensor.shard.mesh, tensor.shard.placement
         if tensor.is_meta and self.may_split and self.shares and tensor.numel() > 1:
             return _provisional_split(tuple(tensor.shape), self.shares)
         return None
 
     def _boxes(self) -> list[tuple[Box, Index]]:
-        layout, shape, (rank, _) = self._layout(), tuple(self.tensor.shape), ranks.world()
+        layout, shape, (rank, _) = self._layout(), tuple(self.tensor.shape), (WORLD.rank, WORLD.size)
         if layout is None:
             return held_boxes(shape, (), ())
         mesh, placement = layout
@@ -112,10 +111,10 @@ class Fill:
             leave_meta(tensor, torch.empty_like(tensor, dtype=dtype, device=self.device))
             return
         (mesh, placement), strides = layout, tensor.stride()
-        shape = local_shape(tuple(tensor.shape), placement, mesh.coordinates(ranks.world()[0]))
+        shape = local_shape(tuple(tensor.shape), placement, mesh.coordinates(WORLD.rank))
         local = torch.empty(shape, dtype=dtype, device=self.device)
         leave_meta(tensor, placeholder(tensor.shape, dtype, self.device))
-        hollow_out(tensor, Shard(local, mesh, placement, self.name), strides)
+        make_sharded(tensor, Shard(local, mesh, placement, self.name), strides)
 
 
 def _provisional_split(shape: Shape, shares: Shares) -> tuple[Mesh, Placement]:

@@ -19,7 +19,7 @@ from typing import Any
 from shardwright.checkpoint.chunks import Chunk, Stored
 from shardwright.checkpoint.trees import dtype_named
 from shardwright.errors import Error
-from shardwright.runtime.boxes import tiles
+from shardwright.sharding.boxes import tiles
 
 FORMAT, VERSION = "shardwright-checkpoint", 1
 METADATA = ".metadata"

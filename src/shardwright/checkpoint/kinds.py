@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardwright.runtime.hollow import Hollow, unwatched
+from shardwright.runtime.state.sharded import ShardedTensor, unwatched
 
 _METHODS = (("state_dict", "load_state_dict"), ("get_state", "set_state"), ("getstate", "setstate"))
 
@@ -18,7 +18,7 @@ def kind_of(thing: Any) -> str:
     if isinstance(thing, torch.optim.Optimizer):
         return "optimizer"
     if isinstance(thing, torch.Tensor):
-        return "parameter" if isinstance(thing, torch.nn.Parameter | Hollow) or thing.requires_grad else "value"
+        return "parameter" if isinstance(thing, torch.nn.Parameter | ShardedTensor) or thing.requires_grad else "value"
     return "object" if access_to(thing) else "value"
 
 

@@ -13,8 +13,9 @@ from shardwright.checkpoint import copies, kinds, pretrained, restoring, weights
 from shardwright.checkpoint.changes import Changes, listed
 from shardwright.checkpoint.folder import METADATA, Checkpoint, is_checkpoint, is_foreign, local_path
 from shardwright.cluster import join
+from shardwright.cluster.group import WORLD
 from shardwright.errors import Error
-from shardwright.runtime import ranks, room
+from shardwright.runtime.state import room
 
 
 def load(path: str | os.PathLike[str], /, **state: Any) -> dict[str, Any]:
@@ -24,8 +25,8 @@ def load(path: str | os.PathLike[str], /, **state: Any) -> dict[str, Any]:
     values, by name. Files that are damaged or do not match are refused before anything is changed.
     """
     join()
-    ranks.roll_call("sw.load", [])
-    shares = room.shares_by_room() if ranks.world()[1] > 1 else None
+    WORLD.handshake("sw.load", [])
+    shares = room.shares_by_room() if WORLD.size > 1 else None
 
     def prepare() -> tuple[Changes, Any]:
         folder = local_path(path)
@@ -41,12 +42,12 @@ def load(path: str | os.PathLike[str], /, **state: Any) -> dict[str, Any]:
         return changes, ((changes.identity, sorted(state)), stamps)
 
     with torch.inference_mode(False), torch.no_grad():
-        changes, told = ranks.together(prepare)
+        changes, told = WORLD.run_and_gather(prepare)
         calls, stamps = zip(*told, strict=True)
         for rank in (rank for rank, theirs in enumerate(calls) if theirs != calls[0]):
             raise Error(f"sw.load was given other files or other keywords on rank {rank} than on rank 0.")
         copies.require_same(changes.files, stamps)
-        changes.carry_out(after_reading=lambda: copies.require_unchanged(changes.files, stamps[ranks.world()[0]]))
+        changes.carry_out(after_reading=lambda: copies.require_unchanged(changes.files, stamps[WORLD.rank]))
     room.return_freed_memory()
     return changes.values
 

@@ -15,9 +15,9 @@ from shardwright.checkpoint.filling import CPU, Fill, read_whole
 from shardwright.checkpoint.folder import Checkpoint
 from shardwright.checkpoint.initial import initialise
 from shardwright.checkpoint.trees import Tree, decode
+from shardwright.cluster.group import WORLD
 from shardwright.errors import Error
-from shardwright.runtime import ranks
-from shardwright.runtime.hollow import Hollow, unwatched, watch
+from shardwright.runtime.state.sharded import ShardedTensor, unwatched, watch
 
 
 def changes_for(checkpoint: Checkpoint, state: Mapping[str, Any]) -> Changes:
@@ -61,7 +61,7 @@ class _Restorer:
             self.changes.endings.append(lambda: _replace_contents(thing, self.changes.values[name]))
 
     def own_contents(self, name: str, entry: Mapping[str, Any]) -> Any:
-        saved, size = self.checkpoint.ranks, ranks.world()[1]
+        saved, size = self.checkpoint.ranks, WORLD.size
         if "others" in entry and saved != size:
             self.changes.notes.append(
                 f"{name} differed among the {saved} ranks that saved it. Now that there are {size}, each gets rank 0's."
@@ -70,7 +70,7 @@ class _Restorer:
 
     def add_generators(self) -> None:
         """Generators that differed stay different: a rank that is new then keeps its own."""
-        rank, _ = ranks.world()
+        rank = WORLD.rank
         for name, generator in kinds.global_generators().items():
             entry = self.checkpoint.random.get(name)
             if entry and (rank < self.checkpoint.ranks or "others" not in entry):
@@ -109,7 +109,7 @@ class _Restorer:
             self.changes.trials.append(Trial(name, lambda: put(new), lambda: put(old)))
         buffers = self._stored(entry["buffers"])
         for key, buffer in kinds.transient_buffers(module, contents).items():
-            is_lost = buffer.is_meta or (isinstance(buffer, Hollow) and not buffer.shard.valid)
+            is_lost = buffer.is_meta or (isinstance(buffer, ShardedTensor) and not buffer.shard.valid)
             if is_lost and key in buffers and _fits(buffer, buffers[key]):
                 self._fill(f"{name}.{key}", buffer, buffers[key], may_split=False)
         self.changes.fills += initialise(name, module, loaded=self._filled.keys())
@@ -121,7 +121,7 @@ class _Restorer:
             old, new = parameter.grad, None
             if key in saved:
                 new = self._reused(f"{name}.{key}".rstrip(".") + ".grad", old, saved[key], parameter)
-            if self.resumes or (isinstance(old, Hollow) and not old.shard.valid):
+            if self.resumes or (isinstance(old, ShardedTensor) and not old.shard.valid):
                 self.changes.endings.append(functools.partial(setattr, parameter, "grad", new))
 
     def _add_optimizer(self, name: str, optimizer: torch.optim.Optimizer, entry: Mapping[str, Any]) -> None:
@@ -149,7 +149,7 @@ class _Restorer:
 
         def attach() -> None:
             optimizer.state.update(state)
-            if ranks.world()[1] > 1:
+            if WORLD.size > 1:
                 watch(optimizer)
 
         self.changes.trials.append(Trial(name, put, lambda: vars(optimizer).update(before)))
@@ -193,11 +193,11 @@ class _Restorer:
     ) -> torch.Tensor:
         """The tensor for a parameter's gradient or optimizer state: the `old` one if that can take it, or a new one."""
         is_usable = _fits(old, stored) and id(old) not in self._filled and not old.is_meta
-        if is_usable and (isinstance(old, Hollow) or 0 not in old.stride()):
+        if is_usable and (isinstance(old, ShardedTensor) or 0 not in old.stride()):
             tensor: torch.Tensor = old
         else:
             tensor = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
-            strides = like.whole_strides if isinstance(like, Hollow) else like.stride()
+            strides = like.whole_strides if isinstance(like, ShardedTensor) else like.stride()
             if stored.shape == like.shape and 0 not in strides:
                 tensor = torch.empty_strided(stored.shape, strides, dtype=stored.dtype, device="meta")
         device = CPU if like.is_meta or (scalar_on_host and not stored.shape) else like.device
@@ -220,7 +220,7 @@ class _Restorer:
 
 
 def _of_rank(entry: Mapping[str, Any], saved_ranks: int) -> Tree:
-    rank, size = ranks.world()
+    rank, size = (WORLD.rank, WORLD.size)
     return entry.get("others", {}).get(str(rank if size == saved_ranks else 0), entry["contents"])
 
 

@@ -17,14 +17,14 @@ from shardwright.checkpoint.chunks import Chunk, Stored, Writer
 from shardwright.checkpoint.folder import Draft, local_path, stored_tensors
 from shardwright.checkpoint.trees import Encoder, Tree, dtype_name
 from shardwright.cluster import join
+from shardwright.cluster.group import WORLD, as_bytes
 from shardwright.errors import Error
-from shardwright.plan.placement import Box, Partial, splits
-from shardwright.runtime import ranks
-from shardwright.runtime.boxes import held_boxes, whole
-from shardwright.runtime.hollow import Hollow
-from shardwright.runtime.slabs import slabs_of
-from shardwright.runtime.state import require_valid
-from shardwright.runtime.writes import settle_zeroing
+from shardwright.runtime.state.moves import require_valid
+from shardwright.runtime.state.sharded import ShardedTensor
+from shardwright.runtime.state.slabs import slabs_of
+from shardwright.runtime.state.writes import settle_zeroing
+from shardwright.sharding.boxes import held_boxes, whole
+from shardwright.sharding.placement import Box, Partial, splits
 
 _MOST_BOXES = 64
 """A tensor whose shards have more boxes than this is put together first, since each box costs a chunk."""
@@ -37,26 +37,27 @@ def save(path: str | os.PathLike[str], /, **state: Any) -> None:
     gradients and the global generators are saved too. A checkpoint that is there already is replaced atomically.
     """
     join()
-    ranks.roll_call("sw.save", [])
-    rank, _ = ranks.world()
+    WORLD.handshake("sw.save", [])
+    rank = WORLD.rank
     with torch.no_grad():
-        (target, snapshot), outlines = ranks.together(lambda: _look_at(path, state))
+        looked, outlines = WORLD.run_and_gather(lambda: _look_at(path, state))
+        target, snapshot = looked
         _require_alike([outline for outline, _ in outlines])
         settle_zeroing([snapshot.tensors[key] for key in sorted(snapshot.tensors)])
 
-        def begin() -> tuple[None, Draft | None]:
+        def begin() -> Draft:
             with _explained(target):
-                return None, Draft.begin(target) if rank == 0 else None
+                return Draft.begin(target)
 
-        draft = dataclasses.replace(ranks.together(begin)[1][0], target=target)
+        draft = dataclasses.replace(WORLD.run_on_first(begin), target=target)
         mine = snapshot if rank == 0 else snapshot.beyond(outlines[0][1], rank)
         try:
-            _, parts = ranks.together(lambda: (None, _write(draft, snapshot, mine)))
+            _, parts = WORLD.run_and_gather(lambda: (None, _write(draft, snapshot, mine)))
         except Exception:
             if rank == 0:  # Another rank may have lost contact just as rank 0 goes on to commit its file.
                 draft.discard()
             raise
-        ranks.jointly(lambda: _commit(draft, parts) if rank == 0 else None)
+        WORLD.run(lambda: _commit(draft, parts) if rank == 0 else None)
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class _Snapshot:
         for place, digest in first_digests.items():
             if self.digests.get(place, digest) != digest:
                 entries[place] = {"contents": encoder.encode(self.personal[place], f"rank {rank}'s {'.'.join(place)}")}
-        for key in (key for key, tensor in encoder.tensors.items() if isinstance(tensor, Hollow)):
+        for key in (key for key, tensor in encoder.tensors.items() if isinstance(tensor, ShardedTensor)):
             raise Error(f"{key} is split, within something that differs among the ranks. Pass it by its own keyword.")
         return _Snapshot(entries, encoder.tensors, {}, {})
 
@@ -98,10 +99,10 @@ def _look_at(path: Any, state: Mapping[str, Any]) -> tuple[tuple[Path, _Snapshot
         }
     outline = {name: f"a {kinds.kind_of(thing)}" for name, thing in state.items()}
     for key, tensor in encoder.tensors.items():
-        if isinstance(tensor, Hollow):
+        if isinstance(tensor, ShardedTensor):
             require_valid(tensor.shard)
             outline[key] = f"a split {tensor.dtype}{list(tensor.shape)}"
-    digests = {place: _digest(value) for place, value in personal.items()} if ranks.world()[1] > 1 else {}
+    digests = {place: _digest(value) for place, value in personal.items()} if WORLD.size > 1 else {}
     return (target, _Snapshot(entries, encoder.tensors, personal, digests)), (outline, digests)
 
 
@@ -130,8 +131,8 @@ def _digest(value: Any) -> str:
     digest = hashlib.sha256(json.dumps(encoder.encode(value, "")).encode())
     for tensor in encoder.tensors.values():
         digest.update(f"{tensor.dtype}{tensor.shape}".encode())
-        if not isinstance(tensor, Hollow):
-            digest.update(ranks.as_bytes(tensor.cpu().resolve_conj().resolve_neg().contiguous()).numpy().data)
+        if not isinstance(tensor, ShardedTensor):
+            digest.update(as_bytes(tensor.cpu().resolve_conj().resolve_neg().contiguous()).numpy().data)
     return digest.hexdigest()
 
 
@@ -158,13 +159,15 @@ class _Part:
 
 def _write(draft: Draft, shared: _Snapshot, mine: _Snapshot) -> _Part:
     """Collective. Of a tensor that is whole, rank 0's values are saved: they are the ones that a step would use."""
-    rank, _ = ranks.world()
-    split = sorted(((key, x) for key, x in shared.tensors.items() if isinstance(x, Hollow)), key=lambda pair: pair[0])
-    plain = [(key, x) for key, x in mine.tensors.items() if not isinstance(x, Hollow)]
+    rank = WORLD.rank
+    split = sorted(
+        ((key, x) for key, x in shared.tensors.items() if isinstance(x, ShardedTensor)), key=lambda pair: pair[0]
+    )
+    plain = [(key, x) for key, x in mine.tensors.items() if not isinstance(x, ShardedTensor)]
     tensors, items = {}, {}
     with _explained(draft.target), Writer(draft.data_file(rank)) as writer:
         for turn, (key, tensor) in enumerate([*split, *plain]):
-            boxes = _my_boxes(tensor, turn) if isinstance(tensor, Hollow) else [(whole(tensor.shape), tensor)]
+            boxes = _my_boxes(tensor, turn) if isinstance(tensor, ShardedTensor) else [(whole(tensor.shape), tensor)]
             chunks = [chunk for box, values in boxes if values.numel() for chunk in writer.add_box(box, values)]
             tensors[key] = {"shape": list(tensor.shape), "dtype": dtype_name(tensor.dtype), "chunks": chunks}
         if rank == 0:
@@ -174,9 +177,9 @@ def _write(draft: Draft, shared: _Snapshot, mine: _Snapshot) -> _Part:
     return _Part(writer.path.name, writer.size, mine.entries, tensors, items)
 
 
-def _my_boxes(tensor: Hollow, turn: int) -> Iterable[tuple[Box, torch.Tensor]]:
+def _my_boxes(tensor: ShardedTensor, turn: int) -> Iterable[tuple[Box, torch.Tensor]]:
     """Collective. What this rank writes of a split tensor. Ranks that have the same values take turns."""
-    shard, (rank, size), shape = tensor.shard, ranks.world(), tuple(tensor.shape)
+    shard, (rank, size), shape = tensor.shard, (WORLD.rank, WORLD.size), tuple(tensor.shape)
     is_partial = any(isinstance(entry, Partial) for entry in shard.placement)
     if is_partial or any(split.outer > _MOST_BOXES for split in splits(shard.placement)):
         return (slab for slab in slabs_of(tensor, shard.name) if turn % size == rank)
@@ -219,7 +222,7 @@ def _explained(target: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        unshared = isinstance(error, FileNotFoundError) and ranks.world()[0] > 0
+        unshared = isinstance(error, FileNotFoundError) and WORLD.rank > 0
         advice = " Every rank has to pass the same folder, on a file system that they all share." * unshared
         raise Error(
             f"Could not save to {target}: {error.strerror or error}.{advice} "

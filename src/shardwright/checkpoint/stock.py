@@ -9,7 +9,7 @@ import torch
 
 from shardwright.checkpoint.chunks import Chunk, Stored
 from shardwright.checkpoint.trees import Tree, decode
-from shardwright.plan.placement import extents
+from shardwright.sharding.placement import extents
 
 Route = tuple[str | int, ...]
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from shardwright.errors import Error
-from shardwright.runtime.aliases import readable
+from shardwright.runtime.state.aliases import readable
 
 Tree = Any
 _MAPPINGS: dict[str, Any] = {"$counter": Counter, "$ordered": OrderedDict, "$dict": dict}

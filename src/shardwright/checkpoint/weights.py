@@ -14,8 +14,8 @@ from shardwright.checkpoint.changes import listed
 from shardwright.checkpoint.filling import Source
 from shardwright.errors import Error
 from shardwright.ir import Shape
-from shardwright.plan.placement import Box
-from shardwright.runtime.boxes import SLAB_BYTES, overlap, slabs, whole
+from shardwright.sharding.boxes import SLAB_BYTES, overlap, slabs, whole
+from shardwright.sharding.placement import Box
 
 CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS = "config.json", "adapter_config.json", "adapter_model.safetensors"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"

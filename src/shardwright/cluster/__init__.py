@@ -1,9 +1,9 @@
 """The hardware: devices, links and meshes, described in a file or measured."""
 
 from shardwright.cluster.cluster import Cluster
-from shardwright.cluster.group import join, local_device
 from shardwright.cluster.hardware import COLLECTIVES, Device, Link
 from shardwright.cluster.mesh import Mesh, candidate_meshes, flat_mesh, mesh_of, mesh_on, partial_meshes
+from shardwright.cluster.rendezvous import join, local_device
 from shardwright.cluster.units import format_bytes, format_seconds, parse_bytes
 
 __all__ = [

@@ -1,96 +1,199 @@
-"""Joining the job's process group, and leaving it cleanly."""
+"""The ranks that a job runs on, and the small collectives that keep them in agreement. An error on one stops all."""
 
-import atexit
+from __future__ import annotations
+
+import contextlib
+import functools
 import os
-import secrets
-import time
+import weakref
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
-from torch.distributed.rendezvous import rendezvous
 
 from shardwright.errors import Error
 
-# Long enough for the others to wait while one rank plans or saves. A rank that dies is noticed at once regardless,
-# because its connections close.
-TIMEOUT = timedelta(minutes=10)
+T = TypeVar("T")
+U = TypeVar("U")
 
-_TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-
-
-def join() -> None:
-    """Start the default process group from torchrun's environment, unless there is a group or no such environment."""
-    if not dist.is_available() or dist.is_initialized():
-        return
-    missing = [name for name in _TORCHRUN_VARIABLES if not os.environ.get(name)]
-    if missing:
-        if os.environ.get("WORLD_SIZE", "") not in ("", "1"):
-            raise Error(
-                f"WORLD_SIZE is {os.environ['WORLD_SIZE']} but {', '.join(missing)} not set: "
-                "launch with torchrun, or unset WORLD_SIZE to run as one process"
-            )
-        return
-    device = local_device()
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
-    try:
-        store, rank, size = next(rendezvous("env://", timeout=TIMEOUT))
-        store = PrefixStore(fresh_prefix(store, rank, size), store)
-        dist.init_process_group(backend, timeout=TIMEOUT, world_size=size, rank=rank, store=store)
-    except (RuntimeError, ValueError) as error:
-        place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-        raise Error(f"rank {os.environ['RANK']} could not join the other ranks at {place}: {error}") from error
-    atexit.register(_leave)
-    without_nccl = torch.tensor(int("nccl" not in backend), device="cpu")
-    dist.all_reduce(without_nccl)
-    if not without_nccl:
-        # NCCL needs every rank in its first call, and a step's first messages may pass between only some.
-        dist.all_reduce(torch.zeros(1, device=device))
+HOST = torch.device("cpu")
+_FIELDS = 6
+_mixed_groups: set[dist.ProcessGroup] = set()
 
 
-def fresh_prefix(store: Store, rank: int, size: int) -> str:
-    """A word that all ranks share, and that no earlier attempt has used.
+@dataclass(frozen=True)
+class Group:
+    """A process group. Ranks count within it, and every method that communicates is a collective.
 
-    torchrun keeps its store over a restart, so a rank that comes early would find the addresses of dead ranks there.
-    Its count of restarts differs between hosts. So each rank asks under a new name, which no old answer can bear.
+    With no `handle` it is whichever group is the default at the time, or this process alone if there is none.
     """
-    word, deadline = secrets.token_hex(8), time.monotonic() + TIMEOUT.total_seconds()
-    if rank:
-        store.set(f"question of {rank}", word)
-        word = str(store.get(f"answer to {word}"), "ascii")
-        store.set(f"{word} reached {rank}", "")
-        return word
-    waiting = list(range(1, size))
-    while waiting := [peer for peer in waiting if not store.check([f"{word} reached {peer}"])]:
-        if time.monotonic() > deadline:
-            raise dist.DistStoreError(f"rank {waiting[0]} has not come")
-        for question in (f"question of {peer}" for peer in waiting):
-            if store.check([question]):
-                store.set(f"answer to {store.get(question).decode()}", word)
-        time.sleep(0.01)
-    return word
+
+    handle: dist.ProcessGroup | None = None
+
+    @property
+    def process_group(self) -> dist.ProcessGroup | None:
+        return self.handle or (dist.group.WORLD if dist.is_available() else None)
+
+    @property
+    def rank(self) -> int:
+        return group.rank() if (group := self.process_group) else 0
+
+    @property
+    def size(self) -> int:
+        return group.size() if (group := self.process_group) else 1
+
+    @property
+    def timeout(self) -> timedelta:
+        """PyTorch neither hands it on to a subgroup nor offers it in public."""
+        group: Any = self.process_group
+        timeouts: list[timedelta] = [group._get_backend(device).options._timeout for device in group._device_types]
+        return max(timeouts)
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether `compare_devices` found that some ranks compute on CPUs and others on GPUs."""
+        return self.process_group in _mixed_groups
+
+    def compare_devices(self, device: torch.device) -> None:
+        if len(set(self.all_gather(device.type))) > 1:
+            if dist.get_backend(self.handle) == "nccl":
+                raise Error('CPU and GPU ranks talk over Gloo. Start the process group with "cpu:gloo,cuda:nccl".')
+            assert self.process_group
+            _mixed_groups.add(self.process_group)
+
+    def transport_device(self, device: torch.device = HOST) -> torch.device:
+        """Where a tensor of `device` has to be to travel. A group with NCCL alone carries only GPU tensors."""
+        if self.is_mixed:
+            return HOST
+        only_gpus = self.size > 1 and dist.get_backend(self.handle) == "nccl"
+        return torch.device("cuda", torch.cuda.current_device()) if only_gpus and device.type == "cpu" else device
+
+    def all_gather(self, item: T) -> list[T]:
+        items = [item] * self.size
+        if len(items) > 1:
+            with self.communicating("while comparing notes"):
+                dist.all_gather_object(items, item, self.handle)
+        return items
+
+    def all_gather_ints(self, numbers: Sequence[int], when: str) -> list[list[int]]:
+        """One round of messages, of a fixed size so that ranks which are out of step still understand each other."""
+        row = [*numbers, *[0] * (_FIELDS - len(numbers))]
+        rank, table = self.rank, torch.tensor([row] * self.size, dtype=torch.int64, device=self.transport_device())
+        peers = [peer for peer in range(len(table)) if peer != rank]
+        with self.communicating(when):
+            for work in self.post([(table[peer], peer) for peer in peers], [(table[rank], peer) for peer in peers]):
+                work.wait()
+        return table.tolist()
+
+    def broadcast(self, tensor: torch.Tensor, source: int) -> None:
+        dist.broadcast(as_bytes(tensor), group=self.handle, group_src=source)
+
+    def post(
+        self, receives: Sequence[tuple[torch.Tensor, int]], sends: Sequence[tuple[torch.Tensor, int]]
+    ) -> list[dist.Work]:
+        """Starts point-to-point messages, each a tensor and a peer, and returns what to wait for.
+
+        Posting holds a connection's lock. If the peer's answer wakes Gloo's thread on the same core just then, that
+        thread takes the core and spins on the lock for a time slice, some 3 ms. A thread under Linux's batch policy
+        never takes the core on waking, so Gloo's is put under it for as long as the posting lasts.
+        """
+        messages = [dist.P2POp(dist.irecv, x, group=self.handle, group_peer=peer) for x, peer in receives]
+        messages += [dist.P2POp(dist.isend, x, group=self.handle, group_peer=peer) for x, peer in sends]
+        if not messages:
+            return []
+        threads = _gloo_threads(weakref.ref(messages[0].group))
+        try:
+            _set_policy(threads, batch=True)
+            return dist.batch_isend_irecv(messages)
+        finally:
+            _set_policy(threads, batch=False)
+
+    def run_and_gather(self, work: Callable[[], tuple[T, U]]) -> tuple[T, list[U]]:
+        """Calls `work`, and returns its first result with all ranks' second ones. If it raises on any rank, all do."""
+        try:
+            local, shared = work()
+        except Exception as error:
+            self.all_gather((None, describe_failure(error)))
+            raise
+        reports = self.all_gather((shared, None))
+        _raise_first([problem for _, problem in reports])
+        return local, [shared for shared, _ in reports]
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Calls `work`. If it raises on any rank, all do."""
+        return self.run_and_gather(lambda: (work(), None))[0]
+
+    def run_on_first(self, work: Callable[[], T]) -> T:
+        """Calls `work` on rank 0. All get its result, or its error."""
+        results: list[Any] = self.run_and_gather(lambda: (None, None if self.rank else work()))[1]
+        result: T = results[0]
+        return result
+
+    def handshake(self, purpose: str, numbers: Sequence[int] = (), failure: Exception | None = None) -> list[list[int]]:
+        """Opens a collective call: checks that all ranks make the same one. Returns each rank's `numbers`."""
+        own = [zlib.crc32(purpose.encode()), failure is not None, *numbers]
+        rows = self.all_gather_ints(own, f"at the start of {purpose}")
+        if len({row[0] for row in rows}) > 1:
+            calls = ", ".join(f"rank {number} called {what}" for number, what in enumerate(self.all_gather(purpose)))
+            raise Error(
+                f"The ranks are out of step: {calls}. Every rank has to make the same calls, in the same order."
+            )
+        if any(row[1] for row in rows):
+            problems = self.all_gather(describe_failure(failure))
+            if failure is not None:
+                raise failure
+            _raise_first(problems)
+        return [row[2 : len(own)] for row in rows]
+
+    @contextlib.contextmanager
+    def communicating(self, when: str) -> Iterator[None]:
+        """The back ends report a dead peer, and a time-out, as a bare `RuntimeError`."""
+        try:
+            yield
+        except RuntimeError as error:
+            raise self.lost_contact(when, error) from error
+
+    def lost_contact(self, when: str, error: Exception) -> Error:
+        return Error(f"Rank {self.rank} lost contact with the others {when}: {error}")
 
 
-def job_timeout() -> timedelta:
-    """The default group's timeout, which PyTorch neither hands on to a subgroup nor offers in public."""
-    world: Any = dist.group.WORLD
-    timeouts: list[timedelta] = [world._get_backend(device).options._timeout for device in world._device_types]
-    return max(timeouts)
+WORLD = Group()
 
 
-def local_device() -> torch.device:
-    """This rank's device: `cuda:LOCAL_RANK` if there is such a GPU, and otherwise the CPU."""
-    index = int(os.environ.get("LOCAL_RANK") or 0)
-    if torch.cuda.is_available() and index < torch.cuda.device_count():
-        return torch.device("cuda", index)
-    return torch.device("cpu")
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of a contiguous tensor that any back end can carry, whatever the dtype."""
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def _leave() -> None:
-    """A group that is still alive when the interpreter shuts down can abort the process from its worker threads."""
-    if dist.is_initialized():
-        dist.destroy_process_group()
+def describe_failure(failure: Exception | None) -> str | None:
+    if failure is None:
+        return None
+    return str(failure) if isinstance(failure, Error) else f"{type(failure).__name__}: {failure}"
+
+
+def _raise_first(problems: Sequence[str | None]) -> None:
+    for rank, problem in enumerate(problems):
+        if problem is not None:
+            raise Error(f"On rank {rank}: {problem}")
+
+
+@functools.lru_cache(maxsize=1)
+def _gloo_threads(_group: object) -> list[int]:
+    """One that the user has given a policy of its own is left alone."""
+    threads = []
+    for task in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):
+            if (task / "comm").read_text() == "gloo_tcp_loop\n":
+                threads += [int(task.name)] * (os.sched_getscheduler(int(task.name)) == os.SCHED_OTHER)
+    return threads
+
+
+def _set_policy(threads: Sequence[int], batch: bool) -> None:
+    for thread in threads:
+        with contextlib.suppress(OSError):  # A sandbox may forbid it, which only costs time.
+            os.sched_setscheduler(thread, os.SCHED_BATCH if batch else os.SCHED_OTHER, os.sched_param(0))

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 from shardwright.cluster.calibration import calibrate
-from shardwright.cluster.group import join, local_device
 from shardwright.cluster.hardware import Device, Link
 from shardwright.cluster.memory import fair_parts, machine_identity, memory_pools
 from shardwright.cluster.probes import compute_rates, from_all_ranks, link_to
+from shardwright.cluster.rendezvous import join, local_device
 from shardwright.cluster.schema import Topology
 from shardwright.errors import Error
 

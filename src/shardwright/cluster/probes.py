@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from shardwright.cluster.group import WORLD
 from shardwright.cluster.hardware import Link
-from shardwright.cluster.posting import post
 from shardwright.timing import wait_for
 
 _MAIN_WINDOW = 0.6  # seconds, for float32, which decides which devices count as equal
@@ -163,11 +163,10 @@ def _overlap(transfer: Callable[..., None], seconds: float, device: torch.device
 def _exchange(peers: Sequence[int], piece: int, device: torch.device) -> Callable[..., None]:
     """One round of sending `piece` bytes to each peer and receiving as much, which is how collectives are run."""
     outgoing, incoming = torch.zeros(2, len(peers), piece, dtype=torch.uint8, device=device)
-    transfers = [dist.P2POp(dist.irecv, buffer, peer) for buffer, peer in zip(incoming, peers, strict=True)]
-    transfers += [dist.P2POp(dist.isend, buffer, peer) for buffer, peer in zip(outgoing, peers, strict=True)]
+    receives, sends = list(zip(incoming, peers, strict=True)), list(zip(outgoing, peers, strict=True))
 
     def one_round(meanwhile: Callable[[], None] = lambda: None) -> None:
-        requests = post(transfers)
+        requests = WORLD.post(receives, sends)
         meanwhile()
         for request in requests:
             request.wait()

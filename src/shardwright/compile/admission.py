@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from shardwright.capture import Captured
 from shardwright.errors import Error
 from shardwright.ir import Program
-from shardwright.runtime import aliases, state
-from shardwright.runtime.aliases import Alias
-from shardwright.runtime.hollow import Hollow
-from shardwright.runtime.homes import extent
-from shardwright.runtime.seal import ADVICE, Sealed
+from shardwright.runtime.state import aliases, moves
+from shardwright.runtime.state.aliases import Alias
+from shardwright.runtime.state.homes import extent
+from shardwright.runtime.state.seal import ADVICE, Sealed
+from shardwright.runtime.state.sharded import ShardedTensor
 
 _FEW = 8
 """So many tensors are looked at one by one sooner than in bulk."""
@@ -63,7 +63,7 @@ class Admission:
         elif not self._is_as_admitted(tensors):
             self._admitted = self._summary(tensors, self._check_each(tensors))
         for position, written in self._rebound:
-            if isinstance(tensor := tensors[position], Hollow):
+            if isinstance(tensor := tensors[position], ShardedTensor):
                 if written and aliases.has_aliases(tensor):
                     raise Error(
                         f"The function writes to {self._names[position]} and then replaces its data, while another "
@@ -88,7 +88,7 @@ class Admission:
         return not ((starts + extents)[order[:-1]] > starts[order[1:]]).any()
 
     def _summary(self, tensors: Sequence[torch.Tensor], exclusive: list[int]) -> _Admitted:
-        hollow = [position for position, tensor in enumerate(tensors) if isinstance(tensor, Hollow)]
+        hollow = [position for position, tensor in enumerate(tensors) if isinstance(tensor, ShardedTensor)]
         plain = [position for position, tensor in enumerate(tensors) if not isinstance(tensor, Sealed)]
         extents = np.array([_extent(tensors[position]) for position in exclusive], dtype=np.int64)
         return _Admitted(list(map(type, tensors)), hollow, plain, exclusive, extents)
@@ -100,8 +100,8 @@ class Admission:
             if isinstance(tensor, Alias):
                 if position in self._touched or not self._splits_state:
                     raise Error(f"{name} cannot be passed to a compiled function. {tensor._refusal()}")
-            elif isinstance(tensor, Hollow):
-                state.require_valid(tensor.shard)
+            elif isinstance(tensor, ShardedTensor):
+                moves.require_valid(tensor.shard)
                 if not self._splits_state:
                     raise Error(f"{tensor.shard.name} {ADVICE} Or compile with sw.parallelize, and not sw.jit.")
                 if position not in self._split:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from shardwright.capture import Captured, Frame
 from shardwright.capture.tensors import own_attributes
 from shardwright.capture.trace import Invoke, read_structure
+from shardwright.cluster.group import WORLD, as_bytes
 from shardwright.compile.batch_dims import Dims, Passed, Traced, first_guess, infer
 from shardwright.compile.entry import Match
 from shardwright.compile.inputs import checksum
@@ -23,11 +24,10 @@ from shardwright.compile.substitutes import Substitutes
 from shardwright.errors import Error
 from shardwright.ir.boundary import Rows
 from shardwright.plan.rows import brought
-from shardwright.runtime import ranks
 from shardwright.runtime.dealing import Deal, behind, blank, deal, stand_in
-from shardwright.runtime.hollow import Hollow
+from shardwright.runtime.state.sharded import ShardedTensor
 
-_STATE = (torch.nn.Module, torch.optim.Optimizer, torch.nn.Parameter, Hollow)
+_STATE = (torch.nn.Module, torch.optim.Optimizer, torch.nn.Parameter, ShardedTensor)
 _HOST = torch.device("cpu")
 _MOST_LAYOUTS = 1024
 
@@ -84,7 +84,7 @@ class Batch:
 
     def collected(self) -> Arguments:
         """Collective. On rank 0, the arguments with all ranks' rows in place of the stand-ins."""
-        rank, size = ranks.world()
+        rank, size = (WORLD.rank, WORLD.size)
 
         def collect(_: str, leaf: Any) -> Any:
             for tensor, (dim, counts) in behind([leaf]).values():
@@ -129,7 +129,7 @@ class Batches:
         except Error as error:
             failure = error
         mark = int.from_bytes(hashlib.blake2b(repr(layout).encode(), digest_size=7).digest())
-        marks = tuple(row[0] for row in ranks.roll_call(f"{self._name} with batch={self.mode!r}", [mark], failure))
+        marks = tuple(row[0] for row in WORLD.handshake(f"{self._name} with batch={self.mode!r}", [mark], failure))
         if self.mode == "rank0":
             substitutes = Substitutes()
             shared = _from_first_rank({name: arguments[name] for name in names}, arguments, substitutes)
@@ -137,7 +137,7 @@ class Batches:
         if marks not in self._layouts:
             if len(self._layouts) == _MOST_LAYOUTS:
                 self._layouts.clear()
-            self._layouts[marks] = _passed(ranks.from_all(layout))
+            self._layouts[marks] = _passed(WORLD.all_gather(layout))
         passed = self._layouts[marks]
         dims = first_guess(passed, self._earlier) | given
         for each in passed:
@@ -149,10 +149,10 @@ class Batches:
         if batch.settled:
             return batch
         tensors = leaves(batch.own)
-        _, sums = ranks.together(lambda: (None, {x.name: checksum(tensors[x.name]) for x in batch.passed}))
+        _, sums = WORLD.run_and_gather(lambda: (None, {x.name: checksum(tensors[x.name]) for x in batch.passed}))
         unequal = [name for name in sums[0] if len({theirs[name] for theirs in sums}) > 1]
         trace = functools.partial(self._traced, batch, frame_of, capture)
-        _, told = ranks.together(lambda: (None, infer(batch.passed, unequal, batch.given, self._earlier, trace)))
+        _, told = WORLD.run_and_gather(lambda: (None, infer(batch.passed, unequal, batch.given, self._earlier, trace)))
         self._earlier |= {name: dim for name, dim in told[0].items() if tensors[name].numel() or name in unequal}
         return Batch(batch.own, *self._join(batch.own, batch.passed, told[0]), batch.passed, batch.given)
 
@@ -285,17 +285,17 @@ class _Slot:
 
 def _from_first_rank(batch: Arguments, arguments: Arguments, substitutes: Substitutes) -> Arguments:
     """Rank 0's batch. It comes in this rank's own `arguments` where those are built like rank 0's."""
-    first, own = ranks.world()[0] == 0, leaves(batch)
+    first, own = WORLD.rank == 0, leaves(batch)
     slots = mapped(lambda _, leaf: _Slot(leaf) if isinstance(leaf, torch.Tensor) else leaf, batch)
-    _, told = ranks.together(lambda: (None, slots if first else None))
+    sent_slots = WORLD.run_on_first(lambda: slots)
 
     def share(name: str, slot: Any) -> Any:
         if not isinstance(slot, _Slot):
             return own[name] if first else slot
-        wire = ranks.carrier(_HOST)
+        wire = WORLD.transport_device()
         tensor = own[name].to(wire).contiguous() if first else torch.empty(slot.shape, dtype=slot.dtype, device=wire)
         if tensor.numel():
-            dist.broadcast(ranks.as_bytes(tensor), 0)
+            dist.broadcast(as_bytes(tensor), 0)
         return tensor.to(_HOST if slot.on_host else "cuda" if torch.cuda.is_available() else _HOST)
 
     def argument(key: str, theirs: Any) -> Any:
@@ -304,4 +304,4 @@ def _from_first_rank(batch: Arguments, arguments: Arguments, substitutes: Substi
         sent = leaves(theirs, key)
         return substitutes.mapped(lambda name, _: share(name, sent[name]), arguments[key], key)
 
-    return {key: argument(key, theirs) for key, theirs in told[0].items()}
+    return {key: argument(key, theirs) for key, theirs in sent_slots.items()}

@@ -14,6 +14,7 @@ from shardwright.capture.changes import change_from
 from shardwright.capture.guards.reads import Guess
 from shardwright.capture.trace import Invoke
 from shardwright.cluster import Cluster, join, local_device
+from shardwright.cluster.group import WORLD, as_bytes
 from shardwright.compile.entry import Entry
 from shardwright.compile.faults import stage
 from shardwright.compile.lowered import Lowered
@@ -26,7 +27,7 @@ from shardwright.ir.garbage import rare_collections
 from shardwright.partition import Exchange
 from shardwright.plan import Plan
 from shardwright.plan.plan import fingerprint
-from shardwright.runtime import Arena, ranks
+from shardwright.runtime import Arena
 from shardwright.runtime.padded import create_groups
 
 MOST_PROGRAMS = 64
@@ -56,7 +57,7 @@ class Compiler:
             return Lowered(self.name, captured, frame, Target(device), self._options)
         if self.planning.cluster is None:
             join()
-        cluster, (rank, _) = self.planning.cluster_for(device), ranks.world()
+        cluster, (rank, _) = self.planning.cluster_for(device), (WORLD.rank, WORLD.size)
         _, plan = self.planning.plan(self.name, captured, shards_of(captured, frame), cluster)
         rank = rank if rank in plan._mesh.ranks else plan._mesh.ranks[0]
         claim = self.planning.claim_for(captured) if len(cluster) > 1 else None
@@ -86,17 +87,17 @@ class Compiler:
     @rare_collections()
     def together(self, frame: Frame) -> Entry:
         """All capture, rank 0 plans, and all build. Each of these ends with the ranks comparing notes."""
-        planning, device, (rank, _) = self.planning, self.device_for(frame), ranks.world()
+        planning, device, (rank, _) = self.planning, self.device_for(frame), (WORLD.rank, WORLD.size)
         assert planning is not None
 
         def trace() -> tuple[Captured, Hashable]:
             planning.check_ranks()
             captured = taking_rows(self.capture(frame), frame)
-            constants = [zlib.crc32(ranks.as_bytes(x.cpu().contiguous()).numpy().data) for x in captured.constants]
+            constants = [zlib.crc32(as_bytes(x.cpu().contiguous()).numpy().data) for x in captured.constants]
             computed = fingerprint(captured.program, captured.boundary), captured.tape.fingerprint(), captured.numbers
             return captured, (*computed, *constants, planning.cluster is None)
 
-        captured, traced = ranks.together(trace)
+        captured, traced = WORLD.run_and_gather(trace)
         for other in (number for number, told in enumerate(traced) if told != traced[0]):
             raise Error(
                 f"{self.name} computes something else on rank {other} than on rank 0. Every rank needs the same "
@@ -130,7 +131,7 @@ class Compiler:
             rings = {node.op.ranks for node in local.program.nodes if isinstance(node.op, Exchange) and node.op.padded}
             return entry, (local.schedule.peak_bytes, [arithmetic_digest(local, target.device, a) for a in axes], rings)
 
-        entry, told = ranks.together(build)
+        entry, told = WORLD.run_and_gather(build)
         needs, digests, rings = zip(*told, strict=True)
         create_groups(set().union(*rings))
         alike = all(digests[rank][a] == digests[mesh.group(rank, a)[0]][a] for rank in mesh.ranks for a in axes)
@@ -154,7 +155,7 @@ class Compiler:
     def _note_cause(self, frame: Frame) -> None:
         change = change_from(self._captures, frame)
         self._causes[change.what] += 1
-        if (count := self._causes[change.what]) in _OFTEN and not (self.planning and ranks.world()[0]):
+        if (count := self._causes[change.what]) in _OFTEN and not (self.planning and WORLD.rank):
             warnings.warn(
                 f"{self.name} has been compiled again {count} times because of {change.what}, which now "
                 f"{change.how}. {change.advice} A function keeps its {MOST_PROGRAMS} latest programs.",
@@ -163,13 +164,13 @@ class Compiler:
 
     def _traced_device(self) -> torch.device | None:
         """Where the step runs, if not on the host. All ranks need one program, so a mixed job traces the host's."""
-        device = self._device or local_device() if self.planning and not ranks.is_mixed() else None
+        device = self._device or local_device() if self.planning and not WORLD.is_mixed else None
         return device if device and device.type != "cpu" else None
 
     def agree_on_capture(self, frame: Frame) -> None:
         """Collective. Only a capture tells which of a call's inputs count, and so have to be equal on all ranks."""
-        ranks.compare_devices(self.device_for(frame))
-        ranks.jointly(lambda: self.capture(frame))
+        WORLD.compare_devices(self.device_for(frame))
+        WORLD.run(lambda: self.capture(frame))
 
     def device_for(self, frame: Frame) -> torch.device:
         if self.planning is not None and (self._device or local_device().type == "cuda"):
@@ -178,7 +179,7 @@ class Compiler:
 
     def _entry(self, captured: Captured, target: Target) -> Entry:
         working = target.plan is None or target.rank in target.plan._mesh.ranks
-        arenas = _JOINT_ARENAS if target.splits_state and ranks.world()[1] > 1 else self._arenas
+        arenas = _JOINT_ARENAS if target.splits_state and WORLD.size > 1 else self._arenas
         arena = arenas.setdefault(target.device, Arena(target.device))
         arena.release()  # Tuning has the use of that memory meanwhile.
         local = localize(self.name, captured, target, self._options) if working else None

@@ -7,17 +7,21 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
+import torch.distributed as dist
 
 from shardwright.capture import Captured, Frame, levels
 from shardwright.capture.captured import Call
 from shardwright.capture.shortcuts import Inputs
+from shardwright.cluster.group import WORLD, as_bytes, describe_failure
 from shardwright.compile.admission import Admission
 from shardwright.compile.pipeline import Local, Target
 from shardwright.compile.rows import Dealer
 from shardwright.errors import Error
-from shardwright.runtime import Arena, Executable, ranks, state, writes
-from shardwright.runtime.aliases import Alias, alias_of_split
-from shardwright.runtime.hollow import Hollow, Shard, hollow_out, placeholder, watch
+from shardwright.ops.checks import AssumptionFailed
+from shardwright.runtime import Arena, Executable
+from shardwright.runtime.state import moves, writes
+from shardwright.runtime.state.aliases import Alias, alias_of_split
+from shardwright.runtime.state.sharded import Shard, ShardedTensor, make_sharded, placeholder, watch
 from shardwright.runtime.stopwatch import Stopwatch, stretches
 
 
@@ -42,7 +46,7 @@ class Entry:
         self._dealer = Dealer(captured, target)
         self._split = sorted(captured.boundary.state) if target.splits_state else []
         placements = target.plan._decisions.inputs if target.plan else ()
-        self._seats = [state.Seat(program.inputs[position].name, placements[position]) for position in self._split]
+        self._seats = [moves.Seat(program.inputs[position].name, placements[position]) for position in self._split]
         self.trains = target.claim is not None and target.claim.trains
         self.admission = Admission(program, self._split, target.splits_state, captured)
         splits = self._split or (target.splits_state and captured.boundary.created)
@@ -74,8 +78,12 @@ class Entry:
         plan = self.target.plan
         for position in self._split:
             tensor = frame.tensors[self.captured.tensors[position]]
-            binds = isinstance(tensor, Hollow) and tensor.shard.binds(self.trains)
-            if plan and binds and not cast(Hollow, tensor).shard.lies(plan._mesh, plan._decisions.inputs[position]):
+            binds = isinstance(tensor, ShardedTensor) and tensor.shard.binds(self.trains)
+            if (
+                plan
+                and binds
+                and not cast(ShardedTensor, tensor).shard.lies(plan._mesh, plan._decisions.inputs[position])
+            ):
                 return False
         return True
 
@@ -101,7 +109,7 @@ class Entry:
             self._split_state(frame, given)
         outputs = self.compute(given, numbers, seed, stopwatch)
         for output, tensor in zip(self.captured.outputs, outputs, strict=True) if refusal else ():
-            if output.requires_grad and not isinstance(tensor, Hollow):
+            if output.requires_grad and not isinstance(tensor, ShardedTensor):
                 levels.with_backward([tensor], [_ANCHOR], functools.partial(_refuse_gradient, refusal))
         return self.captured.finish(Call(frame, numbers, outputs), alias_of_split)
 
@@ -122,7 +130,7 @@ class Entry:
         inputs, device = given, self.target.device
         if not self._stays:
             dealt = self._dealer.deal(given)
-            inputs = [x.shard.local if isinstance(x, Hollow) else _moved(x, device) for x in dealt]
+            inputs = [x.shard.local if isinstance(x, ShardedTensor) else _moved(x, device) for x in dealt]
         if self._numbers:
             self._set_numbers([*(numbers[position] for position in self.captured.numbers), seed])
         outputs = [allocate() for allocate in self._allocators]
@@ -138,7 +146,7 @@ class Entry:
         split = []
         with torch.no_grad():
             for position in self._updated:
-                if isinstance(tensor := given[position], Hollow):
+                if isinstance(tensor := given[position], ShardedTensor):
                     split.append(tensor)
                     continue
                 if inputs[position] is not tensor:
@@ -150,7 +158,7 @@ class Entry:
     def _split_state(self, frame: Frame, given: Sequence[torch.Tensor]) -> None:
         plan, claim = self.target.plan, self.target.claim
         assert plan is not None and claim is not None
-        state.place([given[position] for position in self._split], self._seats, plan._mesh, self.target.device, claim)
+        moves.place([given[position] for position in self._split], self._seats, plan._mesh, self.target.device, claim)
         for optimizer in frame.optimizers:
             watch(optimizer)
 
@@ -177,7 +185,7 @@ class Entry:
     ) -> None:
         """Whatever stops one rank stops all. The state stays valid unless some rank had begun to write it."""
         executable, failure, progress, written = self.executable, None, 0, True
-        if not (self.target.splits_state and ranks.world()[1] > 1):
+        if not (self.target.splits_state and WORLD.size > 1):
             assert executable is not None
             return executable(external, stopwatch)
         try:
@@ -187,14 +195,14 @@ class Entry:
             except Exception as error:
                 assert executable is not None
                 if executable.failed_in_transit:
-                    raise ranks.lost_contact("in the middle of a step", error) from error
+                    raise WORLD.lost_contact("in the middle of a step", error) from error
                 failure, progress = error, executable.drain()
-            failure, written = ranks.conclude(failure, progress, executable is not None and executable.overwrote)
+            failure, written = conclude(failure, progress, executable is not None and executable.overwrote)
             if failure is not None:
                 raise failure
         except BaseException:
             for tensor in (given[position] for position in self._updated if written):
-                if isinstance(tensor, Hollow):
+                if isinstance(tensor, ShardedTensor):
                     tensor.shard.valid = False
             raise
         return None
@@ -203,8 +211,8 @@ class Entry:
         plan = self.target.plan
         if plan is not None and len(plan._mesh.ranks) < len(plan._cluster):
             whole = [x for position, x in enumerate(outputs) if position not in self.captured.boundary.created]
-            whole += [inputs[position] for position in self._updated if not isinstance(given[position], Hollow)]
-            ranks.relay(plan._mesh.ranks, whole)
+            whole += [inputs[position] for position in self._updated if not isinstance(given[position], ShardedTensor)]
+            relay(plan._mesh.ranks, whole)
 
     def _deliver(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
         captured, plan = self.captured, self.target.plan
@@ -212,7 +220,7 @@ class Entry:
         if name is not None and self.target.splits_state and plan is not None:
             shard = Shard(tensor, plan._mesh, plan._decisions.outputs[position], name, settled=self.target.claim)
             shape = captured.program.outputs[position].shape
-            return hollow_out(placeholder(shape, tensor.dtype, output.device).detach(), shard, output.strides)
+            return make_sharded(placeholder(shape, tensor.dtype, output.device).detach(), shard, output.strides)
         return tensor.to(output.device)
 
 
@@ -229,3 +237,35 @@ def _refuse_gradient(refusal: str | None, *_: Any) -> NoReturn:
 
 
 _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
+
+
+def conclude(failure: Exception | None, progress: int, overwrote: bool) -> tuple[Exception | None, bool]:
+    """The exchange that ends a step. Gives what this rank has to raise, and whether any rank has written state.
+
+    A rank that fails goes on sending zeros, on which others may fail in turn. So the cause is the failure with the
+    least `progress`. A `AssumptionFailed` starts the call again, so either all ranks get it or none does.
+    """
+    rows = WORLD.all_gather_ints([failure is not None, progress, overwrote], "at the end of a step")
+    written = any(row[2] for row in rows)
+    failures = [(row[1], rank) for rank, row in enumerate(rows) if row[0]]
+    if not failures:
+        return None, written
+    surprised, (least, first) = isinstance(failure, AssumptionFailed), min(failures)
+    cause = WORLD.all_gather(failure if surprised else describe_failure(failure))[first]
+    if isinstance(cause, AssumptionFailed):
+        return cause, written
+    return failure if failure and progress == least and not surprised else Error(f"On rank {first}: {cause}"), written
+
+
+def relay(working: Sequence[int], tensors: Sequence[torch.Tensor]) -> None:
+    """Gives a step's results to the ranks that its plan leaves idle."""
+    rank, size = (WORLD.rank, WORLD.size)
+    idle = [peer for peer in range(size) if peer not in working]
+    for tensor in tensors:
+        if rank == working[0]:
+            for peer in idle:
+                dist.send(as_bytes(tensor.detach().to(WORLD.transport_device()).contiguous()), peer)
+        elif rank in idle:
+            arrived = torch.empty(tensor.shape, dtype=tensor.dtype, device=WORLD.transport_device())
+            dist.recv(as_bytes(arrived), working[0])
+            tensor.detach().copy_(arrived)

@@ -18,6 +18,7 @@ from shardwright.capture import Captured, Frame, is_capturing, levels
 from shardwright.capture.modes import Modes, is_intercepted, without_modes
 from shardwright.capture.shortcuts import Shortcut, shortcut_for
 from shardwright.cluster import join
+from shardwright.cluster.group import WORLD
 from shardwright.compile import inputs
 from shardwright.compile.arguments import Arguments
 from shardwright.compile.batches import SAME_BATCH, Batch, Batches, BatchOptions
@@ -30,9 +31,8 @@ from shardwright.compile.planning import Planning
 from shardwright.compile.speeds import Speeds, slowed
 from shardwright.compile.tracing import Recording
 from shardwright.errors import Error
-from shardwright.ops.checks import Surprise
+from shardwright.ops.checks import AssumptionFailed
 from shardwright.plan import Plan
-from shardwright.runtime import ranks
 from shardwright.runtime.stopwatch import Stopwatch
 
 P = ParamSpec("P")
@@ -101,7 +101,7 @@ class Function(Generic[P, R]):
                 while True:
                     try:
                         return cast(R, call(args, kwargs, attempt))
-                    except Surprise as surprise:
+                    except AssumptionFailed as surprise:
                         attempt.surprises += (surprise.branch,)
 
     def lower(self, *args: P.args, **kwargs: P.kwargs) -> Lowered:
@@ -127,7 +127,7 @@ class Function(Generic[P, R]):
             return None
         with self._lock:
             name = self._compiler.name
-            ranks.roll_call(f"{name}.rebalance", [])
+            WORLD.handshake(f"{name}.rebalance", [])
             if self._latest is None or self._latest.target.plan is None:
                 raise Error(f"rebalance() goes by the steps that have run, and {name} has run none since its plan.")
             cluster = slowed(self._latest.target.plan._cluster, self._speeds.slowdowns())
@@ -149,7 +149,7 @@ class Function(Generic[P, R]):
         if self._compiler.planning is None:
             return False
         join()
-        return ranks.world()[1] > 1
+        return WORLD.size > 1
 
     def _whole(self, args: Any, kwargs: Any, batch: Batch | None = None, modes: Modes | None = None) -> Batch:
         batch = batch or self._batches.of(self._arguments.by_name(args, kwargs))
@@ -230,12 +230,12 @@ class Function(Generic[P, R]):
                 seed = attempt.seed_for(entry.captured if entry else None)
             except Exception as error:
                 failure = error
-            answers = ranks.roll_call(self._compiler.name, [mark, entry.number if entry else -1, seed or 0], failure)
+            answers = WORLD.handshake(self._compiler.name, [mark, entry.number if entry else -1, seed or 0], failure)
             assert frame is not None
             if match is not None and entry is not None and all(row[:2] == [mark, entry.number] for row in answers):
                 break
             if batch and not batch.settled:
-                ranks.compare_devices(self._compiler.device_for(frame))
+                WORLD.compare_devices(self._compiler.device_for(frame))
                 batch = self._whole(args, kwargs, batch, attempt.modes)
                 continue
             if not captured:

@@ -7,17 +7,18 @@ import torch
 
 from shardwright.capture import Frame, Role
 from shardwright.capture.frame import spell
+from shardwright.cluster.group import WORLD, as_bytes
 from shardwright.errors import Error
-from shardwright.runtime import ranks, writes
-from shardwright.runtime.aliases import Alias
 from shardwright.runtime.dealing import behind
-from shardwright.runtime.hollow import Hollow
+from shardwright.runtime.state import writes
+from shardwright.runtime.state.aliases import Alias
+from shardwright.runtime.state.sharded import ShardedTensor
 
 
 def checksum(tensor: torch.Tensor) -> str:
     if tensor.is_meta:
         return f"{tensor.dtype}{list(tensor.shape)}"
-    contents = ranks.as_bytes(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()).numpy()
+    contents = as_bytes(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()).numpy()
     return f"{tensor.dtype}{list(tensor.shape)} with checksum {zlib.crc32(contents):08x}"  # type: ignore[arg-type]
 
 
@@ -40,7 +41,7 @@ def difference(frame: Frame) -> Error:
     for name, number in zip(frame.host_names(), frame.host_inputs(), strict=True):
         numbers[name] = f"{numbers[name]}, {number!r}" if name in numbers else repr(number)
     state = {
-        spell(path): "split" if isinstance(tensor, Hollow) else "whole"
+        spell(path): "split" if isinstance(tensor, ShardedTensor) else "whole"
         for path, tensor, role in zip(frame.tensor_paths, frame.tensors, frame.roles, strict=True)
         if role in (Role.STATE, Role.GRADIENT)
     }
@@ -53,7 +54,7 @@ def difference(frame: Frame) -> Error:
         "Every rank has to pass the same numbers and hyperparameters.",
         "Every rank needs the same state.",
     ]
-    everyone = ranks.from_all([tensors, numbers, state])
+    everyone = WORLD.all_gather([tensors, numbers, state])
     for kind, way_out in enumerate(advice):
         for rank, theirs in enumerate(everyone):
             first, other = everyone[0][kind], theirs[kind]

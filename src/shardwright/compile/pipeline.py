@@ -10,6 +10,7 @@ import torch
 from shardwright import cache
 from shardwright.backends import Backend, Budget, Choices, backend_for, tune
 from shardwright.capture import Captured
+from shardwright.cluster.group import WORLD
 from shardwright.compile.faults import stage
 from shardwright.compile.options import KernelOptions
 from shardwright.fuse import Call, Kernel, fuse
@@ -20,9 +21,9 @@ from shardwright.partition import partition
 from shardwright.plan import Plan
 from shardwright.plan.plan import carry_out
 from shardwright.plan.replicas import redundant_nodes
-from shardwright.runtime import Schedule, ranks, schedule
-from shardwright.runtime.hollow import Claim
+from shardwright.runtime import Schedule, schedule
 from shardwright.runtime.ordering import order_for_memory
+from shardwright.runtime.state.sharded import Owner
 
 _SPARE_BYTES = 128 << 20
 """The scratch memory that tuning may take, unless the arena, which is not allocated yet, is larger."""
@@ -36,7 +37,7 @@ class Target:
     plan: Plan | None = None
     rank: int = 0
     broadcast_replicas: bool = False
-    claim: Claim | None = None
+    claim: Owner | None = None
     """On the state, if it is to be split."""
 
     @property
@@ -67,7 +68,7 @@ def localize(name: str, captured: Captured, target: Target, options: KernelOptio
     with stage("scheduling", name):
         if target.plan is None:  # A plan has chosen the order already, and predicts its memory from it.
             fused = order_for_memory(fused, program.updates)
-        scheduled = schedule(fused, program.updates, outputs, through_host=ranks.is_mixed() and device.type != "cpu")
+        scheduled = schedule(fused, program.updates, outputs, through_host=WORLD.is_mixed and device.type != "cpu")
     with stage("building", name):
         budget = Budget(options.tune, max(scheduled.arena_bytes, _SPARE_BYTES), measures)
         return Local(program, scheduled, backend, tune(fused.steps, backend, device, budget))

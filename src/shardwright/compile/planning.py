@@ -6,22 +6,22 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import cast
 
 import torch
 from rich.console import Console
 
 from shardwright.capture import Captured, Frame
 from shardwright.cluster import Cluster, Mesh, format_bytes, format_seconds
+from shardwright.cluster.group import WORLD
 from shardwright.compile.faults import stage
 from shardwright.errors import Error
 from shardwright.ir import Phase
 from shardwright.plan import DoesNotFit, Pinned, Plan, Request, Steady, make_plan
-from shardwright.plan.placement import Placement
 from shardwright.plan.plan import fingerprint, state_types
 from shardwright.plan.restrictions import heeds, pin_for
-from shardwright.runtime import ranks, room
-from shardwright.runtime.hollow import Claim, Hollow, Shard
+from shardwright.runtime.state import room
+from shardwright.runtime.state.sharded import Owner, Shard, ShardedTensor
+from shardwright.sharding.placement import Placement
 from shardwright.solve import Progress
 
 _MOST_PLANS = 128
@@ -45,7 +45,7 @@ def shards_of(captured: Captured, frame: Frame) -> dict[str, Shard]:
     """The state that the program has to take as it lies."""
     given = zip(captured.program.inputs, (frame.tensors[position] for position in captured.tensors), strict=False)
     training = trains(captured)
-    return {value.name: x.shard for value, x in given if isinstance(x, Hollow) and x.shard.binds(training)}
+    return {value.name: x.shard for value, x in given if isinstance(x, ShardedTensor) and x.shard.binds(training)}
 
 
 class Planning:
@@ -58,16 +58,16 @@ class Planning:
         self._training = {given._decisions.program} if given else set()
         """The fingerprints of the programs that train."""
         self._outlines: dict[str, int] = {}
-        self._claims = [Claim(False), Claim(True)]
+        self._claims = [Owner(False), Owner(True)]
         room.budgets.add(self)
         if given and cluster and len(cluster) != len(given._cluster):
             raise Error(f"The plan is for {len(given._cluster)} ranks, but the cluster has {len(cluster)}.")
 
     def cluster_for(self, device: torch.device) -> Cluster:
         """Collective, if no cluster was given."""
-        return self.cluster or measured(device, ranks.world()[1])
+        return self.cluster or measured(device, WORLD.size)
 
-    def claim_for(self, captured: Captured) -> Claim:
+    def claim_for(self, captured: Captured) -> Owner:
         return self._claims[trains(captured)]
 
     def start_over(self, name: str, captured: Captured, cluster: Cluster) -> Plan:
@@ -80,18 +80,17 @@ class Planning:
         return plan
 
     def check_ranks(self) -> None:
-        if self.cluster is not None and len(self.cluster) != ranks.world()[1]:
+        if self.cluster is not None and len(self.cluster) != WORLD.size:
             what = "plan" if self.given else "cluster"
             raise Error(
-                f"The {what} describes {len(self.cluster)} devices, but the number of ranks is {ranks.world()[1]}. "
+                f"The {what} describes {len(self.cluster)} devices, but the number of ranks is {WORLD.size}. "
                 f"Start one rank for each device with torchrun, or leave the {what} out to have the ranks measured."
             )
 
     def by_first_rank(self, decide: Callable[[], Plan]) -> Plan:
         """Collective. Rank 0 decides, and the others take over its plans, whatever they may have found themselves."""
-        _, told = ranks.together(lambda: (None, (decide(), self.plans) if ranks.world()[0] == 0 else None))
-        plan, self.plans = told[0]
-        return cast(Plan, plan)
+        plan, self.plans = WORLD.run_on_first(lambda: (decide(), self.plans))
+        return plan
 
     def plan(self, name: str, captured: Captured, shards: Mapping[str, Shard], cluster: Cluster) -> tuple[Plan, Plan]:
         """The plans for this call and for the steady step. Unless both fit, neither is kept."""
@@ -268,7 +267,7 @@ def _check_fit(plan: Plan, captured: Captured) -> None:
 @contextlib.contextmanager
 def _showing_progress(request: Request) -> Iterator[Request]:
     """On a terminal, shows where the solver stands."""
-    if not sys.stderr.isatty() or ranks.world()[0]:
+    if not sys.stderr.isatty() or WORLD.rank:
         yield request
         return
     with Console(stderr=True).status("Planning") as status:

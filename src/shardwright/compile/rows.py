@@ -10,12 +10,12 @@ import torch
 
 from shardwright.capture import Captured, Frame
 from shardwright.capture.recipes import follow
+from shardwright.cluster.group import WORLD
 from shardwright.compile.pipeline import Target
 from shardwright.ir.boundary import Rows
 from shardwright.plan.dimensions import Dimensions
 from shardwright.plan.rows import brought, taken
 from shardwright.plan.verdicts import with_verdicts
-from shardwright.runtime import ranks
 from shardwright.runtime.dealing import Deal, behind, deal
 
 _ROWS_OF_OUTPUTS: MutableMapping[Captured, dict[int, tuple[int, int]]] = weakref.WeakKeyDictionary()
@@ -55,7 +55,7 @@ def own_parts(captured: Captured, frame: Frame, result: Any) -> dict[int, Callab
 
 def _own_part(whole: torch.Tensor, dim: int, counts: Sequence[int]) -> torch.Tensor:
     """A row may be a run of elements, as after `flatten`."""
-    own, run = brought(counts)[ranks.world()[0]], whole.shape[dim] // sum(counts)
+    own, run = brought(counts)[WORLD.rank], whole.shape[dim] // sum(counts)
     return whole.narrow(dim, own.start * run, len(own) * run).clone()
 
 

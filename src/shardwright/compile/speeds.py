@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 
 from shardwright.cluster import Cluster, Device
+from shardwright.cluster.group import WORLD
 from shardwright.cluster.measure import snap
 from shardwright.compile.entry import Entry
-from shardwright.runtime import ranks
 from shardwright.runtime.stopwatch import Stopwatch
 
 WINDOW = 10
@@ -39,7 +39,7 @@ class Speeds:
         known = {rank: slowdown for rank, slowdown in enumerate(self.slowdowns(_SHORTEST)) if slowdown}
         slow, fast = (pick(known, key=known.__getitem__, default=0) for pick in (max, min))
         self._warned = bool(known) and known[slow] > _DRIFT * known[fast]
-        if self._warned and ranks.world()[0] == 0:
+        if self._warned and WORLD.rank == 0:
             warnings.warn(
                 f"Beside rank {fast}, rank {slow} computes {known[slow] / known[fast]:.1f} times as slowly as the plan "
                 f"expects. Call {self._name}.rebalance() on all ranks to deal out the work afresh.",
@@ -53,7 +53,7 @@ class Speeds:
             moments = stopwatch.moments()
             seconds = sum(moments[n + 1] - moments[n] for n, computes in enumerate(stretches.values()) if computes)
             ratios += [seconds / predicted] if predicted and seconds > shortest else []
-        return ranks.from_all(statistics.median(ratios) if ratios else None)
+        return WORLD.all_gather(statistics.median(ratios) if ratios else None)
 
 
 def slowed(cluster: Cluster, slowdowns: Sequence[float | None]) -> Cluster:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from shardwright.cluster.group import WORLD
 from shardwright.compile.entry import Entry
 from shardwright.files import replace_file
 from shardwright.fuse import Kernel
@@ -15,7 +16,6 @@ from shardwright.plan.costs import Costs
 from shardwright.plan.distributed import Wait
 from shardwright.plan.estimate import estimate
 from shardwright.plan.plan import carry_out
-from shardwright.runtime import ranks
 from shardwright.runtime.printer import action_labels
 from shardwright.runtime.schedule import Action, Communicate, Copy
 from shardwright.runtime.stopwatch import Stopwatch
@@ -39,11 +39,11 @@ class Recording:
         """Collective if any step was split. Rank 0 writes."""
         predictions = {entry: list(_predicted(entry)) for entry in {entry for entry, _, _ in self._steps}}
         own = [(start, list(_measured(entry, watch)), predictions[entry]) for entry, watch, start in self._steps]
-        if not any(entry.target.plan for entry, _, _ in self._steps) or ranks.world()[1] == 1:
+        if not any(entry.target.plan for entry, _, _ in self._steps) or WORLD.size == 1:
             _save(path, [own])
             return
-        everyone = ranks.from_all(own)
-        ranks.jointly(lambda: _save(path, everyone) if ranks.world()[0] == 0 else None)
+        everyone = WORLD.all_gather(own)
+        WORLD.run(lambda: _save(path, everyone) if WORLD.rank == 0 else None)
 
 
 def _measured(entry: Entry, stopwatch: Stopwatch) -> Iterator[Span]:

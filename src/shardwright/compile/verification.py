@@ -15,13 +15,13 @@ from shardwright.capture.eager import SameDraws, on_copies, silently
 from shardwright.capture.keys import class_of, spell, strides_of
 from shardwright.capture.modes import Modes, without_modes
 from shardwright.capture.objects import is_number
+from shardwright.cluster.group import WORLD
 from shardwright.compile.decorated import function_behind
 from shardwright.compile.differences import Values, Verification, change, distance, judge, nudge_for, nudged
 from shardwright.compile.function import Function, _is_disabled
 from shardwright.errors import Error
-from shardwright.runtime import ranks
-from shardwright.runtime.hollow import Hollow, hollow_out, placeholder
-from shardwright.runtime.state import assemble
+from shardwright.runtime.state.moves import assemble
+from shardwright.runtime.state.sharded import ShardedTensor, make_sharded, placeholder
 
 T = TypeVar("T")
 
@@ -48,19 +48,20 @@ def verify(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verificati
 
 def _verify(step: Function[..., Any], args: Any, kwargs: Any, modes: Modes) -> Verification:
     is_joint = step._joins_others()
-    is_first = not is_joint or ranks.world()[0] == 0
+    is_first = not is_joint or WORLD.rank == 0
     if is_joint:
-        ranks.roll_call(f"sw.verify of {step._compiler.name}", [])
+        WORLD.handshake(f"sw.verify of {step._compiler.name}", [])
 
     def agreed(work: Callable[[], T], tell: bool = False) -> T:
         if not is_joint:
             return work()
-        kept, told = ranks.together(lambda: (result := work(), result if tell else None))
-        return told[0] if tell else kept
+        return WORLD.run_and_gather(lambda: (None, work()))[1][0] if tell else WORLD.run(work)
 
     def wholes(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Only the first rank keeps them."""
-        return [whole for x in tensors for whole in [assemble(x) if isinstance(x, Hollow) else _bare(x)] if is_first]
+        return [
+            whole for x in tensors for whole in [assemble(x) if isinstance(x, ShardedTensor) else _bare(x)] if is_first
+        ]
 
     collects = is_joint and step._batch != "same"
     arguments = step._arguments.by_name(args, kwargs)
@@ -131,7 +132,7 @@ def _copy(real: torch.Tensor, values: torch.Tensor | None = None) -> torch.Tenso
     """A tensor like `real`, with its strides. It is whole if it is given `values`."""
     if real.is_meta:
         raise Error("sw.verify needs values, but a tensor is on the meta device. Fill the model with sw.load first.")
-    stays_split, strides = isinstance(real, Hollow) and values is None, strides_of(real)
+    stays_split, strides = isinstance(real, ShardedTensor) and values is None, strides_of(real)
     if stays_split:
         copy = placeholder(real.shape, real.dtype, real.device)
     else:
@@ -140,8 +141,8 @@ def _copy(real: torch.Tensor, values: torch.Tensor | None = None) -> torch.Tenso
         copy[once].copy_((_bare(real) if values is None else values)[once])
     copy = copy.detach()
     copy.__class__ = class_of(real)
-    if stays_split and isinstance(real, Hollow):
-        hollow_out(copy, dataclasses.replace(real.shard, local=real.shard.local.clone()), strides)
+    if stays_split and isinstance(real, ShardedTensor):
+        make_sharded(copy, dataclasses.replace(real.shard, local=real.shard.local.clone()), strides)
     return copy
 
 
@@ -163,7 +164,7 @@ def _outcome(frame: Frame, result: Any, without_batch: bool) -> dict[str, torch.
         elif isinstance(x, torch.Tensor) and (id(x) not in seen or after.position(x) is None):
             kind = class_of(x)
             label = name if kind in (torch.Tensor, torch.nn.Parameter) else f"{name} (a {kind.__name__})"
-            values[label] = x if isinstance(x, Hollow) else _bare(x)
+            values[label] = x if isinstance(x, ShardedTensor) else _bare(x)
             seen.update([id(x)] * (returned.position(x) is None))
     return values
 

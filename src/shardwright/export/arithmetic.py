@@ -15,7 +15,7 @@ from shardwright.export.library import overload_named, read_argument, write_argu
 from shardwright.export.values import look_up, read_dtype, read_plain, require, write_dtype, write_plain
 from shardwright.ir import Number
 from shardwright.ops.library import _Local
-from shardwright.plan.records import typed
+from shardwright.schema import typed
 
 _OPERATORS = "add sub mul truediv floordiv mod pow xor lshift rshift eq ne lt le gt ge neg pos abs invert"
 _FORMULAS = "sqrt exp expm1 log log1p log2 log10 pow cos sin tanh isfinite isnan isinf"

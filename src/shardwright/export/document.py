@@ -23,7 +23,7 @@ from shardwright.export.values import (
     write_type,
 )
 from shardwright.ir import Node, Program, Type, Value, literal, verify
-from shardwright.plan.records import typed
+from shardwright.schema import typed
 
 
 @dataclass(frozen=True)

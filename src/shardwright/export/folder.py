@@ -23,7 +23,7 @@ from shardwright.export.document import read_document, write_document
 from shardwright.export.portable import Portable
 from shardwright.export.values import require
 from shardwright.ir import Type
-from shardwright.plan.records import typed
+from shardwright.schema import typed
 
 FORMAT, VERSION = "shardwright-export", 1
 LARGEST_DOCUMENT = 64 << 20

@@ -11,7 +11,7 @@ from shardwright.errors import Error
 from shardwright.export.values import look_up, read_plain, require, tagged, write_plain
 from shardwright.ops.library import Aten, Slot, _Local
 from shardwright.ops.lowering import aten
-from shardwright.plan.records import typed
+from shardwright.schema import typed
 
 _FAMILIES = r"""
     linalg_\w+ fft_\w+ upsample_\w+ (reflection|replication)_pad\dd (adaptive_|fractional_)?(avg|max)_(un)?pool\dd

@@ -14,7 +14,7 @@ from shardwright.export.naming import members, named_leaves, named_parts
 from shardwright.export.portable import NumberSlot, Portable, TensorSlot
 from shardwright.export.values import is_plain, require
 from shardwright.ir import Number, Program, Value
-from shardwright.runtime.hollow import Hollow
+from shardwright.runtime.state.sharded import ShardedTensor
 
 Tensors = dict[str, torch.Tensor]
 STALE = "its state has changed since it was lowered. Lower it again"
@@ -28,7 +28,10 @@ def pack(captured: Captured, frame: Frame, arguments: Mapping[str, Any], weights
     stored = {name: x for name, x in packer.held.items() if weights or name in portable.constants}
     for name, tensor in stored.items():
         require(not tensor.is_meta, f"{name} is on the meta device. Export with weights=False")
-        require(not isinstance(tensor, Hollow), f"{name} is split. Call sw.gather first, or export with weights=False")
+        require(
+            not isinstance(tensor, ShardedTensor),
+            f"{name} is split. Call sw.gather first, or export with weights=False",
+        )
     _require_apart(portable, packer.held)
     return portable, stored
 
@@ -40,7 +43,7 @@ def _require_apart(portable: Portable, held: Tensors) -> None:
     updated = {names[position] for position in program.updates.values()}
     spans = []
     for name, x in held.items():
-        if x.numel() and not (x.is_meta or isinstance(x, Hollow)):
+        if x.numel() and not (x.is_meta or isinstance(x, ShardedTensor)):
             last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
             spans.append((x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size(), name))
     reaching: list[tuple[int, str]] = []
@@ -201,7 +204,7 @@ class _Packer:
                 taken.add(name)
                 self.held[name] = tensor
                 saved = position in captured.boundary.state and id(tensor) not in unsaved
-                if saved or tensor.is_meta or tensor.requires_grad or isinstance(tensor, Hollow):
+                if saved or tensor.is_meta or tensor.requires_grad or isinstance(tensor, ShardedTensor):
                     weights.append(position)
                 else:
                     constants.append(position)

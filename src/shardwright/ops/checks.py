@@ -48,7 +48,7 @@ class CheckTrue(Check):
         return operands[0]
 
 
-class Surprise(Error):
+class AssumptionFailed(Error):
     """A branch goes the other way than its program was captured for. No state has been written."""
 
     def __init__(self, branch: int) -> None:
@@ -66,7 +66,7 @@ class Assume(Check):
 
     def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> torch.Tensor:
         if not operands[0]:
-            raise Surprise(self.branch)
+            raise AssumptionFailed(self.branch)
         return operands[0]
 
 

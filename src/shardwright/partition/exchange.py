@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from shardwright.ir import Kind, Op, Signature, Type
-from shardwright.plan.placement import Box, extents
+from shardwright.sharding.placement import Box, extents
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,6 @@ class Transfer:
         pairs = zip(self.have[sender], self.want[receiver], strict=True)
         box = tuple((max(have[0], want[0]), min(have[1], want[1])) for have, want in pairs)
         return box if all(extents(box)) else None
-
-
-def within(piece: Box, box: Box) -> tuple[slice, ...]:
-    """Where a piece lies in the tensor that holds `box`."""
-    return tuple(slice(start - origin, stop - origin) for (start, stop), (origin, _) in zip(piece, box, strict=True))
 
 
 @dataclass(frozen=True)

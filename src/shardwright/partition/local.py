@@ -13,8 +13,8 @@ from shardwright.ops.views import Concatenate, Slice, full, reshape
 from shardwright.partition.exchange import Exchange, Transfer
 from shardwright.plan.costs import collective_name
 from shardwright.plan.distributed import Distributed, Keep, KeepCopy, Move, Wait
-from shardwright.plan.placement import FactorView, Partial, Placement, Split, extents, local_shape, ranges
 from shardwright.plan.strategies import Strategy
+from shardwright.sharding.placement import FactorView, Partial, Placement, Split, extents, local_shape, ranges
 
 
 @verified(verify)

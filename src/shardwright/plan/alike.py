@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shardwright.plan.costs import Costs
-from shardwright.plan.placement import Floats
+from shardwright.sharding.placement import Floats
 
 
 class Alike:

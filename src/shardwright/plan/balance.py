@@ -18,7 +18,7 @@ from shardwright.plan.candidates import Candidate
 from shardwright.plan.costs import Costs, volume, work_of
 from shardwright.plan.distributed import Move, Wait, move_of
 from shardwright.plan.estimate import move_seconds
-from shardwright.plan.placement import ONE_DEVICE, Floats, Placement, Shares, Split, replaced
+from shardwright.sharding.placement import ONE_DEVICE, Floats, Placement, Shares, Split, replaced
 
 _HEADROOM = 0.99
 """Rounding shares to whole rows can add a little to what the linear program counts."""

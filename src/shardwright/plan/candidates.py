@@ -12,9 +12,9 @@ from shardwright.plan.distributed import Distributed
 from shardwright.plan.estimate import Estimate
 from shardwright.plan.factors import Factors
 from shardwright.plan.graph import Graph
-from shardwright.plan.placement import Floats, Placement, Shares, splits
 from shardwright.plan.recompute import blocks_of, recompute
 from shardwright.plan.strategies import Strategy
+from shardwright.sharding.placement import Floats, Placement, Shares, splits
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shardwright.ir import Node, Value
-from shardwright.plan.placement import Placement
 from shardwright.plan.strategies import Strategy
+from shardwright.sharding.placement import Placement
 
 
 @dataclass(frozen=True)

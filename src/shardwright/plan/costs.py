@@ -12,8 +12,8 @@ from shardwright.cluster.mesh import RINGS
 from shardwright.fuse.storage import viewed
 from shardwright.ir import Kind, Node, Signature, Value
 from shardwright.ops.elementwise import wide, working
-from shardwright.plan.placement import Entry, Floats, Partial, Placement, Split, fractions, replaced
 from shardwright.plan.strategies import Strategy, placements
+from shardwright.sharding.placement import Entry, Floats, Partial, Placement, Split, fractions, replaced
 
 _VECTOR_SLOWDOWN = 3
 """How much slower a generated loop's instructions run than a matrix product's fused multiply-adds."""

@@ -9,8 +9,8 @@ import torch
 from shardwright.ir import Kind, Node, Op, Origin, Program, Signature, Type, Value, verify
 from shardwright.ir.printer import format_program
 from shardwright.ops.elementwise import Cast, cast, wide
-from shardwright.plan.placement import Partial, Placement, describe, suits
 from shardwright.plan.strategies import Strategy, placements, strategy_giving
+from shardwright.sharding.placement import Partial, Placement, describe, suits
 
 
 @dataclass(frozen=True)

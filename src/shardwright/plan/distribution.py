@@ -8,9 +8,9 @@ from shardwright.plan.choices import Choices
 from shardwright.plan.costs import collective_name
 from shardwright.plan.distributed import Builder, Distributed, Keep, KeepCopy, Move
 from shardwright.plan.graph import Graph
-from shardwright.plan.placement import Partial, Placement, Split
 from shardwright.plan.routes import Cargo, Routes
 from shardwright.plan.strategies import Strategy, placements, strategy_giving
+from shardwright.sharding.placement import Partial, Placement, Split
 
 
 @verified(Distributed.verify)

@@ -13,7 +13,7 @@ from shardwright.ir import Kind, Node, Value
 from shardwright.plan.alike import Alike
 from shardwright.plan.costs import Costs, work_of
 from shardwright.plan.distributed import Distributed, Move, Wait, move_of
-from shardwright.plan.placement import Floats, Partial
+from shardwright.sharding.placement import Floats, Partial
 
 _MOST_CELLS = 1 << 24
 """Nodes times columns. A search holds a few estimates at once, each with some 30 bytes for a cell."""

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 from shardwright.ir import Node, Program, Value
-from shardwright.plan.placement import Split
+from shardwright.sharding.placement import Split
 
 Pieces = tuple[tuple[int, int], ...]
 """Each factor of a dimension, as the product of those before it and its own size."""

@@ -19,10 +19,10 @@ from shardwright.plan.choices import Choices
 from shardwright.plan.costs import Work, work_of
 from shardwright.plan.graph import Graph, Use, needed_through
 from shardwright.plan.menu import Menu, Options
-from shardwright.plan.placement import Floats, Partial
 from shardwright.plan.routes import Cargo, Routes
 from shardwright.plan.rows import dealing_seconds
 from shardwright.plan.strategies import linear_choices, placements
+from shardwright.sharding.placement import Floats, Partial
 from shardwright.solve import Edge, Problem, Usage
 
 _LONG_LIFE = 24

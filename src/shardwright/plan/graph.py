@@ -15,8 +15,8 @@ from shardwright.fuse import storage_of
 from shardwright.ir import Boundary, Kind, Node, Phase, Program, Signature, Value
 from shardwright.ops.elementwise import working
 from shardwright.ops.views import Broadcast, Permute, Reshape
-from shardwright.plan.placement import Placement
 from shardwright.plan.strategies import placements, strategy_giving
+from shardwright.sharding.placement import Placement
 
 _SLACK = 0.02
 

@@ -11,9 +11,9 @@ from shardwright.ir import Node, Phase, Value
 from shardwright.ir.boundary import Rows, owner_of
 from shardwright.plan.factors import Factors, Pieces
 from shardwright.plan.graph import Graph, is_half
-from shardwright.plan.placement import Partial, Placement, Shares, splits
 from shardwright.plan.rows import entrances, own_shares
 from shardwright.plan.strategies import Linear, Strategy, alone_on, can_run_alone, enumerate_strategies, placements
+from shardwright.sharding.placement import Partial, Placement, Shares, splits
 
 _MOST_OPTIONS = 128
 """Before shares and partial sums multiply them. It binds on three axes, where a node keeps four factors."""

@@ -7,8 +7,8 @@ from shardwright.ir import Value
 from shardwright.plan.choices import Choices
 from shardwright.plan.factors import Classes
 from shardwright.plan.graph import Graph, needed_through
-from shardwright.plan.placement import ONE_DEVICE, Placement, Shares, Split, replaced
 from shardwright.plan.strategies import placements
+from shardwright.sharding.placement import ONE_DEVICE, Placement, Shares, Split, replaced
 
 
 def with_shares(choices: Choices, axis: int, shares_of: Callable[[Hashable, Shares], Shares]) -> Choices:

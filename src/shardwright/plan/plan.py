@@ -19,13 +19,13 @@ from shardwright.plan.distributed import Distributed
 from shardwright.plan.distribution import distribute
 from shardwright.plan.graph import Graph
 from shardwright.plan.order import order
-from shardwright.plan.placement import ONE_DEVICE, Partial, Placement, Shares, Split, suits
 from shardwright.plan.recompute import recompute
 from shardwright.plan.replicas import with_broadcasts
 from shardwright.plan.report import Report
 from shardwright.plan.routes import Routes
 from shardwright.plan.rows import can_enter
 from shardwright.plan.strategies import Linear, Strategy, can_run_alone, linear_choices
+from shardwright.sharding.placement import ONE_DEVICE, Partial, Placement, Shares, Split, suits
 
 
 def fingerprint(program: Program, boundary: Boundary) -> str:

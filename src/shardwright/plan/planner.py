@@ -17,12 +17,12 @@ from shardwright.ir import Boundary, Kind, Program, Value
 from shardwright.ir.garbage import rare_collections
 from shardwright.plan.candidates import Candidate, Pinned, Variants, best
 from shardwright.plan.first_step import Steady, like_steady
-from shardwright.plan.placement import Floats, Shares
 from shardwright.plan.plan import Decisions, Plan, fingerprint
 from shardwright.plan.report import Baseline, report_of
 from shardwright.plan.request import Request
 from shardwright.plan.search import USABLE, Search
 from shardwright.plan.serialization import from_json, to_json
+from shardwright.sharding.placement import Floats, Shares
 
 _AS_FAST = 1.01
 """A first step that takes at most so many times as long as the steady one needs no search."""

@@ -16,9 +16,9 @@ from shardwright.plan.candidates import Candidate
 from shardwright.plan.costs import collective_name
 from shardwright.plan.distributed import Distributed, Move, Wait
 from shardwright.plan.estimate import move_seconds
-from shardwright.plan.placement import Floats
 from shardwright.plan.recompute import blocks_of
 from shardwright.plan.wording import WorkWords, storage_words
+from shardwright.sharding.placement import Floats
 
 _SLICES = 120
 

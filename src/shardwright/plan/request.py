@@ -7,7 +7,7 @@ from typing import Any
 
 from shardwright.cluster import Cluster, Mesh, candidate_meshes, flat_mesh, mesh_of, parse_bytes, partial_meshes
 from shardwright.errors import Error
-from shardwright.plan.placement import Shares
+from shardwright.sharding.placement import Shares
 from shardwright.solve import Progress
 
 Pin = int | None | tuple[int | None, ...]

@@ -11,9 +11,9 @@ from shardwright.errors import Error
 from shardwright.ir import Node, Phase, Value
 from shardwright.plan.graph import Graph
 from shardwright.plan.menu import Allowed
-from shardwright.plan.placement import Partial, Placement, Shares, Split, splits
 from shardwright.plan.request import Pin
 from shardwright.plan.strategies import Strategy, placements
+from shardwright.sharding.placement import Partial, Placement, Shares, Split, splits
 
 
 def pin_for(pins: Mapping[str, Pin], name: str) -> list[Pin]:

@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import dijkstra
 from shardwright.ir import Type
 from shardwright.ops.elementwise import wide
 from shardwright.plan.costs import Costs, collective_name
-from shardwright.plan.placement import Entry, Floats, Partial, Placement, Shares, Split, is_valid, replaced
+from shardwright.sharding.placement import Entry, Floats, Partial, Placement, Shares, Split, is_valid, replaced
 
 _LOCAL_SECONDS = 1e-8
 """Breaks ties in favour of fewer changes."""

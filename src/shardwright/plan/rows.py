@@ -12,7 +12,7 @@ from shardwright.ir import Type
 from shardwright.ir.boundary import Rows
 from shardwright.plan.costs import Costs
 from shardwright.plan.factors import Pieces
-from shardwright.plan.placement import Placement, Shares, Split, ranges, splits
+from shardwright.sharding.placement import Placement, Shares, Split, ranges, splits
 
 
 def brought(counts: Sequence[int]) -> tuple[range, ...]:

@@ -20,12 +20,12 @@ from shardwright.plan.formulation import Formulation
 from shardwright.plan.menu import Allowed, Menu
 from shardwright.plan.order import order
 from shardwright.plan.parts import separate_parts, with_shares
-from shardwright.plan.placement import ONE_DEVICE, Floats, Shares, Split, replaced
 from shardwright.plan.request import Request
 from shardwright.plan.restrictions import Restrictions, following
 from shardwright.plan.routes import Routes
 from shardwright.plan.rows import dealing_seconds, own_shares
 from shardwright.plan.strategies import alone_on
+from shardwright.sharding.placement import ONE_DEVICE, Floats, Shares, Split, replaced
 from shardwright.solve import Problem, Solution, least_usage, solve
 
 _GAIN = 0.005

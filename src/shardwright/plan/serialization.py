@@ -16,11 +16,11 @@ from shardwright.cluster.mesh import MOST_AXES
 from shardwright.errors import Error
 from shardwright.files import replace_file
 from shardwright.ir import Type
-from shardwright.plan.placement import ONE_DEVICE, Partial, Placement, Shares, Split, suits
 from shardwright.plan.plan import Decisions, Plan
-from shardwright.plan.records import typed
 from shardwright.plan.report import Report
 from shardwright.plan.strategies import Linear
+from shardwright.schema import typed
+from shardwright.sharding.placement import ONE_DEVICE, Partial, Placement, Shares, Split, suits
 
 FORMAT, VERSION = "shardwright-plan", 1
 LARGEST_FILE = 64 << 20

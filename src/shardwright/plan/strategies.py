@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from shardwright.ir import Kind, Node, Signature
 from shardwright.ir.signature import Dims
 from shardwright.plan.factors import Pieces
-from shardwright.plan.placement import ONE_DEVICE, Entry, Partial, Placement, Shares, Split, is_valid
+from shardwright.sharding.placement import ONE_DEVICE, Entry, Partial, Placement, Shares, Split, is_valid
 
 
 class Linear(NamedTuple):

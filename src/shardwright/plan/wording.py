@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Collection
 
 from shardwright.ir import Kind, Node, Shape, Value
-from shardwright.plan.placement import ONE_DEVICE, Partial, Placement, Split
 from shardwright.plan.strategies import Strategy, placements, strategy_giving
+from shardwright.sharding.placement import ONE_DEVICE, Partial, Placement, Split
 
 _MOST_RUNS = 4
 

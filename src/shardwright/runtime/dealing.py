@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
-from shardwright.cluster.posting import post
+from shardwright.cluster.group import WORLD, as_bytes
 from shardwright.ir import Shape
 from shardwright.ir.boundary import Rows
 from shardwright.ir.index import dense_strides
-from shardwright.runtime import ranks
-from shardwright.runtime.hollow import placeholder
+from shardwright.runtime.state.sharded import placeholder
 
 
 class Own(NamedTuple):
@@ -67,8 +65,8 @@ class Deal(NamedTuple):
 
 def deal(deals: Sequence[Deal], device: torch.device) -> list[torch.Tensor]:
     """Collective. The rows that this rank wants of each, contiguous and on `device`. No others travel."""
-    rank, wire = ranks.world()[0], ranks.carrier(device)
-    results, messages, arrivals = [], [], []
+    rank, wire = WORLD.rank, WORLD.transport_device(device)
+    results, sends, receives, arrivals = [], [], [], []
     with torch.inference_mode(False):
         for tensor, dim, have, want in deals:
             mine, wanted, tensor = have[rank], want[rank], tensor.detach().resolve_conj()
@@ -80,16 +78,16 @@ def deal(deals: Sequence[Deal], device: torch.device) -> list[torch.Tensor]:
                 source = tensor.narrow(dim, run.start - mine.start, len(run)) if sender == rank else None
                 target = results[-1].narrow(dim, run.start - wanted.start, len(run)) if receiver == rank else None
                 if source is not None and target is None and source.numel():
-                    messages.append(dist.P2POp(dist.isend, ranks.as_bytes(source.to(wire).contiguous()), receiver))
+                    sends.append((as_bytes(source.to(wire).contiguous()), receiver))
                 elif source is None and target is not None and target.numel():
                     is_direct = target.is_contiguous() and target.device == wire
                     landing = target if is_direct else target.new_empty(target.shape, device=wire)
-                    messages.append(dist.P2POp(dist.irecv, ranks.as_bytes(landing), sender))
+                    receives.append((as_bytes(landing), sender))
                     arrivals += [] if is_direct else [(target, landing)]
                 elif source is not None and target is not None and mine != wanted:
                     target.copy_(source)
-        with ranks.in_contact("while dealing the batch's rows"):
-            for work in post(messages):
+        with WORLD.communicating("while dealing the batch's rows"):
+            for work in WORLD.post(receives, sends):
                 work.wait()
         for target, landing in arrivals:
             target.copy_(landing)

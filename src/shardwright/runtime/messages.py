@@ -11,14 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from shardwright.cluster.posting import post
+from shardwright.cluster.group import WORLD
 from shardwright.fuse import Window
 from shardwright.partition import Exchange
-from shardwright.partition.exchange import within
-from shardwright.plan.placement import extents
 from shardwright.runtime.padded import PaddedRound
+from shardwright.sharding.boxes import within
+from shardwright.sharding.placement import extents
 
 _LARGE = 1 << 16
 _ALIGNMENT = 64
@@ -99,15 +98,13 @@ class DirectRound:
             if piece.staged_at is not None:
                 piece.staged(staging).copy_(operands[piece.transfer][piece.where])
 
-        def part(call: Any, message: _Message, tensors: Sequence[torch.Tensor]) -> dist.P2POp:
+        def part(message: _Message, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, int]:
             content = message.content
             if isinstance(content, slice):
-                return dist.P2POp(call, staging[content], message.rank)
-            return dist.P2POp(call, tensors[content.transfer][content.where].view(-1).view(torch.uint8), message.rank)
+                return staging[content], message.rank
+            return tensors[content.transfer][content.where].view(-1).view(torch.uint8), message.rank
 
-        posts = [part(dist.irecv, message, results) for message in self._receives]
-        posts += [part(dist.isend, message, operands) for message in self._sends]
-        return post(posts)
+        return WORLD.post([part(x, results) for x in self._receives], [part(x, operands) for x in self._sends])
 
     def finish(
         self,

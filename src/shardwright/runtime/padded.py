@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardwright.cluster.group import job_timeout
+from shardwright.cluster.group import WORLD
 from shardwright.partition import Exchange
-from shardwright.partition.exchange import within
-from shardwright.plan.placement import extents
+from shardwright.sharding.boxes import within
+from shardwright.sharding.placement import extents
 
 _groups: dict[tuple[Any, tuple[int, ...]], Any] = {}
 
@@ -24,7 +24,7 @@ def create_groups(wanted: Iterable[tuple[int, ...]]) -> None:
     for ranks in sorted({tuple(sorted(ranks)) for ranks in wanted}):
         if (dist.group.WORLD, ranks) not in _groups:
             is_all = len(ranks) == dist.get_world_size()
-            _groups[dist.group.WORLD, ranks] = None if is_all else dist.new_group(ranks, timeout=job_timeout())
+            _groups[dist.group.WORLD, ranks] = None if is_all else dist.new_group(ranks, timeout=WORLD.timeout)
 
 
 class PaddedRound:

@@ -15,7 +15,7 @@ from shardwright.capture import levels
 from shardwright.capture.levels import Batching, Differentiating
 from shardwright.capture.steps import Jvp, Results, Vjp, Vmap
 from shardwright.errors import Error
-from shardwright.ops.checks import Surprise
+from shardwright.ops.checks import AssumptionFailed
 from shardwright.transform.family import Task
 from shardwright.transform.variants import Seed, Variant
 
@@ -128,7 +128,7 @@ class _Backward:
         wanted = tuple(edge for edge, need in zip(self.edges, needed, strict=True) if need and edge in reached)
         try:
             found = dict(zip(wanted, self._gradients(wanted, given), strict=True)) if wanted else {}
-        except Surprise:
+        except AssumptionFailed:
             raise Error(
                 f"The backward pass of {self.task.family.original.title} branches on a value that is not finite. "
                 "Call backward() inside the compiled function."

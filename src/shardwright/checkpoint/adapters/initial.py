@@ -18,7 +18,7 @@ from shardwright.checkpoint.adapters.wrappers import adapter_tensors, base_of, l
 from shardwright.checkpoint.changes import listed
 from shardwright.checkpoint.filling import CPU, Fill, Ready, read_whole
 from shardwright.errors import Error
-from shardwright.runtime.hollow import Hollow
+from shardwright.runtime.state.sharded import ShardedTensor
 
 _WAY_OUT = "Load the base weights first, with sw.gather if they are split, and add or load the adapter afterwards"
 
@@ -33,7 +33,7 @@ class _Derived:
     """None for a copy."""
 
     def is_untouched(self) -> bool:
-        if any(isinstance(x, Hollow) or x.is_meta for x in (self.tensor, *self.inputs)):
+        if any(isinstance(x, ShardedTensor) or x.is_meta for x in (self.tensor, *self.inputs)):
             return False
         if len(self.inputs) > 1 and not all(x.any() for x in self.inputs[1:]):  # LoRA starts with one factor at zero.
             return True

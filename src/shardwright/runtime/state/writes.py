@@ -5,17 +5,16 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
+from shardwright.cluster.group import WORLD, as_bytes
 from shardwright.errors import Error
-from shardwright.partition.exchange import within
-from shardwright.runtime.boxes import SLAB_BYTES, slabs, whole
-from shardwright.runtime.hollow import Hollow
-from shardwright.runtime.ranks import as_bytes, from_all, world
+from shardwright.runtime.state.sharded import ShardedTensor
+from shardwright.sharding.boxes import SLAB_BYTES, slabs, whole, within
 
 _GATHERED = "_shardwright_gathered"
 """On a storage, where no copy or pickle takes it along: the checksums of its tensors, as they were gathered."""
 
 
-def note_writes(tensors: Sequence[Hollow]) -> None:
+def note_writes(tensors: Sequence[ShardedTensor]) -> None:
     """Copies of their values, and graphs that have saved them, are out of date."""
     for tensor in tensors:
         tensor.shard.version += 1
@@ -24,13 +23,13 @@ def note_writes(tensors: Sequence[Hollow]) -> None:
 
 def conditions(tensors: Iterable[torch.Tensor]) -> bytes:
     """Whether each is whole, split or zeroed. The ranks have to agree on it before a step."""
-    return bytes([1 + tensor.shard.zeroed if isinstance(tensor, Hollow) else 0 for tensor in tensors])
+    return bytes([1 + tensor.shard.zeroed if isinstance(tensor, ShardedTensor) else 0 for tensor in tensors])
 
 
 def require_same_zeroing(tensors: Iterable[torch.Tensor]) -> None:
     """Collective. A `zero_()` that not all ranks have called is forgotten, and refused."""
-    split = [tensor for tensor in tensors if isinstance(tensor, Hollow)]
-    everyone = from_all([(tensor.shard.name, tensor.shard.zeroed) for tensor in split])
+    split = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
+    everyone = WORLD.all_gather([(tensor.shard.name, tensor.shard.zeroed) for tensor in split])
     if len({tuple(name for name, _ in told) for told in everyone}) > 1:
         return  # The ranks differ in more than that, which the caller reports.
     disputed = []
@@ -47,7 +46,7 @@ def require_same_zeroing(tensors: Iterable[torch.Tensor]) -> None:
 
 def carry_out_zeroing(tensors: Iterable[torch.Tensor]) -> None:
     """Once the ranks have agreed on it."""
-    zeroed = [tensor for tensor in tensors if isinstance(tensor, Hollow) and tensor.shard.zeroed]
+    zeroed = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor) and tensor.shard.zeroed]
     with torch.inference_mode():  # A step under that mode may have made the shard.
         for tensor in zeroed:
             tensor.shard.local.zero_()
@@ -62,7 +61,7 @@ def settle_zeroing(tensors: Sequence[torch.Tensor]) -> None:
 
 
 def note_gathered(tensor: torch.Tensor) -> None:
-    if world()[1] > 1:
+    if WORLD.size > 1:
         vars(tensor.untyped_storage()).setdefault(_GATHERED, {})[tensor.storage_offset()] = _checksum(tensor)
 
 
@@ -72,11 +71,11 @@ def require_no_lost_edits(tensors: Sequence[torch.Tensor], names: Mapping[int, s
     That loses nothing if only rank 0 has edited a tensor since it was gathered. If all have, it is as good as new.
     """
     before = [vars(tensor.untyped_storage()).get(_GATHERED, {}).get(tensor.storage_offset()) for tensor in tensors]
-    known = from_all([checksum is not None for checksum in before])
+    known = WORLD.all_gather([checksum is not None for checksum in before])
     gathered = [position for position, told in enumerate(zip(*known, strict=True)) if any(told)]
     if not gathered:
         return
-    everyone = from_all([(before[position], _checksum(tensors[position])) for position in gathered])
+    everyone = WORLD.all_gather([(before[position], _checksum(tensors[position])) for position in gathered])
     for position, told in zip(gathered, zip(*everyone, strict=True), strict=True):
         idle = [rank for rank, (old, new) in enumerate(told) if old == new]
         lost = [rank for rank, (old, new) in enumerate(told) if new not in (old, told[0][1])]

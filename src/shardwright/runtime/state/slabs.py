@@ -9,16 +9,16 @@ import torch
 import torch.distributed as dist
 
 from shardwright.cluster import Mesh
-from shardwright.plan.placement import Box, Partial, Placement, extents, local_shape
-from shardwright.runtime.boxes import SLAB_BYTES, Index, Runs, held_runs, slabs, whole
-from shardwright.runtime.hollow import Hollow
-from shardwright.runtime.ranks import as_bytes, carrier, in_contact, world
+from shardwright.cluster.group import WORLD, as_bytes
+from shardwright.runtime.state.sharded import ShardedTensor
+from shardwright.sharding.boxes import SLAB_BYTES, Index, Runs, held_runs, slabs, whole
+from shardwright.sharding.placement import Box, Partial, Placement, extents, local_shape
 
 
 def slabs_of(tensor: torch.Tensor, name: str) -> Iterator[tuple[Box, torch.Tensor]]:
     """Collective. Boxes that tile the tensor, with the same bits on every rank. Of a whole tensor, rank 0's."""
-    (rank, size), shape, wire = world(), tuple(tensor.shape), carrier(tensor.device)
-    if isinstance(tensor, Hollow):
+    (rank, size), shape, wire = (WORLD.rank, WORLD.size), tuple(tensor.shape), WORLD.transport_device(tensor.device)
+    if isinstance(tensor, ShardedTensor):
         shard = tensor.shard
         parts, adds = _parts(shape, shard.mesh, shard.placement), Partial() in shard.placement
         local = shard.local.new_zeros(()).expand(shard.local.shape) if shard.zeroed else shard.local
@@ -35,7 +35,7 @@ def slabs_of(tensor: torch.Tensor, name: str) -> Iterator[tuple[Box, torch.Tenso
             if holder == rank:
                 piece.copy_(local[in_shard])
             if size > 1:
-                with in_contact(f"while moving {name}"):
+                with WORLD.communicating(f"while moving {name}"):
                     dist.broadcast(as_bytes(piece), holder)
             if piece is not slab:
                 slab[in_slab] = piece.add_(slab[in_slab]) if adds else piece
@@ -44,7 +44,7 @@ def slabs_of(tensor: torch.Tensor, name: str) -> Iterator[tuple[Box, torch.Tenso
 
 def part_of(tensor: torch.Tensor, name: str, mesh: Mesh, placement: Placement, device: torch.device) -> torch.Tensor:
     """Collective. What this rank holds of the tensor under a placement. The first of a partial sum holds all."""
-    (rank, _), shape, runs = world(), tuple(tensor.shape), None
+    (rank, _), shape, runs = (WORLD.rank, WORLD.size), tuple(tensor.shape), None
     at = mesh.coordinates(rank) if rank in mesh.ranks else None
     local = torch.zeros((0,) if at is None else local_shape(shape, placement, at), dtype=tensor.dtype, device=device)
     if at is not None and not any(isinstance(x, Partial) and member for x, member in zip(placement, at, strict=True)):

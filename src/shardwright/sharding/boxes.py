@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from shardwright.ir import Shape
-from shardwright.plan.placement import ONE_DEVICE, Box, Placement, extents, ranges
+from shardwright.sharding.placement import ONE_DEVICE, Box, Placement, extents, ranges
 
 Index = tuple[slice, ...]
 Runs = list[list[tuple[int, int]]]
@@ -18,6 +18,11 @@ SLAB_BYTES = 4 << 20
 
 def whole(shape: Sequence[int]) -> Box:
     return tuple((0, size) for size in shape)
+
+
+def within(piece: Box, box: Box) -> tuple[slice, ...]:
+    """Where a piece lies in the tensor that holds `box`."""
+    return tuple(slice(start - origin, stop - origin) for (start, stop), (origin, _) in zip(piece, box, strict=True))
 
 
 def overlap(first: Box, second: Box) -> Box | None:

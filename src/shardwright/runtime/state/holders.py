@@ -17,8 +17,8 @@ import numpy as np
 import torch
 
 from shardwright.errors import Error
-from shardwright.runtime.homes import Memory, Span, extent, meet
-from shardwright.runtime.seal import is_sealed
+from shardwright.runtime.state.homes import Memory, Span, extent, meet
+from shardwright.runtime.state.seal import is_sealed
 
 
 @dataclass

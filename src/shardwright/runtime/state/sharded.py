@@ -13,13 +13,13 @@ import torch
 from shardwright.cluster import Mesh
 from shardwright.errors import Error
 from shardwright.ir import Strides
-from shardwright.plan.placement import Placement
-from shardwright.runtime.homes import Home
-from shardwright.runtime.seal import ADVICE, METADATA, Sealed, name_of, refusal_for, seal
+from shardwright.runtime.state.homes import Home
+from shardwright.runtime.state.seal import ADVICE, METADATA, Sealed, name_of, refusal_for, seal
+from shardwright.sharding.placement import Placement
 
 
 @dataclass
-class Claim:
+class Owner:
     """A compiled function's hold on the placement of some state. One that `trains` overrides one that does not."""
 
     trains: bool
@@ -35,7 +35,7 @@ class Shard:
     placement: Placement
     name: str
     valid: bool = True
-    settled: Claim | None = None
+    settled: Owner | None = None
     """Without a claim, as after loading, the next compiled function moves the tensor to where its plan wants it."""
     zeroed: bool = False
     """Whether this rank has called `zero_()`. That is carried out once all ranks are known to have."""
@@ -52,7 +52,7 @@ class Shard:
         return self.placement == placement and (self.mesh is mesh or self.mesh == mesh)
 
 
-class Hollow(Sealed):
+class ShardedTensor(Sealed):
     shard: Shard
 
     @classmethod
@@ -64,7 +64,7 @@ class Hollow(Sealed):
         if name not in ("zero_", "_foreach_zero_") or not args:
             raise refusal_for((args, kwargs))
         for tensor in args[0] if isinstance(args[0], list | tuple) else args:
-            if isinstance(tensor, Hollow):
+            if isinstance(tensor, ShardedTensor):
                 tensor.shard.zeroed = True
             else:
                 tensor.zero_()
@@ -80,10 +80,10 @@ class Hollow(Sealed):
         raise self._refusal()
 
 
-def hollow_out(tensor: torch.Tensor, shard: Shard, strides: Strides) -> Hollow:
-    seal(tensor, Hollow, strides)
+def make_sharded(tensor: torch.Tensor, shard: Shard, strides: Strides) -> ShardedTensor:
+    seal(tensor, ShardedTensor, strides)
     vars(tensor)["shard"] = shard
-    return cast(Hollow, tensor)
+    return cast(ShardedTensor, tensor)
 
 
 def placeholder(shape: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

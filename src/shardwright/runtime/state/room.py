@@ -7,10 +7,10 @@ from typing import Any, Protocol
 import torch
 
 from shardwright.cluster import Cluster, parse_bytes
+from shardwright.cluster.group import WORLD
 from shardwright.cluster.memory import fair_parts, memory_pools
 from shardwright.plan import Request
-from shardwright.plan.placement import Shares
-from shardwright.runtime.ranks import from_all, world
+from shardwright.sharding.placement import Shares
 
 
 class Budget(Protocol):
@@ -25,7 +25,7 @@ budgets: weakref.WeakSet[Budget] = weakref.WeakSet()
 
 def shares_by_room() -> Shares:
     """Collective. In proportion to each rank's free memory, or to the least that a living function allows it."""
-    rank, size = world()
+    rank, size = (WORLD.rank, WORLD.size)
     limits: list[int] = []
     for budget in list(budgets):
         memory = budget.request.memory
@@ -34,7 +34,7 @@ def shares_by_room() -> Shares:
             limits.append(parse_bytes(caps[rank], "memory"))
         if budget.cluster is not None and len(budget.cluster) == size:
             limits.append(budget.cluster.devices[rank].memory)
-    everyones, pools = zip(*from_all((limits, memory_pools(torch.device("cpu")))), strict=True)
+    everyones, pools = zip(*WORLD.all_gather((limits, memory_pools(torch.device("cpu")))), strict=True)
     rooms = [max(min([free, *theirs]), 1) for free, theirs in zip(fair_parts(pools), everyones, strict=True)]
     return Shares.of(round(room / max(rooms), 2) for room in rooms)
 

@@ -6,19 +6,18 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from shardwright.cluster import Mesh, format_bytes
+from shardwright.cluster.group import WORLD
 from shardwright.cluster.memory import fair_parts, memory_pools
 from shardwright.errors import Error
-from shardwright.partition.exchange import within
-from shardwright.plan.placement import Placement
-from shardwright.runtime import aliases, writes
-from shardwright.runtime.boxes import SLAB_BYTES, whole
-from shardwright.runtime.holders import holders_of
-from shardwright.runtime.hollow import Claim, Hollow, Shard, hollow_out
-from shardwright.runtime.homes import Home, Memory, write
-from shardwright.runtime.ranks import from_all, roll_call, together
-from shardwright.runtime.room import return_freed_memory
-from shardwright.runtime.seal import unseal
-from shardwright.runtime.slabs import part_of, slabs_of
+from shardwright.runtime.state import aliases, writes
+from shardwright.runtime.state.holders import holders_of
+from shardwright.runtime.state.homes import Home, Memory, write
+from shardwright.runtime.state.room import return_freed_memory
+from shardwright.runtime.state.seal import unseal
+from shardwright.runtime.state.sharded import Owner, Shard, ShardedTensor, make_sharded
+from shardwright.runtime.state.slabs import part_of, slabs_of
+from shardwright.sharding.boxes import SLAB_BYTES, whole, within
+from shardwright.sharding.placement import Placement
 
 
 class Seat(NamedTuple):
@@ -28,17 +27,17 @@ class Seat(NamedTuple):
     placement: Placement
 
 
-def place(tensors: Sequence[torch.Tensor], seats: Sequence[Seat], mesh: Mesh, device: torch.device, by: Claim) -> None:
+def place(tensors: Sequence[torch.Tensor], seats: Sequence[Seat], mesh: Mesh, device: torch.device, by: Owner) -> None:
     """Collective. Leaves the tensors hollow and split as told, but for those that an earlier claim binds.
 
     A whole one gets rank 0's values. The ranks have to agree on the tensors' `writes.conditions`.
     """
-    if all(isinstance(x, Hollow) and x.shard.binds(by.trains) and not x.shard.zeroed for x in tensors):
+    if all(isinstance(x, ShardedTensor) and x.shard.binds(by.trains) and not x.shard.zeroed for x in tensors):
         return
     with torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
         homes = _seal_aliases(tensors, seats)
         writes.carry_out_zeroing(tensors)
-        moving = [n for n, x in enumerate(tensors) if not (isinstance(x, Hollow) and x.shard.binds(by.trains))]
+        moving = [n for n, x in enumerate(tensors) if not (isinstance(x, ShardedTensor) and x.shard.binds(by.trains))]
         for n in moving:
             tensor = _moved(tensors[n], seats[n], mesh, device)
             tensor.shard.settled = by
@@ -48,11 +47,11 @@ def place(tensors: Sequence[torch.Tensor], seats: Sequence[Seat], mesh: Mesh, de
                 return_freed_memory()
 
 
-def _moved(tensor: torch.Tensor, seat: Seat, mesh: Mesh, device: torch.device) -> Hollow:
+def _moved(tensor: torch.Tensor, seat: Seat, mesh: Mesh, device: torch.device) -> ShardedTensor:
     name, placement = seat
-    if not isinstance(tensor, Hollow):
+    if not isinstance(tensor, ShardedTensor):
         shard = Shard(part_of(tensor, name, mesh, placement, device), mesh, placement, name)
-        return hollow_out(tensor, shard, tensor.stride())
+        return make_sharded(tensor, shard, tensor.stride())
     shard = tensor.shard
     local = shard.local.to(device) if shard.lies(mesh, placement) else part_of(tensor, name, mesh, placement, device)
     shard.local, shard.mesh, shard.placement, shard.name = local, mesh, placement, name
@@ -61,14 +60,14 @@ def _moved(tensor: torch.Tensor, seat: Seat, mesh: Mesh, device: torch.device) -
 
 def _seal_aliases(tensors: Sequence[torch.Tensor], seats: Sequence[Seat]) -> dict[int, Home]:
     """Collective. Refuses what splitting would lose, or gives the homes of the state that needs one, by `id`."""
-    state = [tensor for tensor in tensors if not isinstance(tensor, Hollow)]
+    state = [tensor for tensor in tensors if not isinstance(tensor, ShardedTensor)]
     if not state:
         return {}
     names = {id(tensor): seat.name for tensor, seat in zip(tensors, seats, strict=True)}
     gradients = {id(tensor.grad) for tensor in tensors if tensor.is_leaf}
     writes.require_no_lost_edits(state, names)
     homes: dict[int, Home] = {}
-    for group in together(lambda: (holders_of(state, names, gradients), None))[0]:
+    for group in WORLD.run_and_gather(lambda: (holders_of(state, names, gradients), None))[0]:
         memory = Memory.of(group.storage)
         if memory is None and not (group.aliases or group.is_lent):
             continue
@@ -76,7 +75,7 @@ def _seal_aliases(tensors: Sequence[torch.Tensor], seats: Sequence[Seat]) -> dic
         memory.hold(group.storage)
         arriving = {id(tensor): Home.of(tensor, memory) for tensor in group.state}
         if not (group.neighbours or group.is_lent):
-            present = [cast(Hollow, tensor).shard.home for tensor in memory.state.values()]
+            present = [cast(ShardedTensor, tensor).shard.home for tensor in memory.state.values()]
             memory.release(home.span for home in (*present, *arriving.values()) if home and home.is_dense)
         for alias in group.aliases:
             aliases.seal_alias(alias, Home.of(alias, memory))
@@ -84,12 +83,12 @@ def _seal_aliases(tensors: Sequence[torch.Tensor], seats: Sequence[Seat]) -> dic
     return homes
 
 
-def assemble(tensor: Hollow, device: torch.device | None = None) -> torch.Tensor:
+def assemble(tensor: ShardedTensor, device: torch.device | None = None) -> torch.Tensor:
     """Collective. The whole tensor, contiguous, with the same bits on every rank."""
     return _assemble_in(torch.empty(tensor.shape, dtype=tensor.dtype, device=device or tensor.device), tensor)
 
 
-def _assemble_in(target: torch.Tensor, tensor: Hollow) -> torch.Tensor:
+def _assemble_in(target: torch.Tensor, tensor: ShardedTensor) -> torch.Tensor:
     for box, slab in slabs_of(tensor, tensor.shard.name):
         write(target[within(box, whole(tensor.shape))], slab)
     return target
@@ -131,7 +130,7 @@ def gather(*state: Any) -> None:
     Tensors that shared memory with them do so again. The next step splits them again, from rank 0's values,
     with no new planning.
     """
-    hollow = list({id(tensor): tensor for tensor in _tensors_in(state) if isinstance(tensor, Hollow)}.values())
+    hollow = list({id(tensor): tensor for tensor in _tensors_in(state) if isinstance(tensor, ShardedTensor)}.values())
     if not hollow:
         return
     failure = None
@@ -140,14 +139,14 @@ def gather(*state: Any) -> None:
             require_valid(tensor.shard)
     except Error as error:
         failure = error
-    roll_call(f"sw.gather on {len(hollow)} tensors of {sum(t.numel() for t in hollow)} elements", [], failure)
+    WORLD.handshake(f"sw.gather on {len(hollow)} tensors of {sum(t.numel() for t in hollow)} elements", [], failure)
     writes.settle_zeroing(hollow)
     home = hollow[0].device
     freed = sum(tensor.shard.local.nbytes for tensor in hollow if tensor.shard.local.device == home)
     shared = {at.memory for tensor in hollow if (at := _home_of(tensor)) and at.memory.storage is None}
     sizes = [tensor.nbytes for tensor in hollow if not _home_of(tensor)] + [memory.nbytes for memory in shared]
     needed = sum(sizes) + max(sizes, default=0) - freed
-    needs, pools = zip(*from_all((needed, memory_pools(home))), strict=True)
+    needs, pools = zip(*WORLD.all_gather((needed, memory_pools(home))), strict=True)
     for rank, (need, room) in enumerate(zip(needs, fair_parts(pools), strict=True)):
         if need > room:
             raise Error(
@@ -160,13 +159,13 @@ def gather(*state: Any) -> None:
     return_freed_memory()
 
 
-def _home_of(tensor: Hollow) -> Home | None:
+def _home_of(tensor: ShardedTensor) -> Home | None:
     """Once the aliases are gone, it may lie anywhere."""
     home = tensor.shard.home
     return home if home and (home.memory.aliases or home.memory.storage is not None) else None
 
 
-def _make_whole(tensor: Hollow) -> None:
+def _make_whole(tensor: ShardedTensor) -> None:
     home, strides = _home_of(tensor), tensor.whole_strides
     if home is not None:
         values = _assemble_in(home.tensor(), tensor)

@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwright.errors import Error
 from shardwright.ir import Shape, Strides
-from shardwright.runtime.hollow import Hollow, hollow_out, placeholder
-from shardwright.runtime.homes import Home, Memory, extent, meet, write
-from shardwright.runtime.seal import METADATA, Sealed, name_of, refusal_for, seal, unseal
+from shardwright.runtime.state.homes import Home, Memory, extent, meet, write
+from shardwright.runtime.state.seal import METADATA, Sealed, name_of, refusal_for, seal, unseal
+from shardwright.runtime.state.sharded import ShardedTensor, make_sharded, placeholder
 
 _RAW = {
     *("numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "data_ptr", "const_data_ptr", "_base", "set_"),
@@ -28,7 +28,7 @@ _RAW = {
 @dataclass
 class _Link:
     home: Home
-    bases: list[Hollow]
+    bases: list[ShardedTensor]
     """The split tensors that it overlaps. Nothing else may be keeping them."""
     copy: torch.Tensor | None = None
     version: int = 0
@@ -97,7 +97,7 @@ def readable(tensor: torch.Tensor) -> torch.Tensor:
     return values
 
 
-def bases_of(alias: Alias) -> list[Hollow]:
+def bases_of(alias: Alias) -> list[ShardedTensor]:
     return alias._shardwright_link.bases
 
 
@@ -108,7 +108,7 @@ def alias_of_split(
 
     It can be read until `base` changes, and cannot be written to. Once `base` is gathered, it is a plain view of it.
     """
-    assert isinstance(base, Hollow) and copy.shape == tuple(shape)
+    assert isinstance(base, ShardedTensor) and copy.shape == tuple(shape)
     if not copy.numel():
         return copy
     if base.shard.home is None:
@@ -118,7 +118,7 @@ def alias_of_split(
     return _with_copy(base, copy, Home(home.memory, home.start + byte_offset, tuple(shape), tuple(strides), copy.dtype))
 
 
-def _with_copy(base: Hollow, copy: torch.Tensor, home: Home) -> torch.Tensor:
+def _with_copy(base: ShardedTensor, copy: torch.Tensor, home: Home) -> torch.Tensor:
     with torch.inference_mode(False), torch.enable_grad():  # Its gradient goes the way of the copy's.
         alias = copy.clone() if copy.requires_grad else placeholder(copy.shape, copy.dtype, base.device).detach()
     _seal(alias, _Link(home, [base], copy, base.shard.version))
@@ -140,7 +140,7 @@ def _aliases_at(home: Home | None) -> list[Alias]:
     return [alias for alias in aliases if home and meet(alias._shardwright_link.home.span, home.span)]
 
 
-def move_in(tensor: Hollow, home: Home) -> None:
+def move_in(tensor: ShardedTensor, home: Home) -> None:
     tensor.shard.home, home.memory.state[id(tensor)] = home, tensor
     for alias in _aliases_at(home):
         alias._shardwright_link.bases.append(tensor)
@@ -159,11 +159,11 @@ def move_out(tensor: torch.Tensor, home: Home) -> None:
                 torch.autograd.graph.increment_version(alias)
 
 
-def has_aliases(tensor: Hollow) -> bool:
+def has_aliases(tensor: ShardedTensor) -> bool:
     return bool(_aliases_at(tensor.shard.home))
 
 
-def part_from_aliases(tensor: Hollow) -> None:
+def part_from_aliases(tensor: ShardedTensor) -> None:
     """Before `tensor.data = new`. The aliases stay with a tensor that has the old values."""
     home = tensor.shard.home
     if home is None:
@@ -176,7 +176,9 @@ def part_from_aliases(tensor: Hollow) -> None:
         with torch.inference_mode(False):
             name, local = f"the former data of {tensor.shard.name}", tensor.shard.local.clone()
             heir = placeholder(tensor.shape, tensor.dtype, tensor.device).detach()
-        move_in(hollow_out(heir, dataclasses.replace(tensor.shard, name=name, local=local), tensor.whole_strides), home)
+        move_in(
+            make_sharded(heir, dataclasses.replace(tensor.shard, name=name, local=local), tensor.whole_strides), home
+        )
 
 
 def _on_copies(function: Any, args: Any, kwargs: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Sharded state: parameters, gradients and optimizer state that stay split between calls."""

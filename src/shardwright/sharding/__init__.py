@@ -1,0 +1,1 @@
+"""The meaning of a plan: placements, strategies, resharding and partitioning."""
