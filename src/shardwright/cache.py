@@ -16,6 +16,8 @@ from pathlib import Path
 
 import platformdirs
 
+from shardwright.files import atomic_write
+
 SIZE_LIMIT = 1 << 30
 """Bytes of entries that a folder keeps. Each process may add a sixteenth of this between two checks."""
 
@@ -37,7 +39,7 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _CacheFile:
     path: Path
     kind: str
     size: int
@@ -79,8 +81,13 @@ def store(kind: str, key: str, data: bytes) -> None:
     """Keep `data` under `kind` and `key`. If the folder cannot be written, warn once and go on without."""
     path = _entry_path(kind, key)
     content = _checksum(path, data) + data
+    # A killed writer leaves its draft behind. That is named like an entry, so it is evicted like one.
+    draft = path.with_suffix(f".{uuid.uuid4().hex}{path.suffix}")
     try:
-        _write_atomically(path, content)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # The draft is gone if another process has just cleared the cache.
+        with contextlib.suppress(FileNotFoundError), atomic_write(path, draft=draft, durable=False):
+            draft.write_bytes(content)
     except OSError as error:
         _warn_once(path.parent, error)
     else:
@@ -112,18 +119,6 @@ def _checksum(path: Path, data: bytes) -> bytes:
     return digest(path.name, data).encode()
 
 
-def _write_atomically(path: Path, content: bytes) -> None:
-    # A killed writer leaves its temporary file behind. That is named like an entry, so it is evicted like one.
-    temporary = path.with_suffix(f".{uuid.uuid4().hex}{path.suffix}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        temporary.write_bytes(content)
-        with contextlib.suppress(FileNotFoundError):  # Another process has just cleared the cache.
-            temporary.replace(path)
-    finally:
-        _delete(temporary)
-
-
 def _warn_once(root: Path, error: OSError) -> None:
     if root not in _unwritable_folders:
         _unwritable_folders.add(root)
@@ -149,7 +144,7 @@ def _keep_within_limit(root: Path, bytes_written: int) -> None:
         excess -= entry.size
 
 
-def _entries(root: Path) -> list[_Entry]:
+def _entries(root: Path) -> list[_CacheFile]:
     try:
         names = os.listdir(root)
     except OSError:
@@ -159,7 +154,7 @@ def _entries(root: Path) -> list[_Entry]:
         if match := _ENTRY_NAME.fullmatch(name):
             with contextlib.suppress(OSError):  # Another process may evict it first.
                 status = (root / name).lstat()
-                entries.append(_Entry(root / name, match["kind"], status.st_size, status.st_mtime_ns))
+                entries.append(_CacheFile(root / name, match["kind"], status.st_size, status.st_mtime_ns))
     return entries
 
 

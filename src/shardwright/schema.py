@@ -1,68 +1,83 @@
-"""Builds typed values, frozen dataclasses among them, from parsed JSON, and names the place of whatever is wrong."""
+"""Converts parsed JSON to typed values with msgspec, and names the place of whatever is wrong."""
 
+import contextlib
 import dataclasses
 import functools
+import re
 import typing
 from typing import Any
+
+import msgspec
 
 from shardwright.errors import Error
 
 _LARGEST_NUMBER = 10**30
-_NAMES = {int: "a whole number", float: "a number", str: "text", bool: "true or false", list: "a list"}
+
+# msgspec's messages, and what we say after the place instead.
+_WORDING = {
+    r"Object missing required field `(.*)`": r".\1 is missing",
+    r"Expected `array` of length (\d+), got (\d+)": r" has \2 entries, but needs \1",
+    r"Expected `int( \| null)?`, got .*": " is not a whole number",
+    r"Expected `float( \| null)?`, got .*": " is not a number",
+    r"Expected `str( \| null)?`, got .*": " is not text",
+    r"Expected `bool( \| null)?`, got .*": " is not true or false",
+    r"Expected `array( \| null)?`, got .*": " is not a list",
+    r"Expected `object( \| null)?`, got .*": " is not an object",
+    r".* out of range": " is out of range",
+    r"(?s)(.*)": r": \1",
+}
+
+_field_types = functools.cache(typing.get_type_hints)
 
 
-def typed(kind: Any, value: Any, where: str) -> Any:
-    """`value` as the annotation `kind` describes it.
+def typed(kind: Any, value: object, where: str) -> Any:
+    """`value` as the annotation `kind` describes it: a dataclass, a Struct, or any other type that msgspec knows.
 
-    Numbers must be finite and not negative. Unknown keys are ignored, and a field with a default may be absent.
+    Numbers must be finite and not negative, except in a field whose annotation contains `Any`. Unknown keys are
+    ignored, and a field with a default may be absent. An `Error` names the place, starting from `where`.
     """
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if kind is Any:
-        return value
-    if dataclasses.is_dataclass(kind):
-        return _record(kind, _checked(dict, value, where), where)
-    if origin is dict:
-        return {
-            key: typed(arguments[1], item, f"{where}[{key!r}]") for key, item in _checked(dict, value, where).items()
-        }
-    if origin is tuple:
-        return _tuple(arguments, _checked(list, value, where), where)
-    if type(None) in arguments:
-        return None if value is None else typed(arguments[0], value, where)
-    if kind in (int, float):
-        return _number(kind, value, where)
-    return _checked(kind, value, where)
+    try:
+        converted = msgspec.convert(value, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        path, problem = locate(error)
+        _raise_for_dict_entry(kind, value, path, where)
+        wording = next(m.expand(text) for pattern, text in _WORDING.items() if (m := re.fullmatch(pattern, problem)))
+        raise Error(f"{where}{path}{wording}".lstrip(".: ")) from None
+    if not _contains_any(kind):
+        _check_numbers(converted, where)
+    return converted
 
 
-def _checked(kind: type, value: Any, where: str) -> Any:
-    if type(value) is not kind:
-        raise Error(f"{where} is not {_NAMES.get(kind, 'an object')}")
-    return value
+def locate(error: Exception) -> tuple[str, str]:
+    """Splits a message of msgspec into the path, such as `.hosts[0].link`, and the problem."""
+    match = re.fullmatch(r"(.*) - at `\$(.*)`", str(error), re.DOTALL)
+    return (match[2], match[1]) if match else ("", str(error))
 
 
-def _number(kind: type, value: Any, where: str) -> Any:
-    number = value if type(value) is int else _checked(kind, value, where)
-    if not 0 <= number <= _LARGEST_NUMBER:
-        raise Error(f"{where} is out of range")
-    return kind(number)
+def _raise_for_dict_entry(kind: Any, value: Any, path: str, where: str) -> None:
+    """msgspec writes `[...]` for the key of a dict's entry. Converting the entries one by one finds the key."""
+    to_dict, found, _ = path.partition("[...]")
+    if found:
+        with contextlib.suppress(LookupError, TypeError):  # The path to the dict does not consist of fields alone.
+            for name in to_dict.split(".")[1:]:
+                kind, value = _field_types(kind)[name], value[name]
+            for key, item in value.items():
+                typed(typing.get_args(kind)[1], item, f"{where}{to_dict}[{key!r}]")
 
 
-def _tuple(arguments: tuple[Any, ...], items: list[Any], where: str) -> tuple[Any, ...]:
-    kinds = arguments[:1] * len(items) if arguments[-1] is ... else arguments
-    if len(kinds) != len(items):
-        raise Error(f"{where} has {len(items)} entries, but needs {len(kinds)}")
-    return tuple(typed(kinds[index], item, f"{where}[{index}]") for index, item in enumerate(items))
+@functools.cache
+def _contains_any(kind: object) -> bool:
+    return kind is Any or any(map(_contains_any, typing.get_args(kind)))
 
 
-def _record(kind: Any, members: dict[str, Any], where: str) -> Any:
-    fields = {}
-    for field in dataclasses.fields(kind):
-        place = f"{where}.{field.name}".removeprefix(".")
-        if field.name in members:
-            fields[field.name] = typed(_annotations(kind)[field.name], members[field.name], place)
-        elif field.default is dataclasses.MISSING:
-            raise Error(f"{place} is missing")
-    return kind(**fields)
-
-
-_annotations = functools.cache(typing.get_type_hints)
+def _check_numbers(value: object, where: str) -> None:
+    if isinstance(value, int | float):
+        if not 0 <= value <= _LARGEST_NUMBER:
+            raise Error(f"{where} is out of range".lstrip("."))
+    elif isinstance(value, tuple | list | frozenset | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _check_numbers(item, f"{where}[{key!r}]")
+    elif isinstance(value, msgspec.Struct) or dataclasses.is_dataclass(value):
+        for name, kind in _field_types(type(value)).items():
+            if not _contains_any(kind):
+                _check_numbers(getattr(value, name), f"{where}.{name}")
