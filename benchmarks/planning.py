@@ -73,7 +73,7 @@ def main() -> None:
         plan = step.lower(model, optimizer, tokens).plan
         seconds, busy = time.perf_counter() - started, time.process_time() - busy
 
-    report = plan._report
+    report = plan.report
     print(plan.explain() if options.explain else plan)
     print(f"\n{sum(p.numel() for p in model.parameters()) / 1e9:.1f}B parameters, {options.gpus} GPUs")
     print(f"capture and plan  {seconds:6.1f} s  ({busy:.1f} s of processor time)")

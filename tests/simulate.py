@@ -16,23 +16,21 @@ from shardwright.fuse import fuse
 from shardwright.fuse.storage import is_generated
 from shardwright.ir.index import dense_strides
 from shardwright.ir.interpret import evaluate
-from shardwright.partition import Exchange, partition
 from shardwright.plan import Request, make_plan
-from shardwright.plan.choices import Choices
-from shardwright.plan.costs import Costs
-from shardwright.plan.distributed import Wait
-from shardwright.plan.distribution import distribute
-from shardwright.plan.factors import Factors
-from shardwright.plan.graph import Graph
-from shardwright.plan.menu import Menu
-from shardwright.plan.order import order
+from shardwright.plan.cost.model import CostModel
 from shardwright.plan.plan import carry_out
-from shardwright.plan.routes import Routes
-from shardwright.plan.strategies import linear_choices
-from shardwright.runtime import Arena, Executable, schedule
-from shardwright.runtime.schedule import Communicate
+from shardwright.plan.search.space import SearchSpace
+from shardwright.runtime import Arena, Executable
+from shardwright.schedule.bucketing import bucket_and_order
+from shardwright.schedule.buffers import CollectiveAction, schedule
 from shardwright.sharding.boxes import within
+from shardwright.sharding.distributed import Wait
+from shardwright.sharding.factors import Factors
+from shardwright.sharding.graph import ShardingChoices, ShardingGraph
+from shardwright.sharding.partition import Exchange, partition
 from shardwright.sharding.placement import FactorView, Partial, Shares, extents, local_shape
+from shardwright.sharding.resharding import Resharder, distribute
+from shardwright.sharding.strategies import linear_choices
 
 _CPU = torch.device("cpu")
 _COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
@@ -50,7 +48,7 @@ def planned(cluster, plans=None, **request):
         plan = make_plan(program, boundary, cluster, Request(**request))
         if plans is not None:
             plans.append((program, boundary, plan))
-        return carry_out(plan, program, boundary), plan._mesh
+        return carry_out(plan, program, boundary), plan.mesh
 
     return by_planner
 
@@ -62,16 +60,16 @@ def at_random(cluster, shape, seed, prefer=lambda node, strategy: False):
     """
 
     def by_chance(program, boundary):
-        generator, mesh, graph = random.Random(seed), mesh_of(cluster, shape), Graph(program, boundary)
+        generator, mesh, graph = random.Random(seed), mesh_of(cluster, shape), ShardingGraph(program, boundary)
         shares = tuple(Shares.of(generator.sample([0, 2, 3, 5], members)) for members in shape)
-        menu, whole = Menu(graph, Factors(program), shares, shares, {}, None), (None,) * len(shape)
+        menu, whole = SearchSpace(graph, Factors(program), shares, shares, {}, None), (None,) * len(shape)
         inputs = [generator.choice(menu.placements(x, x.name)) if x in graph.state else whole for x in program.inputs]
         options = {node: menu.strategies(node, linear_choices(node)) for node in graph.choosers}
         preferred = {node: [option for option in own if prefer(node, option)] or own for node, own in options.items()}
         strategies = {node: generator.choice(own) for node, own in preferred.items()}
         outputs = [inputs[program.updates[n]] if n in program.updates else whole for n in range(len(program.outputs))]
-        choices, costs = Choices(tuple(inputs), strategies, {}, tuple(outputs)), Costs(cluster, mesh)
-        return order(distribute(graph, choices, Routes(costs)), costs, math.inf), mesh
+        choices, costs = ShardingChoices(tuple(inputs), strategies, {}, tuple(outputs)), CostModel(cluster, mesh)
+        return bucket_and_order(distribute(graph, choices, Resharder(costs)), costs, math.inf), mesh
 
     return by_chance
 
@@ -209,10 +207,10 @@ def _execute(backend, program, inputs, post):
     fresh = [_poisoned(window.shape, window.buffer.dtype) for window in scheduled.external[len(inputs) :]]
     flying = {}
     for position, action in enumerate(scheduled.actions):
-        if isinstance(action, Communicate) and not action.starts:
+        if isinstance(action, CollectiveAction) and not action.starts:
             arrived = yield from post.receive(action.call.node.op, flying.pop(action.round))
         with executable.bound(inputs + fresh) as runners:
-            if not isinstance(action, Communicate):
+            if not isinstance(action, CollectiveAction):
                 runners[position]()
             elif action.starts:
                 operands = [executable._fetch(window)() for window in action.call.operands]

@@ -15,7 +15,7 @@ from torch import nn
 
 import shardwright as sw
 from shardwright.compile import planning
-from shardwright.runtime.schedule import Communicate
+from shardwright.schedule.buffers import CollectiveAction
 from tests.checkpoint import training
 from tests.checkpoint.test_resume import eager, second_half
 from tests.compile.test_ranks import set_up, train_step
@@ -181,7 +181,7 @@ def train_until_killed(rank, folder):
     training.train(step, state, 2)
     sw.save(folder / "checkpoint", **state, step=2)
     executable = step._latest.executable
-    sending = [at for at, action in enumerate(executable.schedule.actions) if isinstance(action, Communicate)]
+    sending = [at for at, action in enumerate(executable.schedule.actions) if isinstance(action, CollectiveAction)]
     if rank == 2:
         executable._runners[sending[len(sending) // 2]] = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     (folder / str(rank)).write_text(training.message_of(lambda: training.train(step, state, 1)))

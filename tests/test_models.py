@@ -80,7 +80,7 @@ def train(step, model, name, dtype, around=contextlib.nullcontext):
             moments = [state["exp_avg"] for state in optimizer.state.values()]
             facts = {
                 "flops": lowered.plan.flops,
-                "whole": lowered.plan._report.whole,
+                "whole": lowered.plan.report.whole,
                 "kernels": len(lowered.kernels),
                 "programs": len(step._entries),
                 "stored": sum(x.shard.local.numel() for x in moments) / sum(x.numel() for x in moments),

@@ -12,8 +12,8 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils import _pytree as pytree
 
 import shardwright as sw
-from shardwright.ir.boundary import Rows
-from shardwright.plan.rows import can_enter, entrances, own_shares, taken
+from shardwright.ir.structure import Rows
+from shardwright.sharding.batch import is_row_split, local_batch_shares, row_placements, shard_ranges
 from shardwright.sharding.placement import Shares
 from tests.compile.test_ranks import UNEQUAL, message_of, set_up, train_step
 from tests.oracle import assert_same, cluster, our_generator, state_of
@@ -303,11 +303,12 @@ def test_rows_enter_a_mesh_of_several_axes(shape):
     """Whichever way they enter, the ranks' runs of rows are the shards that the program takes."""
     mesh, rows, whole = grid(*shape), Rows(1, (3, 0, 7, 2)), torch.arange(24).view(2, 12)
     menus = [
-        [Shares.of([2, 1][:members]), shares] for members, shares in zip(shape, own_shares(rows, mesh), strict=True)
+        [Shares.of([2, 1][:members]), shares]
+        for members, shares in zip(shape, local_batch_shares(rows, mesh), strict=True)
     ]
-    options = entrances(rows, ((1, 6), (6, 2)), menus)
+    options = row_placements(rows, ((1, 6), (6, 2)), menus)
     assert len(options) == 8
     for placement in options:
-        assert can_enter(rows, placement)
-        for rank, run in enumerate(taken(rows, placement, mesh)):
+        assert is_row_split(rows, placement)
+        for rank, run in enumerate(shard_ranges(rows, placement, mesh)):
             assert torch.equal(whole[:, run.start : run.stop], shard(whole, placement, mesh, rank))

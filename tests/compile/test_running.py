@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 import shardwright as sw
 from shardwright.compile.speeds import WINDOW
-from shardwright.runtime.schedule import Communicate
-from shardwright.runtime.stopwatch import Stopwatch
+from shardwright.profiling.timer import StepTimer
+from shardwright.schedule.buffers import CollectiveAction
 from tests.compile.test_ranks import message_of, parallelize, set_up, train_step
 from tests.oracle import assert_same, cluster, our_generator, state_of
 
@@ -23,7 +23,9 @@ def break_one_rank(when):
     for _ in range(2):
         step(model, optimizer, tokens)
     executable = step._entries[-1].executable
-    computing = [at for at, action in enumerate(executable.schedule.actions) if not isinstance(action, Communicate)]
+    computing = [
+        at for at, action in enumerate(executable.schedule.actions) if not isinstance(action, CollectiveAction)
+    ]
     if dist.get_rank() == 1:
         executable._runners[computing[when]] = mock.Mock(side_effect=MemoryError("no room left"))
     cause = message_of(lambda: step(model, optimizer, tokens), MemoryError if dist.get_rank() == 1 else sw.Error)
@@ -60,7 +62,7 @@ def train_while_slowing(wrap, steps):
 def slow_last_rank(steps):
     """Each stretch of the step seems to take a fixed time, which is four times as long on rank 2."""
     pace = 4 if dist.get_rank() == 2 else 1
-    with mock.patch.object(Stopwatch, "moments", lambda self: [pace * n for n in range(len(self._marks))]):
+    with mock.patch.object(StepTimer, "moments", lambda self: [pace * n for n in range(len(self._marks))]):
         return train_while_slowing(sw.parallelize(cluster=cluster([5, 5, 5]), backend="reference"), steps)
 
 

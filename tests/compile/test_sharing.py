@@ -63,14 +63,14 @@ def test_using_the_gathered_model_on_one_rank_leaves_later_steps_as_they_were(ra
 
 def test_other_sizes_keep_the_choices_and_the_placement_of_the_first_plan():
     def loops(plan):
-        return [[c.dim if isinstance(c, Split) else c for c in strategy] for strategy in plan._decisions.strategies]
+        return [[c.dim if isinstance(c, Split) else c for c in strategy] for strategy in plan.decisions.strategies]
 
     options = {"cluster": cluster([5, 3, 2], bandwidth="10 MB/s")}
     step, (model, optimizer, tokens) = sw.parallelize(train_step, **options), set_up(rows=400)
     large, short = (step.lower(model, optimizer, batch).plan for batch in (tokens, tokens[:5]))
     afresh = sw.parallelize(train_step, **options).lower(model, optimizer, tokens[:5]).plan
     assert loops(short) == loops(large) != loops(afresh)
-    assert short._decisions.state == large._decisions.state
+    assert short.decisions.state == large.decisions.state
 
 
 def refused(case):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from shardwright.ir import Node, Origin, Phase, Program, Type, Value, interpret, literal, stamp, verify
-from shardwright.ir.boundary import owner_of
 from shardwright.ir.printer import format_program
 from shardwright.ir.program import next_serial
+from shardwright.ir.structure import owner_of
 from shardwright.ops import elementwise as e
 from shardwright.ops.contractions import Matmul, matmul
 from shardwright.ops.reductions import Reduce, total

@@ -9,10 +9,10 @@ import torch
 from shardwright.fuse import Buffer, Call, Fused, Window
 from shardwright.ir import Origin, Program, Type, Value, rewrite
 from shardwright.ops import elementwise as e
-from shardwright.plan.distributed import Builder, Move
-from shardwright.plan.replicas import with_broadcasts
-from shardwright.runtime import schedule
+from shardwright.schedule.buffers import schedule
+from shardwright.sharding.distributed import DistributedBuilder, Reshard
 from shardwright.sharding.placement import Partial, Shares, Split
+from shardwright.sharding.replicas import with_broadcasts
 
 ROWS = Split(0, 1, 4, Shares.even(2))
 
@@ -41,13 +41,13 @@ def test_the_ranks_of_a_pool_verify_too(ranks):
     ("held", "build", "words"),
     [
         ((None, None), lambda b, node, x: b.run(node, [x], (ROWS, None)).result, "not those of its strategy"),
-        ((ROWS, ROWS), lambda b, _, x: b.emit(Move(0), [x], [x.type], [(None, None)], Origin()).result, "own axis"),
+        ((ROWS, ROWS), lambda b, _, x: b.emit(Reshard(0), [x], [x.type], [(None, None)], Origin()).result, "own axis"),
         ((Partial(), None), lambda b, _, x: b.cast(x, torch.float16, Origin()), "rounds a partial sum"),
     ],
 )
 def test_placements_are_verified(held, build, words):
     program = negation()
-    builder = Builder(placements={program.inputs[0]: held})
+    builder = DistributedBuilder(placements={program.inputs[0]: held})
     distributed = builder.finish(program, [build(builder, program.nodes[0], program.inputs[0])])
     with pytest.raises(AssertionError, match=f"after with_broadcasts: .*{words}"):
         with_broadcasts(distributed, (1, 1))

@@ -7,7 +7,8 @@ from torch import nn
 import shardwright as sw
 from benchmarks import workloads
 from benchmarks.workloads import train_step
-from shardwright.plan import planner, search
+from shardwright.plan import planner
+from shardwright.plan.search import mesh
 from shardwright.sharding.placement import ONE_DEVICE, Shares
 from tests.oracle import assert_same, cluster, state_of
 from tests.plan.test_discoveries import Found, Regressor, dims, rows
@@ -41,7 +42,7 @@ def test_fixed_shares_hold_for_every_split():
 
 def test_a_fixed_mesh_and_shares_for_each_axis():
     assert work(plan([1] * 4, shares=[(3, 1), (1, 1)])) == pytest.approx([0.375, 0.375, 0.125, 0.125], abs=0.02)
-    assert plan([1] * 8, mesh=(2, 2, 2)).plan._mesh.shape == (2, 2, 2)
+    assert plan([1] * 8, mesh=(2, 2, 2)).plan.mesh.shape == (2, 2, 2)
 
 
 def test_pins_hold_and_the_planner_does_the_rest():
@@ -58,7 +59,7 @@ def test_plain_strategies_are_followed_even_where_another_is_better():
     assert dims(data.results("matmul") + zero.results("matmul")) == {0}
     assert set(data.state.values()) == {(None,)} and None not in zero.stored("exp_avg")
     assert free.plan.step_time < 0.8 * min(data.plan.step_time, zero.plan.step_time)
-    baselines = [baseline.step_time for baseline in free.plan._report.baselines]
+    baselines = [baseline.step_time for baseline in free.plan.report.baselines]
     assert baselines == pytest.approx([data.plan.step_time, zero.plan.step_time], rel=0.01)
 
 
@@ -105,8 +106,8 @@ def test_the_mesh_follows_the_topology():
     host["link"] = {"bandwidth": "100 MB/s", "latency": "1 ns"}
     hardware = sw.Cluster.from_dict({"hosts": [host], "network": {"bandwidth": "1.5 MB/s", "latency": "1 ns"}})
     found = Found(sw.parallelize(train_step, cluster=hardware), *arguments(512, (64, 256, 64)))
-    assert found.plan._mesh.shape[0] == 4 and len(found.plan._mesh.shape) > 1
-    assert found.plan.step_time < 0.95 * min(baseline.step_time for baseline in found.plan._report.baselines)
+    assert found.plan.mesh.shape[0] == 4 and len(found.plan.mesh.shape) > 1
+    assert found.plan.step_time < 0.95 * min(baseline.step_time for baseline in found.plan.report.baselines)
 
 
 def test_a_tensor_is_gathered_once_for_all_its_readers():
@@ -151,9 +152,9 @@ def test_an_op_that_cannot_be_split_runs_on_the_fastest_device_that_is_free(rank
 
 
 def test_the_problem_does_not_grow_with_depth(monkeypatch):
-    sizes, solve = [], search.solve
+    sizes, solve = [], mesh.solve
     monkeypatch.setattr(
-        search, "solve", lambda problem, **options: sizes.append(len(problem.costs)) or solve(problem, **options)
+        mesh, "solve", lambda problem, **options: sizes.append(len(problem.costs)) or solve(problem, **options)
     )
     for layers in (3, 6):
         model = workloads.llama(16, layers, heads=2, key_value_heads=2, hidden=32, vocabulary=32)

@@ -6,7 +6,7 @@ from torch import nn
 
 import shardwright as sw
 from shardwright.cluster import calibration
-from shardwright.plan.balance import in_whole_rows
+from shardwright.plan.search.shares import round_to_rows
 from shardwright.sharding.placement import Shares
 
 HOST = {"flops": "1 GFLOPS", "memory": "1 GiB", "memory_bandwidth": "1 GB/s"}
@@ -64,5 +64,5 @@ def test_gradients_travel_behind_the_backward_pass_as_far_as_the_link_allows():
 def test_an_odd_row_goes_to_the_member_that_it_delays_least():
     speeds, shares = Shares.of([3, 1]), Shares.of([9.3, 2.7])
     assert shares.bounds(12) == (0, 9, 12)
-    assert in_whole_rows(shares, 12, speeds).bounds(12) == (0, 10, 12)
-    assert in_whole_rows(speeds, 12, speeds) is speeds
+    assert round_to_rows(shares, 12, speeds).bounds(12) == (0, 10, 12)
+    assert round_to_rows(speeds, 12, speeds) is speeds

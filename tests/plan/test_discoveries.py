@@ -12,9 +12,9 @@ import shardwright as sw
 from benchmarks import workloads
 from benchmarks.models import VGG, MixtureOfExperts
 from shardwright.ir import Phase
-from shardwright.plan.costs import collective_name
-from shardwright.plan.distributed import Move
+from shardwright.plan.cost.model import collective_name
 from shardwright.plan.plan import carry_out
+from shardwright.sharding.distributed import Reshard
 from shardwright.sharding.placement import Partial
 from tests.oracle import assert_same, cluster, no_narrowing, state_of
 
@@ -118,7 +118,7 @@ class Found:
         self.plan = lowered.plan
         self.distributed = carry_out(self.plan, lowered.program, lowered._captured.boundary)
         self.where = self.distributed.placements
-        self.state = {name: placement for name, (_, placement) in self.plan._decisions.state.items()}
+        self.state = {name: placement for name, (_, placement) in self.plan.decisions.state.items()}
 
     def nodes(self, op, module="", phase=Phase.FORWARD):
         found = [n for n in self.distributed.strategies if n.op.name == op and n.origin.phase is phase]
@@ -139,7 +139,7 @@ class Found:
         return [
             (collective_name(self.where[old][node.op.axis], self.where[new][node.op.axis]), new.shape)
             for node in self.distributed.program.nodes
-            if isinstance(node.op, Move)
+            if isinstance(node.op, Reshard)
             for old, new in zip(node.operands, node.results, strict=True)
             if new.type.numel > 1
         ]
@@ -169,7 +169,7 @@ def test_tensor_parallelism_pairs_columns_with_rows_and_splits_heads():
         assert dims(found.stored(f"{layer}.weight")) == {1}
         assert dims(found.results("matmul", layer)) == {Partial()}
     assert dims(found.results("attention")) == {1}
-    weights = {type_.shape for type_, _ in found.plan._decisions.state.values() if type_.numel > 4000}
+    weights = {type_.shape for type_, _ in found.plan.decisions.state.values() if type_.numel > 4000}
     assert not weights & {shape for _, shape in found.collectives()}
 
 

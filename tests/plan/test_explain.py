@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardwright as sw
-from shardwright.plan.explain import explain, summary
-from shardwright.plan.folding import fold, spans
-from shardwright.plan.report import Baseline, WholeOp
-from shardwright.plan.wording import storage_words
+from shardwright.plan.report.sections import fold, spans
+from shardwright.plan.report.summary import Baseline, WholeOp
+from shardwright.plan.report.text import explain, summary
+from shardwright.plan.report.wording import storage_words
 from shardwright.sharding.placement import ONE_DEVICE, Partial, Shares, Split
 from tests.oracle import cluster
 
@@ -84,7 +84,7 @@ def test_repeated_layers_are_folded_under_the_models_own_names(data_parallel):
 
 
 def test_optimizer_state_is_listed_where_it_lies_apart_from_its_parameter(data_parallel):
-    report = data_parallel._report
+    report = data_parallel.report
     layer = next(layer for layer in report.layers if layer.module == "net.layers.1.up")
     moments = [
         dataclasses.replace(layer.state[0], name=f"weight.{name}", placement=("split on dim 0: 32 each",))
@@ -116,8 +116,8 @@ def test_a_mesh_has_a_column_for_each_axis_and_equal_ranks_share_a_row():
     assert text.startswith("Plan for 4 ranks on a mesh of 2 x 2")
     assert "Axis 0 joins 2 ranks at a time, such as 0,2." in text
     assert ["layers.0.up", "compute", "split by batch: 4 each", "split again by batch, evenly"] in rows(text)
-    devices = tuple(dataclasses.replace(device, name="gpu") for device in plan._report.devices)
-    assert rows(summary(dataclasses.replace(plan._report, devices=devices)))[2][:3] == ["0-3", "gpu", "25%"]
+    devices = tuple(dataclasses.replace(device, name="gpu") for device in plan.report.devices)
+    assert rows(summary(dataclasses.replace(plan.report, devices=devices)))[2][:3] == ["0-3", "gpu", "25%"]
 
 
 def test_idle_ranks_are_named():
@@ -129,7 +129,7 @@ def test_idle_ranks_are_named():
 
 def test_whole_ops_recomputed_blocks_and_baselines_that_do_not_fit_are_listed(data_parallel):
     report = dataclasses.replace(
-        data_parallel._report,
+        data_parallel.report,
         whole=tuple(WholeOp("aten.sort", f"net.layers.{number}", 2, "every device") for number in range(3)),
         recomputed=("net.layers.0", "net.layers.1"),
         baselines=(Baseline("zero", 9.0, 1 << 40, fits=False),),
@@ -168,8 +168,8 @@ class Page(HTMLParser):
 
 
 def test_the_page_is_self_contained_and_names_in_it_stay_text(data_parallel):
-    devices = tuple(dataclasses.replace(device, name=MARKUP) for device in data_parallel._report.devices)
-    source = explain(dataclasses.replace(data_parallel._report, devices=devices), "html")
+    devices = tuple(dataclasses.replace(device, name=MARKUP) for device in data_parallel.report.devices)
+    source = explain(dataclasses.replace(data_parallel.report, devices=devices), "html")
     page = Page(source)
     assert {MARKUP, f"Rank 1 ({MARKUP})"} <= set(page.texts)
     assert not {"script", "img", "link", "iframe"} & set(page.tags)
@@ -185,7 +185,7 @@ def test_the_page_has_the_texts_tables_and_two_charts_for_each_kind_of_rank(data
 
 
 def test_the_charts_agree_with_the_figures(data_parallel):
-    report = data_parallel._report
+    report = data_parallel.report
     for device in report.devices:
         track = report.tracks[device.track]
         assert max(track.memory) == device.peak_memory

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import shardwright as sw
-from shardwright.plan import estimate as estimating
-from shardwright.plan.costs import Costs
+from shardwright.plan.cost import estimate as estimating
+from shardwright.plan.cost.model import CostModel
 from shardwright.plan.plan import carry_out
 from tests.oracle import cluster
 
@@ -20,7 +20,7 @@ def predicted(devices, mesh):
     with torch.device("meta"):
         lowered = sw.parallelize(step, cluster=devices, mesh=mesh).lower(nn.Linear(50, 70), torch.empty(1000, 50))
     plan, captured = lowered.plan, lowered._captured
-    return carry_out(plan, captured.program, captured.boundary), Costs(plan._cluster, plan._mesh)
+    return carry_out(plan, captured.program, captured.boundary), CostModel(plan.cluster, plan.mesh)
 
 
 @pytest.mark.parametrize("mesh", [(96,), (12, 8)])

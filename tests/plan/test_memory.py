@@ -71,7 +71,7 @@ def test_a_model_that_fits_on_no_rank_trains_within_the_limits_as_predicted(rank
         for _ in range(3):
             workloads.train_step(model, optimizer, batch)
     plan = answers[0][1]
-    assert (plan._decisions.recomputed > 0) == recomputes
+    assert (plan.decisions.recomputed > 0) == recomputes
     for (peak, _, state), predicted, limit in zip(answers, plan.peak_memory, memory, strict=True):
         assert peak <= limit
         assert peak == pytest.approx(predicted, rel=0.1)

@@ -11,12 +11,12 @@ from torch import nn
 import shardwright as sw
 from shardwright.ir import Kind
 from shardwright.ops import contractions
-from shardwright.plan.costs import Costs
-from shardwright.plan.distributed import Move
+from shardwright.plan.cost.model import CostModel
 from shardwright.plan.plan import carry_out
-from shardwright.plan.routes import Cargo, Routes
-from shardwright.plan.strategies import placements
+from shardwright.sharding.distributed import Reshard
 from shardwright.sharding.placement import Partial, Shares, Split
+from shardwright.sharding.resharding import Payload, Resharder
+from shardwright.sharding.strategies import placements
 from tests.oracle import cluster
 from tests.simulate import at_random, on_simulated_ranks, planned
 
@@ -166,8 +166,8 @@ def accumulate(as_partial_sums):
     step = sw.parallelize(backward, cluster=THREE, strategy="data", backend="reference")
     if as_partial_sums:  # As a plan of release 0.1.0 may have them.
         plan = step.lower(copy.deepcopy(model), x, cotangent).plan
-        state = {k: (t, (Partial(),) if k.endswith(".grad") else p) for k, (t, p) in plan._decisions.state.items()}
-        plan = dataclasses.replace(plan, _decisions=dataclasses.replace(plan._decisions, program="", state=state))
+        state = {k: (t, (Partial(),) if k.endswith(".grad") else p) for k, (t, p) in plan.decisions.state.items()}
+        plan = dataclasses.replace(plan, decisions=dataclasses.replace(plan.decisions, program="", state=state))
         step = sw.parallelize(backward, plan=plan, backend="reference")
     for _ in range(3):
         step(model, x, cotangent)
@@ -208,18 +208,18 @@ def lowered(dtype, function, *shapes):
 
 def test_the_plan_counts_the_bytes_that_travel():
     (half, _), (single, distributed) = (lowered(d, torch.mm, (2, 6000), (6000, 2)) for d in (torch.half, torch.float))
-    summed = [[each.size for each in plan._report.collectives if "reduce" in each.name] for plan in (half, single)]
+    summed = [[each.size for each in plan.report.collectives if "reduce" in each.name] for plan in (half, single)]
     assert summed == [[2 * 2 * 4]] * 2
     assert [node.op.name for node in distributed.strategies if node.op.kind is not Kind.VIEW] == ["matmul"]
 
-    routes, type_ = Routes(Costs(THREE, half._mesh)), distributed.program.inputs[0].type
+    routes, type_ = Resharder(CostModel(THREE, half.mesh)), distributed.program.inputs[0].type
     scattered = (Partial(),), (Split(1, 1, 6000, Shares.even(3)),)
-    widened = Cargo(dataclasses.replace(type_, dtype=torch.half), widened=True)
-    assert routes.route(widened, *scattered) == routes.route(Cargo(type_), *scattered)
-    assert routes.route(widened, scattered[1], (None,))[0] < routes.route(Cargo(type_), scattered[1], (None,))[0]
+    widened = Payload(dataclasses.replace(type_, dtype=torch.half), widened=True)
+    assert routes.route(widened, *scattered) == routes.route(Payload(type_), *scattered)
+    assert routes.route(widened, scattered[1], (None,))[0] < routes.route(Payload(type_), scattered[1], (None,))[0]
 
 
 def test_a_product_that_is_split_by_rows_stays_in_half_precision():
     _, distributed = lowered(torch.bfloat16, torch.mm, (600, 8), (8, 8))
-    assert any(isinstance(node.op, Move) for node in distributed.program.nodes)
+    assert any(isinstance(node.op, Reshard) for node in distributed.program.nodes)
     assert {result.dtype for node in distributed.program.nodes for result in node.results} == {torch.bfloat16}

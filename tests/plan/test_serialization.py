@@ -73,8 +73,8 @@ def test_a_plan_survives_the_round_trip(saved, tmp_path):
 
 def test_a_tensor_on_one_device_survives_the_round_trip():
     plan = sw.Plan.load(VERSION_1)
-    type_, _ = plan._decisions.state["model.2.bias"]
-    plan._decisions.state["model.2.bias"] = type_, (Split(ONE_DEVICE, 1, 1, Shares.only(1, 2)),)
+    type_, _ = plan.decisions.state["model.2.bias"]
+    plan.decisions.state["model.2.bias"] = type_, (Split(ONE_DEVICE, 1, 1, Shares.only(1, 2)),)
     assert serialization.from_json(serialization.to_json(plan)) == plan
 
 
@@ -85,10 +85,10 @@ def test_a_saved_plan_is_followed_without_searching(saved, monkeypatch, tmp_path
 
 
 def assert_same_layout(plan, given):
-    assert plan._decisions.program != given._decisions.program
-    assert plan._mesh == given._mesh
-    assert plan._decisions.state == given._decisions.state
-    assert plan._decisions.shares == given._decisions.shares == (Shares.of([3, 1]),)
+    assert plan.decisions.program != given.decisions.program
+    assert plan.mesh == given.mesh
+    assert plan.decisions.state == given.decisions.state
+    assert plan.decisions.shares == given.decisions.shares == (Shares.of([3, 1]),)
 
 
 def test_a_saved_plan_serves_another_batch_size(saved):

@@ -7,11 +7,11 @@ import torch.distributed as dist
 import shardwright as sw
 from benchmarks.workloads import train_step
 from shardwright.fuse import Window
-from shardwright.partition import Exchange, Transfer
-from shardwright.plan.distributed import Move
 from shardwright.runtime.messages import round_for
 from shardwright.runtime.padded import create_groups
 from shardwright.sharding.boxes import within
+from shardwright.sharding.distributed import Reshard
+from shardwright.sharding.partition import Exchange, Transfer
 from shardwright.sharding.placement import FactorView, Partial, Shares, Split, extents
 from tests.oracle import assert_same, state_of
 from tests.plan.test_discoveries import Found, Regressor, rows
@@ -85,7 +85,7 @@ def set_up(ring_rate, **options):
 
 def padded_moves(*args, **options):
     nodes = Found(*set_up(*args, **options)).distributed.program.nodes
-    return {node.op.padded for node in nodes if isinstance(node.op, Move) and node.results[0].type.numel > 1}
+    return {node.op.padded for node in nodes if isinstance(node.op, Reshard) and node.results[0].type.numel > 1}
 
 
 def test_a_collective_is_padded_where_that_is_cheaper():

@@ -42,7 +42,7 @@ from shardwright.capture.tensors import (
 )
 from shardwright.errors import Error
 from shardwright.ir import Program, Value
-from shardwright.ir.boundary import owner_of
+from shardwright.ir.structure import owner_of
 
 _PREPARED = (torch.nn.Module, torch.optim.Optimizer, GradScaler)
 """These have to be known before the trace begins."""

@@ -37,7 +37,7 @@ from shardwright.capture.scopes import GradientScope
 from shardwright.capture.stand_ins import Inherited, StandIns
 from shardwright.capture.tensors import fixed_modules, traceable_subclasses
 from shardwright.errors import Error
-from shardwright.ir.garbage import rare_collections
+from shardwright.ir.passes import infrequent_gc
 
 Invoke = Callable[[dict[str, Any]], Any]
 """Calls the function on arguments that are given by name."""
@@ -78,7 +78,7 @@ class _Job:
     made: list[tuple[weakref.ref[torch.Tensor], str]]
 
 
-@rare_collections()
+@infrequent_gc()
 def capture(
     frame: Frame,
     invoke: Invoke,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from shardwright.errors import Error
 from shardwright.ir import Kind, Program, Shape, Value
-from shardwright.plan.dimensions import Dimensions, Loop
+from shardwright.sharding.dimensions import DimensionTracer, TracedDimension
 
 Dims = dict[str, int | None]
 """By name, each tensor's batch dimension, or None for one that all ranks share."""
@@ -100,8 +100,8 @@ def _tried(trace: Trace, dims: Dims | None) -> Traced | None:
     return None
 
 
-def _dimensions_of(traced: Traced) -> Dimensions:
-    return Dimensions(traced.program, set(traced.batch.values()), traced.others)
+def _dimensions_of(traced: Traced) -> DimensionTracer:
+    return DimensionTracer(traced.program, set(traced.batch.values()), traced.others)
 
 
 def _question(problem: str, example: Mapping[str, object]) -> Error:
@@ -111,7 +111,7 @@ def _question(problem: str, example: Mapping[str, object]) -> Error:
     )
 
 
-def _refuse_own_indices(dimensions: Dimensions, traced: Traced, dims: Dims, given: Dims) -> None:
+def _refuse_own_indices(dimensions: DimensionTracer, traced: Traced, dims: Dims, given: Dims) -> None:
     for name, value in traced.batch.items():
         dim = dims[name]
         if dim is None or value.shape[dim] < 2:
@@ -142,9 +142,9 @@ class _Inference:
         self.dimensions = _dimensions_of(traced)
         self.values = {name: x for name, x in traced.batch.items() if self.dimensions.is_read(x)}
         self.dims = dict(given)
-        self.rows: dict[str, Loop] = {}
+        self.rows: dict[str, TracedDimension] = {}
         """The loops over rows, each under the name of the tensor that it was found from."""
-        self.rivals: list[tuple[str, Loop, Dims, Loop | None]] = []
+        self.rivals: list[tuple[str, TracedDimension, Dims, TracedDimension | None]] = []
         """For a tensor and its loop, other dimensions that the program does not rule out, and their loop if any."""
 
     def run(self) -> Dims:
@@ -169,7 +169,7 @@ class _Inference:
         self.rule_out_rivals()
         return {name: self.dims[name] for name in self.passed}
 
-    def candidates(self, name: str) -> dict[int, Loop]:
+    def candidates(self, name: str) -> dict[int, TracedDimension]:
         """The dimensions that no weight has, that are not time or space, and that no tensor has twice."""
         value = self.values[name]
         loops = {dim: self.dimensions.loop(value, dim) for dim, size in enumerate(value.shape) if size > 1}
@@ -180,7 +180,7 @@ class _Inference:
             and all(len({stretch.of for stretch in stretches}) == 1 for stretches in loop.inputs.values())
         }
 
-    def reached(self, loop: Loop) -> dict[str, int]:
+    def reached(self, loop: TracedDimension) -> dict[str, int]:
         """The dimension of each tensor that has the loop."""
         return {name: min(loop.inputs[x]).of for name, x in self.values.items() if x in loop.inputs}
 
@@ -204,12 +204,12 @@ class _Inference:
         for name in (name for name in failures if name not in self.dims):
             raise failures[name]
 
-    def choose(self, name: str) -> Loop:
+    def choose(self, name: str) -> TracedDimension:
         candidates = self.candidates(name)
         if not candidates:
             raise _question(f"{name} differs among the ranks, but has no dimension that is sure to be rows", {name: 0})
         (dim, loop), *others = candidates.items()
-        rivals: list[tuple[Dims, Loop | None]] = []
+        rivals: list[tuple[Dims, TracedDimension | None]] = []
         for other, rival in others:
             beaten = rival.is_within(loop) or (rival.numbered and not loop.numbered)
             if loop.is_within(rival) or (loop.numbered and not beaten):
@@ -225,7 +225,7 @@ class _Inference:
         self.rivals += [(name, loop, *rival) for rival in [*rivals, *self.single_rows(loop)]]
         return loop
 
-    def single_rows(self, loop: Loop) -> Iterator[tuple[Dims, None]]:
+    def single_rows(self, loop: TracedDimension) -> Iterator[tuple[Dims, None]]:
         """A dimension of size one leaves no trace in the program, but each rank may have passed one row along it."""
         ones = {name: x.shape.index(1) for name in self.reached(loop) if 1 in (x := self.values[name]).shape}
         if ones:
@@ -244,7 +244,7 @@ class _Inference:
             {first: 0, second: 0},
         )
 
-    def adopt(self, found_from: str, loop: Loop) -> None:
+    def adopt(self, found_from: str, loop: TracedDimension) -> None:
         """Joining keeps two tensors in step only if the rows are the outermost factor of a dimension in both."""
         self.rows[found_from], reached = loop, self.reached(loop)
         astray = [name for cut in loop.cuts for name in self.reached(self.dimensions.loop(*cut)) if name not in reached]

@@ -22,10 +22,10 @@ from shardwright.compile.leaves import leaves, mapped, outline
 from shardwright.compile.rows import own_parts
 from shardwright.compile.substitutes import Substitutes
 from shardwright.errors import Error
-from shardwright.ir.boundary import Rows
-from shardwright.plan.rows import brought
+from shardwright.ir.structure import Rows
 from shardwright.runtime.dealing import Deal, behind, blank, deal, stand_in
 from shardwright.runtime.state.sharded import ShardedTensor
+from shardwright.sharding.batch import row_ranges
 
 _STATE = (torch.nn.Module, torch.optim.Optimizer, torch.nn.Parameter, ShardedTensor)
 _HOST = torch.device("cpu")
@@ -89,7 +89,7 @@ class Batch:
         def collect(_: str, leaf: Any) -> Any:
             for tensor, (dim, counts) in behind([leaf]).values():
                 want = (range(sum(counts)), *[range(0)] * (size - 1))
-                (whole,) = deal([Deal(tensor, dim, brought(counts), want)], _HOST)
+                (whole,) = deal([Deal(tensor, dim, row_ranges(counts), want)], _HOST)
                 return leaf if rank else whole.to(tensor.device, copy=True)
             return leaf
 

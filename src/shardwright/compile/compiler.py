@@ -23,12 +23,12 @@ from shardwright.compile.pipeline import Target, arithmetic_digest, localize
 from shardwright.compile.planning import Planning, shards_of
 from shardwright.compile.rows import taking_rows
 from shardwright.errors import Error
-from shardwright.ir.garbage import rare_collections
-from shardwright.partition import Exchange
+from shardwright.ir.passes import infrequent_gc
 from shardwright.plan import Plan
 from shardwright.plan.plan import fingerprint
 from shardwright.runtime import Arena
 from shardwright.runtime.padded import create_groups
+from shardwright.sharding.partition import Exchange
 
 MOST_PROGRAMS = 64
 _OFTEN = (8, MOST_PROGRAMS)
@@ -59,11 +59,11 @@ class Compiler:
             join()
         cluster, (rank, _) = self.planning.cluster_for(device), (WORLD.rank, WORLD.size)
         _, plan = self.planning.plan(self.name, captured, shards_of(captured, frame), cluster)
-        rank = rank if rank in plan._mesh.ranks else plan._mesh.ranks[0]
+        rank = rank if rank in plan.mesh.ranks else plan.mesh.ranks[0]
         claim = self.planning.claim_for(captured) if len(cluster) > 1 else None
         return Lowered(self.name, captured, frame, Target(device, plan, rank, claim=claim), self._options)
 
-    @rare_collections()
+    @infrequent_gc()
     def alone(self, frame: Frame) -> Entry:
         if (planning := self.planning) is not None:
             planning.check_ranks()
@@ -78,13 +78,13 @@ class Compiler:
         claim = planning.claim_for(captured) if moves else None
         return self._within_memory(captured, Target(device, plan, claim=claim), cluster)
 
-    @rare_collections()
+    @infrequent_gc()
     def here(self, captured: Captured) -> Entry:
         """Builds a program for this process alone, on the device of its tensors."""
         devices = [*(device for _, device in captured.layouts), *(output.device for output in captured.outputs)]
         return self._entry(captured, Target(next((x for x in devices if x.type != "cpu"), torch.device("cpu"))))
 
-    @rare_collections()
+    @infrequent_gc()
     def together(self, frame: Frame) -> Entry:
         """All capture, rank 0 plans, and all build. Each of these ends with the ranks comparing notes."""
         planning, device, (rank, _) = self.planning, self.device_for(frame), (WORLD.rank, WORLD.size)
@@ -120,7 +120,7 @@ class Compiler:
 
     def _build(self, captured: Captured, target: Target) -> tuple[Entry, list[int]]:
         """Builds this rank's share. Also gives the bytes that each rank needs."""
-        mesh = _plan_of(target)._mesh
+        mesh = _plan_of(target).mesh
         axes = range(len(mesh.shape))
 
         def build() -> tuple[Entry, tuple[int, list[str], set[tuple[int, ...]]]]:
@@ -178,7 +178,7 @@ class Compiler:
         return next((x.device for x in frame.tensors if x.device.type not in ("cpu", "meta")), torch.device("cpu"))
 
     def _entry(self, captured: Captured, target: Target) -> Entry:
-        working = target.plan is None or target.rank in target.plan._mesh.ranks
+        working = target.plan is None or target.rank in target.plan.mesh.ranks
         arenas = _JOINT_ARENAS if target.splits_state and WORLD.size > 1 else self._arenas
         arena = arenas.setdefault(target.device, Arena(target.device))
         arena.release()  # Tuning has the use of that memory meanwhile.

@@ -18,11 +18,11 @@ from shardwright.compile.pipeline import Local, Target
 from shardwright.compile.rows import Dealer
 from shardwright.errors import Error
 from shardwright.ops.checks import AssumptionFailed
+from shardwright.profiling.timer import StepTimer, stretches
 from shardwright.runtime import Arena, Executable
 from shardwright.runtime.state import moves, writes
 from shardwright.runtime.state.aliases import Alias, alias_of_split
 from shardwright.runtime.state.sharded import Shard, ShardedTensor, make_sharded, placeholder, watch
-from shardwright.runtime.stopwatch import Stopwatch, stretches
 
 
 class Match(NamedTuple):
@@ -45,7 +45,7 @@ class Entry:
         self._updated = [position for position in program.updates.values() if position not in captured.boundary.rows]
         self._dealer = Dealer(captured, target)
         self._split = sorted(captured.boundary.state) if target.splits_state else []
-        placements = target.plan._decisions.inputs if target.plan else ()
+        placements = target.plan.decisions.inputs if target.plan else ()
         self._seats = [moves.Seat(program.inputs[position].name, placements[position]) for position in self._split]
         self.trains = target.claim is not None and target.claim.trains
         self.admission = Admission(program, self._split, target.splits_state, captured)
@@ -82,7 +82,7 @@ class Entry:
             if (
                 plan
                 and binds
-                and not cast(ShardedTensor, tensor).shard.lies(plan._mesh, plan._decisions.inputs[position])
+                and not cast(ShardedTensor, tensor).shard.lies(plan.mesh, plan.decisions.inputs[position])
             ):
                 return False
         return True
@@ -102,7 +102,7 @@ class Entry:
         self.admission.check(own)
         return Match(self, frame, given, numbers)
 
-    def run(self, match: Match, seed: int, stopwatch: Stopwatch | None, refusal: str | None) -> Any:
+    def run(self, match: Match, seed: int, stopwatch: StepTimer | None, refusal: str | None) -> Any:
         """A call that leaves no graph. Results that have one in eager code refuse their gradient, for a `refusal`."""
         _, frame, given, numbers = match
         if self._split:
@@ -124,7 +124,7 @@ class Entry:
         return captured.result(Call(inputs, numbers, outputs))  # type: ignore[arg-type]
 
     def compute(
-        self, given: list[torch.Tensor], numbers: Sequence[Any], seed: int, stopwatch: Stopwatch | None = None
+        self, given: list[torch.Tensor], numbers: Sequence[Any], seed: int, stopwatch: StepTimer | None = None
     ) -> list[torch.Tensor]:
         """Overwrites the tensors that the program updates, and gives its other outputs."""
         inputs, device = given, self.target.device
@@ -158,7 +158,7 @@ class Entry:
     def _split_state(self, frame: Frame, given: Sequence[torch.Tensor]) -> None:
         plan, claim = self.target.plan, self.target.claim
         assert plan is not None and claim is not None
-        moves.place([given[position] for position in self._split], self._seats, plan._mesh, self.target.device, claim)
+        moves.place([given[position] for position in self._split], self._seats, plan.mesh, self.target.device, claim)
         for optimizer in frame.optimizers:
             watch(optimizer)
 
@@ -181,7 +181,7 @@ class Entry:
         return [functools.partial(torch.empty, shape, dtype=dtype, device=device) for shape, dtype in shapes]
 
     def _execute(
-        self, given: Sequence[torch.Tensor], external: Sequence[torch.Tensor], stopwatch: Stopwatch | None
+        self, given: Sequence[torch.Tensor], external: Sequence[torch.Tensor], stopwatch: StepTimer | None
     ) -> None:
         """Whatever stops one rank stops all. The state stays valid unless some rank had begun to write it."""
         executable, failure, progress, written = self.executable, None, 0, True
@@ -209,16 +209,16 @@ class Entry:
 
     def _relay(self, given: Sequence[torch.Tensor], inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
         plan = self.target.plan
-        if plan is not None and len(plan._mesh.ranks) < len(plan._cluster):
+        if plan is not None and len(plan.mesh.ranks) < len(plan.cluster):
             whole = [x for position, x in enumerate(outputs) if position not in self.captured.boundary.created]
             whole += [inputs[position] for position in self._updated if not isinstance(given[position], ShardedTensor)]
-            relay(plan._mesh.ranks, whole)
+            relay(plan.mesh.ranks, whole)
 
     def _deliver(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
         captured, plan = self.captured, self.target.plan
         output, name = captured.outputs[position], captured.boundary.created.get(position)
         if name is not None and self.target.splits_state and plan is not None:
-            shard = Shard(tensor, plan._mesh, plan._decisions.outputs[position], name, settled=self.target.claim)
+            shard = Shard(tensor, plan.mesh, plan.decisions.outputs[position], name, settled=self.target.claim)
             shape = captured.program.outputs[position].shape
             return make_sharded(placeholder(shape, tensor.dtype, output.device).detach(), shard, output.strides)
         return tensor.to(output.device)

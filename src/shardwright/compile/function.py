@@ -29,11 +29,11 @@ from shardwright.compile.lowered import Lowered
 from shardwright.compile.options import KernelOptions
 from shardwright.compile.planning import Planning
 from shardwright.compile.speeds import Speeds, slowed
-from shardwright.compile.tracing import Recording
 from shardwright.errors import Error
 from shardwright.ops.checks import AssumptionFailed
 from shardwright.plan import Plan
-from shardwright.runtime.stopwatch import Stopwatch
+from shardwright.profiling.chrome_trace import ChromeTrace
+from shardwright.profiling.timer import StepTimer
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -84,7 +84,7 @@ class Function(Generic[P, R]):
         self._previous: Entry | None = None
         self._shortcut: Shortcut | None = None
         """To the frames that the previous call's program serves."""
-        self._recording: Recording | None = None
+        self._recording: ChromeTrace | None = None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_capturing() or _is_disabled():
@@ -130,7 +130,7 @@ class Function(Generic[P, R]):
             WORLD.handshake(f"{name}.rebalance", [])
             if self._latest is None or self._latest.target.plan is None:
                 raise Error(f"rebalance() goes by the steps that have run, and {name} has run none since its plan.")
-            cluster = slowed(self._latest.target.plan._cluster, self._speeds.slowdowns())
+            cluster = slowed(self._latest.target.plan.cluster, self._speeds.slowdowns())
             plan = planning.start_over(name, self._latest.captured, cluster)
             self._entries, self._latest, self._speeds = [], None, Speeds(name)
             return plan
@@ -138,7 +138,7 @@ class Function(Generic[P, R]):
     @contextlib.contextmanager
     def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
         """Writes the calls made inside the block as a Chrome trace, beside the plan's prediction. Use on all ranks."""
-        recording = self._recording = Recording()
+        recording = self._recording = ChromeTrace()
         try:
             yield
         finally:
@@ -197,7 +197,7 @@ class Function(Generic[P, R]):
         self._shortcut = shortcut_for(frame) if qualifies else None
         return match
 
-    def _run(self, match: Match, seed: Any, stopwatch: Stopwatch | None, refusal: str | None) -> Any:
+    def _run(self, match: Match, seed: Any, stopwatch: StepTimer | None, refusal: str | None) -> Any:
         if match.entry.captured.has_subclasses and torch._C._is_torch_function_enabled():
             with torch._C.DisableTorchFunctionSubclass():  # The program has what their overrides do.
                 return self._run(match, seed, stopwatch, refusal)
@@ -247,7 +247,7 @@ class Function(Generic[P, R]):
             self._remember(self._compiler.together(frame))
             compiled = True
         recording, self._previous = self._recording, entry
-        stopwatch = recording.stopwatch(entry) if recording else Stopwatch(entry.target.device, entry.stretches)
+        stopwatch = recording.stopwatch(entry) if recording else StepTimer(entry.target.device, entry.stretches)
         refusal = entry.refusal or (f"takes batch={self._batch!r}" if batch else None)
         result = self._run(match, answers[0][2] if entry.captured.random else None, stopwatch, refusal)
         if batch:

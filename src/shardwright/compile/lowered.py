@@ -16,9 +16,9 @@ from shardwright.export.values import require
 from shardwright.fuse.printer import format_kernel
 from shardwright.ir import Program
 from shardwright.plan import Plan
+from shardwright.profiling.profile import Profile, profile
 from shardwright.runtime import Arena, Executable
-from shardwright.runtime.printer import buffer_names, format_schedule
-from shardwright.runtime.profile import Profile, profile
+from shardwright.schedule.printer import buffer_names, format_schedule
 
 
 class Kernels(tuple[str, ...]):

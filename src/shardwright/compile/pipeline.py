@@ -17,13 +17,13 @@ from shardwright.fuse import Call, Kernel, fuse
 from shardwright.fuse.storage import is_generated
 from shardwright.ir import Kind, Node, Program, Strides
 from shardwright.ir.index import dense_strides
-from shardwright.partition import partition
 from shardwright.plan import Plan
 from shardwright.plan.plan import carry_out
-from shardwright.plan.replicas import redundant_nodes
-from shardwright.runtime import Schedule, schedule
-from shardwright.runtime.ordering import order_for_memory
 from shardwright.runtime.state.sharded import Owner
+from shardwright.schedule.buffers import Schedule, schedule
+from shardwright.schedule.ordering import order_for_memory
+from shardwright.sharding.partition import partition
+from shardwright.sharding.replicas import redundant_nodes
 
 _SPARE_BYTES = 128 << 20
 """The scratch memory that tuning may take, unless the arena, which is not allocated yet, is larger."""
@@ -77,7 +77,7 @@ def localize(name: str, captured: Captured, target: Target, options: KernelOptio
 def _share(captured: Captured, target: Target) -> Program:
     if target.plan is None:
         return captured.program
-    mesh = target.plan._mesh
+    mesh = target.plan.mesh
     distributed = carry_out(target.plan, captured.program, captured.boundary, target.broadcast_replicas)
     twins: dict[Node, tuple[int, ...]] = defaultdict(tuple)
     for axis in (axis for axis, members in enumerate(mesh.shape) if members > 1):

@@ -16,9 +16,9 @@ from shardwright.cluster.group import WORLD
 from shardwright.compile.faults import stage
 from shardwright.errors import Error
 from shardwright.ir import Phase
-from shardwright.plan import DoesNotFit, Pinned, Plan, Request, Steady, make_plan
+from shardwright.plan import DoesNotFit, Pinned, Plan, Request, SteadyStep, make_plan
 from shardwright.plan.plan import fingerprint, state_types
-from shardwright.plan.restrictions import heeds, pin_for
+from shardwright.plan.search.space import pin_for, satisfies_pin
 from shardwright.runtime.state import room
 from shardwright.runtime.state.sharded import Owner, Shard, ShardedTensor
 from shardwright.sharding.placement import Placement
@@ -52,16 +52,16 @@ class Planning:
     """The steady training step is planned freely. Every other program then takes the state as that plan places it."""
 
     def __init__(self, cluster: Cluster | None, request: Request, given: Plan | None) -> None:
-        self.cluster = given._cluster if given else cluster
+        self.cluster = given.cluster if given else cluster
         self.request, self.given = request, given
         self.plans: list[Plan] = [given] if given else []
-        self._training = {given._decisions.program} if given else set()
+        self._training = {given.decisions.program} if given else set()
         """The fingerprints of the programs that train."""
         self._outlines: dict[str, int] = {}
         self._claims = [Owner(False), Owner(True)]
         room.budgets.add(self)
-        if given and cluster and len(cluster) != len(given._cluster):
-            raise Error(f"The plan is for {len(given._cluster)} ranks, but the cluster has {len(cluster)}.")
+        if given and cluster and len(cluster) != len(given.cluster):
+            raise Error(f"The plan is for {len(given.cluster)} ranks, but the cluster has {len(cluster)}.")
 
     def cluster_for(self, device: torch.device) -> Cluster:
         """Collective, if no cluster was given."""
@@ -119,7 +119,7 @@ class Planning:
             return later, later
         try:
             return self._plan_one(
-                captured, shards, cluster, later, Steady(steady.program, steady.boundary, later)
+                captured, shards, cluster, later, SteadyStep(steady.program, steady.boundary, later)
             ), later
         except DoesNotFit:
             self.plans = list(before)
@@ -146,16 +146,16 @@ class Planning:
 
     def tighten(self, name: str, plan: Plan, captured: Captured, needs: Sequence[int]) -> Plan:
         """Collective. Replaces a plan by one that leaves room for the bytes that it failed to predict."""
-        limits = self.request.limits(plan._cluster)
+        limits = self.request.limits(plan.cluster)
         errors = [max(need - predicted, 0) for need, predicted in zip(needs, plan.peak_memory, strict=True)]
         request = dataclasses.replace(self.request, memory=[max(a - b, 1) for a, b in zip(limits, errors, strict=True)])
 
         def decide() -> Plan:
             try:
                 with stage("planning", name):
-                    tighter = self._make(captured, plan._cluster, request, _pinned_by(plan, {}))
+                    tighter = self._make(captured, plan.cluster, request, _pinned_by(plan, {}))
             except DoesNotFit:
-                self.is_exceeded(needs, plan._cluster, last_chance=True)  # This one quotes the user's own limits.
+                self.is_exceeded(needs, plan.cluster, last_chance=True)  # This one quotes the user's own limits.
                 raise
             self.plans.remove(plan)
             return tighter
@@ -166,8 +166,8 @@ class Planning:
         """The first plan that was made for this state."""
         types, training = state_types(captured.program, captured.boundary), trains(captured)
         placed = {name: shard.placement for name, shard in shards.items()}
-        for plan in (plan for plan in self.plans if plan._decisions.program in self._training or not training):
-            known = plan._decisions.state
+        for plan in (plan for plan in self.plans if plan.decisions.program in self._training or not training):
+            known = plan.decisions.state
             shared = types.keys() & known.keys()
             agrees = all(_agrees(plan, shard.mesh, placed) for shard in itertools.islice(shards.values(), 1))
             if shared and agrees and all(types[name] == known[name][0] for name in shared):
@@ -180,7 +180,7 @@ class Planning:
         shards: Mapping[str, Shard],
         cluster: Cluster,
         home: Plan | None,
-        steady: Steady | None = None,
+        steady: SteadyStep | None = None,
     ) -> Plan:
         placed = {name: shard.placement for name, shard in shards.items()}
         pinned = _pinned_by(home, placed) if home else None
@@ -189,16 +189,14 @@ class Planning:
         identity = fingerprint(captured.program, captured.boundary)
         self._training.update([identity] * trains(captured))
         for plan in self.plans:
-            if plan._decisions.program == identity and (
-                pinned is None or _agrees(plan, pinned.mesh, pinned.placements)
-            ):
+            if plan.decisions.program == identity and (pinned is None or _agrees(plan, pinned.mesh, pinned.placements)):
                 return plan
         outline = self._outlines[identity] = _outline(captured)
         for plan in self.plans if pinned and not steady else ():
             assert pinned is not None
-            if self._outlines.get(plan._decisions.program) == outline and _agrees(plan, pinned.mesh, pinned.placements):
+            if self._outlines.get(plan.decisions.program) == outline and _agrees(plan, pinned.mesh, pinned.placements):
                 with contextlib.suppress(Error):  # At larger sizes, those choices may not fit.
-                    like = dataclasses.replace(pinned, strategies=plan._decisions.strategies)
+                    like = dataclasses.replace(pinned, strategies=plan.decisions.strategies)
                     return self._make(captured, cluster, self.request, like)
                 break
         return self._make(captured, cluster, self.request, pinned, steady)
@@ -209,7 +207,7 @@ class Planning:
         cluster: Cluster,
         request: Request,
         pinned: Pinned | None,
-        steady: Steady | None = None,
+        steady: SteadyStep | None = None,
     ) -> Plan:
         if pinned is not None and pinned.shares:  # An earlier plan has heeded these.
             request = dataclasses.replace(request, pin={}, shares=None)
@@ -225,14 +223,14 @@ def _outline(captured: Captured) -> int:
 
 
 def _pinned_by(plan: Plan, placed: Mapping[str, Placement]) -> Pinned:
-    decisions = plan._decisions
+    decisions = plan.decisions
     placements = {name: placement for name, (_, placement) in decisions.state.items()} | dict(placed)
-    return Pinned(plan._mesh, placements, decisions.shares, decisions.recomputed)
+    return Pinned(plan.mesh, placements, decisions.shares, decisions.recomputed)
 
 
 def _agrees(plan: Plan, mesh: Mesh, placed: Mapping[str, Placement]) -> bool:
-    state = plan._decisions.state.items()
-    return plan._mesh == mesh and all(placed.get(name, placement) == placement for name, (_, placement) in state)
+    state = plan.decisions.state.items()
+    return plan.mesh == mesh and all(placed.get(name, placement) == placement for name, (_, placement) in state)
 
 
 def _check_requests(request: Request, given: Plan | None, captured: Captured, shards: Mapping[str, Shard]) -> None:
@@ -242,7 +240,7 @@ def _check_requests(request: Request, given: Plan | None, captured: Captured, sh
     clashes = ["plan"] * (given is not None) + ["mesh" if request.mesh else "shares"] * (shape != mesh.shape)
     for value in captured.program.inputs:
         pin = pin_for(request.pin, value.name)
-        if pin and value.name in shards and not heeds(shards[value.name].placement, pin[0], value):
+        if pin and value.name in shards and not satisfies_pin(shards[value.name].placement, pin[0], value):
             clashes.append(f"pin for {value.name}")
     if clashes:
         raise Error(
@@ -252,7 +250,7 @@ def _check_requests(request: Request, given: Plan | None, captured: Captured, sh
 
 
 def _check_fit(plan: Plan, captured: Captured) -> None:
-    known = plan._decisions.state
+    known = plan.decisions.state
     for name, type_ in state_types(captured.program, captured.boundary).items():
         if name not in known and name not in captured.boundary.gradients:
             raise Error(f"The plan does not fit this step: it was made for a step without {name}.")

@@ -12,11 +12,11 @@ from shardwright.capture import Captured, Frame
 from shardwright.capture.recipes import follow
 from shardwright.cluster.group import WORLD
 from shardwright.compile.pipeline import Target
-from shardwright.ir.boundary import Rows
-from shardwright.plan.dimensions import Dimensions
-from shardwright.plan.rows import brought, taken
-from shardwright.plan.verdicts import with_verdicts
+from shardwright.ir.structure import Rows
+from shardwright.plan.passes.checks import shard_checks
 from shardwright.runtime.dealing import Deal, behind, deal
+from shardwright.sharding.batch import row_ranges, shard_ranges
+from shardwright.sharding.dimensions import DimensionTracer
 
 _ROWS_OF_OUTPUTS: MutableMapping[Captured, dict[int, tuple[int, int]]] = weakref.WeakKeyDictionary()
 
@@ -33,7 +33,7 @@ def _with_rows(captured: Captured, named: Mapping[str, Rows]) -> Captured:
     rows = {position: named[value.name] for position, value in inputs if value.name in named}
     return dataclasses.replace(
         captured,
-        program=with_verdicts(captured.program, rows),
+        program=shard_checks(captured.program, rows),
         boundary=dataclasses.replace(captured.boundary, rows=rows),
         steady=captured.steady and _with_rows(captured.steady, named),
     )
@@ -55,7 +55,7 @@ def own_parts(captured: Captured, frame: Frame, result: Any) -> dict[int, Callab
 
 def _own_part(whole: torch.Tensor, dim: int, counts: Sequence[int]) -> torch.Tensor:
     """A row may be a run of elements, as after `flatten`."""
-    own, run = brought(counts)[WORLD.rank], whole.shape[dim] // sum(counts)
+    own, run = row_ranges(counts)[WORLD.rank], whole.shape[dim] // sum(counts)
     return whole.narrow(dim, own.start * run, len(own) * run).clone()
 
 
@@ -63,7 +63,7 @@ def _rows_of_outputs(captured: Captured) -> dict[int, tuple[int, int]]:
     """For each output that has an input's rows once, and in order: along which dimension, and which input's."""
     program, boundary = captured.program, captured.boundary
     outputs = {n: x for n, x in enumerate(program.outputs[: len(captured.outputs)]) if n not in boundary.created}
-    dimensions = Dimensions(program, set(outputs.values()), ())
+    dimensions = DimensionTracer(program, set(outputs.values()), ())
     found: dict[int, tuple[int, int]] = {}
     for source, rows in boundary.rows.items():
         loop = dimensions.loop(program.inputs[source], rows.dim)
@@ -84,7 +84,7 @@ class Dealer:
         program, plan, self._device = captured.program, target.plan, target.device
         self._dims = {position: rows.dim for position, rows in captured.boundary.rows.items()}
         self._taken = {
-            position: taken(rows, plan._decisions.inputs[position], plan._mesh)
+            position: shard_ranges(rows, plan.decisions.inputs[position], plan.mesh)
             for position, rows in captured.boundary.rows.items()
             if plan is not None
         }
@@ -107,7 +107,7 @@ class Dealer:
             return given
         found = behind(given)
         deals = [
-            Deal(found[n].tensor, self._dims[n], brought(found[n].rows.counts), self._taken[n]) for n in self._read
+            Deal(found[n].tensor, self._dims[n], row_ranges(found[n].rows.counts), self._taken[n]) for n in self._read
         ]
         shares = dict(zip(self._read, deal(deals, self._device), strict=True))
         for position in self._dims.keys() - shares.keys():
@@ -121,7 +121,9 @@ class Dealer:
         if not self._updated:
             return
         found = behind(given)
-        deals = [Deal(shares[n], self._dims[n], self._taken[n], brought(found[n].rows.counts)) for n in self._updated]
+        deals = [
+            Deal(shares[n], self._dims[n], self._taken[n], row_ranges(found[n].rows.counts)) for n in self._updated
+        ]
         with torch.no_grad():
             for position, rows in zip(self._updated, deal(deals, self._device), strict=True):
                 found[position].tensor.copy_(rows)

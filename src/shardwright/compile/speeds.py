@@ -11,7 +11,7 @@ from shardwright.cluster import Cluster, Device
 from shardwright.cluster.group import WORLD
 from shardwright.cluster.measure import snap
 from shardwright.compile.entry import Entry
-from shardwright.runtime.stopwatch import Stopwatch
+from shardwright.profiling.timer import StepTimer
 
 WINDOW = 10
 """The number of steps that are remembered. The ranks compare them each time that so many more have run."""
@@ -24,15 +24,15 @@ _SHORTEST = 0.01
 class Speeds:
     def __init__(self, name: str) -> None:
         self._name = name
-        self._steps: deque[tuple[Stopwatch, Mapping[int, bool], float]] = deque(maxlen=WINDOW)
+        self._steps: deque[tuple[StepTimer, Mapping[int, bool], float]] = deque(maxlen=WINDOW)
         self._count, self._warned = 0, False
 
-    def note(self, entry: Entry, stopwatch: Stopwatch) -> None:
+    def note(self, entry: Entry, stopwatch: StepTimer) -> None:
         """Collective. Warns once if the ranks' speeds have drifted from the plan's."""
         plan = entry.target.plan
         assert plan is not None
         if entry.executable is not None and stopwatch.positions is entry.stretches:
-            self._steps.append((stopwatch, entry.stretches, plan._report.devices[entry.target.rank].busy))
+            self._steps.append((stopwatch, entry.stretches, plan.report.devices[entry.target.rank].busy))
         self._count += 1
         if self._count % WINDOW or self._warned:
             return

@@ -1,12 +1,12 @@
 """The typed, functional `Program`, with its printer, verifier, reference interpreter and clean-up pass."""
 
-from shardwright.ir.boundary import Boundary
 from shardwright.ir.index import Index
 from shardwright.ir.interpret import interpret
 from shardwright.ir.op import Body, Kind, Op, Strides
 from shardwright.ir.passes import rewrite, simplify
 from shardwright.ir.program import Node, Number, Origin, Phase, Program, Shape, Type, Value, literal, stamp
 from shardwright.ir.signature import Signature
+from shardwright.ir.structure import Boundary
 from shardwright.ir.verify import verified, verify
 
 __all__ = [

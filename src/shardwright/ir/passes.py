@@ -1,6 +1,8 @@
 """Rewriting a program node by node, and the clean-up pass that is built on it."""
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+import gc
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from shardwright.ir.op import Op
 from shardwright.ir.program import Node, Origin, Program, Type, Value, next_serial, stamp
@@ -64,3 +66,17 @@ def equivalent(first: Value, second: Value, depth: int = 8) -> bool:
         return False
     pairs = zip(a.operands, b.operands, strict=True)
     return a.results.index(first) == b.results.index(second) and all(equivalent(x, y, depth - 1) for x, y in pairs)
+
+
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 1_000_000
+
+
+@contextlib.contextmanager
+def infrequent_gc() -> Iterator[None]:
+    thresholds = gc.get_threshold()
+    if thresholds[0]:
+        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS, 3, 3)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

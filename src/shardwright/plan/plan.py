@@ -12,20 +12,18 @@ from shardwright.cluster import Cluster, Mesh
 from shardwright.errors import Error
 from shardwright.ir import Boundary, Node, Program, Type
 from shardwright.ir.printer import format_program
-from shardwright.plan.candidates import Candidate
-from shardwright.plan.choices import Choices
-from shardwright.plan.costs import Costs
-from shardwright.plan.distributed import Distributed
-from shardwright.plan.distribution import distribute
-from shardwright.plan.graph import Graph
-from shardwright.plan.order import order
-from shardwright.plan.recompute import recompute
-from shardwright.plan.replicas import with_broadcasts
-from shardwright.plan.report import Report
-from shardwright.plan.routes import Routes
-from shardwright.plan.rows import can_enter
-from shardwright.plan.strategies import Linear, Strategy, can_run_alone, linear_choices
-from shardwright.sharding.placement import ONE_DEVICE, Partial, Placement, Shares, Split, suits
+from shardwright.plan.cost.model import CostModel
+from shardwright.plan.passes.recomputation import recompute
+from shardwright.plan.report.summary import Report
+from shardwright.plan.search.candidates import PlanCandidate
+from shardwright.schedule.bucketing import bucket_and_order
+from shardwright.sharding.batch import is_row_split
+from shardwright.sharding.distributed import DistributedProgram
+from shardwright.sharding.graph import ShardingChoices, ShardingGraph
+from shardwright.sharding.placement import ONE_DEVICE, Partial, Placement, Shares, Split, is_valid_for
+from shardwright.sharding.replicas import with_broadcasts
+from shardwright.sharding.resharding import Resharder, distribute
+from shardwright.sharding.strategies import Linear, Strategy, can_run_on_one_device, linear_choices
 
 
 def fingerprint(program: Program, boundary: Boundary) -> str:
@@ -44,7 +42,7 @@ def state_types(program: Program, boundary: Boundary) -> dict[str, Type]:
 
 @dataclass(frozen=True)
 class Decisions:
-    """`Choices` by position and not by object, so that they can be sent to other ranks and saved."""
+    """`ShardingChoices` by position and not by object, so that they can be sent to other ranks and saved."""
 
     program: str
     """The fingerprint of the program that they were made for."""
@@ -59,7 +57,7 @@ class Decisions:
     outputs: tuple[Placement, ...]
 
     @staticmethod
-    def of(candidate: Candidate, program: str) -> Decisions:
+    def of(candidate: PlanCandidate, program: str) -> Decisions:
         graph, choices = candidate.graph, candidate.choices
         placed = {name: choices.outputs[position] for position, name in graph.boundary.created.items()}
         placed |= {graph.program.inputs[position].name: choices.inputs[position] for position in graph.boundary.state}
@@ -80,7 +78,7 @@ class Decisions:
             choices.outputs,
         )
 
-    def bind(self, graph: Graph) -> Choices:
+    def bind(self, graph: ShardingGraph) -> ShardingChoices:
         """Checks every choice, since a file may have been edited, and a wrong choice would give wrong numbers."""
         program, boundary = graph.program, graph.boundary
         counts = len(self.inputs), len(self.strategies), len(self.outputs)
@@ -92,23 +90,24 @@ class Decisions:
             whole = [p for i, p in enumerate(self.inputs) if i not in boundary.state and i not in boundary.rows]
             whole += [p for i, p in enumerate(self.outputs) if i not in boundary.created and i not in program.updates]
             sound = (
-                all(suits(value.shape, placement) for value, placement in [*placed, *held.items()])
+                all(is_valid_for(value.shape, placement) for value, placement in [*placed, *held.items()])
                 and all(map(can_run, graph.choosers, self.strategies))
                 and all(self.outputs[output] == self.inputs[target] for output, target in program.updates.items())
-                and all(can_enter(rows, self.inputs[position]) for position, rows in boundary.rows.items())
+                and all(is_row_split(rows, self.inputs[position]) for position, rows in boundary.rows.items())
                 and not any(entry for placement in whole for entry in placement)
             )
         if not sound:
             raise Error("The plan is damaged: its choices do not suit the program that it names. Plan again.")
-        return Choices(self.inputs, dict(zip(graph.choosers, self.strategies, strict=True)), held, self.outputs)
+        return ShardingChoices(self.inputs, dict(zip(graph.choosers, self.strategies, strict=True)), held, self.outputs)
 
 
 def can_run(node: Node, strategy: Strategy) -> bool:
     signature = node.signature
-    return suits(signature.sizes, strategy) and all(
+    return is_valid_for(signature.sizes, strategy) and all(
         choice in linear_choices(node)
         if isinstance(choice, Linear | Partial)
-        else choice is None or (can_run_alone(node) if choice.dim == ONE_DEVICE else choice.dim not in signature.whole)
+        else choice is None
+        or (can_run_on_one_device(node) if choice.dim == ONE_DEVICE else choice.dim not in signature.whole)
         for choice in strategy
     )
 
@@ -117,31 +116,31 @@ def can_run(node: Node, strategy: Strategy) -> bool:
 class Plan:
     """How a step is split over a cluster. All figures are predictions. `str(plan)` is a summary."""
 
-    _cluster: Cluster
-    _mesh: Mesh
-    _decisions: Decisions
-    _report: Report
+    cluster: Cluster
+    mesh: Mesh
+    decisions: Decisions
+    report: Report
 
     @property
     def step_time(self) -> float:
         """Seconds for one step."""
-        return self._report.step_time
+        return self.report.step_time
 
     @property
     def flops(self) -> tuple[float, ...]:
         """The operations that each rank performs in one step."""
-        return tuple(device.flops for device in self._report.devices)
+        return tuple(device.flops for device in self.report.devices)
 
     @property
     def peak_memory(self) -> tuple[int, ...]:
         """The most bytes of tensors that each rank holds."""
-        return tuple(device.peak_memory for device in self._report.devices)
+        return tuple(device.peak_memory for device in self.report.devices)
 
     def explain(self, format: str = "text") -> str:
         """The plan layer by layer, as "text" or as one self-contained "html" page."""
-        from shardwright.plan.explain import explain
+        from shardwright.plan.report.text import explain
 
-        return explain(self._report, format)
+        return explain(self.report, format)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes versioned JSON, atomically. It replaces an earlier plan, and no other file."""
@@ -156,19 +155,19 @@ class Plan:
         return load(path)
 
     def __str__(self) -> str:
-        from shardwright.plan.explain import summary
+        from shardwright.plan.report.text import summary
 
-        return summary(self._report)
+        return summary(self.report)
 
     def __repr__(self) -> str:
-        return f"<Plan for {len(self._cluster)} ranks on a mesh of {self._mesh.shape}: {self.step_time:.3g} s a step>"
+        return f"<Plan for {len(self.cluster)} ranks on a mesh of {self.mesh.shape}: {self.step_time:.3g} s a step>"
 
 
-def carry_out(plan: Plan, program: Program, boundary: Boundary, broadcast_replicas: bool = False) -> Distributed:
+def carry_out(plan: Plan, program: Program, boundary: Boundary, broadcast_replicas: bool = False) -> DistributedProgram:
     """The distributed program, in the order that all ranks follow. The plan must have been made for `program`."""
-    decisions = plan._decisions
-    graph, costs = Graph(recompute(program, decisions.recomputed), boundary), Costs(plan._cluster, plan._mesh)
-    distributed = distribute(graph, decisions.bind(graph), Routes(costs))
+    decisions = plan.decisions
+    graph, costs = ShardingGraph(recompute(program, decisions.recomputed), boundary), CostModel(plan.cluster, plan.mesh)
+    distributed = distribute(graph, decisions.bind(graph), Resharder(costs))
     if broadcast_replicas:
-        distributed = with_broadcasts(distributed, plan._mesh.shape)
-    return order(distributed, costs, decisions.budget)
+        distributed = with_broadcasts(distributed, plan.mesh.shape)
+    return bucket_and_order(distributed, costs, decisions.budget)

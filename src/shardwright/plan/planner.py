@@ -14,13 +14,13 @@ from shardwright import cache
 from shardwright.cluster import Cluster, flat_mesh, format_bytes
 from shardwright.errors import Error
 from shardwright.ir import Boundary, Kind, Program, Value
-from shardwright.ir.garbage import rare_collections
-from shardwright.plan.candidates import Candidate, Pinned, Variants, best
-from shardwright.plan.first_step import Steady, like_steady
+from shardwright.ir.passes import infrequent_gc
 from shardwright.plan.plan import Decisions, Plan, fingerprint
-from shardwright.plan.report import Baseline, report_of
+from shardwright.plan.report.summary import Baseline, report_of
 from shardwright.plan.request import Request
-from shardwright.plan.search import USABLE, Search
+from shardwright.plan.search.candidates import Pinned, PlanCandidate, ProgramVariants, best
+from shardwright.plan.search.first_step import SteadyStep, like_steady
+from shardwright.plan.search.mesh import USABLE, MeshSearch
 from shardwright.plan.serialization import from_json, to_json
 from shardwright.sharding.placement import Floats, Shares
 
@@ -48,7 +48,7 @@ def make_plan(
     cluster: Cluster,
     request: Request,
     pinned: Pinned | None = None,
-    steady: Steady | None = None,
+    steady: SteadyStep | None = None,
 ) -> Plan:
     """For a program that creates state, `steady` is what later calls run. Its placements have to be `pinned`."""
     identity = fingerprint(program, boundary)
@@ -70,7 +70,7 @@ def _code_version() -> str:
     return cache.digest(*(file.read_bytes() for file in sorted(package.rglob("*.py"))))
 
 
-@rare_collections()
+@infrequent_gc()
 def _search(
     program: Program,
     boundary: Boundary,
@@ -78,19 +78,19 @@ def _search(
     cluster: Cluster,
     request: Request,
     pinned: Pinned | None,
-    steady: Steady | None,
+    steady: SteadyStep | None,
 ) -> Plan:
     started = time.monotonic()
     deadline = started + request.time_limit
-    variants = Variants(program, boundary, pinned)
+    variants = ProgramVariants(program, boundary, pinned)
     meshes = [pinned.mesh] if pinned else request.meshes(cluster)
-    searches = [Search(variants, cluster, mesh, request, deadline) for mesh in meshes]
+    searches = [MeshSearch(variants, cluster, mesh, request, deadline) for mesh in meshes]
     if pinned and pinned.shares:
         searches[0].by_speed = pinned.shares
-    plain: dict[str, Candidate] = {}
+    plain: dict[str, PlanCandidate] = {}
     for strategy in ("data", "zero") if pinned is None and len(cluster) > 1 else ():
         restricted = dataclasses.replace(request, strategy=strategy, pin={}, mesh=None, shares=None)
-        plain[strategy] = _baseline(Search(variants, cluster, flat_mesh(cluster), restricted, deadline))
+        plain[strategy] = _baseline(MeshSearch(variants, cluster, flat_mesh(cluster), restricted, deadline))
     found = like_steady(searches[0], steady) if steady else None
     if not (found and steady and found.fits and found.estimate.step_time <= _AS_FAST * steady.plan.step_time):
         found = _best_of(searches, pinned.recomputed if pinned else 0, found)
@@ -102,12 +102,12 @@ def _search(
     return Plan(cluster, found.costs.mesh, Decisions.of(found, identity), report)
 
 
-def _best_of(searches: Sequence[Search], recomputed: int, found: Candidate | None) -> Candidate:
+def _best_of(searches: Sequence[MeshSearch], recomputed: int, found: PlanCandidate | None) -> PlanCandidate:
     program, boundary = searches[0].variants.program, searches[0].variants.boundary
     state = sum(program.inputs[position].type.nbytes for position in boundary.state)
     flops = sum(node.op.flops(node) for node in program.nodes if node.op.kind is Kind.LIBRARY)
 
-    def promise(search: Search) -> tuple[bool, int]:
+    def promise(search: MeshSearch) -> tuple[bool, int]:
         """Two axes suit most clusters, and a good plan found early rules others out. Three take longest to search."""
         axes = len(search.mesh.shape)
         return axes == 3, -len(search.mesh.ranks) - axes
@@ -125,7 +125,7 @@ def _best_of(searches: Sequence[Search], recomputed: int, found: Candidate | Non
     return found
 
 
-def _baseline(search: Search) -> Candidate:
+def _baseline(search: MeshSearch) -> PlanCandidate:
     """Both deal rows by speed. ZeRO may store even shards, which are the cheapest to gather."""
     strategy, even = search.request.strategy, (Shares.even(len(search.mesh.ranks)),)
     found = search.unlimited(search.by_speed, even)
@@ -134,7 +134,7 @@ def _baseline(search: Search) -> Candidate:
     return found
 
 
-def _does_not_fit(closest: Candidate) -> DoesNotFit:
+def _does_not_fit(closest: PlanCandidate) -> DoesNotFit:
     estimate, limits = closest.estimate, closest.limits / USABLE
     worst = int(np.argmax(estimate.peak / limits))
     column = estimate.columns[worst]

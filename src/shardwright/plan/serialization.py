@@ -17,10 +17,10 @@ from shardwright.errors import Error
 from shardwright.files import replace_file
 from shardwright.ir import Type
 from shardwright.plan.plan import Decisions, Plan
-from shardwright.plan.report import Report
-from shardwright.plan.strategies import Linear
+from shardwright.plan.report.summary import Report
 from shardwright.schema import typed
-from shardwright.sharding.placement import ONE_DEVICE, Partial, Placement, Shares, Split, suits
+from shardwright.sharding.placement import ONE_DEVICE, Partial, Placement, Shares, Split, is_valid_for
+from shardwright.sharding.strategies import Linear
 
 FORMAT, VERSION = "shardwright-plan", 1
 LARGEST_FILE = 64 << 20
@@ -124,7 +124,7 @@ def from_json(text: str | bytes) -> Plan:
 
 
 def _document_of(plan: Plan) -> _Document:
-    decisions = plan._decisions
+    decisions = plan.decisions
     shares: dict[Shares, int] = {}
     placements: dict[tuple[Any, ...], int] = {}
 
@@ -140,8 +140,8 @@ def _document_of(plan: Plan) -> _Document:
         return None if entry is None else {"linear": sorted(entry.operands)}
 
     return _Document(
-        cluster=plan._cluster.to_dict(),
-        mesh=_Grid(plan._mesh.shape, plan._mesh.ranks),
+        cluster=plan.cluster.to_dict(),
+        mesh=_Grid(plan.mesh.shape, plan.mesh.ranks),
         state={
             name: _Tensor(type_.shape, str(type_.dtype).removeprefix("torch."), number(placement))
             for name, (type_, placement) in decisions.state.items()
@@ -157,7 +157,7 @@ def _document_of(plan: Plan) -> _Document:
         # The two tables are complete only now.
         placements=tuple(tuple(map(written, placement)) for placement in placements),
         shares=tuple(each.fractions for each in shares),
-        report=plan._report,
+        report=plan.report,
     )
 
 
@@ -225,7 +225,7 @@ class _Tables:
         dtype, placement = vars(torch).get(tensor.dtype), self.placement(tensor.placement)
         if not isinstance(dtype, torch.dtype):
             raise Error(f"the dtype of {name!r} is unknown")
-        _require(suits(tensor.shape, placement), f"the placement of {name!r} does not suit its shape")
+        _require(is_valid_for(tensor.shape, placement), f"the placement of {name!r} does not suit its shape")
         return Type(tensor.shape, dtype), placement
 
     def _row(self, row: tuple[Any, ...], where: str) -> tuple[Any, ...]:

@@ -9,8 +9,8 @@ import torch
 
 from shardwright.cluster.group import WORLD, as_bytes
 from shardwright.ir import Shape
-from shardwright.ir.boundary import Rows
 from shardwright.ir.index import dense_strides
+from shardwright.ir.structure import Rows
 from shardwright.runtime.state.sharded import placeholder
 
 

@@ -13,9 +13,9 @@ import torch
 
 from shardwright.backends import Backend, Choices
 from shardwright.fuse import Buffer, Call, Kernel, Window
+from shardwright.profiling.timer import StepTimer
 from shardwright.runtime.messages import Round
-from shardwright.runtime.schedule import Action, Communicate, Copy, Schedule
-from shardwright.runtime.stopwatch import Stopwatch
+from shardwright.schedule.buffers import Action, CollectiveAction, Copy, Schedule
 
 Fetch = Callable[[], torch.Tensor]
 _address_of = torch.Tensor.data_ptr
@@ -78,7 +78,7 @@ class Executable:
         self._base: int | None = None
         self._runners: list[Callable[[], object]] | None = None
 
-    def __call__(self, external: Sequence[torch.Tensor], stopwatch: Stopwatch | None = None) -> None:
+    def __call__(self, external: Sequence[torch.Tensor], stopwatch: StepTimer | None = None) -> None:
         """`external` must have the schedule's shapes, strides and dtypes."""
         position = -1
         try:
@@ -103,14 +103,14 @@ class Executable:
     def failed_in_transit(self) -> bool:
         """Whether the last call raised while it was communicating."""
         actions = self.schedule.actions
-        return 0 <= self.reached < len(actions) and isinstance(actions[self.reached], Communicate)
+        return 0 <= self.reached < len(actions) and isinstance(actions[self.reached], CollectiveAction)
 
     def drain(self) -> int:
         """After a failure, sees the step's remaining messages through, so that no peer waits for ever.
 
         It sends zeros, and drops what arrives. Returns the number of rounds that had ended before the failure.
         """
-        rounds = [(at, x) for at, x in enumerate(self.schedule.actions) if isinstance(x, Communicate)]
+        rounds = [(at, x) for at, x in enumerate(self.schedule.actions) if isinstance(x, CollectiveAction)]
         scratch: dict[Round, Any] = {}
         for action in (action for at, action in rounds if at >= self.reached):
             if action.starts:
@@ -191,14 +191,14 @@ class Executable:
         if isinstance(action, Copy):
             source, target = self._fetch(action.source), self._fetch(action.target)
             return lambda: target().copy_(source())
-        call: Call = action.call if isinstance(action, Communicate) else action
+        call: Call = action.call if isinstance(action, CollectiveAction) else action
         operands, results = [*map(self._fetch, call.operands)], [*map(self._fetch, call.results)]
         run: Callable[[Any, Any], None] = self.choices.routes.get(call, call.node.op).evaluate_into
-        if isinstance(action, Communicate):
+        if isinstance(action, CollectiveAction):
             run = functools.partial(self._communicate, action, self._fetch(action.staging)())
         return lambda: run([fetch() for fetch in operands], [fetch() for fetch in results])
 
-    def _communicate(self, action: Communicate, staging: torch.Tensor, operands: Any, results: Any) -> None:
+    def _communicate(self, action: CollectiveAction, staging: torch.Tensor, operands: Any, results: Any) -> None:
         if action.starts:
             self._works[action.round] = action.round.start(operands, results, staging)
         else:

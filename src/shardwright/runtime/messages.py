@@ -14,9 +14,9 @@ import torch
 
 from shardwright.cluster.group import WORLD
 from shardwright.fuse import Window
-from shardwright.partition import Exchange
 from shardwright.runtime.padded import PaddedRound
 from shardwright.sharding.boxes import within
+from shardwright.sharding.partition import Exchange
 from shardwright.sharding.placement import extents
 
 _LARGE = 1 << 16

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from shardwright.cluster.group import WORLD
-from shardwright.partition import Exchange
 from shardwright.sharding.boxes import within
+from shardwright.sharding.partition import Exchange
 from shardwright.sharding.placement import extents
 
 _groups: dict[tuple[Any, tuple[int, ...]], Any] = {}

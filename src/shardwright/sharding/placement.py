@@ -104,8 +104,8 @@ class Partial(NamedTuple):
     reduction: str = "sum"
 
 
-Entry = Split | Partial | None
-Placement = tuple[Entry, ...]
+AxisPlacement = Split | Partial | None
+Placement = tuple[AxisPlacement, ...]
 
 
 def splits(placement: Iterable[Any]) -> list[Split]:
@@ -118,7 +118,7 @@ def is_valid(placement: Placement) -> bool:
     return not any(a.clashes(b) for a, b in itertools.combinations(splits(placement), 2))
 
 
-def suits(shape: Shape, placement: tuple[Any, ...]) -> bool:
+def is_valid_for(shape: Shape, placement: tuple[Any, ...]) -> bool:
     def divides(split: Split) -> bool:
         size = 1 if split.dim == ONE_DEVICE else shape[split.dim] if 0 <= split.dim < len(shape) else 0
         return size > 0 and size % (split.outer * split.size) == 0
@@ -126,7 +126,7 @@ def suits(shape: Shape, placement: tuple[Any, ...]) -> bool:
     return is_valid(placement) and all(map(divides, splits(placement)))
 
 
-def replaced(placement: tuple[T, ...], axis: int, entry: T) -> tuple[T, ...]:
+def with_axis(placement: tuple[T, ...], axis: int, entry: T) -> tuple[T, ...]:
     return (*placement[:axis], entry, *placement[axis + 1 :])
 
 
@@ -205,8 +205,8 @@ def _fractions(placement: Placement, mesh_shape: Shape) -> Floats:
     return held.ravel()
 
 
-def describe(placement: Placement, shape: Shape) -> str:
-    def one(entry: Entry) -> str:
+def format_placement(placement: Placement, shape: Shape) -> str:
+    def one(entry: AxisPlacement) -> str:
         if entry is None:
             return "replicated"
         if isinstance(entry, Partial):

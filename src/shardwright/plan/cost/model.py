@@ -1,0 +1,194 @@
+"""The cost model: a roofline or a calibrated sum for each op, and latency plus bandwidth for each collective."""
+
+import functools
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from shardwright.cluster import Cluster, Link, Mesh, flat_mesh
+from shardwright.cluster.mesh import RINGS
+from shardwright.fuse.storage import viewed
+from shardwright.ir import Kind, Node, Signature, Value
+from shardwright.ops.elementwise import wide, working
+from shardwright.sharding.placement import AxisPlacement, Floats, Partial, Placement, Split, fractions, with_axis
+from shardwright.sharding.strategies import Strategy, placements
+
+_VECTOR_SLOWDOWN = 3
+"""How much slower a generated loop's instructions run than a matrix product's fused multiply-adds."""
+_LAUNCH_SECONDS = 3e-6
+_SHARED_LATENCY = 0.05
+"""The part of a link's latency that one more tensor adds to a message that is sent anyway."""
+
+
+class Work(NamedTuple):
+    """What a node costs on one device: its operations, and the bytes that it moves for each operand and result."""
+
+    flops: float
+    dtype: torch.dtype
+    traffic: tuple[int, ...]
+    launched: bool
+    family: str | None
+
+
+def arithmetic_dtype(node: Node) -> torch.dtype:
+    """The dtype whose rate a library call runs at."""
+    return (node.operands if node.op.mixed_precision else node.results)[0].dtype
+
+
+def work_of(node: Node, stored: Collection[Value], widened: bool = False) -> Work:
+    """With `widened`, what it would be if the node gave float32 in place of half precision, casts included."""
+    library = node.op.kind is Kind.LIBRARY
+    reads = [min(x.type.nbytes, viewed(x).type.nbytes) if viewed(x) in stored else 0 for x in node.operands]
+    writes = [result.type.nbytes if result in stored else 0 for result in node.results]
+    if node.op.kind is Kind.VIEW:
+        reads = [0]
+    elif node.signature.lookup and not library:
+        reads[0] = min(reads[0], node.result.type.nbytes)
+    dtype = arithmetic_dtype(node) if library and node.results else torch.float32
+    if widened:
+        writes = [size and wide(result.type).nbytes for size, result in zip(writes, node.results, strict=True)]
+    if widened and library and not node.op.mixed_precision:
+        copies = [wide(x.type).nbytes * (wide(x.type) != x.type) for x in node.operands]
+        dtype, reads = working(dtype), [size + 2 * copy for size, copy in zip(reads, copies, strict=True)]
+    flops = node.op.flops(node) * (1 if library else _VECTOR_SLOWDOWN)
+    return Work(flops, dtype, (*reads, *writes), any(writes), node.op.family)
+
+
+def collective_name(source: AxisPlacement, target: AxisPlacement) -> str | None:
+    """The collective that a change of one axis takes, or None if each device can make it alone."""
+    if source is None:
+        return "broadcast" if target is None else None
+    if isinstance(source, Partial):
+        return "all_reduce" if target is None else "reduce_scatter"
+    return "all_gather" if target is None else "all_to_all"
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def volume(source: AxisPlacement, target: AxisPlacement, members: int, overlap: float = 1.0) -> float:
+    """The most that any member sends or receives, as a fraction of the tensor. Members talk to each other directly.
+
+    On the wire, sending and receiving go on at once. The part of them that is a device's own work adds up instead.
+    """
+    have, want = (fractions((entry,), (members,)) for entry in (source, target))
+    if source is None:
+        return members - 1.0
+    if isinstance(source, Partial):
+        sent, received = want.sum() - want, want * (members - 1)
+    else:
+        kept = have * want
+        if isinstance(target, Split) and source.factor == target.factor:
+            ends, starts = (
+                np.minimum(have.cumsum(), want.cumsum()),
+                np.maximum(have.cumsum() - have, want.cumsum() - want),
+            )
+            kept = np.maximum(ends - starts, 0)
+        sent, received = have * want.sum() - kept, want - kept
+    return float((overlap * np.maximum(sent, received) + (1 - overlap) * (sent + received) / 2).max())
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _largest(placement: Placement, mesh_shape: tuple[int, ...]) -> float:
+    return float(fractions(placement, mesh_shape).max())
+
+
+class CostModel:
+    """Seconds on one mesh of one cluster. Vectors have an entry for each device, in the mesh's order."""
+
+    def __init__(self, cluster: Cluster, mesh: Mesh) -> None:
+        self.mesh, self._cluster = mesh, cluster
+        self.devices = [cluster.devices[rank] for rank in mesh.ranks]
+        self.bandwidths = np.array([device.memory_bandwidth for device in self.devices])
+        tables = [dict(device.calibration) for device in self.devices]
+        self._weights = {
+            family: np.array([table.get(family, (0, 0)) for table in tables]).T for family in set().union(*tables)
+        }
+        self._rates: dict[torch.dtype, Floats] = {}
+        self._is_padded: dict[tuple[AxisPlacement, AxisPlacement, int], bool] = {}
+        self.slowest = functools.cache(lambda *key: float(self.compute(*key).max()))
+        """`compute` on the device that takes longest."""
+
+    @functools.cached_property
+    def kinds(self) -> Floats:
+        """A number for each device, equal for those that take equal times."""
+        seen: dict[object, int] = {}
+        traits = ((device.flops, device.memory_bandwidth, device.calibration) for device in self.devices)
+        return np.array([seen.setdefault(each, len(seen)) for each in traits], dtype=float)
+
+    def rates(self, dtype: torch.dtype) -> Floats:
+        if dtype not in self._rates:
+            self._rates[dtype] = np.array([device.rate(dtype) for device in self.devices])
+        return self._rates[dtype]
+
+    def held(self, placement: Placement | Strategy) -> Floats:
+        return fractions(placement, self.mesh.shape)
+
+    def largest(self, placement: Placement) -> float:
+        return _largest(placement, self.mesh.shape)
+
+    def compute(self, signature: Signature, work: Work, strategy: Strategy) -> Floats:
+        operands, results = placements(signature, strategy)
+        moved = sum(size * self.held(where) for size, where in zip(work.traffic, operands + results, strict=True))
+        share = self.held(strategy)
+        computing, moving = work.flops * share / self.rates(work.dtype), moved / self.bandwidths
+        seconds = np.maximum(computing, moving)
+        if work.family in self._weights:
+            for_computing, for_moving = self._weights[work.family]
+            seconds = np.where(for_computing > 0, for_computing * computing + for_moving * moving, seconds)
+        return np.asarray((seconds + _LAUNCH_SECONDS * work.launched) * (share > 0))
+
+    def transfer(self, nbytes: int, source: Placement, axis: int, entry: AxisPlacement) -> float:
+        """The time to change one axis of a placement, latency aside."""
+        name = collective_name(source[axis], entry)
+        seen = nbytes * self.largest(with_axis(source, axis, None))
+        if name is None:
+            return seen / self._slowest_memory if isinstance(entry, Partial) else 0.0
+        way = self._padded if self.is_padded(source[axis], entry, axis) else self._unpadded
+        return seen * way(source[axis], entry, axis)
+
+    def direct(self, axis: int) -> float:
+        """The seconds for a byte in direct messages. Unpacking or adding it takes two more trips through memory."""
+        return 1 / self.mesh.links[axis].rate("all_to_all") + 2 / self._slowest_memory
+
+    def hidden(self, axis: int) -> float:
+        """The part of a collective's time that passes in flight, while the devices are free to compute."""
+        link = self.mesh.links[axis]
+        return link.overlap / link.rate("all_to_all") / self.direct(axis)
+
+    def own_work(self, axis: int) -> Floats:
+        """The part of a collective's time that each device spends on it. That is copying, so the faster spend less."""
+        parts: Floats = np.divide((1 - self.hidden(axis)) * self._slowest_memory, self.bandwidths)
+        return parts
+
+    def is_padded(self, source: AxisPlacement, target: AxisPlacement, axis: int) -> bool:
+        """Whether the library's own collective, on parts that are padded to the largest, beats direct messages."""
+        key = (source, target, axis)
+        if key not in self._is_padded:
+            ringed = collective_name(source, target) in RINGS and source not in (Partial("max"), Partial("min"))
+            self._is_padded[key] = ringed and self._padded(*key) < self._unpadded(*key)
+        return self._is_padded[key]
+
+    def _unpadded(self, source: AxisPlacement, target: AxisPlacement, axis: int) -> float:
+        """The seconds for each byte of the tensor. Parts that are not contiguous have to be packed."""
+        packs = any(isinstance(entry, Split) and (entry.dim or entry.outer > 1) for entry in (source, target))
+        moved = volume(source, target, self.mesh.shape[axis], self.mesh.links[axis].overlap)
+        return moved * (self.direct(axis) + packs / self._slowest_memory)
+
+    def _padded(self, source: AxisPlacement, target: AxisPlacement, axis: int) -> float:
+        """The seconds for each byte of the tensor. All parts pass through staging memory, on top of the ring's work."""
+        members, name = self.mesh.shape[axis], "all_gather" if target is None else "reduce_scatter"
+        largest = _largest((target or source,), (members,))
+        return largest * ((members - 1) / self.mesh.links[axis].rate(name) + 4 * members / self._slowest_memory)
+
+    def latency(self, axis: int, shared: bool = False) -> float:
+        return self.mesh.links[axis].latency * (_SHARED_LATENCY if shared else 1)
+
+    @functools.cached_property
+    def among_all(self) -> Link:
+        """The link among all the cluster's ranks, on the mesh or not."""
+        return flat_mesh(self._cluster).links[0]
+
+    @functools.cached_property
+    def _slowest_memory(self) -> float:
+        return float(self.bandwidths.min())

@@ -1,0 +1,1 @@
+"""Rewrites of a whole program that come before its sharding is chosen."""

@@ -1,0 +1,1 @@
+"""Explains a plan: as data, as text and as an HTML page."""

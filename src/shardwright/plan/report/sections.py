@@ -1,0 +1,231 @@
+"""Shortens long lists for people: ranks as ranges, and repeated layers that fare alike as one name."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+from shardwright.cluster import format_bytes, format_seconds
+from shardwright.plan.report.summary import CollectiveReport, LayerReport, Report
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """Such as "0-3,8". Numbers at even distances are written as "0,8,...,56"."""
+    ordered = sorted(set(numbers))
+    steps = {later - earlier for earlier, later in itertools.pairwise(ordered)}
+    if len(ordered) > 4 and len(steps) == 1 and steps != {1}:
+        return f"{ordered[0]},{ordered[1]},...,{ordered[-1]}"
+    present = set(ordered)
+    firsts = [number for number in ordered if number - 1 not in present]
+    lasts = [number for number in ordered if number + 1 not in present]
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+
+
+def fold(items: Sequence[tuple[str, Hashable]]) -> list[tuple[str, list[int]]]:
+    """Joins items whose dotted names differ only in their numbers, and whose second halves are equal.
+
+    Returns each joint name, such as "layers.0-31.mlp", with the positions of its items, in order of appearance.
+    """
+    groups = [(tuple(name.split(".")), [position]) for position, (name, _) in enumerate(items)]
+    for place in reversed(range(max((len(parts) for parts, _ in groups), default=0))):
+        alike = defaultdict(list)
+        for parts, positions in groups:
+            pattern = (*parts[:place], None, *parts[place + 1 :]) if _is_numbered(parts, place) else parts
+            alike[pattern, items[positions[0]][1]].append((parts, positions))
+        groups = [_joined(members, place) for members in alike.values()]
+    return [(".".join(parts), positions) for parts, positions in groups]
+
+
+def _is_numbered(parts: tuple[str, ...], place: int) -> bool:
+    return place < len(parts) and parts[place].isdecimal() and len(parts[place]) < 10
+
+
+def _joined(members: list[tuple[tuple[str, ...], list[int]]], place: int) -> tuple[tuple[str, ...], list[int]]:
+    parts = members[0][0]
+    if len(members) > 1 and _is_numbered(parts, place):
+        numbers = spans(int(each[place]) for each, _ in members)
+        parts = (*parts[:place], f"{{{numbers}}}" if "," in numbers else numbers, *parts[place + 1 :])
+    return parts, [position for _, positions in members for position in positions]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+BASELINES = {"data": "data parallelism", "zero": "ZeRO"}
+_COSTLIEST = 20
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first `words` columns hold words, and the others figures."""
+
+    header: tuple[str, ...]
+    rows: tuple[tuple[str, ...], ...]
+    words: int
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    notes: tuple[str, ...]
+    table: Table | None = None
+
+
+Naming = Callable[[str], str]
+
+
+def details(report: Report) -> list[Section]:
+    """All that the summary leaves out. A section with nothing to say is left out too."""
+    name = _naming(report)
+    sections = [
+        _mesh(report),
+        _layers(report, name),
+        _collectives(report),
+        _collectives_by_layer(report, name),
+        _whole_ops(report, name),
+        _recomputed(report, name),
+    ]
+    return [section for section in sections if (section.table.rows if section.table else section.notes)]
+
+
+def printable(text: str) -> str:
+    """Names come from models and files. A line break or a terminal's escape code in one is spelled out."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def headline(report: Report) -> str:
+    mesh = f" on a mesh of {' x '.join(map(str, report.mesh))}" if len(report.mesh) > 1 else ""
+    ranks = counted(len(report.devices), "rank")
+    return f"Plan for {ranks}{mesh}: a step is predicted to take {format_seconds(report.step_time)}"
+
+
+def devices(report: Report) -> Table:
+    """Ranks with the same figures share a row."""
+    total = sum(device.flops for device in report.devices) or 1.0
+    alike = defaultdict(list)
+    for rank, device in enumerate(report.devices):
+        memory = f"{format_bytes(device.peak_memory)} of {format_bytes(device.limit)}"
+        figures = f"{100 * device.flops / total:.3g}%", format_seconds(device.busy), memory
+        alike[("(idle)", "0%", "", "") if device.track is None else (device.name, *figures)].append(rank)
+    header = "Rank", "Device", "Work per rank", "Computing", "Predicted peak memory"
+    return Table(header, tuple((spans(ranks), *row) for row, ranks in alike.items()), words=2)
+
+
+def traffic(report: Report) -> str:
+    if not report.collectives:
+        return "Collectives: none"
+    count, size, seconds = _totals(report.collectives)
+    return f"Collectives: {count} in {counted(report.rounds, 'round')}, on {size} of tensors, in a predicted {seconds}"
+
+
+def comparisons(report: Report) -> list[str]:
+    lines = []
+    for baseline in report.baselines:
+        ratio = f" ({baseline.step_time / report.step_time:.2f}x this plan)" if report.step_time else ""
+        memory = format_bytes(baseline.peak_memory) + ("" if baseline.fits else ", which does not fit")
+        name = BASELINES.get(baseline.strategy, baseline.strategy)
+        lines.append(f"Predicted with {name}: {format_seconds(baseline.step_time)}{ratio}, peak memory {memory}")
+    return lines
+
+
+def _naming(report: Report) -> Naming:
+    """Module paths begin with the name of an argument. Where that is always the same, it is dropped."""
+    roots = {layer.module.partition(".")[0] for layer in report.layers if layer.module}
+    prefix = f"{next(iter(roots))}." if len(roots) == 1 else ""
+
+    def name(path: str) -> str:
+        if not path or f"{path}." == prefix:
+            return f"({path or 'step'})"
+        return " to ".join(part.removeprefix(prefix) for part in path.split(" to "))
+
+    return name
+
+
+def _mesh(report: Report) -> Section:
+    notes = []
+    for axis, size in enumerate(report.mesh if len(report.mesh) > 1 else ()):
+        stride = math.prod(report.mesh[axis + 1 :])
+        notes.append(f"Axis {axis} joins {size} ranks at a time, such as {spans(report.ranks[::stride][:size])}.")
+    idle = [rank for rank, device in enumerate(report.devices) if device.track is None]
+    if idle:
+        notes.append(f"Idle ranks: {spans(idle)}. The step is predicted to be faster without them.")
+    if len(report.mesh) == 1 and report.ranks != tuple(range(len(report.devices))) and len(report.ranks) > 1:
+        notes.append(
+            f"Devices and their shares are listed in this order of ranks: {', '.join(map(str, report.ranks))}."
+        )
+    return Section("Mesh", tuple(notes))
+
+
+def _layers(report: Report, name: Naming) -> Section:
+    parts = [_parts(layer) for layer in report.layers]
+    rows = []
+    for label, positions in fold([(name(layer.module), own) for layer, own in zip(report.layers, parts, strict=True)]):
+        rows += [("" if line else label, *part) for line, part in enumerate(parts[positions[0]])]
+    axes = [f"Axis {axis}" for axis in range(len(report.mesh))] if len(report.mesh) > 1 else ["Placement"]
+    note = "Compute is a layer's heaviest forward op. Optimizer state is placed like its parameter, unless listed."
+    return Section("Layers", (note,), Table(("Layer", "Part", *axes), tuple(rows), words=2 + len(axes)))
+
+
+def _parts(layer: LayerReport) -> tuple[tuple[str, ...], ...]:
+    """A row for the layer's work, one for each of its tensors, and one for a parameter's optimizer state."""
+    rows = [("compute", *layer.work)] if layer.work else []
+    extras = defaultdict(list)
+    for tensor in layer.state:
+        parameter, _, extra = tensor.name.partition(".")
+        if extra:
+            extras[parameter, tensor.placement].append(extra)
+        else:
+            rows.append((f"{parameter} {list(tensor.shape)}", *tensor.placement))
+    rows += [(f"{parameter}'s {', '.join(names)}", *placement) for (parameter, placement), names in extras.items()]
+    return tuple(rows)
+
+
+def _collectives(report: Report) -> Section:
+    kinds = defaultdict(list)
+    for collective in report.collectives:
+        kinds[_kind(report, collective)].append(collective)
+    header = "Collective", "Phase", "Count", "Size", "Predicted time"
+    rows = tuple((*kind, *_totals(alike)) for kind, alike in sorted(kinds.items(), key=lambda x: -_seconds(x[1])))
+    return Section("Collectives", ("Size adds up the whole tensors.",), Table(header, rows, words=2))
+
+
+def _collectives_by_layer(report: Report, name: Naming) -> Section:
+    folded = fold([(name(each.module), _kind(report, each)) for each in report.collectives])
+    groups = [(label, [report.collectives[position] for position in positions]) for label, positions in folded]
+    groups.sort(key=lambda group: -_seconds(group[1]))
+    rows = [(label, *_kind(report, alike[0]), *_totals(alike)) for label, alike in groups[:_COSTLIEST]]
+    if rest := [collective for _, alike in groups[_COSTLIEST:] for collective in alike]:
+        rows.append(("(all others)", "", "", *_totals(rest)))
+    header = "Layer", "Collective", "Phase", "Count", "Size", "Predicted time"
+    note = "By the layer that makes or owns the tensor, costliest first."
+    return Section("Collectives by layer", (note,), Table(header, tuple(rows), words=3))
+
+
+def _kind(report: Report, collective: CollectiveReport) -> tuple[str, str]:
+    return collective.name + (f" on axis {collective.axis}" if len(report.mesh) > 1 else ""), collective.phase
+
+
+def _seconds(collectives: Sequence[CollectiveReport]) -> float:
+    return sum(each.seconds for each in collectives)
+
+
+def _totals(collectives: Sequence[CollectiveReport]) -> tuple[str, str, str]:
+    count, size = sum(each.count for each in collectives), sum(each.size for each in collectives)
+    return f"{count:,}", format_bytes(size), format_seconds(_seconds(collectives))
+
+
+def _whole_ops(report: Report, name: Naming) -> Section:
+    rows = []
+    for label, positions in fold([(name(each.module), (each.op, each.where)) for each in report.whole]):
+        first = report.whole[positions[0]]
+        rows.append((label, first.op, first.where, f"{sum(report.whole[each].count for each in positions):,}"))
+    table = Table(("Layer", "Op", "Runs on", "Count"), tuple(rows), words=3)
+    return Section("Ops that run whole", ("No way to split these is known.",), table)
+
+
+def _recomputed(report: Report, name: Naming) -> Section:
+    blocks = ", ".join(label for label, _ in fold([(name(block), None) for block in report.recomputed]))
+    notes = (f"To save memory, the backward pass computes the activations of these again: {blocks}",) if blocks else ()
+    return Section("Recomputed", notes)

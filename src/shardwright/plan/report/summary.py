@@ -1,0 +1,250 @@
+"""What there is to say about a plan, as plain data, by the model's own names.
+
+Plan files store these fields by name. A field that is added later needs a default, and none can be renamed.
+"""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardwright.ir import Kind, Node, Phase, Value
+from shardwright.ir.structure import owner_of
+from shardwright.plan.cost.estimate import bucket_seconds
+from shardwright.plan.cost.model import collective_name
+from shardwright.plan.passes.recomputation import blocks_of
+from shardwright.plan.report.wording import WorkWords, storage_words
+from shardwright.plan.search.candidates import PlanCandidate
+from shardwright.sharding.distributed import DistributedProgram, Reshard, Wait
+from shardwright.sharding.placement import Floats
+
+_SLICES = 120
+
+
+@dataclass(frozen=True)
+class DeviceReport:
+    """A rank that the plan leaves idle has no `track`. Ranks that fare alike have the same one."""
+
+    name: str
+    flops: float
+    busy: float
+    peak_memory: int
+    limit: int
+    track: int | None
+
+
+@dataclass(frozen=True)
+class Track:
+    """A step in equal slices of time: the part of each that is spent computing, its main phase, and the most memory."""
+
+    busy: tuple[float, ...]
+    phases: tuple[str, ...]
+    memory: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TensorReport:
+    """A tensor of state, named from its module on. `placement` has a phrase for each mesh axis."""
+
+    name: str
+    shape: tuple[int, ...]
+    placement: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """A module. `work` has a phrase for each mesh axis on how its heaviest forward op is run, if it has an op.
+
+    `state` leaves out gradients and optimizer state that are placed like their parameter.
+    """
+
+    module: str
+    work: tuple[str, ...]
+    state: tuple[TensorReport, ...]
+
+
+@dataclass(frozen=True)
+class CollectiveReport:
+    """`size` adds up the bytes of the whole tensors."""
+
+    name: str
+    axis: int
+    phase: str
+    module: str
+    count: int
+    size: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class WholeOp:
+    """An op that has no way to be split."""
+
+    op: str
+    module: str
+    count: int
+    where: str
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The same step under `strategy="data"` or `"zero"`."""
+
+    strategy: str
+    step_time: float
+    peak_memory: int
+    fits: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    mesh: tuple[int, ...]
+    ranks: tuple[int, ...]
+    """The ranks on the mesh, in row-major order."""
+    step_time: float
+    rounds: int
+    """Rounds of messages in a step, each with one bucket of collectives."""
+    recomputed: tuple[str, ...]
+    """The blocks whose activations the backward pass computes again."""
+    planning_seconds: float
+    solver_seconds: float
+    devices: tuple[DeviceReport, ...]
+    tracks: tuple[Track, ...]
+    layers: tuple[LayerReport, ...]
+    collectives: tuple[CollectiveReport, ...]
+    whole: tuple[WholeOp, ...]
+    baselines: tuple[Baseline, ...]
+
+
+def report_of(
+    found: PlanCandidate, limits: Sequence[int], baselines: Sequence[Baseline], planning: float, solving: float
+) -> Report:
+    estimate, mesh = found.estimate, found.costs.mesh
+    busy, peak = estimate.compute.sum(axis=0)[estimate.columns], estimate.peak
+    devices = [DeviceReport("", 0.0, 0.0, 0, limit, None) for limit in limits]
+    tracks: dict[tuple[str, str, str], tuple[int, Track]] = {}
+    for position, (rank, device) in enumerate(zip(mesh.ranks, found.costs.devices, strict=True)):
+        likeness = device.name, f"{busy[position]:.1e}", f"{peak[position]:.1e}"
+        if likeness not in tracks:
+            tracks[likeness] = len(tracks), _track(found, int(estimate.columns[position]))
+        figures = float(estimate.flops[position]), float(busy[position]), round(peak[position]), limits[rank]
+        devices[rank] = DeviceReport(device.name, *figures, tracks[likeness][0])
+    return Report(
+        mesh.shape,
+        mesh.ranks,
+        estimate.step_time,
+        sum(isinstance(node.op, Wait) for node in found.distributed.program.nodes),
+        _recomputed(found),
+        planning,
+        solving,
+        tuple(devices),
+        tuple(track for _, track in tracks.values()),
+        _layers(found),
+        _collectives(found),
+        _whole_ops(found),
+        tuple(baselines),
+    )
+
+
+def _track(found: PlanCandidate, column: int) -> Track:
+    estimate, nodes = found.estimate, found.distributed.program.nodes
+    compute, finish = estimate.compute[:, column], estimate.finish[:, column]
+    edges = np.linspace(0, estimate.step_time or 1, _SLICES + 1)
+    starts_and_ends = np.maximum.accumulate(np.stack([finish - compute, finish], axis=1).ravel())
+
+    def busy_with(phase: Phase) -> Floats:
+        own = compute * [*(node.origin.phase is phase for node in nodes), False]
+        done = np.stack([own.cumsum() - own, own.cumsum()], axis=1).ravel()
+        return np.asarray(np.diff(np.interp(edges, starts_and_ends, done)) / edges[1])
+
+    phases = list(Phase)
+    busy = np.array([busy_with(phase) for phase in phases])
+    running = [0, *np.searchsorted(finish[:-1], edges[1:-1]), len(nodes)]
+    return Track(
+        tuple(busy.sum(axis=0).clip(0, 1).round(3).tolist()),
+        tuple(phases[busiest].value for busiest in busy.argmax(axis=0)),
+        tuple(round(estimate.memory[first : last + 1, column].max()) for first, last in itertools.pairwise(running)),
+    )
+
+
+def _recomputed(found: PlanCandidate) -> tuple[str, ...]:
+    """A block goes by the innermost module that holds all of it, or failing that by its first and last."""
+    names = []
+    for block in blocks_of(found.graph.program)[: found.recomputed]:
+        modules = [node.origin.module for node in block if node.origin.module] or [""]
+        levels = zip(*(module.split(".") for module in modules), strict=False)
+        common = [level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels)]
+        is_module = len(common) > 1 or modules[0] == modules[-1]
+        names.append(".".join(common) if is_module else f"{modules[0]} to {modules[-1]}")
+    return tuple(names)
+
+
+def _layers(found: PlanCandidate) -> tuple[LayerReport, ...]:
+    heaviest: dict[str, Node] = {}
+    for node in found.graph.choosers:
+        computes = node.results and node.op.kind is not Kind.VIEW and not node.op.passes_through
+        rival = heaviest.get(node.origin.module)
+        if computes and node.origin.phase is Phase.FORWARD and (rival is None or _weight(node) > _weight(rival)):
+            heaviest.pop(node.origin.module, None)  # Layers are listed in the order of their heaviest ops.
+            heaviest[node.origin.module] = node
+    state, words = _state_by_module(found), WorkWords(found.graph.state)
+    work = {
+        module: words.of(node, found.choices.strategies[node])
+        for module, node in heaviest.items()
+        if module in state or node.op.kind is Kind.LIBRARY
+    }
+    return tuple(LayerReport(module, work.get(module, ()), tuple(state.get(module, ()))) for module in work | state)
+
+
+def _weight(node: Node) -> tuple[bool, float]:
+    return node.op.kind is Kind.LIBRARY, node.op.flops(node)
+
+
+def _state_by_module(found: PlanCandidate) -> dict[str, list[TensorReport]]:
+    inputs = zip(found.graph.program.inputs, found.choices.inputs, strict=True)
+    placed = {value.name: (value, where) for value, where in inputs if value in found.graph.state and value.rank}
+    state = defaultdict(list)
+    for name, (value, where) in placed.items():
+        path = name.partition("[")[2].replace("]", "") or name  # `sgd.state[m.bias].momentum` becomes `m.bias.momentum`
+        parameter, module = placed.get(path.rpartition(".")[0]), owner_of(name)
+        if parameter is None or parameter[1] != where:
+            state[module].append(
+                TensorReport(path.removeprefix(f"{module}."), value.shape, storage_words(where, value.shape))
+            )
+    return {module: sorted(tensors, key=lambda x: "." in x.name) for module, tensors in state.items()}
+
+
+def _collectives(found: PlanCandidate) -> tuple[CollectiveReport, ...]:
+    """A collective is put down to the module that makes or owns the tensor."""
+    distributed, where = found.distributed, found.distributed.placements
+    moved: dict[tuple[str, int, str, str], list[tuple[int, float]]] = defaultdict(list)
+    for node in distributed.program.nodes:
+        if not isinstance(node.op, Reshard):
+            continue
+        axis, times = node.op.axis, bucket_seconds(distributed, found.costs, node)
+        for old, new, seconds in zip(node.operands, node.results, times, strict=True):
+            source = _before_moves(old, distributed)
+            module = source.node.origin.module if source.node else owner_of(source.name)
+            name = collective_name(where[old][axis], where[new][axis]) or ""
+            moved[name, axis, (source.node or node).origin.phase.value, module].append((new.type.nbytes, seconds))
+    return tuple(
+        CollectiveReport(*key, len(each), sum(size for size, _ in each), float(sum(seconds for _, seconds in each)))
+        for key, each in moved.items()
+    )
+
+
+def _before_moves(value: Value, distributed: DistributedProgram) -> Value:
+    while value.node is not None and value.node not in distributed.strategies:
+        value = value.node.operands[value.node.results.index(value)]
+    return value
+
+
+def _whole_ops(found: PlanCandidate) -> tuple[WholeOp, ...]:
+    counts = Counter(
+        (node.op.name, node.origin.module, "one device" if any(strategy) else "every device")
+        for node, strategy in found.choices.strategies.items()
+        if node.op.kind is Kind.LIBRARY and not node.signature.splittable and not node.op.passes_through
+    )
+    return tuple(WholeOp(op, module, count, where) for (op, module, where), count in counts.items())

@@ -1,0 +1,1 @@
+"""Searches one mesh for the fastest sharding that fits in memory."""

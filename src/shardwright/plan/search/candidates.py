@@ -1,0 +1,92 @@
+"""Candidates: a set of choices on one mesh, with the program that they lead to and what is predicted of it."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from shardwright.cluster import Mesh
+from shardwright.ir import Boundary, Program
+from shardwright.plan.cost.estimate import Estimate
+from shardwright.plan.cost.model import CostModel
+from shardwright.plan.passes.recomputation import blocks_of, recompute
+from shardwright.sharding.distributed import DistributedProgram
+from shardwright.sharding.factors import Factors
+from shardwright.sharding.graph import ShardingChoices, ShardingGraph
+from shardwright.sharding.placement import Floats, Placement, Shares, splits
+from shardwright.sharding.strategies import Strategy
+
+
+@dataclass(frozen=True)
+class Pinned:
+    """State that is placed already, and that the plan has to take as it is."""
+
+    mesh: Mesh
+    placements: Mapping[str, Placement]
+    shares: tuple[Shares, ...] | None = None
+    """How to deal out the work, if that has been settled too."""
+    recomputed: int = 0
+    """The number of blocks that a like program had to recompute."""
+    strategies: tuple[Strategy, ...] = ()
+    """Those of the same program at other sizes. Each node splits the same loops, if it still can."""
+
+
+class ProgramVariants:
+    """A program with each number of its blocks recomputed, analysed once for all meshes."""
+
+    def __init__(self, program: Program, boundary: Boundary, pinned: Pinned | None) -> None:
+        self.program, self.boundary = program, boundary
+        self.pinned = pinned.placements if pinned else {}
+        self.precedent = pinned.strategies if pinned else ()
+        self.evaluation_seconds = 0.0
+        """How long the latest candidate took to build and walk through."""
+        self.graph = functools.cache(self._graph)
+        self.factors = functools.cache(self._factors)
+
+    @functools.cached_property
+    def blocks(self) -> int:
+        return len(blocks_of(self.program))
+
+    def _graph(self, recomputed: int) -> ShardingGraph:
+        return ShardingGraph(recompute(self.program, recomputed), self.boundary)
+
+    def _factors(self, recomputed: int) -> Factors:
+        program = self.graph(recomputed).program
+        named = [(value, value.name) for value in program.inputs]
+        named += [(program.outputs[position], name) for position, name in self.boundary.created.items()]
+        return Factors(program, [(x, split) for x, name in named for split in splits(self.pinned.get(name, ()))])
+
+
+@dataclass(frozen=True)
+class PlanCandidate:
+    graph: ShardingGraph
+    costs: CostModel
+    recomputed: int
+    choices: ShardingChoices
+    budget: float
+    """The bytes that a device may hold early, for overlap."""
+    distributed: DistributedProgram
+    estimate: Estimate
+    limits: Floats
+
+    @functools.cached_property
+    def pressure(self) -> float:
+        """The largest ratio of a device's peak memory to its limit."""
+        return float((self.estimate.peak / self.limits).max())
+
+    @property
+    def fits(self) -> bool:
+        return self.pressure <= 1
+
+    @property
+    def tight(self) -> bool:
+        """Whether memory is short."""
+        return self.budget < self.limits.min() or not self.fits
+
+    @property
+    def badness(self) -> tuple[float, float]:
+        """Any candidate that fits beats any that does not."""
+        return max(self.pressure, 1), self.estimate.step_time
+
+
+def best(*candidates: PlanCandidate | None) -> PlanCandidate:
+    return min((candidate for candidate in candidates if candidate is not None), key=lambda c: c.badness)

@@ -1,0 +1,261 @@
+"""Searches one mesh: alternates between choosing the program and choosing the shares, within the memory limits."""
+
+import functools
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from shardwright.cluster import Cluster, Mesh
+from shardwright.ir import Kind
+from shardwright.plan.cost.estimate import estimate
+from shardwright.plan.cost.model import CostModel
+from shardwright.plan.request import Request
+from shardwright.plan.search.candidates import PlanCandidate, ProgramVariants, best
+from shardwright.plan.search.formulation import Formulation
+from shardwright.plan.search.shares import alike_members, balance, separate_parts, with_shares
+from shardwright.plan.search.space import Constraints, OptionFilter, SearchSpace, following
+from shardwright.schedule.bucketing import bucket_and_order
+from shardwright.sharding.batch import local_batch_shares, redistribution_seconds
+from shardwright.sharding.graph import ShardingChoices
+from shardwright.sharding.placement import ONE_DEVICE, Floats, Shares, Split, with_axis
+from shardwright.sharding.resharding import Resharder, distribute
+from shardwright.sharding.strategies import on_one_device
+from shardwright.solve import Problem, Solution, least_usage, solve
+
+_GAIN = 0.005
+"""A smaller fall in the predicted time than this fraction is not worth another round."""
+_ROUNDS = 4
+_PROMISE = 1.2
+"""Better shares are not expected to speed up a program by more than this factor."""
+_TIGHT_BUDGET = 0.02
+"""Of the smallest device's memory: what may be held early for overlap, when memory is short."""
+_SHORTEST_SOLVE = 2.0
+_MOST_MOVED = 16
+_LEAST_HIDDEN = 0.2
+USABLE = 0.96
+"""The part of a limit that a plan may fill. The rest is for the gaps that packing tensors into an arena leaves."""
+
+PerAxis = tuple[Shares, ...]
+
+
+class MeshSearch:
+    def __init__(
+        self, variants: ProgramVariants, cluster: Cluster, mesh: Mesh, request: Request, deadline: float
+    ) -> None:
+        self.variants, self.mesh, self.request, self.deadline = variants, mesh, request, deadline
+        self.costs = CostModel(cluster, mesh)
+        self.routes = Resharder(self.costs)
+        self.limits = np.array(request.limits(cluster), dtype=float)[list(mesh.ranks)] * USABLE
+        self.ample = float(self.limits.min())
+        self.fixed = request.fixed_shares()
+        self.solve_seconds = 0.0
+        self.hidden = min((self.costs.hidden(axis) for axis, size in enumerate(mesh.shape) if size > 1), default=0.0)
+        """How much overlap the solver may count on. It cannot see that transfers queue, so less is tried too."""
+        calls = [node for node in variants.program.nodes if node.op.kind is Kind.LIBRARY and node.results]
+        heaviest = max(calls, key=lambda node: node.op.flops(node), default=None)
+        self.rates = self.costs.rates(heaviest.results[0].dtype if heaviest else torch.float32)
+        self.by_speed, self.by_memory = self._by(self.rates), self._by(self.limits)
+
+    @property
+    def out_of_time(self) -> bool:
+        """Whether another round, with its few evaluations, would end after the deadline."""
+        return time.monotonic() + _ROUNDS * self.variants.evaluation_seconds > self.deadline
+
+    def run(self, bound: float, recomputed: int = 0) -> PlanCandidate | None:
+        """The best candidate on this mesh, or None if it has no hope of taking less than `bound` seconds.
+
+        If memory is short, it tries first with so many blocks `recomputed`.
+        """
+        formulation = self._formulate(0, self.by_speed, self.by_speed, limited=False)
+        solution = self._solve(formulation.problem(self.limits))
+        if solution.cost > _PROMISE * bound:
+            return None
+        found = self.evaluate(0, formulation.choices(solution.choices), self.ample)
+        if found.fits:
+            found = self._where_rows_lie(self._with_less_overlap(found))
+        if not found.fits and recomputed:
+            found = best(found, self.limited(min(recomputed, self.variants.blocks), self.by_speed, self.by_memory))
+        if not found.fits:
+            found = best(found, *self._under_pressure(found.estimate.step_time))
+        return self._share_out(self.improve(found))
+
+    def _with_less_overlap(self, found: PlanCandidate) -> PlanCandidate:
+        most = self.hidden
+        for hidden in (most / 2, 0.0) if most > _LEAST_HIDDEN else ():
+            if self.out_of_time or found.estimate.exposed < 4 * _GAIN * found.estimate.step_time:
+                break
+            kept, self.hidden = self.hidden, hidden
+            rival = self.unlimited(self.by_speed, self.by_speed)
+            found, self.hidden = (rival, hidden) if _gains(rival, found) else (found, kept)
+        return found
+
+    def _where_rows_lie(self, found: PlanCandidate) -> PlanCandidate:
+        """Where dealing the batch by speed takes long, working on the rows where they are passed may be faster."""
+        inputs, rows = self.variants.program.inputs, self.variants.boundary.rows
+        if self.fixed or self.out_of_time or self._dealing(found.choices) <= _GAIN * found.estimate.step_time:
+            return found
+        shares = local_batch_shares(rows[max(rows, key=lambda position: inputs[position].type.nbytes)], self.mesh)
+        return found if shares == self.by_speed else best(found, self.unlimited(shares, self.by_speed))
+
+    def _dealing(self, choices: ShardingChoices) -> float:
+        inputs, rows = self.variants.program.inputs, self.variants.boundary.rows
+        return sum(redistribution_seconds(self.costs, rows[n], inputs[n].type, choices.inputs[n]) for n in rows)
+
+    def unlimited(self, compute: PerAxis, state: PerAxis) -> PlanCandidate:
+        """The fastest program, whatever memory it takes."""
+        formulation = self._formulate(0, compute, state, limited=False)
+        return self.evaluate(0, formulation.choices(self._solve(formulation.problem(self.limits)).choices), self.ample)
+
+    def cheapest_among(self, recomputed: int, allowed: OptionFilter) -> ShardingChoices:
+        variants = self.variants
+        graph, factors = variants.graph(recomputed), variants.factors(recomputed)
+        menu = SearchSpace(graph, factors, self.by_speed, self.by_speed, variants.pinned, allowed)
+        formulation = Formulation(graph, menu, self.routes, False, self.hidden)
+        return formulation.choices(self._solve(formulation.problem(self.limits)).choices)
+
+    def limited(self, recomputed: int, compute: PerAxis, state: PerAxis) -> PlanCandidate:
+        return self._within(self._formulate(recomputed, compute, state, limited=True), recomputed, 1)
+
+    def _within(self, formulation: Formulation, recomputed: int, pressure: float) -> PlanCandidate:
+        """The fastest candidate within `pressure` times the limits, or failing that, the closest.
+
+        The solver counts memory roughly, so its limits are corrected by what a walk through its answer finds.
+        """
+        wanted = limits = self.limits * pressure
+        tried: dict[tuple[int, ...], PlanCandidate] = {}
+        for attempt in range(_ROUNDS):
+            problem = formulation.problem(limits)
+            solution = self._solve(problem)
+            if solution.choices not in tried:
+                choices = formulation.choices(solution.choices)
+                tried[solution.choices] = self.evaluate(recomputed, choices, _TIGHT_BUDGET * float(wanted.min()))
+            candidate = tried[solution.choices]
+            error = candidate.estimate.peak - formulation.spread(problem.peak(solution.choices))
+            corrected = np.maximum(wanted * (1 - 0.01 * attempt**2) - error, 0.01 * wanted)
+            fits = candidate.pressure <= pressure
+            if (fits and (attempt > 0 or (corrected < 1.05 * limits).all())) or not (fits or solution.feasible):
+                break
+            limits = corrected
+        return min(tried.values(), key=lambda c: (max(c.pressure, pressure), c.estimate.step_time))
+
+    def smallest(self) -> PlanCandidate:
+        """The candidate that takes the least of the devices' memory. Only the limits' proportions matter to it."""
+        found = None
+        for recomputed in dict.fromkeys([self.variants.blocks, 0]):
+            formulation = self._formulate(recomputed, self.by_memory, self.by_memory, limited=True)
+            problem = formulation.problem(self.limits)
+            least = float((problem.peak(self._solve(problem, least=True).choices) / problem.limits).max())
+            found = best(found, self._within(formulation, recomputed, 1.01 * least))
+        return best(found)
+
+    def improve(self, found: PlanCandidate) -> PlanCandidate:
+        """Alternates between shares for the program and a program for the shares, while the prediction falls."""
+        uneven = [axis for axis in range(len(self.mesh.shape)) if len(alike_members(self.costs, self.limits, axis)) > 1]
+        if self.fixed or self.variants.pinned or not uneven:
+            return found
+        compute, current = list(self.by_speed), found
+        for _ in range(_ROUNDS):
+            before = found
+            for axis in uneven:
+                current, compute[axis] = self._rebalance(current, axis, compute[axis])
+            found = best(found, current)
+            if not _gains(found, before) or self.out_of_time:
+                break
+            if found.tight:
+                current = self.limited(found.recomputed, tuple(compute), self.by_memory)
+            else:
+                current = self.unlimited(tuple(compute), tuple(compute))
+            found = best(found, current)
+        return found
+
+    def evaluate(self, recomputed: int, choices: ShardingChoices, budget: float) -> PlanCandidate:
+        graph, started = self.variants.graph(recomputed), time.monotonic()
+        ordered = bucket_and_order(distribute(graph, choices, self.routes), self.costs, budget)
+        predicted = estimate(ordered, self.costs, self._dealing(choices))
+        self.variants.evaluation_seconds = time.monotonic() - started
+        return PlanCandidate(graph, self.costs, recomputed, choices, budget, ordered, predicted, self.limits)
+
+    def _by(self, amounts: Floats) -> PerAxis:
+        """Shares in proportion to the weakest device in each slice of the mesh."""
+        grid = amounts.reshape(self.mesh.shape)
+        weakest = [np.moveaxis(grid, axis, 0).reshape(size, -1).min(axis=1) for axis, size in enumerate(grid.shape)]
+        return self.fixed or tuple(Shares.of(weights.tolist()) for weights in weakest)
+
+    def _formulate(self, recomputed: int, compute: PerAxis, state: PerAxis, limited: bool) -> Formulation:
+        graph, request = self.variants.graph(recomputed), self.request
+        restricted = request.pin or request.strategy != "auto"
+        allowed: OptionFilter | None = Constraints(graph, request.pin, request.strategy) if restricted else None
+        if len(self.variants.precedent) == len(graph.choosers) > 0:
+            allowed = following(graph, self.variants.precedent, allowed)
+        menu = SearchSpace(graph, self.variants.factors(recomputed), compute, state, self.variants.pinned, allowed)
+        return Formulation(graph, menu, self.routes, limited, self.hidden)
+
+    def _solve(self, problem: Problem, least: bool = False) -> Solution:
+        started, progress = time.monotonic(), self.request.progress
+        limit = max(min(_SHORTEST_SOLVE, self.request.time_limit), (self.deadline - started) / 4)
+        if least:
+            solution = least_usage(problem, limit)
+        else:
+            report = None if progress is None else functools.partial(progress, f"mesh {self.mesh.shape}")
+            solution = solve(problem, time_limit=limit, gap=_GAIN, progress=report)
+        self.solve_seconds += time.monotonic() - started
+        if solution.interrupted:
+            raise KeyboardInterrupt
+        return solution
+
+    def _under_pressure(self, fastest: float) -> Iterator[PlanCandidate]:
+        """Stores state by memory, then recomputes more and more blocks, then computes by memory too."""
+        blocks = self.variants.blocks
+        for compute in dict.fromkeys([self.by_speed, self.by_memory]):
+            tried = {0: self.limited(0, compute, self.by_memory)}
+            # Recomputing cannot beat a plan that is about as fast as if memory were free.
+            if blocks and not (tried[0].fits and (self.out_of_time or tried[0].estimate.step_time < 1.05 * fastest)):
+                tried[blocks] = self.limited(blocks, compute, self.by_memory)
+                low, high = 0, blocks
+                while high - low > max(1, blocks // 4) and tried[high].fits and not self.out_of_time:
+                    middle = (low + high) // 2
+                    tried[middle] = self.limited(middle, compute, self.by_memory)
+                    low, high = (low, middle) if tried[middle].badness < tried[high].badness else (middle, high)
+            yield from tried.values()
+            if any(candidate.fits for candidate in tried.values()):
+                return
+
+    def _rebalance(self, current: PlanCandidate, axis: int, compute: Shares) -> tuple[PlanCandidate, Shares]:
+        """The candidate with better shares on one axis, and the shares of the part that computes most."""
+        parts = self.evaluate(current.recomputed, separate_parts(current.graph, current.choices, axis), current.budget)
+        proposals = balance(parts, axis, self.by_speed[axis])[: 1 if self.out_of_time else None]
+        rival, shares = min(
+            ((self._with_shares(parts, axis, shares), shares) for shares in proposals), key=lambda pair: pair[0].badness
+        )
+        return (rival if _gains(rival, current) else current), next(iter(shares.values()), compute)
+
+    def _with_shares(self, parts: PlanCandidate, axis: int, shares: dict[Shares, Shares]) -> PlanCandidate:
+        changed = with_shares(parts.choices, axis, lambda _, old: shares.get(old) or Shares.of(old.fractions))
+        return self.evaluate(parts.recomputed, changed, parts.budget)
+
+    def _share_out(self, found: PlanCandidate) -> PlanCandidate:
+        """Ops that run on one device all start on the fastest. Moves each to the next fastest, if that one is free."""
+        alone = [
+            (node, axis)
+            for node, strategy in found.choices.strategies.items()
+            for axis, choice in enumerate(strategy)
+            if isinstance(choice, Split) and choice.dim == ONE_DEVICE
+        ]
+        turns = [0] * len(self.mesh.shape)
+        for node, axis in sorted(alone, key=lambda pair: -pair[0].op.flops(pair[0]))[1:_MOST_MOVED]:
+            turn = (turns[axis] + 1) % self.mesh.shape[axis]
+            strategy = with_axis(found.choices.strategies[node], axis, on_one_device(self.by_speed[axis], turn))
+            choices = replace(found.choices, strategies={**found.choices.strategies, node: strategy})
+            moved = self.evaluate(found.recomputed, choices, found.budget)
+            if moved.badness < found.badness or turn == 0:
+                found, turns[axis] = best(found, moved), turn
+        return found
+
+
+def _gains(new: PlanCandidate, old: PlanCandidate) -> bool:
+    if not (old.fits and new.fits):
+        return new.pressure < old.pressure
+    return new.estimate.step_time < (1 - _GAIN) * old.estimate.step_time

@@ -1,0 +1,1 @@
+"""Measures steps: the time of each action, timers that do not stall the device, and Chrome traces."""

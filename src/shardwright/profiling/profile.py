@@ -1,0 +1,76 @@
+"""Times each action of a schedule, on made-up data."""
+
+import time
+from dataclasses import dataclass
+from statistics import median
+
+from shardwright.backends.scratch import made_up
+from shardwright.cluster.units import format_seconds
+from shardwright.fuse import Call, Kernel
+from shardwright.runtime.executable import Executable
+from shardwright.schedule.buffers import Action, CollectiveAction, Copy
+from shardwright.schedule.printer import action_labels
+from shardwright.timing import wait_for
+
+_ROUNDS = 5
+
+
+@dataclass(frozen=True)
+class Timing:
+    """`bytes` counts each element of memory that the action touches, once for reading and once for writing."""
+
+    name: str
+    origin: str
+    seconds: float
+    flops: float
+    bytes: int
+
+
+class Profile(tuple[Timing, ...]):
+    """The actions in the order in which they run. As text, the slowest come first."""
+
+    def __str__(self) -> str:
+        total = sum(timing.seconds for timing in self)
+        lines = [f"{'time':>10} {'share':>6} {'GFLOP/s':>8} {'GB/s':>7}  action"]
+        for timing in sorted(self, key=lambda timing: -timing.seconds):
+            flops, traffic = (amount / timing.seconds / 1e9 for amount in (timing.flops, timing.bytes))
+            lines.append(
+                f"{format_seconds(timing.seconds):>10} {timing.seconds / total:6.1%} {flops:8.1f} {traffic:7.1f}  "
+                f"{timing.name}  {timing.origin}".rstrip()
+            )
+        return "\n".join([*lines, f"{format_seconds(total):>10} in all"])
+
+
+def profile(executable: Executable) -> Profile:
+    """Actions run in order, so each finds the caches as a real step leaves them. Nothing is sent to other ranks.
+
+    Collectives are left out, and so is a library call that refuses the made-up data.
+    """
+    schedule, device = executable.schedule, executable.arena.device
+    external = [made_up(window.buffer, device) for window in schedule.external]
+    readings: list[list[float]] = [[] for _ in schedule.actions]
+    with executable.bound(external) as runners:
+        for _ in range(1 + _ROUNDS):
+            for action, runner, seconds in zip(schedule.actions, runners, readings, strict=True):
+                start = time.perf_counter()
+                try:
+                    if not isinstance(action, CollectiveAction):
+                        runner()
+                        wait_for(device)
+                        seconds.append(time.perf_counter() - start)
+                        continue
+                except (RuntimeError, IndexError, ValueError):
+                    if not isinstance(action, Call):
+                        raise
+                for buffer in action.writes:  # What was never written must not pass for indices.
+                    executable.flat(buffer)().zero_()
+    rows = zip(schedule.actions, action_labels(schedule, executable.choices.routes), readings, strict=True)
+    return Profile(_timing(action, label, median(seconds[-_ROUNDS:])) for action, label, seconds in rows if seconds)
+
+
+def _timing(action: Action, label: str, seconds: float) -> Timing:
+    if isinstance(action, Copy):
+        return Timing(label, "", seconds, 0, action.source.nbytes + action.target.nbytes)
+    assert not isinstance(action, CollectiveAction)
+    origin = (action.nodes[-1] if isinstance(action, Kernel) else action.node).origin
+    return Timing(label, f"{origin.phase} {origin.module or origin.line}", seconds, action.flops, action.traffic)
