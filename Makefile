@@ -32,10 +32,11 @@ oldest = $(foreach name,$(1),$(shell sed -nE 's/.*"$(name)>=([0-9.]+).*/$(name)=
 # The extras come second, since they raise some of the other floors.
 floors:
 	$(PYTHON) -m venv --clear $(FLOORS)
-	$(FLOORS)/bin/pip install torch==$(TORCH) $(call oldest,numpy scipy highspy platformdirs rich safetensors) \
+	$(FLOORS)/bin/pip install torch==$(TORCH) $(call oldest,numpy scipy highspy msgspec platformdirs rich safetensors tomli-w) \
 		-e . pytest pytest-timeout expecttest hypothesis
 	$(FLOORS)/bin/pytest tests/solve tests/export/test_format.py tests/test_cache.py tests/plan/test_explain.py \
-		tests/command/test_solve.py tests/checkpoint/test_files.py tests/checkpoint/test_copies.py
+		tests/command/test_solve.py tests/checkpoint/test_files.py tests/checkpoint/test_copies.py \
+		tests/test_schema.py tests/cluster/test_cluster.py
 	$(FLOORS)/bin/pip install $(call oldest,transformers peft triton)
 	$(FLOORS)/bin/pytest tests/checkpoint/test_pretrained.py tests/checkpoint/test_adapters.py \
 		tests/command/test_plan.py tests/backends/test_triton_kernels.py

@@ -9,7 +9,8 @@ It is an ordinary single-device script, apart from the lines that mention `sw` a
 """
 
 import argparse
-import codecs
+import io
+import json
 import os
 import sys
 import time
@@ -117,12 +118,11 @@ def read_text(path):
         return "\n".join(topics.values())
     try:
         data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()  # UTF-8 or UTF-16
     except OSError as error:
         sys.exit(f"error: cannot read --text {path}: {error.strerror}")
     except UnicodeDecodeError as error:
         sys.exit(f"error: --text {path} is not valid text at byte {error.start}; save it as UTF-8")
-    return text.replace("\r\n", "\n")
 
 
 class ByteTokenizer:

@@ -5,7 +5,8 @@ import dataclasses
 import functools
 import re
 import typing
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
@@ -27,7 +28,40 @@ _WORDING = {
     r"(?s)(.*)": r": \1",
 }
 
-_field_types = functools.cache(typing.get_type_hints)
+_field_types: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
+
+
+class Mismatch(NamedTuple):
+    """An error of `msgspec.convert`, which gives its parts only as text. A `path` looks like `.hosts[0].link`."""
+
+    path: str
+    problem: str
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        match = re.fullmatch(r"(.*) - at (?:`key` in )?`\$(.*)`", str(error), re.DOTALL)
+        return cls(match[2], match[1]) if match else cls("", str(error))
+
+    @property
+    def field(self) -> str:
+        """The last field on the path, without its indices."""
+        return self.path.rpartition(".")[2].partition("[")[0]
+
+    @property
+    def unknown_key(self) -> str | None:
+        match = re.fullmatch(r"(?:Object contains unknown field|Invalid enum value) .(.*).", self.problem, re.DOTALL)
+        return match[1] if match else None
+
+    @property
+    def missing_key(self) -> str | None:
+        match = re.fullmatch(r"Object missing required field `(.*)`", self.problem)
+        return match[1] if match else None
+
+    def value_in(self, document: Any) -> object:
+        """The offending value."""
+        for name, index in re.findall(r"\.(\w+)|\[(\d+)\]", self.path):
+            document = document[name or int(index)]
+        return document
 
 
 def typed(kind: Any, value: object, where: str) -> Any:
@@ -39,19 +73,13 @@ def typed(kind: Any, value: object, where: str) -> Any:
     try:
         converted = msgspec.convert(value, kind)
     except (msgspec.ValidationError, UnicodeError) as error:
-        path, problem = locate(error)
+        path, problem = Mismatch.of(error)
         _raise_for_dict_entry(kind, value, path, where)
         wording = next(m.expand(text) for pattern, text in _WORDING.items() if (m := re.fullmatch(pattern, problem)))
         raise Error(f"{where}{path}{wording}".lstrip(".: ")) from None
     if not _contains_any(kind):
         _check_numbers(converted, where)
     return converted
-
-
-def locate(error: Exception) -> tuple[str, str]:
-    """Splits a message of msgspec into the path, such as `.hosts[0].link`, and the problem."""
-    match = re.fullmatch(r"(.*) - at `\$(.*)`", str(error), re.DOTALL)
-    return (match[2], match[1]) if match else ("", str(error))
 
 
 def _raise_for_dict_entry(kind: Any, value: Any, path: str, where: str) -> None:

@@ -7,12 +7,13 @@ import torch
 
 
 def wait_for(device: torch.device) -> None:
+    """Waits until the device has finished all queued work."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 
 
 def busy_seconds(run: Callable[[], object], device: torch.device) -> float:
-    """On one thread, the time that the thread ran, which other processes on its core do not add to."""
+    """How long `run` takes. On one CPU thread this is thread time, which other processes on the core do not add to."""
     clock = time.thread_time if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
     wait_for(device)
     start = clock()

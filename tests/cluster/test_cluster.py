@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -51,10 +52,20 @@ def test_every_copy_is_equal(cluster, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["saved.toml"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_pasted_from_a_page_and_saved_on_windows(encoding, tmp_path):
+def test_a_file_of_version_1_still_opens():
+    cluster = Cluster.load(MIXED.with_name("version-1.toml"))
+    fast, slow = Cluster.from_dict(DETAILED).devices
+    assert cluster.devices[:16] == Cluster.load(MIXED).devices[:16]
+    assert cluster.devices[16:] == (replace(fast, host=2, calibration=(("matmul", (0.9, 1.3)),)), replace(slow, host=2))
+    assert cluster.to_dict()["hosts"][1]["link"] == Cluster.from_dict(DETAILED).to_dict()["hosts"][0]["link"]
+    assert cluster.to_dict()["network"] == {"bandwidth": "12.5 GB/s", "latency": "20 us", "overlap": 0.5}
+
+
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_byte_order_marks_and_line_endings(encoding, newline, tmp_path):
     path = tmp_path / "windows.toml"
-    path.write_bytes(MIXED.read_text().replace("\n", "\r\n").replace(" =", "\xa0=").encode(encoding))
+    path.write_text("\ufeff" + MIXED.read_text().replace(" GiB", "\xa0GiB"), encoding, newline=newline)
     assert Cluster.load(path) == Cluster.load(MIXED)
 
 
@@ -75,6 +86,11 @@ def test_files_pasted_from_a_page_and_saved_on_windows(encoding, tmp_path):
         ("count = 2", "calibration = { matmul = { compute = 1 } }", r"hosts\[0\].calibration.matmul.traffic: missing"),
         ("count = 2", "count = 0", r"hosts\[0\].count: must be a positive whole number"),
         ("count = 2", "count = 2_049", r"hosts\[0\]: .*limit of 16,384 devices"),
+        ('"old"', r'"a\nb"', r"hosts\[1\].name: must be printable text"),
+        ('"32 GiB"', "true", r"hosts\[1\].memory: must be a number and a unit, in quotes; got True"),
+        ("count = 2", "calibration = 2", r"hosts\[0\].calibration: must be a table with the keys convolution, matmul"),
+        ('"20 us"', '"20 us"\noverlap = nan', "network.overlap: must be a number from 0 to 1"),
+        ("count = 2", "count\xa0= 2", "is not valid TOML.*line 5.*Use plain spaces"),
         ('"old"', "7", r"hosts\[1\].name: must be printable text"),
         ('[network]\nbandwidth = "100 Gbit/s"\nlatency = "20 us"', "", r"hosts\[1\].link: missing"),
         pytest.param("version = 1", "version = " + "[" * 5000, "is nested too deeply", id="nested"),

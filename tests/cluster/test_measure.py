@@ -26,6 +26,15 @@ def measure_on_two_hosts():
     return cluster
 
 
+def measure_without_rank_0():
+    group = dist.new_group([1, 2])
+    if dist.get_rank() > 0:
+        return Cluster.measure(group=group)
+    with pytest.raises(Error, match="this rank is a member of"):
+        Cluster.measure(group=group)
+    return None
+
+
 def measure_with_a_crowded_core():
     allowed = os.sched_getaffinity(0)
     loops = []
@@ -62,6 +71,14 @@ def test_all_ranks_get_the_same_cluster_and_it_can_be_saved(ranks, tmp_path):
     assert "network" in tables
     first.save(tmp_path / "measured.toml")
     assert Cluster.load(tmp_path / "measured.toml") == first
+
+
+def test_a_subgroup_is_measured_while_the_other_ranks_stay_out(ranks):
+    outsider, first, second = ranks(3).run(measure_without_rank_0, timeout=120)
+    assert outsider is None
+    assert first == second
+    assert len(first) == 2
+    assert set(first.to_dict()["hosts"][0]["link"]["bandwidth"]) == {"all_gather", "all_to_all", "reduce_scatter"}
 
 
 @pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="pins ranks to two cores")

@@ -1,4 +1,4 @@
-"""Available memory, on made-up /proc and /sys trees."""
+"""Available memory, on fake /proc and /sys trees."""
 
 import pytest
 import torch

@@ -20,8 +20,9 @@ from scipy.optimize import nnls
 from torch.nn.grad import conv2d_weight
 
 from shardwright import cache
+from shardwright.cluster.group import WORLD, Group
 from shardwright.cluster.hardware import Calibration, Weights
-from shardwright.cluster.probes import from_all_ranks, product_side, stream_probe
+from shardwright.cluster.probes import product_side, stream_probe
 from shardwright.timing import busy_seconds
 
 _ROUNDS = 7
@@ -33,22 +34,22 @@ _CONVOLUTIONS = [(16, 3, 32, 32), (8, 32, 32, 32), (16, 128, 128, 8), (8, 256, 2
 _GPU_SCALE = 4
 
 
-class Trial(NamedTuple):
+class _Benchmark(NamedTuple):
     run: Callable[[], object]
     flops: float
     nbytes: int
 
 
-def calibrate(device: torch.device, memory: int) -> list[Calibration]:
-    """Collective. Each rank's calibration. Ranks with one kind of processor get the same, lest noise set them apart."""
+def calibrate(device: torch.device, memory: int, group: Group = WORLD) -> list[Calibration]:
+    """Collective. Each rank's calibration. Ranks with one kind of processor share one, so that they stay equal."""
     key = cache.digest(Path(__file__).read_bytes(), _processor(device), torch.__version__, str(torch.get_num_threads()))
-    told = from_all_ranks((key, _recall(key, device, memory)))
-    pooled = {kind: _pool([own for other, own in told if other == kind and own]) for kind in dict(told)}
-    return [pooled[kind] for kind, _ in told]
+    gathered = group.all_gather((key, _load_or_measure(key, device, memory)))
+    medians = {kind: _median([own for other, own in gathered if other == kind and own]) for kind in dict(gathered)}
+    return [medians[kind] for kind, _ in gathered]
 
 
-def _recall(key: str, device: torch.device, memory: int) -> dict[str, Sequence[float]]:
-    """A device with too little `memory` for the trials has nothing to tell."""
+def _load_or_measure(key: str, device: torch.device, memory: int) -> dict[str, Sequence[float]]:
+    """The weights of each family, or none if the device has too little `memory` for the benchmarks."""
     saved = cache.load("calibration", key)
     if saved is None:
         if memory < (4 << 30 if device.type == "cuda" else 512 << 20):
@@ -58,13 +59,13 @@ def _recall(key: str, device: torch.device, memory: int) -> dict[str, Sequence[f
     return dict(json.loads(saved))
 
 
-def _pool(tables: Sequence[Mapping[str, Sequence[float]]]) -> Calibration:
+def _median(tables: Sequence[Mapping[str, Sequence[float]]]) -> Calibration:
     medians = {family: np.median([table[family] for table in tables], axis=0) for family in set().union(*tables)}
     return tuple(sorted((family, Weights(*weights.round(2).tolist())) for family, weights in medians.items()))
 
 
 def fit(compute: Sequence[float], traffic: Sequence[float], seconds: Sequence[float]) -> Weights:
-    """The weights with the least relative error, given each trial's seconds at the peak rates and as measured."""
+    """The weights with the least relative error, given each benchmark's seconds at the peak rates and as measured."""
     terms = np.array([compute, traffic]).T / np.array(seconds)[:, None]
     (surplus, moving), _ = nnls(terms, 1 - _LEAST_COMPUTE * terms[:, 0])
     return Weights(round(_LEAST_COMPUTE + float(surplus), 2), round(float(moving), 2))
@@ -79,31 +80,31 @@ def _measure(device: torch.device, memory: int) -> dict[str, Weights]:
         "matmul": [_product(device, stack, *(size * scale for size in sizes)) for stack, *sizes in _PRODUCTS],
     }
 
-    def in_squares(run: Callable[[], object]) -> float:
-        """Each reading is taken beside one of the square's, since a processor's speed may drift."""
+    def relative_time(run: Callable[[], object]) -> float:
+        """The time as a multiple of the square product's. They take turns, since a processor's speed may drift."""
         run()
         return median(busy_seconds(run, device) / busy_seconds(square.run, device) for _ in range(_ROUNDS))
 
     square.run()
-    per_byte = in_squares(stream) / streamed
+    per_byte = relative_time(stream) / streamed
     return {
         family: fit(
-            [trial.flops / square.flops for trial in trials],
-            [trial.nbytes * per_byte for trial in trials],
-            [in_squares(trial.run) for trial in trials],
+            [benchmark.flops / square.flops for benchmark in benchmarks],
+            [benchmark.nbytes * per_byte for benchmark in benchmarks],
+            [relative_time(benchmark.run) for benchmark in benchmarks],
         )
-        for family, trials in families.items()
+        for family, benchmarks in families.items()
     }
 
 
-def _product(device: torch.device, stack: int, rows: int, terms: int, columns: int) -> Trial:
+def _product(device: torch.device, stack: int, rows: int, terms: int, columns: int) -> _Benchmark:
     shapes = (rows, terms), (terms, columns), (rows, columns)
     left, right, result = tensors = [torch.full((stack, *shape), 0.5, device=device).squeeze(0) for shape in shapes]
     run = functools.partial(torch.mm if stack == 1 else torch.bmm, left, right, out=result)
-    return Trial(run, 2 * result.numel() * terms, sum(x.nbytes for x in tensors))
+    return _Benchmark(run, 2 * result.numel() * terms, sum(x.nbytes for x in tensors))
 
 
-def _convolution(device: torch.device, samples: int, before: int, after: int, side: int) -> Trial:
+def _convolution(device: torch.device, samples: int, before: int, after: int, side: int) -> _Benchmark:
     """A convolution and its weight's gradient, each of which touches all three tensors."""
     shapes = (samples, before, side, side), (after, before, 3, 3), (samples, after, side, side)
     image, weight, features = tensors = [
@@ -114,7 +115,7 @@ def _convolution(device: torch.device, samples: int, before: int, after: int, si
         torch.nn.functional.conv2d(image, weight, padding=1)
         conv2d_weight(image, weight.shape, features, padding=1)
 
-    return Trial(run, 2 * 2 * features.numel() * math.prod(weight.shape[1:]), 2 * sum(x.nbytes for x in tensors))
+    return _Benchmark(run, 2 * 2 * features.numel() * math.prod(weight.shape[1:]), 2 * sum(x.nbytes for x in tensors))
 
 
 def _processor(device: torch.device) -> str:

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 
-from shardwright.cluster.file import read_toml, write_toml
-from shardwright.cluster.hardware import Device, Link, Rates
+from shardwright.cluster.file import from_tables, read_toml, to_tables, write_toml
+from shardwright.cluster.group import Group
+from shardwright.cluster.hardware import Device, Link, Rates, Topology
 from shardwright.cluster.measure import measure
-from shardwright.cluster.schema import Topology, from_tables, to_tables
 from shardwright.cluster.units import BANDWIDTH, FLOPS, Quantity, format_bytes, format_seconds
 from shardwright.errors import Error
 
@@ -38,13 +39,16 @@ class Cluster:
             raise Error(f"{os.fspath(path)}: {error}") from None
 
     @classmethod
-    def measure(cls, *, device: torch.device | str | None = None) -> Self:
-        """Time every rank and the links between them, in one or two seconds. All ranks call it and get equal results.
+    def measure(cls, *, device: torch.device | str | None = None, group: "dist.ProcessGroup | None" = None) -> Self:
+        """Time every rank and the links between them, in a few seconds. All ranks call it and get equal results.
 
         It joins or starts the process group from torchrun's environment; with none, it describes this one process.
         `device` is what this rank computes on: by default `cuda:LOCAL_RANK` if there is one, and otherwise the CPU.
+        With a `group`, only its members call this, and the devices are numbered by their ranks within it.
         """
-        return cls(*measure(device))
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            raise Error(f"group must be a process group that this rank is a member of, but is {group!r}")
+        return cls(*measure(device, Group(group)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a cluster file, atomically. Loading it gives an equal cluster."""

@@ -1,21 +1,50 @@
-"""TOML on disk: read as editors save it, and written atomically."""
+"""The cluster file: its TOML text, the models of its tables, and their conversion to devices and links and back."""
 
-import codecs
+import difflib
+import io
 import json
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar, get_args
 
-from shardwright.cluster.schema import MOST_DEVICES
-from shardwright.cluster.units import format_bytes
+import msgspec
+import tomli_w
+from msgspec import Meta
+
+from shardwright.cluster.hardware import (
+    DEFAULT_OVERLAP,
+    Calibration,
+    CollectiveName,
+    Device,
+    DtypeName,
+    Link,
+    Rates,
+    Topology,
+    Weights,
+)
+from shardwright.cluster.units import (
+    BANDWIDTH,
+    FLOPS,
+    MEMORY_BANDWIDTH,
+    SIZE,
+    TIME,
+    Quantity,
+    exact_bytes,
+    format_bytes,
+    parse_bytes,
+)
 from shardwright.errors import Error
 from shardwright.files import replace_file
+from shardwright.schema import Mismatch
 
+VERSION = 1
 LARGEST_FILE = 16 * 2**20
-
-_NO_BREAK_SPACE = "\xa0"  # comes with text copied from a web page, and looks like a space
+LONGEST_NAME = 256
+MOST_DEVICES = 16_384
+"""The planner holds several numbers for each op on each device."""
 
 # The parser's memory grows by a kilobyte for each table, and with the square of a dotted key's length.
 _MOST_MARKS = 16 * MOST_DEVICES
@@ -29,31 +58,103 @@ _STRING_OR_COMMENT = re.compile(
 _WORDS = re.compile(r"[^\s=,\[\]{}][^\n=,\[\]{}]*+")
 
 
+T = TypeVar("T")
+U = TypeVar("U")
+
+_Count = Annotated[int, Meta(ge=1)]
+_Name = Annotated[str, Meta(max_length=LONGEST_NAME, pattern=r"\A[^\x00-\x1f\x7f-\x9f\ud800-\udfff]+\Z")]
+_Amount = str | int | float
+"""A quantity with its unit. A bare number gets as far as `Quantity.parse`, which says what unit it lacks."""
+_Flops = _Amount | dict[DtypeName, object]
+
+
+class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A TOML table, in which an unknown key is an error."""
+
+
+class _WeightsTable(_Table, frozen=True):
+    compute: Annotated[float, Meta(ge=0.01, le=1e6)]
+    traffic: Annotated[float, Meta(ge=0, le=1e6)]
+
+
+class _CalibrationTable(_Table, frozen=True):
+    convolution: _WeightsTable | None = None
+    matmul: _WeightsTable | None = None
+
+
+class _LinkTable(_Table, frozen=True):
+    bandwidth: _Amount | dict[CollectiveName, object]
+    latency: _Amount
+    overlap: Annotated[float, Meta(ge=0, le=1)] = DEFAULT_OVERLAP
+
+
+class _HostTable(_Table, frozen=True, kw_only=True):
+    """A list has one value for each device of the host."""
+
+    name: _Name | list[_Name] | None = None
+    count: _Count = 1
+    devices: _Count = 1
+    flops: _Flops | list[_Flops]
+    memory: _Amount | list[_Amount]
+    memory_bandwidth: _Amount | list[_Amount]
+    calibration: _CalibrationTable | list[_CalibrationTable] = _CalibrationTable()
+    link: _LinkTable | None = None
+
+
+class _TopTable(_Table, frozen=True, kw_only=True):
+    version: _Count = VERSION
+    hosts: Annotated[list[_HostTable], Meta(min_length=1)]
+    network: _LinkTable | None = None
+
+
+# For error messages: the keys of each table, and what each other key must hold.
+_KEYS: dict[str, Sequence[str]] = {
+    "": _TopTable.__struct_fields__,
+    "hosts": _HostTable.__struct_fields__,
+    "flops": get_args(DtypeName),
+    "bandwidth": get_args(CollectiveName),
+    "calibration": _CalibrationTable.__struct_fields__,
+    **dict.fromkeys(("link", "network"), _LinkTable.__struct_fields__),
+    **dict.fromkeys(_CalibrationTable.__struct_fields__, Weights._fields),
+}
+_EXPECTED = {
+    **dict.fromkeys(("version", "count", "devices"), "a positive whole number, without quotes"),
+    **dict.fromkeys(("flops", "memory", "memory_bandwidth", "bandwidth", "latency"), "a number and a unit, in quotes"),
+    "name": f"printable text in quotes, of 1 to {LONGEST_NAME} characters",
+    "hosts": "one or more tables, each headed [[hosts]]",
+    "overlap": "a number from 0 to 1, without quotes",
+    "compute": "a number from 0.01 to 1000000, without quotes",
+    "traffic": "a number from 0 to 1000000, without quotes",
+}
+
+
 def read_toml(path: Path) -> dict[str, Any]:
-    """The caller adds the file's name to errors."""
+    """The tables of a file in UTF-8 or UTF-16. The caller adds the file's name to errors."""
     try:
         with path.open("rb") as file:
             data = file.read(LARGEST_FILE + 1)
+        if len(data) > LARGEST_FILE:
+            raise Error(f"is over the limit of {format_bytes(LARGEST_FILE)} for a cluster file")
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        _check_parser_limits(text)
+        return tomllib.loads(text)
     except OSError as error:
         raise Error(f"cannot read the cluster file: {error.strerror}") from error
-    if len(data) > LARGEST_FILE:
-        raise Error(f"is over the limit of {format_bytes(LARGEST_FILE)} for a cluster file")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        text = data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-        text = text.replace(_NO_BREAK_SPACE, " ")
-        _require_modest(text)
-        return tomllib.loads(text)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise Error(f"line {line} is not valid text; save the file as UTF-8") from None
     except ValueError as error:
-        raise Error(f'is not valid TOML: {error}. Quantities go in straight quotes, as in memory = "80 GiB"') from None
+        advice = 'Use plain spaces, and put quantities in straight quotes, as in memory = "80 GiB"'
+        raise Error(f"is not valid TOML: {error}. {advice}") from None
     except RecursionError:
         raise Error("is nested too deeply to be a cluster file") from None
 
 
-def _require_modest(text: str) -> None:
+def write_toml(path: Path, tables: Mapping[str, object]) -> None:
+    replace_file(path, tomli_w.dumps(tables), "cluster file", _has_hosts)
+
+
+def _check_parser_limits(text: str) -> None:
     bare = _STRING_OR_COMMENT.sub(lambda match: "" if match[0][0] == "#" else "s", text)
     for word in (match[0].rstrip() for match in _WORDS.finditer(bare)):
         if word.count(".") >= _MOST_KEY_PARTS or len(word) > _LONGEST_WORD:
@@ -62,12 +163,8 @@ def _require_modest(text: str) -> None:
         raise Error(f"has more tables and lists than a cluster of {MOST_DEVICES:,} devices needs")
 
 
-def write_toml(path: Path, tables: Mapping[str, Any]) -> None:
-    replace_file(path, _document(tables), "cluster file", _has_hosts)
-
-
 def _has_hosts(path: Path) -> bool:
-    """A cluster file with a slip in one of its keys is still one."""
+    """Whether this is a cluster file, even one with a mistake in one of its keys."""
     try:
         hosts = read_toml(path).get("hosts")
     except Error:
@@ -75,26 +172,121 @@ def _has_hosts(path: Path) -> bool:
     return isinstance(hosts, list) and any(isinstance(host, dict) and "flops" in host for host in hosts)
 
 
-def _document(tables: Mapping[str, Any]) -> str:
-    """Plain values must come before tables in `tables`, as they do in TOML."""
-    sections = []
-    for key, value in tables.items():
-        if isinstance(value, list):
-            sections += [f"[[{key}]]\n{_assignments(table)}" for table in value]
-        elif isinstance(value, Mapping):
-            sections.append(f"[{key}]\n{_assignments(value)}")
-        else:
-            sections.append(_assignments({key: value}))
-    return "\n".join(sections)
+def from_tables(tables: object) -> Topology:
+    """Checks the tables of a file. Errors name the offending key, as in `hosts[1].link.latency`."""
+    # A newer file may have keys that we do not know, and its version is the better thing to complain about.
+    if isinstance(tables, Mapping) and type(version := tables.get("version")) is int and version > VERSION:
+        raise Error(f"version: this is format {version}, and only {VERSION} can be read; upgrade shardwright")
+    try:
+        top = msgspec.convert(tables, _TopTable)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise Error(_describe(Mismatch.of(error), tables).removeprefix(".")) from None
+    network = _read_link(top.network, "network")
+    devices: list[Device] = []
+    links: list[Link | None] = []
+    for index, host in enumerate(top.hosts):
+        where = f"hosts[{index}]"
+        if len(devices) + host.count * host.devices > MOST_DEVICES:
+            raise Error(f"{where}: count and devices take the cluster over the limit of {MOST_DEVICES:,} devices")
+        link = _read_link(host.link, f"{where}.link")
+        if host.devices > 1 and link is None and network is None:
+            raise Error(f"{where}.link: missing; a host with {host.devices} devices needs a link, or a [network] table")
+        figures = _read_devices(host, where, default_name=f"host{index}")
+        for _ in range(host.count):
+            devices += [Device(name, len(links), *rest) for name, *rest in figures]
+            links.append(link)
+    if len(links) > 1 and network is None:
+        raise Error(f"network: missing; {len(links)} hosts need a [network] table with bandwidth and latency")
+    return Topology(tuple(devices), tuple(links), network)
 
 
-def _assignments(table: Mapping[str, Any]) -> str:
-    return "".join(f"{key} = {_value(value)}\n" for key, value in table.items())
+def _describe(mismatch: Mismatch, tables: object) -> str:
+    known = _KEYS.get(mismatch.field, ())
+    if mismatch.missing_key:
+        return f"{mismatch.path}.{mismatch.missing_key}: missing, and required"
+    if mismatch.unknown_key is not None:
+        key = mismatch.unknown_key[:LONGEST_NAME]
+        close = difflib.get_close_matches(key.lower(), known, n=1)
+        advice = f"did you mean {close[0]}?" if close else f"expected one of {', '.join(known)}"
+        return f"{mismatch.path}.{key}: unknown key; {advice}"
+    expected = _EXPECTED.get(mismatch.field, f"a table with the keys {', '.join(known)}")
+    return f"{mismatch.path or 'the top level'}: must be {expected}; got {mismatch.value_in(tables)!r:.40}"
 
 
-def _value(value: object) -> str:
-    if isinstance(value, Mapping):
-        return "{ " + ", ".join(f"{key} = {_value(item)}" for key, item in value.items()) + " }"
-    if isinstance(value, list):
-        return "[\n" + "".join(f"    {_value(item)},\n" for item in value) + "]"
-    return json.dumps(value, ensure_ascii=False).replace(_NO_BREAK_SPACE, r"\u00a0")
+def _read_devices(host: _HostTable, where: str, default_name: str) -> list[tuple[Any, ...]]:
+    """The fields of each `Device`, apart from the number of its host."""
+
+    def per_device(key: str, value: T | list[T], read: Callable[[T, str], U]) -> list[U]:
+        if not isinstance(value, list):
+            return [read(value, f"{where}.{key}")] * host.devices
+        if len(value) != host.devices:
+            raise Error(f"{where}.{key}: lists {len(value)} values, but the host has devices = {host.devices}")
+        return [read(item, f"{where}.{key}[{index}]") for index, item in enumerate(value)]
+
+    columns = (
+        per_device("name", host.name or default_name, lambda name, _: name),
+        per_device("flops", host.flops, lambda rates, at: _read_rates(rates, at, FLOPS)),
+        # Unlike the `memory=` option, a file gives no bare counts: `memory = 80` does not mean 80 bytes.
+        per_device("memory", host.memory, lambda size, at: parse_bytes(int(SIZE.parse(size, at)), at)),
+        per_device("memory_bandwidth", host.memory_bandwidth, lambda rate, at: float(MEMORY_BANDWIDTH.parse(rate, at))),
+        per_device("calibration", host.calibration, lambda table, _: _read_calibration(table)),
+    )
+    return list(zip(*columns, strict=True))
+
+
+def _read_calibration(table: _CalibrationTable) -> Calibration:
+    families = msgspec.structs.asdict(table)
+    return tuple((family, Weights(entry.compute, entry.traffic)) for family, entry in families.items() if entry)
+
+
+def _read_link(table: _LinkTable | None, where: str) -> Link | None:
+    if table is None:
+        return None
+    bandwidth = _read_rates(table.bandwidth, f"{where}.bandwidth", BANDWIDTH)
+    return Link(bandwidth, float(TIME.parse(table.latency, f"{where}.latency")), table.overlap)
+
+
+def _read_rates(value: object, where: str, quantity: Quantity) -> Rates:
+    if isinstance(value, dict) and value:
+        return tuple((case, float(quantity.parse(rate, f"{where}.{case}"))) for case, rate in value.items())
+    return float(quantity.parse(value, where))
+
+
+def to_tables(topology: Topology) -> dict[str, Any]:
+    """The inverse of `from_tables`. Neighbouring hosts that are identical share one table."""
+    hosts = [
+        _write_host(list(devices), topology.links[host])
+        for host, devices in groupby(topology.devices, key=lambda device: device.host)
+    ]
+    tables: dict[str, Any] = {"version": VERSION, "hosts": []}
+    for host, identical in groupby(hosts):
+        tables["hosts"].append({"name": host["name"], "count": len(list(identical))} | host)
+    if topology.network is not None:
+        tables["network"] = _write_link(topology.network)
+    return tables
+
+
+def _write_host(devices: Sequence[Device], link: Link | None) -> dict[str, Any]:
+    host: dict[str, Any] = {
+        "name": _one_or_each([device.name for device in devices]),
+        "devices": len(devices),
+        "flops": _one_or_each([_write_rates(device.flops, FLOPS) for device in devices]),
+        "memory": _one_or_each([exact_bytes(device.memory) for device in devices]),
+        "memory_bandwidth": _one_or_each([MEMORY_BANDWIDTH.exact(device.memory_bandwidth) for device in devices]),
+    }
+    if any(device.calibration for device in devices):
+        host["calibration"] = _one_or_each([{k: w._asdict() for k, w in device.calibration} for device in devices])
+    return host if link is None else host | {"link": _write_link(link)}
+
+
+def _one_or_each(values: list[T]) -> T | list[T]:
+    return values[0] if all(value == values[0] for value in values) else values
+
+
+def _write_link(link: Link) -> dict[str, Any]:
+    table = {"bandwidth": _write_rates(link.bandwidth, BANDWIDTH), "latency": TIME.exact(link.latency)}
+    return table if link.overlap == DEFAULT_OVERLAP else table | {"overlap": link.overlap}
+
+
+def _write_rates(rates: Rates, quantity: Quantity) -> str | dict[str, str]:
+    return {case: quantity.exact(rate) for case, rate in rates} if isinstance(rates, tuple) else quantity.exact(rates)

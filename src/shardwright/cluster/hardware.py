@@ -1,15 +1,16 @@
 """Devices and links: the numbers that a cost model needs about hardware."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import torch
 
-COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter")
-BYTES_BY_DTYPE = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
-FAMILIES = ("convolution", "matmul")
-USUAL_OVERLAP = 0.9
-"""On a GPU, a collective takes only a few of the processors."""
+CollectiveName = Literal["all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"]
+DtypeName = Literal["bfloat16", "float16", "float32", "float64"]
+
+COLLECTIVES: tuple[str, ...] = get_args(CollectiveName)
+DEFAULT_OVERLAP = 0.9
+"""On a GPU, a collective occupies only a few of the multiprocessors."""
 
 Rates: TypeAlias = float | tuple[tuple[str, float], ...]
 """One rate for every case, or a table of (case, rate) pairs."""
@@ -23,7 +24,7 @@ class Weights(NamedTuple):
 
 
 Calibration: TypeAlias = tuple[tuple[str, Weights], ...]
-"""For some of the `FAMILIES` of library ops."""
+"""The weights of each family of library ops that has been calibrated: "convolution" or "matmul"."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Device:
         name = str(dtype).removeprefix("torch.")
         if name in table:
             return table[name]
-        listed = sorted((BYTES_BY_DTYPE[key], rate) for key, rate in self.flops)
+        listed: list[tuple[int, float]] = sorted((getattr(torch, key).itemsize, rate) for key, rate in self.flops)
         for width, rate in listed:
             if width >= dtype.itemsize:
                 return rate
@@ -71,7 +72,7 @@ class Link:
 
     bandwidth: Rates
     latency: float
-    overlap: float = USUAL_OVERLAP
+    overlap: float = DEFAULT_OVERLAP
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "bandwidth", _canonical(self.bandwidth))
@@ -87,6 +88,14 @@ class Link:
             return self.bandwidth
         table = dict(self.bandwidth)
         return table.get(collective, min(table.values()))
+
+
+class Topology(NamedTuple):
+    """The fields of a `Cluster`."""
+
+    devices: tuple[Device, ...]
+    links: tuple[Link | None, ...]
+    network: Link | None
 
 
 def _canonical(rates: Rates) -> Rates:

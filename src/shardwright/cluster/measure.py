@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 
 from shardwright.cluster.calibration import calibrate
-from shardwright.cluster.hardware import Device, Link
+from shardwright.cluster.group import WORLD, Group
+from shardwright.cluster.hardware import Device, Link, Topology
 from shardwright.cluster.memory import fair_parts, machine_identity, memory_pools
-from shardwright.cluster.probes import compute_rates, from_all_ranks, link_to
+from shardwright.cluster.probes import LinkProbe, compute_rates
 from shardwright.cluster.rendezvous import join, local_device
-from shardwright.cluster.schema import Topology
 from shardwright.errors import Error
 
 NOISE = 0.05
@@ -23,27 +23,27 @@ NOISE = 0.05
 _MEBIBYTE = 2**20
 
 
-def measure(requested: torch.device | str | None) -> Topology:
+def measure(requested: torch.device | str | None, group: Group = WORLD) -> Topology:
     """Collective. Every rank derives the result from the same gathered readings, so all get the same one."""
     join()
     device = local_device() if requested is None else torch.device(requested)
     if device.type not in ("cpu", "cuda"):
         raise Error(f"cannot measure a {device.type} device, only cpu and cuda; describe it in a cluster file")
-    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
 
-    names, places, pools = zip(*from_all_ranks((name, _place(), memory_pools(device))), strict=True)
-    hosts = [list(ranks) for _, ranks in groupby(range(len(places)), key=places.__getitem__)]
+    names, identities, pools = zip(*group.all_gather((name, _host_identity(), memory_pools(device))), strict=True)
+    hosts = [list(ranks) for _, ranks in groupby(range(len(identities)), key=identities.__getitem__)]
     memories = [max(1, part // _MEBIBYTE) * _MEBIBYTE for part in snap(fair_parts(pools), min)]
-    calibrations = calibrate(device, int(memories[rank]))
+    memory = int(memories[group.rank])
+    calibrations = calibrate(device, memory, group)
 
     # Speeds drift, so they are read both before and after the links.
-    early = compute_rates(device, int(memories[rank]))
-    wire = _wire(device, all_gpus="cpu" not in names) if len(names) > 1 else device
-    links, network = _host_links(hosts, rank, wire), _network(hosts, rank, wire)
-    late = compute_rates(device, int(memories[rank]))
+    early = compute_rates(device, memory, group)
+    probe = LinkProbe(group, _transport_device(group, device, all_gpus="cpu" not in names))
+    links, network = _host_links(hosts, probe), _network(hosts, probe)
+    late = compute_rates(device, memory, group)
     own = {dtype: fmean((early[0][dtype], late[0][dtype])) for dtype in early[0]}, fmean((early[1], late[1]))
-    flops, bandwidths = zip(*from_all_ranks(own), strict=True)
+    flops, bandwidths = zip(*group.all_gather(own), strict=True)
 
     host_of = [host for host, ranks in enumerate(hosts) for _ in ranks]
     devices: dict[int, Device] = {}
@@ -56,8 +56,8 @@ def measure(requested: torch.device | str | None) -> Topology:
     return Topology(tuple(devices[each] for each in sorted(devices)), links, network)
 
 
-def _place() -> tuple[str, str, int]:
-    """Equal for ranks of one host. Ranks in different network namespaces talk through a network, so count as apart."""
+def _host_identity() -> tuple[str, str, int]:
+    """Identifies this rank's host. Network namespaces talk through a network, so each counts as a host."""
     try:
         namespace = os.stat("/proc/self/ns/net").st_ino
     except OSError:
@@ -65,24 +65,25 @@ def _place() -> tuple[str, str, int]:
     return machine_identity(), socket.gethostname(), namespace
 
 
-def _wire(device: torch.device, all_gpus: bool) -> torch.device:
-    """Where the tensors that the ranks exchange have to be."""
-    backend = dist.get_backend()
-    if backend != "nccl" and not (all_gpus and "nccl" in dist.get_backend_config()):
-        return torch.device("cpu")
-    wire = device if device.type == "cuda" else local_device()
-    # NCCL needs every rank to take part in a group's first operation, and some ranks may have no peers.
-    dist.all_reduce(torch.zeros(1, device=wire))
-    return wire
+def _transport_device(group: Group, device: torch.device, all_gpus: bool) -> torch.device:
+    """The device of the tensors that the ranks exchange: a GPU wherever NCCL can carry them."""
+    if group.size > 1 and all_gpus and "nccl" in dist.get_backend_config(group.handle):
+        transport = device
+    else:
+        transport = group.transport_device()
+    if transport.type == "cuda":
+        # NCCL needs every rank to take part in a group's first operation, and some ranks may have no peers.
+        dist.all_reduce(torch.zeros(1, device=transport), group=group.handle)
+    return transport
 
 
-def _host_links(hosts: list[list[int]], rank: int, wire: torch.device) -> tuple[Link | None, ...]:
+def _host_links(hosts: list[list[int]], probe: LinkProbe) -> tuple[Link | None, ...]:
     """All hosts are timed at once, each by its slowest rank."""
     shared = [host for host, ranks in enumerate(hosts) if len(ranks) > 1]
     links: dict[int, Link] = {}
     if shared:
-        peers = [peer for ranks in hosts if rank in ranks for peer in ranks if peer != rank]
-        seen = from_all_ranks(link_to(peers, wire))
+        rank = probe.group.rank
+        seen = probe.links([peer for ranks in hosts if rank in ranks for peer in ranks if peer != rank])
         links = {host: _slowest([seen[each] for each in hosts[host]]) for host in shared}
         if len(shared) > 1:  # Hosts that are alike get equal links.
             rates = snap([link.rate("all_to_all") for link in links.values()])
@@ -93,20 +94,20 @@ def _host_links(hosts: list[list[int]], rank: int, wire: torch.device) -> tuple[
     return tuple(links.get(host) for host in range(len(hosts)))
 
 
-def _network(hosts: list[list[int]], rank: int, wire: torch.device) -> Link | None:
+def _network(hosts: list[list[int]], probe: LinkProbe) -> Link | None:
     """Each rank exchanges with its counterparts on the other hosts. What a host's ranks send adds up."""
     if len(hosts) == 1:
         return None
+    rank = probe.group.rank
     position = next(ranks.index(rank) for ranks in hosts if rank in ranks)
-    peers = [ranks[position] for ranks in hosts if position < len(ranks) and rank not in ranks]
-    seen = from_all_ranks(link_to(peers, wire))
+    seen = probe.links([ranks[position] for ranks in hosts if position < len(ranks) and rank not in ranks])
     # A host with fewer ranks offers less traffic than its connection could carry, so only the fullest hosts count.
     most = sorted(map(len, hosts))[-2]  # Any further ranks of the fullest host have no counterpart.
     return _slowest([seen[each] for ranks in hosts if len(ranks) >= most for each in ranks[:most]], sharers=most)
 
 
 def _slowest(links: Sequence[Link], sharers: int = 1) -> Link:
-    """The worst of each figure. Each of `links` had to share its bandwidth with so many `sharers`, itself included."""
+    """The worst of each figure. Each of `links` was one of `sharers` that used one connection at the same time."""
     assert isinstance(links[0].bandwidth, tuple)
     rates = [(name, _rounded(sharers * min(link.rate(name) for link in links))) for name, _ in links[0].bandwidth]
     latency, overlap = _rounded(max(link.latency for link in links)), min(link.overlap for link in links)

@@ -16,7 +16,7 @@ _CGROUP_FILES = (
 
 
 def machine_identity() -> str:
-    """Equal for processes under one kernel, whichever containers they are in."""
+    """A name that all processes under one kernel share, whichever containers they are in."""
     return _read(Path("/proc/sys/kernel/random/boot_id")).strip() or socket.gethostname()
 
 

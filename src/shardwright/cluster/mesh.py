@@ -98,12 +98,12 @@ def candidate_meshes(cluster: Cluster) -> list[Mesh]:
 
 
 def _kind(device: Device) -> tuple[float, int]:
-    """Equal for interchangeable devices. Sorts the strongest first."""
+    """A key that is equal for interchangeable devices, and sorts the strongest first."""
     return -device.rate(torch.float32), -device.memory
 
 
 def _device_order(cluster: Cluster) -> list[int]:
-    """Host by host, with equal hosts adjacent, and every host's devices in the same order of strength."""
+    """The ranks host by host, with equal hosts adjacent, and each host's devices from strongest to weakest."""
     kinds = [_kind(device) for device in cluster.devices]
     by_host = groupby(range(len(cluster)), key=lambda rank: cluster.devices[rank].host)
     hosts = [sorted(ranks, key=kinds.__getitem__) for _, ranks in by_host]

@@ -52,26 +52,26 @@ def join() -> None:
 
 
 def fresh_prefix(store: Store, rank: int, size: int) -> str:
-    """A word that all ranks share, and that no earlier attempt has used.
+    """A key prefix that all ranks share, and that no earlier attempt has used.
 
     torchrun keeps its store over a restart, so a rank that comes early would find the addresses of dead ranks there.
-    Its count of restarts differs between hosts. So each rank asks under a new name, which no old answer can bear.
+    Its count of restarts differs between hosts. So each rank asks under a new name, which no old answer can have.
     """
-    word, deadline = secrets.token_hex(8), time.monotonic() + TIMEOUT.total_seconds()
+    token, deadline = secrets.token_hex(8), time.monotonic() + TIMEOUT.total_seconds()
     if rank:
-        store.set(f"question of {rank}", word)
-        word = str(store.get(f"answer to {word}"), "ascii")
-        store.set(f"{word} reached {rank}", "")
-        return word
+        store.set(f"question of {rank}", token)
+        token = str(store.get(f"answer to {token}"), "ascii")
+        store.set(f"{token} reached {rank}", "")
+        return token
     waiting = list(range(1, size))
-    while waiting := [peer for peer in waiting if not store.check([f"{word} reached {peer}"])]:
+    while waiting := [peer for peer in waiting if not store.check([f"{token} reached {peer}"])]:
         if time.monotonic() > deadline:
             raise dist.DistStoreError(f"rank {waiting[0]} has not come")
         for question in (f"question of {peer}" for peer in waiting):
             if store.check([question]):
-                store.set(f"answer to {store.get(question).decode()}", word)
+                store.set(f"answer to {store.get(question).decode()}", token)
         time.sleep(0.01)
-    return word
+    return token
 
 
 def local_device() -> torch.device:

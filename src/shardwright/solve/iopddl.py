@@ -10,11 +10,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Annotated
 
+import msgspec
 import numpy as np
 
 from shardwright.errors import Error
+from shardwright.schema import Mismatch
 from shardwright.solve.problem import Edge, Floats, Problem, Usage
 
 FORBIDDEN = 10**18
@@ -30,7 +32,33 @@ MAX_USAGE = 2**53
 _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK = 2**22
 
-Rows = list[list[int]]
+_Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+Rows = list[list[_Int64]]
+
+
+class _NodesObject(msgspec.Struct, forbid_unknown_fields=True):
+    intervals: Rows
+    costs: Rows
+    usages: Rows
+
+
+class _EdgesObject(msgspec.Struct, forbid_unknown_fields=True):
+    nodes: Rows
+    costs: Rows
+
+
+class _ProblemObject(msgspec.Struct, forbid_unknown_fields=True):
+    nodes: _NodesObject
+    edges: _EdgesObject
+    name: object = None
+    usage_limit: _Int64 | None = None
+
+
+class _TopObject(msgspec.Struct, forbid_unknown_fields=True):
+    problem: _ProblemObject
+
+
+_OBJECTS = {"the top level": _TopObject, "problem": _ProblemObject, "nodes": _NodesObject, "edges": _EdgesObject}
 
 
 @dataclass(frozen=True)
@@ -84,11 +112,11 @@ def _contents(path: str | os.PathLike[str]) -> bytes:
     return b"".join(chunks)
 
 
-def _parse(contents: bytes) -> Any:
+def _parse(contents: bytes) -> _ProblemObject:
     if not contents or contents.isspace():
         raise Error("the file is empty.")
     try:
-        return json.loads(contents, object_pairs_hook=_without_repeats)
+        document = json.loads(contents, object_pairs_hook=_without_repeats, parse_float=_int_if_whole)
     except json.JSONDecodeError as error:
         raise Error(f"not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}.") from None
     except UnicodeDecodeError as error:
@@ -97,9 +125,18 @@ def _parse(contents: bytes) -> Any:
         raise Error("the JSON is nested too deeply.") from None
     except ValueError:
         raise Error("a number has too many digits.") from None
+    try:
+        return msgspec.convert(document, _TopObject).problem
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise Error(_describe(Mismatch.of(error), document)) from None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _int_if_whole(text: str) -> int | float:
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     result = dict(pairs)
     if len(result) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
@@ -107,43 +144,64 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _instance(document: Any) -> Instance:
-    body = _object(document, "the top level", ["problem"])["problem"]
-    body = _object(body, "problem", ["nodes", "edges"], optional=["name", "usage_limit"])
-    nodes = _object(body["nodes"], "nodes", ["intervals", "costs", "usages"])
-    edges = _object(body["edges"], "edges", ["nodes", "costs"])
+def _describe(mismatch: Mismatch, document: object) -> str:
+    where, value = (
+        mismatch.path.removeprefix(".").removeprefix("problem.") or "the top level",
+        mismatch.value_in(document),
+    )
+    if mismatch.missing_key:
+        return f"{where} lacks the key {_show(mismatch.missing_key)}."
+    if where in _OBJECTS:
+        known = ", ".join(map(_show, _OBJECTS[where].__struct_fields__))
+        if mismatch.unknown_key is not None:
+            return f"{where} has the unknown key {_show(mismatch.unknown_key)}. It may have {known}."
+        return f"{where} must be an object with the keys {known}, but is {_show(value)}."
+    if mismatch.problem.startswith("Expected `array`"):
+        return f"{where} must be a list, but is {_show(value)}."
+    if type(value) is int:
+        return f"{where} is {_show(value)}, which does not fit in 64 bits."
+    return f"{where} must be a whole number, but is {_show(value)}."
 
-    node_costs = _rows(nodes["costs"], "nodes.costs", MAX_NODES)
-    sizes = [len(costs) for costs in node_costs]
+
+def _instance(body: _ProblemObject) -> Instance:
+    nodes, edges = body.nodes, body.edges
+    for where, rows, most in [("nodes.costs", nodes.costs, MAX_NODES), ("edges.nodes", edges.nodes, MAX_EDGES)]:
+        if len(rows) > most:
+            raise Error(f"{where} has {len(rows):,} entries, and the limit is {most:,}.")
+    sizes = [len(costs) for costs in nodes.costs]
     if 0 in sizes:
         raise Error(f"nodes.costs[{sizes.index(0)}] is empty, but every node needs a strategy.")
-    intervals = _rows(nodes["intervals"], "nodes.intervals", MAX_NODES, [2] * len(sizes))
-    amounts = _rows(nodes["usages"], "nodes.usages", MAX_NODES, sizes)
-    for index, (start, stop) in enumerate(intervals):
+    _check_lengths(nodes.intervals, "nodes.intervals", [2] * len(sizes))
+    _check_lengths(nodes.usages, "nodes.usages", sizes)
+    for index, ((start, stop), amounts) in enumerate(zip(nodes.intervals, nodes.usages, strict=True)):
         if start > stop:
             raise Error(f"nodes.intervals[{index}] is [{start}, {stop}], which ends before it starts.")
-    for index, row in enumerate(amounts):
-        if min(row) < 0:
-            raise Error(f"nodes.usages[{index}] holds {min(row)}, but a usage cannot be negative.")
-
-    ends = _rows(edges["nodes"], "edges.nodes", MAX_EDGES)
-    for index, pair in enumerate(ends):
+        if min(amounts) < 0:
+            raise Error(f"nodes.usages[{index}] holds {min(amounts)}, but a usage cannot be negative.")
+    for index, pair in enumerate(edges.nodes):
         if len(pair) != 2 or not all(0 <= node < len(sizes) for node in pair):
             raise Error(f"edges.nodes[{index}] is {_show(pair)}, but must be two nodes from 0 to {len(sizes) - 1}.")
-    edge_costs = _rows(edges["costs"], "edges.costs", MAX_EDGES, [sizes[one] * sizes[two] for one, two in ends])
+    _check_lengths(edges.costs, "edges.costs", [sizes[source] * sizes[target] for source, target in edges.nodes])
     tables = [
         Edge(source, target, costs.reshape(sizes[source], sizes[target]))
-        for (source, target), costs in zip(ends, _arrays(edge_costs, FORBIDDEN), strict=True)
+        for (source, target), costs in zip(edges.nodes, _arrays(edges.costs, FORBIDDEN), strict=True)
     ]
-    usages, limits = _usages(body.get("usage_limit"), intervals, amounts)
-    problem = Problem(_arrays(node_costs, FORBIDDEN), tables, usages, limits)
-    return Instance(str(body.get("name") or ""), problem, node_costs, edge_costs)
+    usages, limits = _usages(body.usage_limit, nodes.intervals, nodes.usages)
+    problem = Problem(_arrays(nodes.costs, FORBIDDEN), tables, usages, limits)
+    return Instance(str(body.name or ""), problem, nodes.costs, edges.costs)
 
 
-def _usages(limit: Any, intervals: Rows, amounts: Rows) -> tuple[list[Usage], Floats]:
+def _check_lengths(rows: Rows, where: str, lengths: list[int]) -> None:
+    if len(rows) != len(lengths):
+        raise Error(f"{where} has {len(rows)} entries, but needs {len(lengths)}.")
+    for index, (row, length) in enumerate(zip(rows, lengths, strict=True)):
+        if len(row) != length:
+            raise Error(f"{where}[{index}] has {len(row)} entries, but needs {length}.")
+
+
+def _usages(limit: int | None, intervals: Rows, amounts: Rows) -> tuple[list[Usage], Floats]:
     if limit is None:
         return [], np.zeros(0)
-    limit = _whole(limit, "usage_limit")
     if limit < 0:
         raise Error(f"usage_limit is {limit}, but cannot be negative.")
     if sum(map(max, amounts)) > MAX_USAGE:
@@ -151,45 +209,6 @@ def _usages(limit: Any, intervals: Rows, amounts: Rows) -> tuple[list[Usage], Fl
     arrays = _arrays(amounts, math.inf)
     usages = [Usage(node, start, stop, arrays[node][:, None]) for node, (start, stop) in enumerate(intervals)]
     return usages, np.array([limit], dtype=np.float64)
-
-
-def _object(value: Any, where: str, required: list[str], optional: Sequence[str] = ()) -> dict[str, Any]:
-    known = ", ".join(_show(key) for key in [*required, *optional])
-    if not isinstance(value, dict):
-        raise Error(f"{where} must be an object with the keys {known}, but is {_show(value)}.")
-    for key in value:
-        if key not in required and key not in optional:
-            raise Error(f"{where} has the unknown key {_show(key)}. It may have {known}.")
-    for key in required:
-        if key not in value:
-            raise Error(f"{where} lacks the key {_show(key)}.")
-    return value
-
-
-def _rows(value: Any, where: str, most: int, lengths: list[int] | None = None) -> Rows:
-    """A list of at most `most` lists of whole numbers, of the given lengths."""
-    if not isinstance(value, list):
-        raise Error(f"{where} must be a list of lists, but is {_show(value)}.")
-    if len(value) > most:
-        raise Error(f"{where} has {len(value):,} entries, and the limit is {most:,}.")
-    if lengths is not None and len(value) != len(lengths):
-        raise Error(f"{where} has {len(value)} entries, but needs {len(lengths)}.")
-    for index, row in enumerate(value):
-        if not isinstance(row, list):
-            raise Error(f"{where}[{index}] must be a list, but is {_show(row)}.")
-        if lengths is not None and len(row) != lengths[index]:
-            raise Error(f"{where}[{index}] has {len(row)} entries, but needs {lengths[index]}.")
-        if row and not (set(map(type, row)) == {int} and min(row) >= -(2**63) and max(row) < 2**63):
-            value[index] = [_whole(number, f"{where}[{index}][{place}]") for place, number in enumerate(row)]
-    return value
-
-
-def _whole(value: Any, where: str) -> int:
-    if type(value) is not int and not (type(value) is float and value.is_integer()):
-        raise Error(f"{where} must be a whole number, but is {_show(value)}.")
-    if not -(2**63) <= value < 2**63:
-        raise Error(f"{where} is {_show(value)}, which does not fit in 64 bits.")
-    return int(value)
 
 
 def _arrays(rows: Rows, forbidden: float) -> list[Floats]:
@@ -200,7 +219,7 @@ def _arrays(rows: Rows, forbidden: float) -> list[Floats]:
     return [values[stop - len(row) : stop] for row, stop in zip(rows, stops, strict=True)]
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     if isinstance(value, dict) or (isinstance(value, list) and not all(type(item) is int for item in value[:9])):
         return "an object" if isinstance(value, dict) else "a list"
     text = json.dumps(value[:9] if isinstance(value, list) else value)
