@@ -32,7 +32,12 @@ from tests.ranks import LOOPBACK, RankPool
 
 TIMEOUT_SECONDS, HOST_STEPS, SAVE_EVERY = 45, 100, 4
 STEPPING, SAVING = 1, 2
-SLOW_IMPORTS = ["torch._dynamo", "torch.distributed.checkpoint", "shardwright.api", "tests.checkpoint.training"]
+SLOW_IMPORTS = [
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "shardwright.frontends.decorators",
+    "tests.checkpoint.training",
+]
 
 
 def resume_and_train(checkpoint: Path, ranks: int, last: int, tell: Callable[[int, int], Any]) -> None:

@@ -38,7 +38,7 @@ def steady(rounds: int) -> None:
         schedule.step()
         captured, start = step._entries[-1].captured, time.perf_counter()
         captured.is_for(
-            Frame(train_step, {"model": model, "optimizer": optimizer, "batch": batch}, reads=captured.script)
+            Frame(train_step, {"model": model, "optimizer": optimizer, "batch": batch}, policy=captured.spec)
         )
         seconds.append(time.perf_counter() - start)
     low, median, high = (1e3 * x for x in statistics.quantiles(seconds[3:]))

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardwright.capture.variants import traits
+from shardwright.capture.dispatch.schemas import schema_of
 from shardwright.ir import Program, Type, Value, interpret, literal
 from shardwright.ops.lowering import aten, lowering_for
 
@@ -30,7 +30,7 @@ class Oracle(TorchDispatchMode):
         self.key = int(torch.randint(1 << 62, ())) if self.key is None else self.key + 1
         result = args[0] if isinstance(args[0], Tensor) else torch.empty(*args, **(kwargs or {}))
         type_ = Type(tuple(result.shape), self.dtype)
-        drawn = lowering_for(traits(op).pure)(type_, Value(type_), *args[1:], key=literal(self.key, torch.int64))
+        drawn = lowering_for(schema_of(op).pure)(type_, Value(type_), *args[1:], key=literal(self.key, torch.int64))
         return result.copy_(interpret(Program.of([], [drawn]), [])[0])
 
 

@@ -9,7 +9,7 @@ import torch
 
 from shardwright.backends import Budget, backend_for, tune
 from shardwright.capture import Frame, capture
-from shardwright.capture.captured import Call
+from shardwright.capture.captured import FlatCall
 from shardwright.cluster import Link, Mesh
 from shardwright.cluster.mesh import mesh_of
 from shardwright.fuse import fuse
@@ -89,7 +89,7 @@ def on_simulated_ranks(function, arguments, distributor, backend=None):
     outputs = simulate(*distributor(program, captured.boundary), inputs, backend)
     for output, target in program.updates.items():
         inputs[target].copy_(outputs[output])
-    return captured.finish(Call(frame, numbers, outputs))
+    return captured.finish(FlatCall(frame, numbers, outputs))
 
 
 def simulate(distributed, mesh, inputs, backend=None):

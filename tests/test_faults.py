@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardwright as sw
-from shardwright.compile import planning
+from shardwright.frontends import planning
 from shardwright.schedule.buffers import CollectiveAction
 from tests.checkpoint import training
 from tests.checkpoint.test_resume import eager, second_half

@@ -23,29 +23,29 @@ __all__ = [
 _HOMES = {
     "Cluster": "shardwright.cluster",
     "Error": "shardwright.errors",
-    "Exported": "shardwright.compile.exported",
+    "Exported": "shardwright.frontends.exported",
     "Plan": "shardwright.plan",
-    "gather": "shardwright.runtime.state.moves",
-    "jit": "shardwright.api",
+    "gather": "shardwright.runtime.state.distribute",
+    "jit": "shardwright.frontends.decorators",
     "load": "shardwright.checkpoint",
-    "parallelize": "shardwright.api",
-    "register_op": "shardwright.capture.registration",
+    "parallelize": "shardwright.frontends.decorators",
+    "register_op": "shardwright.capture.dispatch.custom_ops",
     "save": "shardwright.checkpoint",
     "save_adapter": "shardwright.checkpoint",
     "state_dict": "shardwright.checkpoint",
-    "verify": "shardwright.compile.verification",
+    "verify": "shardwright.verify.comparison",
 }
 
 if TYPE_CHECKING:
-    from shardwright.api import jit, parallelize
-    from shardwright.capture.registration import register_op
+    from shardwright.capture.dispatch.custom_ops import register_op
     from shardwright.checkpoint import load, save, save_adapter, state_dict
     from shardwright.cluster import Cluster
-    from shardwright.compile.exported import Exported
-    from shardwright.compile.verification import verify
     from shardwright.errors import Error
+    from shardwright.frontends.decorators import jit, parallelize
+    from shardwright.frontends.exported import Exported
     from shardwright.plan import Plan
-    from shardwright.runtime.state.moves import gather
+    from shardwright.runtime.state.distribute import gather
+    from shardwright.verify.comparison import verify
 else:
 
     def __getattr__(name):

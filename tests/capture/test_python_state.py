@@ -27,7 +27,8 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwright as sw
-from shardwright.capture import trace, walk
+from shardwright.capture import tracer
+from shardwright.capture.guards import flatten
 from tests.capture.test_guards import data, jit, network, programs, train_step
 from tests.oracle import assert_same, state_of
 
@@ -37,8 +38,8 @@ X = torch.arange(3.0)
 @pytest.fixture
 def traces(monkeypatch):
     """Gets an entry for each time that a function's Python is run."""
-    seen, run = [], trace._Trace.run
-    monkeypatch.setattr(trace._Trace, "run", lambda self: seen.append(self.title) or run(self))
+    seen, run = [], tracer._Trace.run
+    monkeypatch.setattr(tracer._Trace, "run", lambda self: seen.append(self.title) or run(self))
     return seen
 
 
@@ -125,8 +126,8 @@ def test_a_steady_call_walks_no_module(monkeypatch, keeps_gradients):
         optimizer.step()
         keeps_gradients or optimizer.zero_grad()
 
-    states, walked, visit = [], [], walk.Walk._visit_module
-    monkeypatch.setattr(walk.Walk, "_visit_module", lambda *args: walked.append(1) or visit(*args))
+    states, walked, visit = [], [], flatten.Flattener._visit_module
+    monkeypatch.setattr(flatten.Flattener, "_visit_module", lambda *args: walked.append(1) or visit(*args))
     for function in (step, jit(step)):
         model = network()
         model.total, optimizer = torch.zeros((), dtype=torch.float64), torch.optim.AdamW(model.parameters())

@@ -15,7 +15,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwright as sw
-from shardwright.capture import stand_ins
+from shardwright.capture import fakification
 from tests.capture.test_guards import jit
 from tests.oracle import cluster
 
@@ -253,7 +253,7 @@ def test_verify_notices_an_override_that_capture_would_lose(monkeypatch):
     node.register_prehook(lambda gradients: (gradients[0] / 2,))
     with Halving():
         assert sw.verify(jit(step), model, x)
-    monkeypatch.setattr(stand_ins, "with_class", lambda fake, kind: fake)
+    monkeypatch.setattr(fakification, "with_class", lambda fake, kind: fake)
     assert not sw.verify(jit(step), model, x)
 
 

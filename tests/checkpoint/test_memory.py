@@ -12,9 +12,8 @@ from torch import nn
 
 import shardwright as sw
 from shardwright.cluster import flat_mesh
-from shardwright.runtime.state.moves import Seat, place
-from shardwright.runtime.state.room import return_freed_memory
-from shardwright.runtime.state.sharded import Owner
+from shardwright.runtime.state.distribute import StateSpec, shard_state, trim_heap
+from shardwright.runtime.state.tensor import Owner
 from shardwright.sharding.placement import Shares, Split
 from tests.oracle import cluster
 
@@ -33,12 +32,14 @@ def growth(folder):
     model = nn.Linear(SIDE, SIDE, bias=False, device="meta")
     sw.load, sw.save, sw.state_dict  # noqa: B018  (imports them)
     gc.collect()
-    return_freed_memory()
+    trim_heap()
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak.
     before = resident("VmRSS")
     sw.load(folder / "model.safetensors", model=model)
     held, columns = model.weight.shard.local.nbytes, Split(1, 1, SIDE, Shares.of(CAPS))
-    place([model.weight], [Seat("weight", (columns,))], flat_mesh(cluster([1] * 3)), torch.device("cpu"), Owner(True))
+    shard_state(
+        [model.weight], [StateSpec("weight", (columns,))], flat_mesh(cluster([1] * 3)), torch.device("cpu"), Owner(True)
+    )
     sw.save(folder / "checkpoint", model=model)
     sw.load(folder / "checkpoint", model=model)
     weights = sw.state_dict(model)

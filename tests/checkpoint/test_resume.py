@@ -14,8 +14,8 @@ from shardwright.checkpoint import saving
 from shardwright.checkpoint.folder import Checkpoint
 from shardwright.cluster import mesh_on
 from shardwright.cluster.group import WORLD, Group
-from shardwright.runtime.state.moves import Seat, place
-from shardwright.runtime.state.sharded import Owner
+from shardwright.runtime.state.distribute import StateSpec, shard_state
+from shardwright.runtime.state.tensor import Owner
 from shardwright.sharding.placement import ONE_DEVICE, Partial, Shares, Split
 from tests.checkpoint.training import (
     UNEQUAL,
@@ -138,8 +138,8 @@ def placed(placements, blank):
     machines, model = cluster([1] * dist.get_world_size()), nn.ParameterList()
     for number, (shape, on, grid, placement) in enumerate(placements):
         model.append(torch.full(shape, math.nan) if blank else values_for(shape, number))
-        seat, mesh = Seat(f"model.{number}", placement), mesh_on(machines, on, grid)
-        place([model[-1]], [seat], mesh, torch.device("cpu"), Owner(trains=False))
+        seat, mesh = StateSpec(f"model.{number}", placement), mesh_on(machines, on, grid)
+        shard_state([model[-1]], [seat], mesh, torch.device("cpu"), Owner(trains=False))
     return model
 
 

@@ -8,20 +8,19 @@ from torch import nn
 
 import shardwright as sw
 from shardwright.capture import Frame, capture
-from shardwright.compile import batches
-from shardwright.compile.batch_dims import infer
-from shardwright.compile.leaves import leaves
-from shardwright.compile.substitutes import Substitutes
+from shardwright.frontends.batch import joining
+from shardwright.frontends.batch.containers import Substitutes, leaves
+from shardwright.frontends.batch.dimensions import infer_batch_dims
 
 
 def found(function, model, make, given=None, earlier=None):
     """The dimensions for three ranks, of which each passes `make(rank)`, and the number of captures that it took."""
     everyone, captures = [make(rank) for rank in range(3)], {}
     tensors = [{name: x for name, x in leaves(own).items() if torch.is_tensor(x)} for own in everyone]
-    passed = batches._passed([[(name, x.dtype, tuple(x.shape)) for name, x in own.items()] for own in tensors])
+    passed = joining._passed([[(name, x.dtype, tuple(x.shape)) for name, x in own.items()] for own in tensors])
     unequal = [name for name, x in tensors[0].items() if not all(torch.equal(x, own[name]) for own in tensors)]
-    maker = batches.Batches(batches.BatchOptions("local"), "step", (), bool)
-    batch = batches.Batch({"model": model, **everyone[0]}, {}, Substitutes(), passed)
+    maker = joining.BatchJoiner(joining.BatchOptions("local"), "step", (), bool)
+    batch = joining.Batch({"model": model, **everyone[0]}, {}, Substitutes(), passed)
 
     def once(frame):
         shapes = tuple(x.shape for x in leaves(frame.arguments).values() if torch.is_tensor(x))
@@ -33,7 +32,7 @@ def found(function, model, make, given=None, earlier=None):
     def trace(dims):
         return maker._traced(batch, lambda named: Frame(function, named), once, dims)
 
-    return infer(passed, unequal, given or {}, earlier or {}, trace), len(captures)
+    return infer_batch_dims(passed, unequal, given or {}, earlier or {}, trace), len(captures)
 
 
 def randoms(**shapes):

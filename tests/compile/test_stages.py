@@ -35,7 +35,7 @@ def test_the_function_and_the_stage_are_named(target, stage):
     function = sw.parallelize(predict, cluster=cluster([1]), backend="reference")
     model, x = nn.Linear(3, 2), torch.randn(4, 3)
     words = f"while {stage} predict .*KeyError.* fault in Shardwright.*SHARDWRIGHT_DISABLE=1"
-    with mock.patch(f"shardwright.compile.{target}", lose), pytest.raises(sw.Error, match=words) as caught:
+    with mock.patch(f"shardwright.frontends.{target}", lose), pytest.raises(sw.Error, match=words) as caught:
         function(model, x)
     assert type(caught.value.__cause__) is KeyError
     torch.testing.assert_close(function(model, x), predict(model, x))
@@ -48,13 +48,16 @@ def test_the_op_and_the_users_line_are_named():
     line = inspect.getsourcelines(predict)[1] + 1
     lowered = sw.jit(predict).lower(nn.Linear(3, 2), torch.randn(4, 3))
     words = rf"while fusing predict, near the op tanh at .*test_stages\.py:{line}\b"
-    with mock.patch("shardwright.compile.pipeline.is_generated", breaks_on_tanh), pytest.raises(sw.Error, match=words):
+    with (
+        mock.patch("shardwright.frontends.pipeline.is_generated", breaks_on_tanh),
+        pytest.raises(sw.Error, match=words),
+    ):
         lowered.schedule  # noqa: B018
 
 
 def test_a_full_disk_is_no_fault_of_the_compiler():
     with (
-        mock.patch("shardwright.compile.pipeline.tune", side_effect=OSError("full")),
+        mock.patch("shardwright.frontends.pipeline.tune", side_effect=OSError("full")),
         pytest.raises(OSError, match="full"),
     ):
         sw.jit(predict)(nn.Linear(3, 2), torch.randn(4, 3))
@@ -63,7 +66,7 @@ def test_a_full_disk_is_no_fault_of_the_compiler():
 def fail_on(rank, target):
     function = sw.parallelize(predict, cluster=cluster([1, 1]), mesh=(2,), backend="reference")
     model, x = nn.Linear(3, 2), torch.ones(4, 3)
-    broken = mock.patch(f"shardwright.compile.{target}", lose)
+    broken = mock.patch(f"shardwright.frontends.{target}", lose)
     with (
         broken if torch.distributed.get_rank() == rank else contextlib.nullcontext(),
         pytest.raises(sw.Error) as caught,

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from shardwright import dynamo
+from shardwright.frontends import dynamo
 from tests.export.launches import launches
 from tests.oracle import assert_same, state_of
 

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwright as sw
-from shardwright.runtime.state.aliases import alias_of_split
-from shardwright.runtime.state.moves import assemble
-from shardwright.runtime.state.sharded import ShardedTensor
+from shardwright.runtime.state.aliases import alias_of_sharded
+from shardwright.runtime.state.distribute import full_tensor
+from shardwright.runtime.state.tensor import ShardedTensor
 from tests.loops.rig import UNEQUAL, batch, is_split, loss_of, train_step
 from tests.oracle import assert_same, state_of
 
@@ -145,9 +145,9 @@ class Loop:
     def take_returned_view(self):
         (ours, theirs), view = self.pick(held=False), self.random.choice(VIEWS[2:6])
         if isinstance(ours, ShardedTensor):
-            values = view(assemble(ours))
+            values = view(full_tensor(ours))
             offset = values.storage_offset() * values.itemsize
-            self.hold([alias_of_split(ours, values.clone(), values.shape, values.stride(), offset)], [view(theirs)])
+            self.hold([alias_of_sharded(ours, values.clone(), values.shape, values.stride(), offset)], [view(theirs)])
 
     def take_state_dict(self):
         def floats(side):

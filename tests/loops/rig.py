@@ -13,7 +13,7 @@ from torch import nn
 
 import shardwright as sw
 from shardwright.ir import Kind
-from shardwright.runtime.state.sharded import ShardedTensor
+from shardwright.runtime.state.tensor import ShardedTensor
 from tests.oracle import assert_same, cluster, our_generator
 
 UNEQUAL = cluster([5, 3, 2])

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import shardwright as sw
-from shardwright.compile import function as functions
+from shardwright.frontends import function as functions
 from tests.loops.rig import batch, loss_of, network
 from tests.oracle import assert_same, state_of
 

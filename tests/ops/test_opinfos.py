@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardwright.capture.variants import traits
+from shardwright.capture.dispatch.schemas import schema_of
 from shardwright.ops.lowering import aten, lowered_ops
 from tests.ops.corners import GROUPS
 from tests.ops.opinfos import NAMES, trials_of
@@ -35,7 +35,7 @@ class Seen(TorchDispatchMode):
         self.ops = set()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.ops |= {traits(op).pure, traits(op).pure.overloadpacket}
+        self.ops |= {schema_of(op).pure, schema_of(op).pure.overloadpacket}
         return op(*args, **(kwargs or {}))
 
 

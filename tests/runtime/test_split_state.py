@@ -16,10 +16,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import shardwright as sw
 from shardwright.cluster import flat_mesh
-from shardwright.runtime.state import slabs
-from shardwright.runtime.state.aliases import alias_of_split
-from shardwright.runtime.state.moves import Seat, assemble, place
-from shardwright.runtime.state.sharded import Owner
+from shardwright.runtime.state import distribute
+from shardwright.runtime.state.aliases import alias_of_sharded
+from shardwright.runtime.state.distribute import StateSpec, full_tensor, shard_state
+from shardwright.runtime.state.tensor import Owner
 from shardwright.runtime.state.writes import note_writes
 from shardwright.sharding.placement import ONE_DEVICE, Partial, Shares, Split
 from tests.checkpoint.test_resume import placed, values_for
@@ -32,8 +32,8 @@ parallelize = sw.parallelize(cluster=UNEQUAL, backend="reference", tune=0)
 
 def split(*tensors):
     """Over the one rank that this process is."""
-    seats = [Seat(f"state {number}", (None,)) for number in range(len(tensors))]
-    place(tensors, seats, flat_mesh(cluster([1])), CPU, Owner(trains=True))
+    seats = [StateSpec(f"state {number}", (None,)) for number in range(len(tensors))]
+    shard_state(tensors, seats, flat_mesh(cluster([1])), CPU, Owner(trains=True))
 
 
 def step_by(amount, *tensors):
@@ -260,7 +260,7 @@ def test_state_that_was_made_from_an_array_is_refused_while_that_lives():
         split(weight)
     del table
     split(weight)
-    assert assemble(weight).tolist() == [1] * 4
+    assert full_tensor(weight).tolist() == [1] * 4
 
 
 def returned(view):
@@ -269,7 +269,7 @@ def returned(view):
     split(weight := twin.clone())
     expected = view(twin)
     offset = expected.storage_offset() * expected.itemsize
-    return weight, twin, alias_of_split(weight, expected.clone(), expected.shape, expected.stride(), offset), expected
+    return weight, twin, alias_of_sharded(weight, expected.clone(), expected.shape, expected.stride(), offset), expected
 
 
 RETURNED = pytest.mark.parametrize(
@@ -339,7 +339,7 @@ def test_a_returned_view_cannot_be_written_to(write):
 def test_a_returned_view_sends_its_gradient_the_way_of_its_copy():
     split(weight := torch.zeros(3))
     values = torch.zeros(3, requires_grad=True)
-    (alias_of_split(weight, values, (3,), (1,), 0)[1:] * 2).sum().backward()
+    (alias_of_sharded(weight, values, (3,), (1,), 0)[1:] * 2).sum().backward()
     assert values.grad.tolist() == [0, 2, 2]
 
 
@@ -359,18 +359,18 @@ WAYS = [
 
 def move_in_slabs():
     """From each of the ways in which a tensor can lie, to rows that are dealt unevenly."""
-    mesh, shares, usual = flat_mesh(cluster([1] * 3)), Shares.of([3, 0, 2]), slabs.SLAB_BYTES
-    slabs.SLAB_BYTES = 20
+    mesh, shares, usual = flat_mesh(cluster([1] * 3)), Shares.of([3, 0, 2]), distribute.SLAB_BYTES
+    distribute.SLAB_BYTES = 20
     try:
         model = placed(WAYS, blank=False)
         for number, tensor in enumerate(model):
-            assert torch.equal(assemble(tensor), values_for(tensor.shape, number))
+            assert torch.equal(full_tensor(tensor), values_for(tensor.shape, number))
             rows = Split(0, 1, len(tensor), shares) if tensor.dim() and tensor.numel() else None
-            place([tensor], [Seat("moved", (rows,))], mesh, CPU, Owner(trains=True))
+            shard_state([tensor], [StateSpec("moved", (rows,))], mesh, CPU, Owner(trains=True))
             assert tensor.shard.placement == (rows,)
         sw.gather(model)
     finally:
-        slabs.SLAB_BYTES = usual
+        distribute.SLAB_BYTES = usual
     return [tensor.detach() for tensor in model]
 
 

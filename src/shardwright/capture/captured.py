@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from shardwright.capture.crossings import Graph
-from shardwright.capture.effects import muting
-from shardwright.capture.frame import Frame
-from shardwright.capture.guards.reads import Script
-from shardwright.capture.host import Tape
-from shardwright.capture.keys import Key, Role, spell
-from shardwright.capture.views import AliasOfSplit, View, with_views
+from shardwright.capture.autograd_boundary import AutogradInfo
+from shardwright.capture.dynamic.host_scalars import Tape
+from shardwright.capture.guards.frame import Frame
+from shardwright.capture.guards.policies import GuardSpec
+from shardwright.capture.introspection.sources import Key, Role, source_name
+from shardwright.capture.output_aliasing import AliasOfSharded, OutputAlias, restore_aliases
+from shardwright.capture.side_effects import muting
 from shardwright.errors import Error
 from shardwright.ir import Boundary, Program, Strides
 
-Address = tuple[tuple[int, Hashable] | None, tuple[int, ...]]
+ResultPath = tuple[tuple[int, Hashable] | None, tuple[int, ...]]
 """A scope and a key there, or None for the function's result. Then the children that lead on from it."""
 
 
@@ -30,12 +30,12 @@ class Output:
     strides: Strides
     device: torch.device
     requires_grad: bool
-    address: Address = (None, ())
+    address: ResultPath = (None, ())
     """Where the function leaves it."""
 
 
 @dataclass(slots=True)
-class Call:
+class FlatCall:
     """All that a recipe can draw on. `outputs` has the program's outputs that are not updates."""
 
     frame: Frame
@@ -44,7 +44,7 @@ class Call:
     built: dict[int, Any] = field(default_factory=dict)
 
 
-Recipe = Callable[[Call], Any]
+Rebuild = Callable[[FlatCall], Any]
 """Builds, for one call, a Python value that the function built while it was traced."""
 
 
@@ -53,8 +53,8 @@ class Assignment:
     """Sets a key in one of the frame's scopes, or with no `value`, removes it."""
 
     scope: int
-    key: Recipe
-    value: Recipe | None
+    key: Rebuild
+    value: Rebuild | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +65,7 @@ class Captured:
     """
 
     key: Key
-    script: Script
+    spec: GuardSpec
     """What a frame has to follow to be compared with the `key`, and to have the positions that are used here."""
     program: Program
     boundary: Boundary
@@ -77,22 +77,22 @@ class Captured:
     numbers: tuple[int, ...]
     random: bool
     outputs: tuple[Output, ...]
-    views: tuple[View, ...]
-    host_updates: tuple[tuple[int, Recipe], ...]
+    views: tuple[OutputAlias, ...]
+    host_updates: tuple[tuple[int, Rebuild], ...]
     assignments: tuple[Assignment, ...]
-    effects: tuple[Recipe, ...]
+    effects: tuple[Rebuild, ...]
     """What the function prints, logs and writes to files."""
-    result: Recipe
+    result: Rebuild
     rebound: tuple[tuple[int, bool], ...]
     """The frame's tensors that get other memory, as by `p.data = new`, and whether the old was written first."""
     has_subclasses: bool = False
     """Whether an input is of a class that overrides PyTorch's functions."""
-    graph: Graph = field(default_factory=Graph)
+    graph: AutogradInfo = field(default_factory=AutogradInfo)
     steady: Captured | None = None
     """What later calls will run, if this one creates state, as an optimizer's first step does."""
 
     def is_for(self, frame: Frame) -> bool:
-        return frame.script is self.script and frame.key == self.key
+        return frame.spec is self.spec and frame.key == self.key
 
     def prepare(self, frame: Frame) -> None:
         """The program overwrites a rebound tensor in place, so that first has to part from its aliases."""
@@ -101,21 +101,21 @@ class Captured:
             if _has_aliases(tensor):
                 if written:
                     raise Error(
-                        f"The function writes to {spell(frame.tensor_paths[position])} and then replaces its data, "
-                        "while another tensor shares the old memory. Clone that tensor, or use copy_."
+                        f"The function writes to {source_name(frame.tensor_paths[position])} and then replaces its "
+                        "data, while another tensor shares the old memory. Clone that tensor, or use copy_."
                     )
                 strides = tensor.stride()
                 with torch.inference_mode(False):
                     tensor.data = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.detach())
 
-    def finish(self, call: Call, of_split: AliasOfSplit | None = None) -> Any:
+    def finish(self, call: FlatCall, of_split: AliasOfSharded | None = None) -> Any:
         """Repeats the function's changes to Python state, and builds what it returns."""
         if self.views:
             given = [*(call.frame.tensors[position] for position in self.tensors), *self.constants]
-            call.outputs = with_views(self.views, given, call.outputs, of_split)
+            call.outputs = restore_aliases(self.views, given, call.outputs, of_split)
         result = self.result(call)
-        for position, recipe in self.host_updates:
-            call.frame.tensors[position].fill_(recipe(call))
+        for position, rebuild in self.host_updates:
+            call.frame.tensors[position].fill_(rebuild(call))
         changed: dict[int, dict[Hashable, Any]] = {}
         for assignment in self.assignments:
             if assignment.scope not in changed:

@@ -10,7 +10,7 @@ from typing import Any
 from shardwright.checkpoint.filling import Fill
 from shardwright.cluster.group import WORLD
 from shardwright.errors import Error
-from shardwright.runtime.state.sharded import ShardedTensor
+from shardwright.runtime.state.tensor import ShardedTensor
 
 
 @dataclass(frozen=True)

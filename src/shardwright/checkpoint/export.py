@@ -16,9 +16,8 @@ from shardwright.cluster.group import WORLD
 from shardwright.cluster.memory import memory_pools
 from shardwright.errors import Error
 from shardwright.runtime.state.aliases import readable
-from shardwright.runtime.state.moves import assemble, require_valid
-from shardwright.runtime.state.sharded import ShardedTensor
-from shardwright.runtime.state.slabs import slabs_of
+from shardwright.runtime.state.distribute import full_tensor, require_valid, slabs_of
+from shardwright.runtime.state.tensor import ShardedTensor
 from shardwright.runtime.state.writes import settle_zeroing
 
 
@@ -89,7 +88,7 @@ def _on_first_rank(call: str, get_contents: Callable[[], dict[str, Any]]) -> dic
     with torch.no_grad():
         for value in {id(value): value for value in contents.values()}.values():
             if isinstance(value, ShardedTensor) and is_first:
-                copies[id(value)] = assemble(value, CPU)
+                copies[id(value)] = full_tensor(value, CPU)
             elif isinstance(value, ShardedTensor):
                 collections.deque(slabs_of(value, value.shard.name), maxlen=0)  # It takes part, and keeps nothing.
             elif is_first:

@@ -12,7 +12,7 @@ from shardwright.cluster.group import WORLD
 from shardwright.errors import Error
 from shardwright.ir import Shape
 from shardwright.runtime.state.aliases import Alias
-from shardwright.runtime.state.sharded import Shard, ShardedTensor, leave_meta, make_sharded, placeholder
+from shardwright.runtime.state.tensor import Shard, ShardedTensor, leave_meta, make_sharded, placeholder
 from shardwright.runtime.state.writes import note_writes
 from shardwright.sharding.boxes import Index, held_boxes, overlap, whole, within
 from shardwright.sharding.placement import Box, Partial, Placement, Shares, Split, local_shape

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardwright.runtime.state.sharded import ShardedTensor, unwatched
+from shardwright.runtime.state.tensor import ShardedTensor, allow_sharded
 
 _METHODS = (("state_dict", "load_state_dict"), ("get_state", "set_state"), ("getstate", "setstate"))
 
@@ -60,7 +60,7 @@ def transient_buffers(module: torch.nn.Module, contents: Mapping[str, Any]) -> d
 
 def optimizer_contents(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """Its state dictionary, which may hold split tensors."""
-    with unwatched(optimizer):
+    with allow_sharded(optimizer):
         return dict(optimizer.state_dict())
 
 

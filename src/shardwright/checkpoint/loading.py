@@ -15,7 +15,7 @@ from shardwright.checkpoint.folder import METADATA, Checkpoint, is_checkpoint, i
 from shardwright.cluster import join
 from shardwright.cluster.group import WORLD
 from shardwright.errors import Error
-from shardwright.runtime.state import room
+from shardwright.runtime.state import distribute
 
 
 def load(path: str | os.PathLike[str], /, **state: Any) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def load(path: str | os.PathLike[str], /, **state: Any) -> dict[str, Any]:
     """
     join()
     WORLD.handshake("sw.load", [])
-    shares = room.shares_by_room() if WORLD.size > 1 else None
+    shares = distribute.shares_by_memory() if WORLD.size > 1 else None
 
     def prepare() -> tuple[Changes, Any]:
         folder = local_path(path)
@@ -48,7 +48,7 @@ def load(path: str | os.PathLike[str], /, **state: Any) -> dict[str, Any]:
             raise Error(f"sw.load was given other files or other keywords on rank {rank} than on rank 0.")
         copies.require_same(changes.files, stamps)
         changes.carry_out(after_reading=lambda: copies.require_unchanged(changes.files, stamps[WORLD.rank]))
-    room.return_freed_memory()
+    distribute.trim_heap()
     return changes.values
 
 

@@ -17,7 +17,7 @@ from shardwright.checkpoint.initial import initialise
 from shardwright.checkpoint.trees import Tree, decode
 from shardwright.cluster.group import WORLD
 from shardwright.errors import Error
-from shardwright.runtime.state.sharded import ShardedTensor, unwatched, watch
+from shardwright.runtime.state.tensor import ShardedTensor, allow_sharded, guard_optimizer
 
 
 def changes_for(checkpoint: Checkpoint, state: Mapping[str, Any]) -> Changes:
@@ -144,13 +144,13 @@ class _Restorer:
             group.pop("param_names", None)  # They are in the saved order.
 
         def put() -> None:
-            with unwatched(optimizer):
+            with allow_sharded(optimizer):
                 optimizer.load_state_dict(rest)
 
         def attach() -> None:
             optimizer.state.update(state)
             if WORLD.size > 1:
-                watch(optimizer)
+                guard_optimizer(optimizer)
 
         self.changes.trials.append(Trial(name, put, lambda: vars(optimizer).update(before)))
         self.changes.endings.append(attach)

@@ -19,9 +19,8 @@ from shardwright.checkpoint.trees import Encoder, Tree, dtype_name
 from shardwright.cluster import join
 from shardwright.cluster.group import WORLD, as_bytes
 from shardwright.errors import Error
-from shardwright.runtime.state.moves import require_valid
-from shardwright.runtime.state.sharded import ShardedTensor
-from shardwright.runtime.state.slabs import slabs_of
+from shardwright.runtime.state.distribute import require_valid, slabs_of
+from shardwright.runtime.state.tensor import ShardedTensor
 from shardwright.runtime.state.writes import settle_zeroing
 from shardwright.sharding.boxes import held_boxes, whole
 from shardwright.sharding.placement import Box, Partial, splits

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from shardwright.api import parallelize
 from shardwright.cluster import Cluster
 from shardwright.command.models import one_line, workload
 from shardwright.errors import Error
 from shardwright.files import replace_file
+from shardwright.frontends.decorators import parallelize
 
 
 def train_step(model: Any, optimizer: torch.optim.Optimizer, batch: dict[str, torch.Tensor]) -> torch.Tensor:

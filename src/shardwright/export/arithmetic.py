@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from shardwright.capture.host import Symbol, Tape, _second
-from shardwright.capture.scalars import _HostCall
+from shardwright.capture.dispatch.dispatch_mode import _HostCall
+from shardwright.capture.dynamic.host_scalars import Symbol, Tape, _second
 from shardwright.export.library import overload_named, read_argument, write_argument
 from shardwright.export.values import look_up, read_dtype, read_plain, require, write_dtype, write_plain
 from shardwright.ir import Number

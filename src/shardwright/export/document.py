@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shardwright.capture.host import Symbol
+from shardwright.capture.dynamic.host_scalars import Symbol
 from shardwright.errors import Error
 from shardwright.export import arithmetic, vocabulary
 from shardwright.export.portable import NumberSlot, Portable, TensorSlot

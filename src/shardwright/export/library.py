@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardwright.capture.variants import traits
+from shardwright.capture.dispatch.schemas import schema_of
 from shardwright.errors import Error
 from shardwright.export.values import look_up, read_plain, require, tagged, write_plain
 from shardwright.ops.library import Aten, Slot, _Local
@@ -50,7 +50,7 @@ def overload_named(name: Any) -> Any:
     require(exists, f"{name} is not a known op in PyTorch {torch.__version__}")
     overload = getattr(packet, match[2])
     listed = _LISTED.fullmatch(match[1]) or _TAGS & set(overload.tags)
-    require(listed and not _RAW.match(match[1]) and not traits(overload).targets, f"{name} is not a known op")
+    require(listed and not _RAW.match(match[1]) and not schema_of(overload).targets, f"{name} is not a known op")
     return overload
 
 

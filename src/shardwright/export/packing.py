@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from shardwright.capture import Captured, Frame, Role
-from shardwright.capture.captured import Call
-from shardwright.capture.keys import spell
+from shardwright.capture.captured import FlatCall
+from shardwright.capture.introspection.sources import source_name
 from shardwright.export.naming import members, named_leaves, named_parts
 from shardwright.export.portable import NumberSlot, Portable, TensorSlot
 from shardwright.export.values import is_plain, require
 from shardwright.ir import Number, Program, Value
-from shardwright.runtime.state.sharded import ShardedTensor
+from shardwright.runtime.state.tensor import ShardedTensor
 
 Tensors = dict[str, torch.Tensor]
 STALE = "its state has changed since it was lowered. Lower it again"
@@ -89,7 +89,7 @@ class _Packer:
         self.made = {id(stand_in): value for stand_in, value in zip(made, program.outputs, strict=False)}
         tape = captured.tape.replay(list(self.numbers.values()))
         require(tape is not None, STALE)
-        self.call = Call(frame, [NumberSlot(position) for position in range(len(tape or ()))], made)
+        self.call = FlatCall(frame, [NumberSlot(position) for position in range(len(tape or ()))], made)
 
     def _take(self, argument: str, value: Any) -> bool:
         """Whether the argument is one that the export takes too. Modules and optimizers are not."""
@@ -188,7 +188,7 @@ class _Packer:
                 continue  # Set-up that the first call does, and that changes no program.
             require(
                 False,
-                f"it sets {spell((paths[scope], key))}, and an export can only overwrite tensors that exist. "
+                f"it sets {source_name((paths[scope], key))}, and an export can only overwrite tensors that exist. "
                 "Return the value. If it is a gradient, end the step with zero_grad()",
             )
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardwright.capture.host import Tape
+from shardwright.capture.dynamic.host_scalars import Tape
 from shardwright.ir import Number, Program, Type
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.cluster.group import WORLD
-from shardwright.compile.entry import Entry
 from shardwright.files import replace_file
+from shardwright.frontends.entry import CacheEntry
 from shardwright.fuse import Kernel
 from shardwright.ir import Kind, Origin
 from shardwright.plan.cost.estimate import estimate
@@ -28,9 +28,9 @@ class ChromeTrace:
     """Hosts' clocks differ, so every rank's steps are drawn from where rank 0's begin. They do begin together."""
 
     def __init__(self) -> None:
-        self._steps: list[tuple[Entry, StepTimer, float]] = []
+        self._steps: list[tuple[CacheEntry, StepTimer, float]] = []
 
-    def stopwatch(self, entry: Entry) -> StepTimer:
+    def stopwatch(self, entry: CacheEntry) -> StepTimer:
         actions = entry.local.schedule.actions if entry.local else ()
         self._steps.append((entry, StepTimer(entry.target.device, range(len(actions))), time.perf_counter()))
         return self._steps[-1][1]
@@ -46,7 +46,7 @@ class ChromeTrace:
         WORLD.run(lambda: _save(path, everyone) if WORLD.rank == 0 else None)
 
 
-def _measured(entry: Entry, stopwatch: StepTimer) -> Iterator[Span]:
+def _measured(entry: CacheEntry, stopwatch: StepTimer) -> Iterator[Span]:
     if entry.local is not None:
         schedule = entry.local.schedule
         labels, times = action_labels(schedule, entry.local.choices.routes), itertools.pairwise(stopwatch.moments())
@@ -64,7 +64,7 @@ def _origin(action: Action) -> Origin:
     return (action.call if isinstance(action, CollectiveAction) else action).node.origin
 
 
-def _predicted(entry: Entry) -> Iterator[Span]:
+def _predicted(entry: CacheEntry) -> Iterator[Span]:
     """Ops that are likely to share a kernel are one span."""
     plan, captured = entry.target.plan, entry.captured
     if plan is None or entry.local is None:

@@ -11,21 +11,21 @@ from shardwright.cluster.group import WORLD, as_bytes
 from shardwright.ir import Shape
 from shardwright.ir.index import dense_strides
 from shardwright.ir.structure import Rows
-from shardwright.runtime.state.sharded import placeholder
+from shardwright.runtime.state.tensor import placeholder
 
 
-class Own(NamedTuple):
+class LocalRows(NamedTuple):
     """This rank's part of a tensor."""
 
     tensor: torch.Tensor
     rows: Rows
 
 
-_behind: dict[int, Own] = {}
+_behind: dict[int, LocalRows] = {}
 """By the `id` of each living stand-in. An attribute would be seen by the step, as one of its tensor's."""
 
 
-def blank(shape: Shape, like: torch.Tensor) -> torch.Tensor:
+def dataless_like(shape: Shape, like: torch.Tensor) -> torch.Tensor:
     """A tensor with no memory, which is captured as a contiguous one of the class and on the device of `like`."""
     on_host = like.is_cpu or like.is_meta
     with torch.inference_mode(False):
@@ -38,20 +38,20 @@ def blank(shape: Shape, like: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def stand_in(tensor: torch.Tensor, rows: Rows) -> torch.Tensor:
+def global_proxy(tensor: torch.Tensor, rows: Rows) -> torch.Tensor:
     """What the step gets in place of all the ranks' rows, of which `tensor` has this one's."""
-    whole = blank(_resized(tensor.shape, rows.dim, sum(rows.counts)), tensor)
-    _behind[id(whole)] = Own(tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor), rows)
+    whole = dataless_like(_resized(tensor.shape, rows.dim, sum(rows.counts)), tensor)
+    _behind[id(whole)] = LocalRows(tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor), rows)
     weakref.finalize(whole, _behind.pop, id(whole))
     return whole
 
 
-def behind(tensors: Sequence[torch.Tensor]) -> dict[int, Own]:
+def local_rows(tensors: Sequence[torch.Tensor]) -> dict[int, LocalRows]:
     """What each stand-in among the tensors stands for here, by its position."""
     return {at: _behind[id(x)] for at, x in enumerate(tensors) if id(x) in _behind} if _behind else {}
 
 
-class Deal(NamedTuple):
+class RowTransfer(NamedTuple):
     """Along `dim`, each rank has some rows and wants some. `tensor` is what this one has.
 
     Any two runs that ranks have are the same or do not overlap.
@@ -63,7 +63,7 @@ class Deal(NamedTuple):
     want: tuple[range, ...]
 
 
-def deal(deals: Sequence[Deal], device: torch.device) -> list[torch.Tensor]:
+def redistribute_rows(deals: Sequence[RowTransfer], device: torch.device) -> list[torch.Tensor]:
     """Collective. The rows that this rank wants of each, contiguous and on `device`. No others travel."""
     rank, wire = WORLD.rank, WORLD.transport_device(device)
     results, sends, receives, arrivals = [], [], [], []

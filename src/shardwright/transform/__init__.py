@@ -1,7 +1,6 @@
 """Lets autograd and `torch.func` through a compiled function, by compiling the transformed function in its turn."""
 
-from shardwright.transform.calls import call
-from shardwright.transform.family import Family
-from shardwright.transform.variants import Build, Run, Seed, draw_seed
+from shardwright.transform.programs import Build, Run, Seed, TransformCache, draw_seed
+from shardwright.transform.rules import call
 
-__all__ = ["Build", "Family", "Run", "Seed", "call", "draw_seed"]
+__all__ = ["Build", "Run", "Seed", "TransformCache", "call", "draw_seed"]

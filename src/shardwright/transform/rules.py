@@ -6,27 +6,31 @@ mode instead leaves a node in the graph, whose backward pass is a task with one 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from shardwright.capture import levels
-from shardwright.capture.levels import Batching, Differentiating
-from shardwright.capture.steps import Jvp, Results, Vjp, Vmap
+from shardwright.capture import Frame
+from shardwright.capture.captured import FlatCall
+from shardwright.capture.introspection import functorch
+from shardwright.capture.introspection.functorch import GradLevel, VmapLevel
 from shardwright.errors import Error
 from shardwright.ops.checks import AssumptionFailed
-from shardwright.transform.family import Task
-from shardwright.transform.variants import Seed, Variant
+from shardwright.transform import rules
+from shardwright.transform.programs import Run, Seed, TransformCache, TransformedCall, TransformedProgram
+from shardwright.transform.retracing import is_variable
+from shardwright.transform.transforms import Jvp, Results, Vjp, Vmap
 
-Evaluate = Callable[[Task, list[Tensor]], Results]
+Evaluate = Callable[[TransformedCall, list[Tensor]], Results]
 
 
-def evaluate(task: Task, operands: list[Tensor]) -> Results:
-    operands, level = [levels.alive(x) for x in operands], levels.innermost()
-    if isinstance(level, Batching):
+def evaluate(task: TransformedCall, operands: list[Tensor]) -> Results:
+    operands, level = [functorch.unwrap_dead(x) for x in operands], functorch.innermost_level()
+    if isinstance(level, VmapLevel):
         return _batched(level, task, operands, evaluate)
-    tangents = levels.tangents_of(operands)
+    tangents = functorch.tangents_of(operands)
     if not tangents:
         return _undifferentiated(level, task, operands)
     # The operands keep their tangents, which a backward pass within the same dual level has to see.
@@ -38,7 +42,7 @@ def _paired(results: Results) -> list[tuple[Tensor | None, Tensor | None]]:
     return list(zip(results[: len(results) // 2], results[len(results) // 2 :], strict=True))
 
 
-def _batched(level: Batching, task: Task, operands: list[Tensor], proceed: Evaluate) -> Results:
+def _batched(level: VmapLevel, task: TransformedCall, operands: list[Tensor], proceed: Evaluate) -> Results:
     pairs = [level.unwrap(x) for x in operands]
     inner, dims = [x for x, _ in pairs], tuple(dim for _, dim in pairs)
     # A batch of backward passes, as in `jacrev`, has to see the random numbers of the one forward pass.
@@ -50,10 +54,10 @@ def _batched(level: Batching, task: Task, operands: list[Tensor], proceed: Evalu
     return [shared if varying is None else level.wrap(varying) for varying, shared in _paired(results)]
 
 
-def _undifferentiated(level: Differentiating, task: Task, operands: list[Tensor]) -> Results:
+def _undifferentiated(level: GradLevel, task: TransformedCall, operands: list[Tensor]) -> Results:
     """Once forward mode has been seen to."""
     if not level.number:
-        older = levels.older_batching(operands)
+        older = functorch.legacy_vmap_level(operands)
         return _batched(older, task, operands, run) if older else run(task, operands)
     task, inner = task.below(level.number), [level.unwrap(x) for x in operands]
     with level.lowered():
@@ -64,32 +68,34 @@ def _undifferentiated(level: Differentiating, task: Task, operands: list[Tensor]
     return _Backward(task.promised(operands), operands, edges, ends).after(results) if edges else results
 
 
-def run(task: Task, operands: list[Tensor]) -> Results:
+def run(task: TransformedCall, operands: list[Tensor]) -> Results:
     """Where only plain reverse mode is left."""
     if task.run is None:
-        operands = [levels.in_memory(x) for x in operands]
+        operands = [functorch.materialize(x) for x in operands]
     variant = task.family.plain if task.run else task.family.variant(task, operands)
     if not (variant.edges and torch.is_grad_enabled()):
         return _compute(task, variant, operands)
-    halves = variant.halves if task.adapts and not (levels.saving_is_hooked() or levels.is_recorded()) else None
+    halves = (
+        variant.halves if task.adapts and not (functorch.has_saved_tensors_hooks() or functorch.in_make_fx()) else None
+    )
     halves = halves if halves and halves[0].serves(task.numbers) else None
     results, count = _compute(task, halves[0] if halves else variant, operands), len(variant.present)
     # A tensor that no gradient reaches, such as a module's last output, must not keep its own graph alive.
-    edges = set(variant.edges) | levels.tangents_of(operands).keys()
+    edges = set(variant.edges) | functorch.tangents_of(operands).keys()
     kept = [x if n in edges or x.is_leaf else x.detach() for n, x in enumerate(operands)]
     ends = [number for number, reached in enumerate(variant.reaches) if reached]
     backward = _Backward(task.promised(operands), kept, variant.edges, ends, variant, halves, results[count:])
     return backward.after(results[:count])
 
 
-def _compute(task: Task, variant: Variant, operands: Sequence[Tensor]) -> Results:
+def _compute(task: TransformedCall, variant: TransformedProgram, operands: Sequence[Tensor]) -> Results:
     task.require_unchanged(variant, operands)
-    if levels.is_recorded():
+    if functorch.in_make_fx():
         return _recorded(task, variant, operands)
     return variant(operands, task.numbers, task.seed, task.run if variant is task.family.plain else None)
 
 
-def _recorded(task: Task, variant: Variant, operands: Sequence[Tensor]) -> Results:
+def _recorded(task: TransformedCall, variant: TransformedProgram, operands: Sequence[Tensor]) -> Results:
     """The traced graph gets the whole task as one call, so it can be transformed like any other graph."""
     steps = tuple(replace(step, creates_graph=True) if isinstance(step, Vjp) else step for step in task.steps)
     again = replace(task, steps=steps, depth=0, versions=())
@@ -97,9 +103,9 @@ def _recorded(task: Task, variant: Variant, operands: Sequence[Tensor]) -> Resul
     def compiled(tensors: list[Tensor], seed: Seed | None) -> Results:
         return evaluate(replace(again, seed=seed), list(tensors))
 
-    return levels.record(
+    return functorch.record_call(
         compiled,
-        ([levels.without_tangent(x) for x in operands], task.seed),
+        ([functorch.without_tangent(x) for x in operands], task.seed),
         lambda: variant(operands, task.numbers, task.seed),
     )
 
@@ -108,18 +114,18 @@ def _recorded(task: Task, variant: Variant, operands: Sequence[Tensor]) -> Resul
 class _Backward:
     """Takes the gradients of the results at `ends` to the operands at `edges`."""
 
-    task: Task
+    task: TransformedCall
     operands: list[Tensor]
     edges: Sequence[int]
     ends: Sequence[int]
-    variant: Variant | None = None
+    variant: TransformedProgram | None = None
     """What ran, under plain autograd."""
-    halves: tuple[Variant, Variant] | None = None
+    halves: tuple[TransformedProgram, TransformedProgram] | None = None
     residuals: Sequence[Tensor | None] = ()
 
     def after(self, results: Results) -> Results:
-        sources = [levels.without_tangent(self.operands[edge]) for edge in self.edges]
-        levels.with_backward([y for end in self.ends if (y := results[end]) is not None], sources, self)
+        sources = [functorch.without_tangent(self.operands[edge]) for edge in self.edges]
+        functorch.with_backward([y for end in self.ends if (y := results[end]) is not None], sources, self)
         return results
 
     def __call__(self, gradients: Sequence[Tensor | None], needed: Sequence[bool]) -> Results:
@@ -137,12 +143,43 @@ class _Backward:
 
     def _gradients(self, wanted: tuple[int, ...], given: dict[int, Tensor]) -> Results:
         task, step = self.task, Vjp(wanted, tuple(given), torch.is_grad_enabled())
-        cotangents = [levels.alive(x) for x in given.values()]
+        cotangents = [functorch.unwrap_dead(x) for x in given.values()]
         operands = [*self.operands, *cotangents]
-        if step.creates_graph or not self.variant or levels.is_transformed(operands) or levels.older_batching(operands):
+        if (
+            step.creates_graph
+            or not self.variant
+            or functorch.is_transformed(operands)
+            or functorch.legacy_vmap_level(operands)
+        ):
             return evaluate(task.then(step), operands)
-        operands = [*self.operands, *map(levels.in_memory, cotangents)]
+        operands = [*self.operands, *map(functorch.materialize, cotangents)]
         forward, backward = halves = self.variant.halves = task.family.halves(task, step, operands)
         ready = halves is self.halves
         residuals = self.residuals if ready else _compute(task, forward, operands)[len(self.variant.present) :]
         return _compute(task, backward, [*operands, *(x for x in residuals if x is not None)])
+
+
+def call(family: TransformCache, frame: Frame, seed: Seed | None, run: Run | None = None, adapts: bool = True) -> Any:
+    """The programs work on copies of what the function overwrites, and only this writes the new contents back.
+
+    `run` runs the plain program, where no transformation is in force. Only if the call `adapts` may another, which
+    saves residuals, run in its place.
+    """
+    original, tensors, numbers = family.original, frame.tensors, frame.host_inputs()
+    captured, differentiating = original.captured, torch.is_grad_enabled() or bool(family.plain.edges)
+    task = TransformedCall(
+        family, original.snapshot(frame), numbers, seed, functorch.innermost_level().number, run, adapts
+    )
+    for position in family.plain.edges:
+        if not tensors[position].requires_grad:  # The function itself makes it a variable.
+            tensors[position].requires_grad_()
+    with torch.set_grad_enabled(differentiating):
+        operands = list(tensors)
+        for position in original.written:
+            operands[position] = tensors[position].clone()
+        results = cast(list[Tensor], (rules.run if run else rules.evaluate)(task, operands))
+    outputs = results[: len(captured.outputs)]
+    for position, contents in zip(original.written, results[len(outputs) :], strict=True):
+        with torch.set_grad_enabled(differentiating and not is_variable(tensors[position])):
+            tensors[position].copy_(contents)
+    return captured.finish(FlatCall(frame, cast(list[Any], captured.tape.replay(numbers)), outputs))

@@ -20,18 +20,18 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol
 
 
-class Derived(tuple[Any, ...]):
+class AbstractValue(tuple[Any, ...]):
     """An operand that is not known exactly. It is one of these objects, lies in one, or was computed from them."""
 
     __slots__ = ()
 
 
-UNKNOWN = Derived()
-_NULL = Derived([None])
+UNKNOWN = AbstractValue()
+_NULL = AbstractValue([None])
 """What CPython pushes beside a function that is not a method."""
 
 
-class Treatment(enum.Enum):
+class FrameAction(enum.Enum):
     FOLLOW = enum.auto()
     SKIP = enum.auto()
     """The frame is not followed, but the functions that it calls are."""
@@ -39,10 +39,10 @@ class Treatment(enum.Enum):
     """Nothing is followed until the frame returns."""
 
 
-_SKIP = Treatment.SKIP
+_SKIP = FrameAction.SKIP
 
 
-class Result(NamedTuple):
+class Operand(NamedTuple):
     value: Any
     code: CodeType | None = None
     """The Python code whose return value is the exact result, if that code runs."""
@@ -52,7 +52,7 @@ class Listener(Protocol):
     frame: FrameType | None
     """The frame whose instruction is being reported."""
 
-    def enter(self, frame: FrameType) -> Treatment: ...
+    def enter(self, frame: FrameType) -> FrameAction: ...
     def leave(self, frame: FrameType, result: Any) -> None:
         """Only for a frame that suspended the tracer."""
 
@@ -61,9 +61,9 @@ class Listener(Protocol):
         """What to call in place of a global, or None."""
 
     def imported(self, name: str) -> None: ...
-    def attribute(self, owner: Any, name: str) -> Result: ...
-    def item(self, container: Any, key: Any) -> Result: ...
-    def call(self, function: Any, arguments: Sequence[Any], unpacked: bool) -> Result: ...
+    def attribute(self, owner: Any, name: str) -> Operand: ...
+    def item(self, container: Any, key: Any) -> Operand: ...
+    def call(self, function: Any, arguments: Sequence[Any], unpacked: bool) -> Operand: ...
     def inspect(self, value: Any) -> None:
         """The value's length, keys or truth is read, but not what it holds."""
 
@@ -73,14 +73,14 @@ class Listener(Protocol):
     def use(self, value: Any) -> None:
         """Code that cannot be followed gets the value."""
 
-    def derived(self, values: Iterable[Any], stored: bool = False) -> Derived:
+    def derived(self, values: Iterable[Any], stored: bool = False) -> AbstractValue:
         """Plain values are used and left out, unless they are only `stored` in a new container."""
 
 
-class Tracer:
+class BytecodeTracer:
     def __init__(self, listener: Listener) -> None:
         self.listener = listener
-        self.mirrors: list[_Mirror] = []
+        self.shadows: list[_ShadowStack] = []
         self.suspended = False
         self.intact = True
         """False once something else, such as a debugger, has taken over `sys.settrace`."""
@@ -95,7 +95,7 @@ class Tracer:
         finally:
             self.intact = sys.gettrace() == self._enter
             sys.settrace(before)
-            self.mirrors.clear()
+            self.shadows.clear()
 
     def untraced(self, function: Callable[..., Any], *args: Any) -> Any:
         """Calls the function at full speed."""
@@ -112,31 +112,31 @@ class Tracer:
     def _enter(self, frame: FrameType, event: str, _: Any) -> Any:
         if self.suspended:
             return None
-        treatment = self.listener.enter(frame)
-        if treatment is _SKIP:
+        action = self.listener.enter(frame)
+        if action is _SKIP:
             return None
         frame.f_trace_lines = False
-        if treatment is Treatment.SUSPEND:
+        if action is FrameAction.SUSPEND:
             self.suspended = True
             return self._resume
-        mirror = frame.f_trace = _Mirror(self, frame)
+        shadow = frame.f_trace = _ShadowStack(self, frame)
         frame.f_trace_opcodes = True
-        if self.mirrors and frame.f_code.co_name == "__init__" and frame.f_code.co_argcount:
-            self.mirrors[-1].returned.append(frame.f_locals.get(frame.f_code.co_varnames[0]))
-        self.mirrors.append(mirror)
-        return mirror
+        if self.shadows and frame.f_code.co_name == "__init__" and frame.f_code.co_argcount:
+            self.shadows[-1].returned.append(frame.f_locals.get(frame.f_code.co_varnames[0]))
+        self.shadows.append(shadow)
+        return shadow
 
     def _resume(self, frame: FrameType, event: str, result: Any) -> Any:
         if event == "return":
             self.suspended = False
             self.listener.leave(frame, result)
-            if self.mirrors:
-                self.mirrors[-1].returned.append(result)
+            if self.shadows:
+                self.shadows[-1].returned.append(result)
         return self._resume
 
 
-class _Step(NamedTuple):
-    handler: Callable[[_Mirror, FrameType, Any, int], None]
+class _Instruction(NamedTuple):
+    handler: Callable[[_ShadowStack, FrameType, Any, int], None]
     argument: Any
     effect: int
     """On the depth of the stack."""
@@ -144,24 +144,24 @@ class _Step(NamedTuple):
     """The offset of the `EXTENDED_ARG` before it, or -1."""
 
 
-class _Mirror:
+class _ShadowStack:
     """The top of one frame's stack."""
 
-    def __init__(self, tracer: Tracer, frame: FrameType) -> None:
+    def __init__(self, tracer: BytecodeTracer, frame: FrameType) -> None:
         self.tracer, self.listener, self.frame = tracer, tracer.listener, id(frame)
-        self.steps, self.offset = _steps_of(frame.f_code), -2
+        self.steps, self.offset = _instructions_of(frame.f_code), -2
         self.stack: list[Any] = []
         self.below: dict[int, Any] = {}
         """What has dropped out of the mirror, and so may lie below it."""
         self.pending: tuple[int, CodeType | None] | Callable[[], object] | None = None
         """Where on the stack the last instruction's result lies and which code gives it, or what to do after it."""
         self.iterable: Any = UNKNOWN
-        self.loops: dict[int, Derived] = {}
+        self.loops: dict[int, AbstractValue] = {}
         """What each loop goes over, by its offset."""
         self.returned: list[Any] = []
         """By the Python functions that the last instruction called."""
 
-    def __call__(self, frame: FrameType, event: str, result: Any) -> _Mirror:
+    def __call__(self, frame: FrameType, event: str, result: Any) -> _ShadowStack:
         self.listener.frame = frame
         if event == "opcode":
             if self.pending is not None or self.returned:
@@ -188,10 +188,10 @@ class _Mirror:
         self.returned.clear()
 
     def _return(self, frame: FrameType, result: Any) -> None:
-        mirrors = self.tracer.mirrors
-        while mirrors and mirrors.pop() is not self:
+        shadows = self.tracer.shadows
+        while shadows and shadows.pop() is not self:
             pass
-        caller, code = mirrors[-1] if mirrors else None, frame.f_code
+        caller, code = shadows[-1] if shadows else None, frame.f_code
         awaited = (
             caller is not None
             and type(caller.pending) is tuple
@@ -206,12 +206,12 @@ class _Mirror:
             caller.returned.append(result)
 
     def pop(self) -> Any:
-        return self.stack.pop() if self.stack else Derived(self.below.values())
+        return self.stack.pop() if self.stack else AbstractValue(self.below.values())
 
     def take(self, count: int) -> list[Any]:
         return [self.pop() for _ in range(count)][::-1]
 
-    def give(self, result: Result) -> None:
+    def give(self, result: Operand) -> None:
         self.pending = len(self.stack), result.code
         self.stack.append(result.value)
 
@@ -264,7 +264,7 @@ class _Mirror:
         package = frame.f_globals.get("__package__") or ""
         names = [name, name.partition(".")[0]]
         names += [f"{package.rsplit('.', up)[0]}.{name}".rstrip(".") for up in range(package.count(".") + 1)]
-        self.give(Result(Derived(sys.modules[each] for each in names if each in sys.modules)))
+        self.give(Operand(AbstractValue(sys.modules[each] for each in names if each in sys.modules)))
 
     def import_from(self, frame: FrameType, name: str, effect: int) -> None:
         self.stack.append(module := self.pop())
@@ -295,7 +295,7 @@ class _Mirror:
         if issubclass(type(container), dict):
             self.listener.item(container, key)
         else:
-            self.listener.use(Derived([key, container]))
+            self.listener.use(AbstractValue([key, container]))
         self.stack.append(UNKNOWN)
 
     def call(self, frame: FrameType, count: int, effect: int, unpacked: bool = False) -> None:
@@ -311,7 +311,7 @@ class _Mirror:
         operands = self.take(1 - effect)
         for operand in operands:
             self.listener.use(operand)
-        self.give(Result(self.listener.derived(operands)))
+        self.give(Operand(self.listener.derived(operands)))
 
     def consume(self, frame: FrameType, _: Any, effect: int) -> None:
         for operand in self.take(-effect):
@@ -387,7 +387,7 @@ class _Mirror:
 
 
 _HANDLERS: dict[str, Callable[..., None]] = {
-    name: getattr(_Mirror, handler)
+    name: getattr(_ShadowStack, handler)
     for handler, names in {
         "constant": "LOAD_CONST LOAD_SMALL_INT",
         "null": "PUSH_NULL",
@@ -432,11 +432,11 @@ _IDLE = {
 }
 
 
-_decoded: dict[int, tuple[CodeType, dict[int, _Step]]] = {}
+_decoded: dict[int, tuple[CodeType, dict[int, _Instruction]]] = {}
 """By `id`, since a code object's hash is worked out anew each time."""
 
 
-def _steps_of(code: CodeType) -> dict[int, _Step]:
+def _instructions_of(code: CodeType) -> dict[int, _Instruction]:
     if id(code) not in _decoded:
         if len(_decoded) > 1 << 13:
             _decoded.clear()
@@ -444,7 +444,7 @@ def _steps_of(code: CodeType) -> dict[int, _Step]:
     return _decoded[id(code)][1]
 
 
-def _decode(code: CodeType) -> dict[int, _Step]:
+def _decode(code: CodeType) -> dict[int, _Instruction]:
     steps, prefixes, previous = {}, [], None
     for instruction, following in itertools.pairwise([*dis.get_instructions(code), None]):
         assert instruction is not None
@@ -454,19 +454,22 @@ def _decode(code: CodeType) -> dict[int, _Step]:
             continue
         if name not in _IDLE:
             name = "BINARY_SUBSCR" if name == "BINARY_OP" and instruction.argrepr == "[]" else name
-            handler, effect = _HANDLERS.get(name, _Mirror.flush), dis.stack_effect(instruction.opcode, instruction.arg)
-            if handler is _Mirror.call:
+            handler, effect = (
+                _HANDLERS.get(name, _ShadowStack.flush),
+                dis.stack_effect(instruction.opcode, instruction.arg),
+            )
+            if handler is _ShadowStack.call:
                 argument += 2 + (name == "CALL_KW")
-            elif handler is _Mirror.global_name and effect > 1 and following and following.opname != "LOAD_ATTR":
-                handler = _Mirror.global_function
-            elif handler is _Mirror.test:
+            elif handler is _ShadowStack.global_name and effect > 1 and following and following.opname != "LOAD_ATTR":
+                handler = _ShadowStack.global_function
+            elif handler is _ShadowStack.test:
                 argument = int(not name.startswith("POP_"))
             elif name == "MATCH_CLASS" and previous is not None:
                 handler, argument = _match_class, previous.argval
             # Some versions report an instruction with a long argument at its prefix only, and others at both.
             offsets = [*prefixes, instruction.offset]
             for prefix, offset in zip([-1, *offsets], offsets, strict=False):
-                steps[offset] = _Step(handler, argument, effect, prefix)
+                steps[offset] = _Instruction(handler, argument, effect, prefix)
         prefixes, previous = [], instruction
     return steps
 
@@ -476,8 +479,8 @@ def _is_comprehension(code: CodeType) -> bool:
     return code.co_name in ("<listcomp>", "<dictcomp>")
 
 
-def _match_class(mirror: _Mirror, frame: FrameType, names: tuple[str, ...], effect: int) -> None:
-    subject, kind, _ = operands = mirror.take(3)
+def _match_class(shadow: _ShadowStack, frame: FrameType, names: tuple[str, ...], effect: int) -> None:
+    subject, kind, _ = operands = shadow.take(3)
     positional = getattr(kind, "__match_args__", ()) if isinstance(kind, type) else ()
-    mirror.stack += [*operands, *(mirror.listener.attribute(subject, name).value for name in (*names, *positional))]
-    mirror.flush()
+    shadow.stack += [*operands, *(shadow.listener.attribute(subject, name).value for name in (*names, *positional))]
+    shadow.flush()

@@ -18,11 +18,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from shardwright.capture.guards.journal import is_unchanged
-from shardwright.capture.keys import Path, Place, Role, Site
-from shardwright.capture.objects import Category, category_of
-from shardwright.capture.scopes import ClassScope, Contents, ContextScope, ListScope, LocalScope, Scope
-from shardwright.capture.tensors import hooks_of, own_attributes, use_count
+from shardwright.capture.guards.access_log import is_unchanged
+from shardwright.capture.introspection.objects import Category, category_of
+from shardwright.capture.introspection.scopes import ClassScope, Contents, ContextScope, ListScope, LocalScope, Scope
+from shardwright.capture.introspection.sources import NumberSource, Region, Role, Source
+from shardwright.capture.introspection.tensors import hooks_of, own_attributes, use_count
 from shardwright.ir import Number
 
 _guards: Any = torch._C._dynamo.guards
@@ -50,24 +50,24 @@ class Walked(Protocol):
 
     tensors: list[Tensor]
     roles: list[Role]
-    tensor_paths: list[Path]
-    number_sites: list[Site]
+    tensor_paths: list[Source]
+    number_sites: list[NumberSource]
     numbers: list[Number]
     objects: list[Any]
-    walked: list[tuple[Scope, Path, Place]]
-    hook_tables: list[tuple[dict[Any, Any], Path]]
+    walked: list[tuple[Scope, Source, Region]]
+    hook_tables: list[tuple[dict[Any, Any], Source]]
     watched_tables: list[dict[Any, Any]]
     anchors: dict[int, Iterable[str]]
     polls: list[tuple[Callable[..., Any], tuple[Any, ...], Any]]
     shared: set[int]
-    cached: CachedWalk | None
+    cached: CachedGuards | None
 
 
-class Cache:
+class GuardCache:
     """It keeps no model alive: a walk is dropped with the object that it starts from, and at any full collection."""
 
     def __init__(self, accumulates: bool) -> None:
-        self.walks: list[CachedWalk] = []
+        self.walks: list[CachedGuards] = []
         self._keys: collections.deque[tuple[Any, ...]] = collections.deque(maxlen=64)
         self._accumulates, self._misses = accumulates, 0
         _caches.add(self)
@@ -88,7 +88,7 @@ class Cache:
         self._keys += [key] * (known is None)
         self._misses += 1
         if self._misses <= _MOST_WALKS or not self._misses & (self._misses - 1):  # Some states never come back.
-            cached = CachedWalk(frame, start, known or key, dict(zip(_LISTS, counts, strict=True)), polls, roots)
+            cached = CachedGuards(frame, start, known or key, dict(zip(_LISTS, counts, strict=True)), polls, roots)
             if cached.is_sound:
                 cached.accumulates = self._accumulates
                 cached.finalizers = [weakref.ref(root, _dropping(self)) for root in roots]
@@ -96,10 +96,10 @@ class Cache:
         return known or key
 
 
-_caches: weakref.WeakSet[Cache] = weakref.WeakSet()
+_caches: weakref.WeakSet[GuardCache] = weakref.WeakSet()
 
 
-def _dropping(cache: Cache) -> Callable[[Any], None]:
+def _dropping(cache: GuardCache) -> Callable[[Any], None]:
     reference = weakref.ref(cache)
 
     def drop(finalizer: Any) -> None:
@@ -117,7 +117,7 @@ def _before_collection(phase: str, details: dict[str, int]) -> None:
 gc.callbacks.append(_before_collection)
 
 
-class CachedWalk:
+class CachedGuards:
     def __init__(
         self, frame: Walked, start: Any, key: tuple[Any, ...], counts: dict[str, int], polls: int, roots: Sequence[Any]
     ) -> None:
@@ -238,14 +238,14 @@ class CachedWalk:
         for key, value in now.items():
             if value is not held[key]:
                 updates: list[Callable[[], None]] = []
-                if not self._replaces(held[key], value, Site(position, key, ()), updates):
+                if not self._replaces(held[key], value, NumberSource(position, key, ()), updates):
                     return False
                 for update in updates:
                     update()
                 held[key] = value
         return True
 
-    def _replaces(self, old: Any, new: Any, site: Site, updates: list[Callable[[], None]]) -> bool:
+    def _replaces(self, old: Any, new: Any, site: NumberSource, updates: list[Callable[[], None]]) -> bool:
         """Whether the key stays as it is, as when a hyperparameter or a running total has a new value."""
         if new is old:
             return True
@@ -310,7 +310,7 @@ def _are_identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
-def _is_optimizer_state(path: Path) -> bool:
+def _is_optimizer_state(path: Source) -> bool:
     """No step asks for the gradient of such a tensor, and they are most of all."""
     parent = path[0] if isinstance(path, tuple) else ""
     return isinstance(parent, tuple) and type(parent[1]) is tuple

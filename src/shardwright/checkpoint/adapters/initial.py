@@ -18,7 +18,7 @@ from shardwright.checkpoint.adapters.wrappers import adapter_tensors, base_of, l
 from shardwright.checkpoint.changes import listed
 from shardwright.checkpoint.filling import CPU, Fill, Ready, read_whole
 from shardwright.errors import Error
-from shardwright.runtime.state.sharded import ShardedTensor
+from shardwright.runtime.state.tensor import ShardedTensor
 
 _WAY_OUT = "Load the base weights first, with sw.gather if they are split, and add or load the adapter afterwards"
 

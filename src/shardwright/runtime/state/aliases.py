@@ -14,9 +14,22 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwright.errors import Error
 from shardwright.ir import Shape, Strides
-from shardwright.runtime.state.homes import Home, Memory, extent, meet, write
-from shardwright.runtime.state.seal import METADATA, Sealed, name_of, refusal_for, seal, unseal
-from shardwright.runtime.state.sharded import ShardedTensor, make_sharded, placeholder
+from shardwright.runtime.state.tensor import (
+    METADATA,
+    DatalessTensor,
+    ShardedTensor,
+    SharedStorage,
+    StorageView,
+    copy_into,
+    drop_data,
+    extent,
+    make_sharded,
+    name_of,
+    overlaps,
+    placeholder,
+    refusal_for,
+    restore_data,
+)
 
 _RAW = {
     *("numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "data_ptr", "const_data_ptr", "_base", "set_"),
@@ -27,7 +40,7 @@ _RAW = {
 
 @dataclass
 class _Link:
-    home: Home
+    home: StorageView
     bases: list[ShardedTensor]
     """The split tensors that it overlaps. Nothing else may be keeping them."""
     copy: torch.Tensor | None = None
@@ -44,7 +57,7 @@ class _Link:
         return None if shard.zeroed else self.copy
 
 
-class Alias(Sealed):
+class Alias(DatalessTensor):
     _shardwright_link: _Link
 
     @classmethod
@@ -101,7 +114,7 @@ def bases_of(alias: Alias) -> list[ShardedTensor]:
     return alias._shardwright_link.bases
 
 
-def alias_of_split(
+def alias_of_sharded(
     base: torch.Tensor, copy: torch.Tensor, shape: Shape, strides: Strides, byte_offset: int
 ) -> torch.Tensor:
     """A view of split state, whose geometry is relative to `base` when that is whole. `copy` has the view's values.
@@ -112,41 +125,43 @@ def alias_of_split(
     if not copy.numel():
         return copy
     if base.shard.home is None:
-        memory = Memory(extent(base.shape, base.whole_strides, base.itemsize), base.device)
-        move_in(base, Home(memory, 0, tuple(base.shape), base.whole_strides, base.dtype))
-    home = cast(Home, base.shard.home)
-    return _with_copy(base, copy, Home(home.memory, home.start + byte_offset, tuple(shape), tuple(strides), copy.dtype))
+        memory = SharedStorage(extent(base.shape, base.whole_strides, base.itemsize), base.device)
+        link_aliases(base, StorageView(memory, 0, tuple(base.shape), base.whole_strides, base.dtype))
+    home = cast(StorageView, base.shard.home)
+    return _with_copy(
+        base, copy, StorageView(home.memory, home.start + byte_offset, tuple(shape), tuple(strides), copy.dtype)
+    )
 
 
-def _with_copy(base: ShardedTensor, copy: torch.Tensor, home: Home) -> torch.Tensor:
+def _with_copy(base: ShardedTensor, copy: torch.Tensor, home: StorageView) -> torch.Tensor:
     with torch.inference_mode(False), torch.enable_grad():  # Its gradient goes the way of the copy's.
         alias = copy.clone() if copy.requires_grad else placeholder(copy.shape, copy.dtype, base.device).detach()
     _seal(alias, _Link(home, [base], copy, base.shard.version))
     return alias
 
 
-def seal_alias(tensor: torch.Tensor, home: Home) -> None:
-    """Its bases are those that `move_in` afterwards."""
+def detach_alias(tensor: torch.Tensor, home: StorageView) -> None:
+    """Its bases are those that `link_aliases` afterwards."""
     _seal(tensor, _Link(home, []))
 
 
 def _seal(tensor: torch.Tensor, link: _Link) -> None:
-    seal(tensor, Alias, link.home.strides)
+    drop_data(tensor, Alias, link.home.strides)
     vars(tensor)["_shardwright_link"], link.home.memory.aliases[id(tensor)] = link, tensor
 
 
-def _aliases_at(home: Home | None) -> list[Alias]:
+def _aliases_at(home: StorageView | None) -> list[Alias]:
     aliases = cast(list[Alias], list(home.memory.aliases.values())) if home else []
-    return [alias for alias in aliases if home and meet(alias._shardwright_link.home.span, home.span)]
+    return [alias for alias in aliases if home and overlaps(alias._shardwright_link.home.span, home.span)]
 
 
-def move_in(tensor: ShardedTensor, home: Home) -> None:
+def link_aliases(tensor: ShardedTensor, home: StorageView) -> None:
     tensor.shard.home, home.memory.state[id(tensor)] = home, tensor
     for alias in _aliases_at(home):
         alias._shardwright_link.bases.append(tensor)
 
 
-def move_out(tensor: torch.Tensor, home: Home) -> None:
+def restore_aliases(tensor: torch.Tensor, home: StorageView) -> None:
     """For state that is whole again, at its home. So is now each alias that was waiting for no other."""
     del home.memory.state[id(tensor)]
     for alias in list(cast(Sequence[Alias], home.memory.aliases.values())):
@@ -154,7 +169,7 @@ def move_out(tensor: torch.Tensor, home: Home) -> None:
         link.bases = [base for base in link.bases if base is not tensor]
         if not link.bases:
             del home.memory.aliases[id(alias)], alias._shardwright_link
-            unseal(alias, link.home.tensor())
+            restore_data(alias, link.home.tensor())
             if alias._is_view() and alias.requires_grad:  # Autograd may have looked at its strides meanwhile.
                 torch.autograd.graph.increment_version(alias)
 
@@ -163,7 +178,7 @@ def has_aliases(tensor: ShardedTensor) -> bool:
     return bool(_aliases_at(tensor.shard.home))
 
 
-def part_from_aliases(tensor: ShardedTensor) -> None:
+def unlink_aliases(tensor: ShardedTensor) -> None:
     """Before `tensor.data = new`. The aliases stay with a tensor that has the old values."""
     home = tensor.shard.home
     if home is None:
@@ -176,7 +191,7 @@ def part_from_aliases(tensor: ShardedTensor) -> None:
         with torch.inference_mode(False):
             name, local = f"the former data of {tensor.shard.name}", tensor.shard.local.clone()
             heir = placeholder(tensor.shape, tensor.dtype, tensor.device).detach()
-        move_in(
+        link_aliases(
             make_sharded(heir, dataclasses.replace(tensor.shard, name=name, local=local), tensor.whole_strides), home
         )
 
@@ -190,7 +205,7 @@ def _on_copies(function: Any, args: Any, kwargs: Any) -> Any:
         if alias.requires_grad != values.requires_grad:  # The copy would leave it out of the graph.
             raise alias._refusal()
         if values.stride() != home.strides:  # They decide what is a view, and where it lies.
-            values = write(values.new_empty_strided(home.shape, home.strides), values)
+            values = copy_into(values.new_empty_strided(home.shape, home.strides), values)
         lent.setdefault(_storage_of(values), (alias, values))
         return values
 
@@ -201,7 +216,7 @@ def _on_copies(function: Any, args: Any, kwargs: Any) -> Any:
         link = alias._shardwright_link
         if result is values:
             return alias
-        home = Home.of(result, link.home.memory)
+        home = StorageView.of(result, link.home.memory)
         start = home.start - int(values.storage_offset()) * values.itemsize + link.home.start
         compact = result if values is link.copy else result.clone()
         return _with_copy(link.bases[0], compact, dataclasses.replace(home, start=start))

@@ -7,7 +7,7 @@ import torch
 
 from shardwright.cluster.group import WORLD, as_bytes
 from shardwright.errors import Error
-from shardwright.runtime.state.sharded import ShardedTensor
+from shardwright.runtime.state.tensor import ShardedTensor
 from shardwright.sharding.boxes import SLAB_BYTES, slabs, whole, within
 
 _GATHERED = "_shardwright_gathered"
@@ -44,7 +44,7 @@ def require_same_zeroing(tensors: Iterable[torch.Tensor]) -> None:
         )
 
 
-def carry_out_zeroing(tensors: Iterable[torch.Tensor]) -> None:
+def apply_zeroing(tensors: Iterable[torch.Tensor]) -> None:
     """Once the ranks have agreed on it."""
     zeroed = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor) and tensor.shard.zeroed]
     with torch.inference_mode():  # A step under that mode may have made the shard.
@@ -57,7 +57,7 @@ def carry_out_zeroing(tensors: Iterable[torch.Tensor]) -> None:
 def settle_zeroing(tensors: Sequence[torch.Tensor]) -> None:
     """Collective. Before shards are read."""
     require_same_zeroing(tensors)
-    carry_out_zeroing(tensors)
+    apply_zeroing(tensors)
 
 
 def note_gathered(tensor: torch.Tensor) -> None:

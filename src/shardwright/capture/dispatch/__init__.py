@@ -1,0 +1,1 @@
+"""Turns the PyTorch ops of a trace into functional IR."""

@@ -1,0 +1,275 @@
+"""The dispatch mode that sees each ATen call on fake tensors, and admits its real tensors and numbers as inputs."""
+
+import functools
+import weakref
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from shardwright.capture.dispatch.fake_propagation import require_dense, run_fake, value_error
+from shardwright.capture.dispatch.functionalization import Functionalizer, FunctionalStorage
+from shardwright.capture.dispatch.lowering import AtenCall, Lowerer, RandomKeys, for_each_tensor
+from shardwright.capture.dispatch.origins import Origins, user_line
+from shardwright.capture.dispatch.schemas import leaves, map_leaves, schema_of, tensors_in, type_of
+from shardwright.capture.dispatch.selections import MaskedSelection
+from shardwright.capture.dynamic.branches import Branches
+from shardwright.capture.dynamic.host_scalars import Symbol, Tape, proxy, symbol_of
+from shardwright.capture.guards.native_code import COLLECTIVE
+from shardwright.capture.introspection.sources import CPU, REAL_DEVICE, device_of, strides_of
+from shardwright.capture.introspection.tensors import REAL_ID, unsupported_kind
+from shardwright.errors import Error
+from shardwright.ir import Node, Number, Type, Value, literal, stamp
+from shardwright.ir.program import next_serial
+from shardwright.ops.elementwise import cast
+from shardwright.ops.lowering import aten
+
+_CROSSING = (aten.copy_, aten._to_copy)
+
+
+class DispatchTracer(TorchDispatchMode):
+    def __init__(
+        self, tape: Tape, origins: Origins, failed_assumptions: Collection[int] = (), device: torch.device | None = None
+    ) -> None:
+        TorchDispatchMode.__init__(self)
+        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self.tape, self.origins = tape, origins
+        self._device, self._left_on_host, self._any_on_device = device, False, False
+        self.memory, self.draws = Functionalizer(), RandomKeys()
+        self.effects: list[Node] = []
+        self._translator = Lowerer(self.memory, self.draws, self.effects)
+        self._branches = Branches(failed_assumptions, self.effects)
+        self.constants: list[tuple[torch.Tensor, FakeTensor, Value]] = []
+        """The real tensors that turned up, which become inputs too."""
+        self.host_inputs: dict[tuple[Symbol, bool], Value] = {}
+        self.made: list[tuple[weakref.ref[torch.Tensor], str]] = []
+        """Each result, with its line."""
+        self.touched: dict[int, torch.Tensor] = {}
+        """The stand-ins that some op has been given."""
+        self.untraced: Callable[..., Any] = lambda function, *args: function(*args)
+
+    def keep_symbols(self, inputs: list[Symbol], used: Collection[Symbol]) -> None:
+        """Any other symbol that was `used` has its value in the key."""
+        dropped = set(self.tape.inputs).difference(inputs)
+        constants = [symbol for symbol in self.tape.inputs if symbol in dropped and symbol in used]
+        dropped.difference_update(constants)
+        self.host_inputs = {key: value for key, value in self.host_inputs.items() if key[0] not in dropped}
+        self.tape.keep(inputs, constants)
+        for (symbol, _), value in self.host_inputs.items():
+            value.name = f"host number {symbol.position}"
+
+    def home_of(self, fake: torch.Tensor, is_state: bool) -> torch.device:
+        """Where the caller gets a new tensor. If its model stays on the host, so does what comes of it."""
+        if fake.device == self._device and self._left_on_host and (is_state or not self._any_on_device):
+            vars(fake)[REAL_DEVICE] = CPU
+        return device_of(fake)
+
+    def fake_like(self, tensor: torch.Tensor, on_host: bool = False) -> Any:
+        """Unless it has to be `on_host`, it lies where the step will run."""
+        require_dense(tensor)
+        shape, strides, dtype, home = tensor.shape, strides_of(tensor), tensor.dtype, device_of(tensor)
+        device = self._device if self._device and home == CPU and not on_host else home
+        self._left_on_host, self._any_on_device = (
+            self._left_on_host or device != home,
+            self._any_on_device or home != CPU,
+        )
+        with _disable_current_modes(), self.fake_mode:
+            fake = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        vars(fake).update({REAL_DEVICE: home} if device != home else {})
+        return fake
+
+    def host_value(self, number: Symbol | Number, dtype: torch.dtype | None = None) -> Value:
+        """A host number as a value: as a Python number, or as a tensor of `dtype`."""
+        if not isinstance(number, Symbol):
+            assert dtype is not None
+            return literal(number, dtype)
+        wide = torch.float64 if isinstance(number.hint, float) else torch.int64
+        value = Value(Type((), wide), name=f"host number {number.position}", weak=dtype is None)
+        return cast(self.host_inputs.setdefault((number, dtype is None), value), dtype or wide)
+
+    def bind_host(self, tensor: torch.Tensor, number: Symbol | Number, overwriting: bool = False) -> FunctionalStorage:
+        value = self.host_value(number, tensor.dtype)
+        storage = self.memory.write(tensor, value) if overwriting else self.memory.bind(tensor, value)
+        storage.host = number if storage.base is value else None
+        # Reading the element through C++ would yield a plain number, and so a guard on it.
+        if tensor.dtype != torch.bool:
+            tensor.item = functools.partial(item, storage)  # type: ignore[method-assign]
+        return storage
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self.untraced(self._dispatch, op, args, kwargs)
+
+    def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if op is torch.ops.prim.device.default or op.namespace == "profiler":
+            return op(*args, **(kwargs or {}))
+        if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
+            return self._lift(args[0], fresh=True)
+        if "c10d" in op.namespace:
+            raise Error(f"{user_line()}: {COLLECTIVE}")
+        numeric = schema_of(op).numeric
+        args = [self._admit(argument, position in numeric) for position, argument in enumerate(args)]
+        kwargs = {name: self._admit(argument, name in numeric) for name, argument in (kwargs or {}).items()}
+        if self._left_on_host and op.overloadpacket not in _CROSSING and not op.name().startswith("aten::_foreach_"):
+            args, kwargs = self._on_one_device(op, args, kwargs)
+        if op.overloadpacket.__name__.startswith("_foreach_"):
+            results = self._retrace(lambda *given, **named: for_each_tensor(op, given, named), args, kwargs)
+            if results is not NotImplemented:
+                return results
+        if op is aten._local_scalar_dense.default:
+            storage = self.memory.storage(args[0])
+            if storage is not None and storage.host is None and args[0].dtype == torch.bool:
+                return self._branches.decide(self.memory.read(args[0]), self.origins.current(""))
+            return item(storage)
+        return self._record(op, args, kwargs)
+
+    def _on_one_device(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Code that is written for a model on the host makes its tensors there, and mixes them with the model's."""
+        tensors = tensors_in([args, kwargs])
+        if len({x.device for x in tensors if x.dim() or not x.is_cpu}) < 2:
+            return args, kwargs
+        device = tensors[0].device if schema_of(op).targets else self._device
+
+        def moved(x: Any) -> Any:
+            stays = not isinstance(x, torch.Tensor) or x.device == device
+            return x if stays else self._record(aten._to_copy.default, [x], {"device": device})
+
+        return map_leaves(moved, args), map_leaves(moved, kwargs)
+
+    def _record(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        tensors = tensors_in([args, kwargs])
+        first = self.memory.storage(tensors[0]) if tensors else None
+        origin, since = self.origins.current(first.owner if first else ""), next_serial()
+        # A view moves the elements as they lie in memory, and leaves a pending conjugation or negation pending.
+        operand = functools.partial(self._operand, stored=op.is_view or torch.Tag.inplace_view in op.tags)
+        call = AtenCall(op, args, kwargs, map_leaves(operand, args), map_leaves(operand, kwargs))
+        result = run_fake(op, args, kwargs)
+        number = on_host(self.tape, self.memory, op, args, kwargs, result)
+        if number is None:
+            self._translator.record(call, result, origin.module, self._retrace)
+        else:
+            self.bind_host(result, number, overwriting=bool(schema_of(op).targets))
+        results = tensors_in(result)
+        self.made += [(weakref.ref(tensor), origin.line) for tensor in results]
+        stamp([self.memory.stored(tensor) for tensor in results + tensors], origin, since)
+        return result
+
+    def _retrace(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Records the ops that `function` calls."""
+        with self:
+            return function(*map_leaves(_proxied, args), **map_leaves(_proxied, kwargs))
+
+    def _admit(self, argument: Any, numeric: bool) -> Any:
+        """Replaces real tensors by fakes, and proxies by symbols, or by their values where they are not data."""
+        if isinstance(argument, list | tuple):
+            return [self._admit(part, numeric) for part in argument]
+        if isinstance(argument, FakeTensor):
+            if REAL_ID in vars(argument):
+                self.touched[id(argument)] = argument
+            return argument
+        if isinstance(argument, torch.Tensor):
+            return self._lift(argument)
+        argument = symbol_of(argument)
+        fixed = isinstance(argument, Symbol) and (not numeric or isinstance(argument.hint, bool))
+        return self.tape.guard(argument) if fixed else argument
+
+    def _operand(self, argument: Any, stored: bool) -> Any:
+        if isinstance(argument, torch.Tensor):
+            return self.memory.stored(argument) if stored else self.memory.read(argument)
+        return self.host_value(argument) if isinstance(argument, Symbol) else argument
+
+    def _lift(self, tensor: torch.Tensor, fresh: bool = False) -> Any:
+        """A fake for a real tensor: one just made from Python data, or one reached in a way that no guard covers."""
+        if isinstance(tensor, MaskedSelection):
+            raise tensor.mask.refusal(f"used as it is at {user_line()}")
+        known = next((fake for real, fake, _ in self.constants if real is tensor), None)
+        if known is not None:
+            return known
+        if reason := unsupported_kind(tensor):
+            raise Error(f"{user_line()}: this tensor is {reason}.")
+        if tensor.requires_grad or hasattr(tensor, "whole_strides"):
+            raise Error(
+                f"{user_line()}: this uses a parameter that the compiled function neither receives nor names. "
+                "Pass its module as an argument."
+            )
+        fake = self.fake_like(tensor, on_host=fresh)
+        value = Value(type_of(tensor), name=f"constant {len(self.constants)}")
+        if not fresh:
+            self.memory.bind(fake, value)
+            self.constants.append((tensor, fake, value))
+            return fake
+        with _disable_current_modes():
+            borrowed = not tensor.untyped_storage().resizable()
+            if tensor.dim() == 0 and not tensor.is_complex():
+                storage = self.bind_host(fake, tensor.item())
+            else:
+                storage, constant = self.memory.bind(fake, value), tensor.clone() if borrowed else tensor
+                self.constants.append(
+                    (constant, self.fake_like(constant, on_host=True), value)
+                )  # Writes must not reach it.
+        storage.borrowed = borrowed
+        return fake
+
+
+def _proxied(argument: Any) -> Any:
+    return proxy(argument) if isinstance(argument, Symbol) else argument
+
+
+_COPIES = {aten.clone, aten._to_copy, aten.copy, aten.fill, aten.zero}
+_FACTORIES = {aten.scalar_tensor, aten.full, aten.zeros, aten.ones}
+
+
+@dataclass(frozen=True)
+class _HostCall:
+    """An op on tensors of one element, as a function of numbers. PyTorch does the arithmetic, so it rounds alike."""
+
+    op: Any
+    dtypes: tuple[torch.dtype | None, ...]
+    """For each argument, the dtype of the tensor that holds it, if one does."""
+    options: tuple[tuple[str, Any], ...]
+    result: torch.dtype
+
+    def __call__(self, *numbers: Any) -> Number:
+        return _evaluate_on_host(self, numbers, repr(numbers))
+
+
+@functools.lru_cache(maxsize=16)
+def _evaluate_on_host(call: _HostCall, numbers: tuple[Any, ...], _spelling: str) -> Number:
+    """All of an optimizer's counters do the same sums. The spelling tells 1 from 1.0, and 0.0 from -0.0."""
+    pairs = zip(numbers, call.dtypes, strict=True)
+    args = [torch.tensor(number, dtype=dtype, device="cpu") if dtype else number for number, dtype in pairs]
+    result: Number = call.op(*args, **dict(call.options)).to(call.result).item()
+    return result
+
+
+def on_host(tape: Tape, memory: Functionalizer, op: Any, args: Any, kwargs: Any, result: Any) -> Symbol | Number | None:
+    """The number that the call's result holds, if the host can work it out."""
+    pure = schema_of(op).pure
+    if not isinstance(result, torch.Tensor) or result.dim() or result.is_complex() or result.device.type != "cpu":
+        return None
+    if not (torch.Tag.pointwise in pure.tags or pure.overloadpacket in _COPIES | _FACTORIES) or schema_of(op).random:
+        return None
+    if pure._schema.is_mutable or any(isinstance(leaf, Symbol | torch.Tensor) for leaf in leaves(kwargs)):
+        return None
+    numbers: list[Any] = []
+    for argument in args:
+        if isinstance(argument, torch.Tensor):
+            storage = memory.storage(argument)
+            if storage is None or storage.host is None:
+                return None
+            numbers.append(storage.host)
+        else:
+            numbers.append(tuple(argument) if isinstance(argument, list) else argument)
+    dtypes = tuple(x.dtype if isinstance(x, torch.Tensor) else None for x in args)
+    with _disable_current_modes():
+        return tape.apply(_HostCall(pure, dtypes, tuple(kwargs.items()), result.dtype), *numbers)
+
+
+def item(storage: FunctionalStorage | None) -> Any:
+    """What `Tensor.item` gives during capture."""
+    if storage is None or storage.host is None:
+        raise value_error()
+    return proxy(storage.host)

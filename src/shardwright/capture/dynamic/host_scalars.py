@@ -1,0 +1,231 @@
+"""Host numbers: hyperparameters, step counters and numeric arguments, which change without a new capture.
+
+During capture they are proxies that write their arithmetic to a tape. Each call replays the tape in Python, so
+the numbers that reach the kernels are the very ones that eager code would compute. Whatever needs a proxy's value
+(a branch, a shape) gets it, and leaves a guard on the tape.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import torch
+
+from shardwright.ir import Number
+
+
+@dataclass(frozen=True)
+class _Operation:
+    function: Callable[..., Any] | None
+    """None for a constant."""
+    arguments: tuple[int, ...]
+    hint: Any
+
+
+class Tape:
+    """Numbers are known by their position: first the inputs, then one for each entry."""
+
+    def __init__(self, inputs: Sequence[Number]) -> None:
+        self.inputs = [Symbol(self, position, hint) for position, hint in enumerate(inputs)]
+        self._entries: list[_Operation] = []
+        self._guards: set[int] = set()
+        self._known: dict[Hashable, Symbol] = {}
+
+    def apply(self, function: Callable[..., Any], *operands: Symbol | Number) -> Symbol | Number:
+        """A symbol for `function(*operands)`, or just the result if no operand varies."""
+        if not any(isinstance(operand, Symbol) for operand in operands):
+            return function(*operands)  # type: ignore[no-any-return]
+        symbols = [x if isinstance(x, Symbol) else self._append(repr(x), _Operation(None, (), x)) for x in operands]
+        positions = tuple(symbol.position for symbol in symbols)
+        key = (function, positions)
+        if key in self._known:
+            return self._known[key]
+        return self._append(key, _Operation(function, positions, function(*(symbol.hint for symbol in symbols))))
+
+    def _append(self, key: Hashable, entry: _Operation) -> Symbol:
+        if key not in self._known:
+            self._known[key] = Symbol(self, len(self.inputs) + len(self._entries), entry.hint)
+            self._entries.append(entry)
+        return self._known[key]
+
+    def keep(self, inputs: Sequence[Symbol], constants: Sequence[Symbol]) -> None:
+        """Makes these the only inputs, in this order, and those constants. Nothing may depend on any other input."""
+        first, kept = len(self.inputs), [*inputs, *constants]
+        renumbered = {symbol.position: position for position, symbol in enumerate(kept)}
+        renumbered |= {first + number: len(kept) + number for number in range(len(self._entries))}
+        for symbol in (*kept, *self._known.values()):
+            symbol.position = renumbered[symbol.position]
+        entries = [replace(x, arguments=tuple(renumbered[at] for at in x.arguments)) for x in self._entries]
+        self._entries = [_Operation(None, (), symbol.hint) for symbol in constants] + entries
+        self.inputs, self._guards, self._known = list(inputs), {renumbered[at] for at in self._guards}, {}
+
+    def guard(self, symbol: Symbol) -> Any:
+        """The symbol's value, which every later call must share."""
+        fixed = self.apply(_same, symbol)
+        assert isinstance(fixed, Symbol)
+        self._guards.add(fixed.position)
+        return symbol.hint
+
+    def fingerprint(self) -> str:
+        """Equal, in any process, for tapes that do the same arithmetic on the same constants."""
+        lines = [str(len(self.inputs))]
+        for position, entry in enumerate(self._entries, len(self.inputs)):
+            fixed = entry.function is None or position in self._guards
+            name = getattr(entry.function, "__qualname__", entry.function)
+            lines.append(f"{name} {entry.arguments} {entry.hint if fixed else ''!r}")
+        return hashlib.sha256("\n".join(lines).encode()).hexdigest()
+
+    def replay(self, inputs: Sequence[Number]) -> list[Any] | None:
+        """Every number on the tape, or None if these inputs take another path through the function."""
+        numbers = self._follow(inputs)
+        return numbers if len(numbers) == len(self.inputs) + len(self._entries) else None
+
+    def culprits(self, inputs: Sequence[Number]) -> list[int]:
+        """For inputs that take another path, the positions of those that have changed and decide so."""
+        behind = {len(self._follow(inputs))}
+        for position, entry in reversed(list(enumerate(self._entries, len(self.inputs)))):
+            behind.update(entry.arguments if position in behind else ())
+        return [at for at, symbol in enumerate(self.inputs) if at in behind and symbol.hint != inputs[at]]
+
+    def _follow(self, inputs: Sequence[Number]) -> list[Any]:
+        """The numbers on the tape, as far as these inputs take the same path."""
+        numbers: list[Any] = list(inputs)
+        for entry in self._entries:
+            try:
+                number = entry.function(*[numbers[i] for i in entry.arguments]) if entry.function else entry.hint
+            except (ArithmeticError, ValueError):
+                break  # Capturing again lets the function meet the error itself.
+            if type(number) is not type(entry.hint) or (len(numbers) in self._guards and number != entry.hint):
+                break
+            numbers.append(number)
+        return numbers
+
+
+def _same(number: Number) -> str:
+    return repr(number)
+
+
+_NATIVE_METHODS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "mod", "eq", "ne", "lt", "le", "gt", "ge")},
+    **dict.fromkeys(("truediv", "float_truediv", "int_truediv"), operator.truediv),
+    **dict.fromkeys(("floordiv", "int_floordiv"), operator.floordiv),
+    **dict.fromkeys(("pow", "float_pow", "pow_by_natural"), operator.pow),
+    "neg": operator.neg,
+    "sym_not": operator.not_,
+    "sym_and": operator.and_,
+    "sym_or": operator.or_,
+    "sym_min": min,
+    "sym_max": max,
+    "sym_float": float,
+    "ceil": math.ceil,
+    "floor": math.floor,
+}
+_NATIVE_GUARDS = {"bool_", "int_", "maybe_as_int", "expect_true", "statically_known_true"}
+
+
+class Symbol:
+    """A number on the tape. It also answers what PyTorch's C++ asks of the node inside a symbolic number."""
+
+    def __init__(self, tape: Tape, position: int, hint: Any) -> None:
+        self.tape = tape
+        self.position = position
+        self.hint = hint
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name in _NATIVE_GUARDS or name.startswith("guard_"):
+            return lambda *_: self.tape.guard(self)
+        if name in _NATIVE_METHODS:
+            return lambda *others: self.tape.apply(_NATIVE_METHODS[name], self, *others)
+        if name.startswith("wrap_"):
+            return lambda number: self.tape.apply(_second, self, number)
+        if name.startswith("is_"):
+            return lambda: type(self.hint).__name__ == name.removeprefix("is_")
+        raise AttributeError(name)
+
+    def has_hint(self) -> bool:
+        return True
+
+    def clone(self) -> Symbol:
+        return self
+
+    def _graph_repr(self) -> str:
+        return repr(self.hint)
+
+    str = _graph_repr
+
+
+def _second(_: Any, number: Number) -> Number:
+    return number
+
+
+def symbol_of(x: Any) -> Any:
+    """The symbol inside a proxy. Anything else is returned as it is."""
+    return x.node if issubclass(type(x), torch.SymFloat | torch.SymInt | torch.SymBool) else x
+
+
+def hint_of(x: Any) -> Any:
+    x = symbol_of(x)
+    return x.hint if isinstance(x, Symbol) else x
+
+
+def proxy(x: Symbol | Number) -> Any:
+    """What user code gets in place of a number. Truth values are never symbolic."""
+    if not isinstance(x, Symbol):
+        return x
+    kind = {float: _Float, int: _Int}.get(type(x.hint))
+    return cast(Any, kind)(x) if kind else x.tape.guard(x)
+
+
+class _Proxy:
+    node: Symbol
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "node" or not hasattr(self.node.hint, name):
+            raise AttributeError(name)
+        return getattr(self.node.tape.guard(self.node), name)
+
+    def __bool__(self) -> bool:
+        return bool(proxy(self.node.tape.apply(bool, self.node)))
+
+    def __deepcopy__(self, memo: Any) -> _Proxy:
+        return self
+
+
+def _traced(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: _Proxy, *others: Any) -> Any:
+        operands = [self.node, *map(symbol_of, others)]
+        if not all(isinstance(operand, Symbol | int | float) for operand in operands):
+            return NotImplemented
+        return proxy(self.node.tape.apply(function, *(reversed(operands) if reflected else operands)))
+
+    return method
+
+
+def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *others: function(self.node.tape.guard(self.node), *others)
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):
+    setattr(_Proxy, f"__{_name}__", _traced(getattr(operator, f"__{_name}__")))
+    setattr(_Proxy, f"__r{_name}__", _traced(getattr(operator, f"__{_name}__"), reflected=True))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"):
+    setattr(_Proxy, f"__{_name}__", _traced(getattr(operator, _name)))
+for _rounding in (round, math.floor, math.ceil, math.trunc):
+    setattr(_Proxy, f"__{_rounding.__name__}__", _traced(_rounding))
+for _conversion in (int, float, hash, str, format, divmod):
+    setattr(_Proxy, f"__{_conversion.__name__}__", _guarded(_conversion))
+
+
+# Claiming the plain class makes `isinstance(lr, float)` hold, as it does in eager code.
+class _Float(_Proxy, torch.SymFloat):
+    __class__ = float  # type: ignore[assignment]
+
+
+class _Int(_Proxy, torch.SymInt):
+    __class__ = int  # type: ignore[assignment]
+    __index__ = _guarded(int)

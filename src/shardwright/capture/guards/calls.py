@@ -1,0 +1,346 @@
+"""Decides which frames of a trace to follow, and what each call reads: of its function, and of its arguments."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import inspect
+import logging
+import os
+import random
+import sys
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from shardwright.capture.dispatch.origins import user_line
+from shardwright.capture.guards import native_code
+from shardwright.capture.guards.access_log import AccessLog, Query
+from shardwright.capture.guards.attributes import BY_NAME, NOTHING, AttributeResolver, seen_class
+from shardwright.capture.guards.bytecode import UNKNOWN, AbstractValue, BytecodeTracer, FrameAction, Operand
+from shardwright.capture.guards.recorder import Covered, TraceHooks
+from shardwright.capture.introspection.callers import Author, author_of, module_of
+from shardwright.capture.introspection.objects import (
+    FUNCTION,
+    INSTANCE,
+    NUMBER,
+    TENSOR,
+    VALUE,
+    CacheGuard,
+    Category,
+    cached_results,
+    category_of,
+    holds_fakes,
+    is_infrastructure,
+    parts_of,
+)
+from shardwright.capture.introspection.scopes import MISSING, Scope
+from shardwright.errors import Error
+
+_FOLLOW, _SKIP, _PYTHON, _TORCH = FrameAction.FOLLOW, FrameAction.SKIP, Author.PYTHON, Author.TORCH
+_UNWATCHED = ("importlib.", "zipimport.", "linecache.", "traceback.", "warnings.", "_py_warnings.")
+"""What these read does not change while a program runs, and what they change is their own caches."""
+_PASSING = ("inspect.", "typing.", "abc.", "enum.", "re.")
+"""So with these, but they may call back."""
+_KEYED_METHODS = {"get", "pop", "setdefault", "__getitem__", "__contains__"}
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_ENVIRON: Any = type(os.environ)
+_SEED, _IS_ENABLED_FOR = random.Random.seed.__code__, logging.Logger.isEnabledFor.__code__
+_EFFECTIVE_LEVEL = logging.Logger.getEffectiveLevel.__code__
+_SIGNATURE = vars(inspect)["_signature_from_function"].__code__
+_CALL_MODULE = Module._call_impl.__code__
+_SKIPPED = {
+    *(id(x.__code__) for x in (Module.__getattr__, Module.named_modules, Module._named_members, torch.Tensor.__hash__)),
+    *(id(x.__code__) for x in (torch.SymFloat.__init__, torch.SymInt.__init__)),
+    *(id(constant) for constant in _CALL_MODULE.co_consts if type(constant) is types.CodeType),
+}
+"""These run very often, and read only what a frame always visits: a module's members and its hooks."""
+_SPECIAL = {*map(id, (_SEED, _IS_ENABLED_FOR, _CALL_MODULE, _ENVIRON.__getitem__.__code__, _ENVIRON.__iter__.__code__))}
+_SPECIAL |= {id(_EFFECTIVE_LEVEL), id(_SIGNATURE), *_SKIPPED}
+
+
+class CallObserver(AttributeResolver):
+    def __init__(self, log: AccessLog, fake_state: TraceHooks, covered: Covered | None) -> None:
+        super().__init__(log, fake_state, covered)
+        self.tracer = BytecodeTracer(self)
+        self.caches: dict[int, Any] = {}
+        self._codes: dict[int, tuple[types.CodeType, FrameAction | None, Author]] = {}
+        self._explained: set[int] = set()
+        """The code that has run, and that of the functions which it makes."""
+        self._outlines: set[tuple[Any, ...]] = set()
+        self._expected: types.CodeType | None = None
+        self._memoized: types.CodeType | None = None
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """A collection would run other code's finalizers in the middle of the step's."""
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            with self.tracer.active():
+                yield
+        except Exception:
+            if self.abort is None:
+                raise
+        finally:
+            self.frame = None
+            self._deep.clear()
+            if collecting:
+                gc.enable()
+        if self.abort is not None:
+            raise self.abort
+        if not self.tracer.intact:
+            raise Error("A debugger has stopped in a step that is being captured. Debug with SHARDWRIGHT_DISABLE=1.")
+
+    def enter(self, frame: types.FrameType) -> FrameAction:
+        code = frame.f_code
+        if (known := self._codes.get(id(code))) is None:
+            known = self._codes[id(code)] = code, *self._classify(frame)
+        _, action, author = known
+        if action is _SKIP:
+            return action
+        self.frame = frame
+        if action is None:
+            return self._enter_special(code, frame.f_locals)
+        if code is self._memoized or action is not _FOLLOW:
+            return FrameAction.SUSPEND
+        if author is _PYTHON and code is not self._expected and not (frame.f_back and frame.f_back.f_trace):
+            return _SKIP
+        if author is _TORCH and self._repeats(frame):
+            return _SKIP
+        if id(code) not in self._explained:
+            self._explain(code, author)
+        for function in self._functions.pop(id(code), ()):
+            self._read_function(function)
+        return _FOLLOW
+
+    def _classify(self, frame: types.FrameType) -> tuple[FrameAction | None, Author]:
+        """None for code that is looked at each time."""
+        code, module = frame.f_code, module_of(frame.f_globals)
+        if reason := native_code.call_refusal_reason(module, code.co_name):
+            self.stop(Error(f"{user_line()}: {reason}"))
+        if id(code) in _SPECIAL:
+            return _SKIP if id(code) in _SKIPPED else None, author_of(module)
+        return FrameAction.SUSPEND if code.co_name == "__del__" else _action_for(module), author_of(module)
+
+    def _repeats(self, frame: types.FrameType) -> bool:
+        """Whether a function of tensors and plain values has been followed for such ones, and so reads nothing new."""
+        code = frame.f_code
+        if code.co_freevars or code.co_flags & inspect.CO_GENERATOR:
+            return False
+        arguments, outline = frame.f_locals.values(), list[Any]([id(code)])
+        for argument in arguments:
+            category = category_of(argument)
+            if category is VALUE and type(argument) in (bool, str, type(None)):
+                outline.append(argument)
+            elif category is NUMBER or (category is TENSOR and seen_class(argument) in _PLAIN_TENSORS):
+                outline.append(category)
+            else:
+                return False
+        if tuple(outline) not in self._outlines:
+            self._outlines.add(tuple(outline))
+            return False
+        self.use(AbstractValue(arguments))
+        return True
+
+    def _enter_special(self, code: types.CodeType, arguments: dict[str, Any]) -> FrameAction:
+        if code is _CALL_MODULE:
+            forward = self._attribute(arguments["self"], "forward").value
+            self.call(forward, [arguments["args"], arguments["kwargs"]], unpacked=True)
+        if code is _CALL_MODULE or (code is _SEED and arguments["a"] is not None):
+            return FrameAction.SKIP
+        if code is _SEED:
+            self._require_harmless(os.urandom)
+        elif code is _SIGNATURE:
+            if id(function := arguments["func"]) in self.known and category_of(function) is FUNCTION:
+                self._read_function(function)
+        elif code is _EFFECTIVE_LEVEL:
+            self._ask(Query(f"the level of the logger {arguments['self'].name}", arguments["self"].getEffectiveLevel))
+        elif code is _IS_ENABLED_FOR:
+            logger = arguments["self"]
+            self._ask(Query(f"the level of the logger {logger.name}", logger.isEnabledFor, (arguments["level"],)))
+        elif code is _ENVIRON.__getitem__.__code__:
+            self.use(key := arguments["key"])
+            self._ask(Query(f"the environment variable {key}", arguments["self"].get, (key,)))
+        else:
+            self._ask(Query("the environment", os.environ.copy))
+        return FrameAction.SUSPEND
+
+    def leave(self, frame: types.FrameType, result: Any) -> None:
+        if frame.f_code is self._memoized:
+            self._memoized = None
+            self._hooks.memoized(result)
+
+    def _explain(self, code: types.CodeType, author: Author) -> None:
+        """A function that compiled code holds, such as a callback, is called without having been read."""
+        if author > Author.TORCH and id(code) not in self._functions and code.co_flags & inspect.CO_NEWLOCALS:
+            for function in _functions_with(code):
+                self.know(function)
+        pending = [code]
+        while pending:
+            self._explained.add(id(code := pending.pop()))
+            pending += [constant for constant in code.co_consts if type(constant) is types.CodeType]
+
+    def global_name(self, name: str) -> Any:
+        assert self.frame is not None
+        value = self._read_module(self.frame.f_globals, name)
+        value = self._read_module(self.frame.f_builtins, name) if value is MISSING else value
+        return UNKNOWN if value is MISSING else value
+
+    def stand_in(self, function: Any) -> Any:
+        assert self.frame is not None
+        if function is not type and function is not id:
+            return None
+        return self._hooks.for_builtin(function, author_of(module_of(self.frame.f_globals)))
+
+    def imported(self, name: str) -> None:
+        if name in sys.modules and author_of(name) > Author.TORCH:
+            self._read(self.log.record(Scope(sys.modules), "sys.modules"), name)
+
+    def call(self, function: Any, arguments: Sequence[Any], unpacked: bool) -> Operand:
+        if type(function) is not AbstractValue:
+            if (code := self._followed_code(function)) is not None:
+                self._expected = code
+                for argument in arguments[:1] if unpacked else ():  # The keywords are in a new dictionary.
+                    self.inspect(argument)
+                return Operand(UNKNOWN, code)
+            if not unpacked and (result := self._call_builtin(function, arguments)) is not None:
+                return result
+        elif len(function) == 2 and function[0] is getattr and len(arguments) == 1 and type(arguments[0]) is str:
+            return Operand(self.derived([self._attribute(function[1], arguments[0]).value]))
+        operands = self.derived([function, *arguments])
+        self.use(operands)
+        found = self._reflect_on(operands, [function, *arguments], unpacked)
+        for memo in (each for each in self._within_methods(function) if category_of(each) is Category.LRU_CACHE):
+            found += self._call_memo(memo, operands)
+        return Operand(self.derived([*(x for x in operands if not _is_spent(x)), *found]))
+
+    def _within_methods(self, function: Any) -> Sequence[Any]:
+        candidates = function if type(function) is AbstractValue else [function]
+        return [each.__func__ if type(each) is types.MethodType else each for each in candidates]
+
+    def _followed_code(self, function: Any) -> types.CodeType | None:
+        """The code that a call runs first, if that is Python and will be followed."""
+        kind = type(function)
+        if kind is types.MethodType:
+            code = self._followed_code(function.__func__)
+            if code is not None and category_of(function.__self__) is INSTANCE:
+                self._meet(function.__self__)
+            return code
+        if kind is types.FunctionType:
+            follows = _action_for(module_of(function.__globals__)) is FrameAction.FOLLOW
+            return (
+                function.__code__
+                if follows and (id(function.__code__) not in _SPECIAL or function.__code__ is _CALL_MODULE)
+                else None
+            )
+        if issubclass(kind, functools.partial) and kind.__call__ is functools.partial.__call__:
+            self.inspect(function)
+            self.inspect(function.keywords)
+            return self._followed_code(function.func)
+        if category_of(function) is INSTANCE:
+            self._meet(function)
+            method = self._member(kind, "__call__")
+            return self._followed_code(method) if type(method) is types.FunctionType else None
+        return None
+
+    def _call_builtin(self, function: Any, arguments: Sequence[Any]) -> Operand | None:
+        """For those that read less than all of their arguments."""
+        if function is super and self.frame is not None:
+            code = self.frame.f_code
+            implied = [self.frame.f_locals.get(code.co_varnames[0])] if code.co_argcount and not arguments else []
+            return Operand(self.derived([super, *arguments, *implied]))
+        if not arguments:
+            if native_code.is_query(function) and category_of(function()) in (VALUE, NUMBER):
+                self._ask(Query(f"torch.{function.__name__}()", function))
+        elif (getter := native_code.getter_for(function)) is not None:
+            # The setting stays as the trace leaves it. If it is changed again, a new capture sets it again.
+            self._ask(Query(f"torch.{getter.__name__}()", getter))
+        elif function is isinstance or function is callable or (function is type and len(arguments) == 1):
+            self.use(AbstractValue(arguments[1:]))
+            exact = function is type and type(arguments[0]) is not AbstractValue
+            return Operand(
+                seen_class(arguments[0])
+                if exact
+                else self.derived([*map(seen_class, self._within(arguments[:1], {}))])
+                if function is type
+                else UNKNOWN
+            )
+        elif function is len and len(arguments) == 1:
+            self.inspect(arguments[0])
+            return NOTHING
+        elif function is id and self._author() is Author.USER:
+            self.log.addressed.update((id(each), each) for each in self.derived(arguments))
+        elif any(function is each for each in BY_NAME) and len(arguments) > 1 and type(arguments[1]) is str:
+            result = self.attribute(arguments[0], arguments[1])
+            self.use(AbstractValue(arguments[1:]))
+            if function is not getattr:
+                return NOTHING
+            return (
+                result
+                if len(arguments) == 2 or type(result.value) is not AbstractValue
+                else Operand(self.derived([result.value, arguments[2]]))
+            )
+        if function is vars and len(arguments) == 1:
+            return self.attribute(arguments[0], "__dict__")
+        if function is globals and self.frame is not None:
+            self.global_name("__name__")
+            return Operand(self.frame.f_globals)
+        if type(function) is types.BuiltinFunctionType and issubclass(type(function.__self__), dict):
+            return self._call_on_dictionary(function.__self__, function.__name__, arguments)
+        return None
+
+    def _call_on_dictionary(self, container: Any, name: str, arguments: Sequence[Any]) -> Operand | None:
+        if name in ("items", "values", "keys"):
+            self.inspect(container)
+            return Operand(getattr(dict, name)(container))
+        if name not in _KEYED_METHODS or not arguments:
+            return None
+        value = self.item(container, arguments[0]).value
+        self.use(AbstractValue(arguments[1:]))
+        return Operand(self.derived([value, *arguments[1:]]) if type(value) is AbstractValue else value)
+
+    def _call_memo(self, memo: Any, operands: Sequence[Any]) -> list[Any]:
+        """Eager code computes a memoized result once too, so what that reads and does is left alone."""
+        self._memoized = getattr(memo.__wrapped__, "__code__", None)
+        author = author_of(str(getattr(memo, "__module__", None)))
+        fresh, self.caches[id(memo)] = id(memo) not in self.caches, memo
+        if author <= Author.TORCH:
+            return []
+        if author is Author.USER and fresh:
+            self._ask(Query(f"the cache of {memo.__name__}", CacheGuard(memo)))
+        self.log.addressed.update((id(each), each) for each in operands if category_of(each) is INSTANCE)
+        held = [x for x in cached_results(memo) if not holds_fakes(x)] if author is Author.USER else []
+        for value in held:
+            self.know(value)
+        return held
+
+
+def _is_spent(operand: Any) -> bool:
+    """Whether nothing can be reached through a function that has been called."""
+    return type(operand) is types.BuiltinFunctionType and not parts_of(operand)
+
+
+@functools.lru_cache(maxsize=8192)
+def _action_for(module: str) -> FrameAction:
+    if is_infrastructure(module) or (f"{module}.".startswith(_PASSING) and author_of(module) is Author.PYTHON):
+        return FrameAction.SKIP
+    unwatched = f"{module}.".startswith(_UNWATCHED) and author_of(module) is Author.PYTHON
+    return FrameAction.SUSPEND if unwatched or module.startswith("_frozen_importlib") else FrameAction.FOLLOW
+
+
+_stateless: dict[int, types.CodeType] = {}
+
+
+def _functions_with(code: types.CodeType) -> list[types.FunctionType]:
+    """It takes a search of the heap, so no code is sought twice in vain."""
+    if id(code) in _stateless:
+        return []
+    functions = [thing for thing in gc.get_referrers(code) if type(thing) is types.FunctionType]
+    if not any(x.__closure__ or x.__defaults__ or x.__kwdefaults__ for x in functions):
+        _stateless[id(code)] = code
+    return functions

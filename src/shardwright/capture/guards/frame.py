@@ -1,0 +1,210 @@
+"""The Python state that one call depends on: its tensors, its host numbers, and a key for everything else.
+
+Two calls with equal keys run the same Python, so the key is the guard on a captured program. What lies behind the
+arguments' own containers is usually as it was at the last call, and then comes from a cache.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardwright.capture.dynamic.host_scalars import hint_of
+from shardwright.capture.guards.cache import CachedGuards, GuardCache
+from shardwright.capture.guards.flatten import Flattener
+from shardwright.capture.guards.policies import GuardSpec, HeuristicPolicy, SpecPolicy, VisitPolicy
+from shardwright.capture.introspection.modes import Modes, is_intercepted, settings
+from shardwright.capture.introspection.objects import is_number
+from shardwright.capture.introspection.scopes import (
+    GradientScope,
+    Scope,
+)
+from shardwright.capture.introspection.sources import Key, NumberSource, Region, Role, Source, source_name
+from shardwright.ir import Number
+
+__all__ = ["Frame", "Role", "source_name"]
+
+_HOST = Role.HOST
+
+
+class Frame(Flattener):
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: dict[str, Any],
+        static: Iterable[str] = (),
+        failed_assumptions: tuple[int, ...] = (),
+        policy: VisitPolicy | GuardSpec | None = None,
+        modes: Modes | None = None,
+    ) -> None:
+        """Without `reads`, it visits what the function is likely to use."""
+        self.function, self.arguments, self.static = function, arguments, frozenset(static)
+        self.failed_assumptions, self.modes = failed_assumptions, modes or Modes.current()
+        """The surprises are the branches on finiteness that are known to go the unusual way in this call."""
+        self.follow(policy or HeuristicPolicy(function))
+
+    def again(self, policy: VisitPolicy | GuardSpec | None = None) -> Frame:
+        """Another walk for the same call, over the state as it is now."""
+        return Frame(
+            self.function, self.arguments, self.static, self.failed_assumptions, policy or self.spec, self.modes
+        )
+
+    def following(self, specs: Iterable[GuardSpec]) -> Iterator[None]:
+        """Follows each of the scripts in turn, starting with the one that it follows already."""
+        current, others = self.spec, dict.fromkeys(specs)
+        if current in others:
+            yield
+        for spec in others:
+            if spec is not current:
+                self.follow(spec)
+                yield
+
+    def follow(self, policy: VisitPolicy | GuardSpec) -> None:
+        """Walks anew. A capture's positions are those of a frame that follows its script."""
+        self.spec = policy if isinstance(policy, GuardSpec) else None
+        for derived in ("scopes", "_tensor_index", "_object_index"):
+            vars(self).pop(derived, None)
+        self._begin(SpecPolicy(policy) if isinstance(policy, GuardSpec) else policy)
+        self.cached: CachedGuards | None = None
+        self._key += *self.modes.settings, self.failed_assumptions
+        with torch._C.DisableTorchFunction():  # Split state answers for its metadata, but slowly.
+            self._walk_arguments()
+            own, deferred, self._key = tuple(self._key), list(self._deferred or ()), []
+            if self.spec is None:
+                self._walk_rest(deferred)
+                self.key: Key = own, tuple(self._key)
+            else:
+                self.spec.cache = self.spec.cache or GuardCache(self.spec.accumulates)
+                context = self._policy.position, [each[1:] for each in deferred]  # type: ignore[attr-defined]
+                rest = functools.partial(self._walk_rest, deferred)
+                self.key = own, self.spec.cache.complete(self, [each.thing for each in deferred], context, rest)
+
+    @functools.cached_property
+    def scopes(self) -> list[tuple[Scope, Source, Region]]:
+        return self.walked + [(Scope(table), path, Region.MODULE) for table, path in self.hook_tables]
+
+    def scope(self, position: int) -> Scope:
+        """After the `scopes` comes one for each tensor, with its gradient."""
+        listed = len(self.walked) + len(self.hook_tables)
+        if position >= listed:
+            return GradientScope(self.tensors[position - listed])
+        return self.walked[position][0] if position < len(self.walked) else self.scopes[position][0]
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [self.objects[position] for position in self.optimizer_positions]
+
+    is_number = staticmethod(is_number)
+
+    @functools.cached_property
+    def _tensor_index(self) -> dict[int, int]:
+        return {id(tensor): position for position, tensor in enumerate(self.tensors)}
+
+    @functools.cached_property
+    def _object_index(self) -> dict[int, int]:
+        return {id(thing): position for position, thing in enumerate(self.objects)}
+
+    def position(self, tensor: Any) -> int | None:
+        return self._tensor_index.get(id(tensor))
+
+    def object_position(self, thing: Any) -> int | None:
+        return self._object_index.get(id(thing))
+
+    def number_at(self, site: NumberSource) -> Any:
+        return functools.reduce(tuple.__getitem__, site.within, self.walked[site.scope][0].get(site.key))
+
+    def host_inputs(self) -> list[Number]:
+        """The numbers, and then the values of the host tensors."""
+        if _HOST not in self.roles:
+            return list(self.numbers)
+        held = [tensor.item() for tensor, role in zip(self.tensors, self.roles, strict=True) if role is _HOST]
+        return self.numbers + [number if type(number) is float else hint_of(number) for number in held]
+
+    def host_names(self) -> list[str]:
+        """What the user calls each of the `host_inputs`."""
+        names = [source_name((self.walked[site.scope][1], site.key)) for site in self.number_sites]
+        return names + [
+            source_name(path) for path, role in zip(self.tensor_paths, self.roles, strict=True) if role is _HOST
+        ]
+
+
+_TENSORS = (Tensor, torch.nn.Parameter)
+_CONSTANT_TYPES = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size}
+
+
+@dataclass(slots=True)
+class Inputs:
+    """Stands for a frame in the recipes of a function that changes nothing."""
+
+    tensors: list[Tensor]
+    numbers: list[Number]
+    objects: list[Any]
+
+
+class FastPath:
+    def __init__(self, frame: Frame, cached: CachedGuards) -> None:
+        """The frame has to be simple. None of its arguments is kept."""
+        self._settings, self._cached = frame.modes.settings, weakref.ref(cached)
+        self._varying = {site.key for site in frame.number_sites if not site.scope}
+        self._signatures = [(name, self._signature(name, value)) for name, value in frame.arguments.items()]
+
+    def inputs_of(self, arguments: dict[str, Any]) -> Inputs | None:
+        """None unless the call has the key of the first."""
+        cached = self._cached()
+        if cached is None or settings() != self._settings or is_intercepted():
+            return None
+        tensors, signatures = [], []
+        numbers: list[Any] = []
+        for name, value in arguments.items():
+            if type(value) in _TENSORS:
+                tensors.append(value)
+                signatures.append((name, _layout(value)))
+            else:
+                signatures.append((name, self._signature(name, value)))
+                numbers += [value] if name in self._varying else ()
+        if signatures != self._signatures or not cached.refresh():
+            return None
+        tensors += cached.tensors()
+        return Inputs(tensors, numbers, cached.objects) if len({*map(id, tensors)}) == len(tensors) else None
+
+    def _signature(self, name: str, value: Any) -> Any:
+        """For a number that is an input, its type."""
+        kind = type(value)
+        if kind in _TENSORS:
+            return _layout(value)
+        if name in self._varying:
+            return kind
+        return (kind, repr(value)) if kind in _CONSTANT_TYPES else None
+
+
+def fast_path_for(frame: Frame) -> FastPath | None:
+    values = frame.arguments.values()
+    given = [value for value in values if type(value) in _TENSORS]
+    if frame.cached is None or frame.failed_assumptions or frame.modes.interceptors or frame.optimizer_positions:
+        return None
+    if not all(type(value) in _TENSORS or type(value) in _CONSTANT_TYPES for value in values):
+        return None
+    expected = [*given, *frame.cached.tensors()]
+    if [*map(id, expected)] != [*map(id, frame.tensors)] or not all(map(_layout, frame.tensors)):
+        return None
+    return FastPath(frame, frame.cached) if frame.cached.stands_alone else None
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...] | None:
+    """None if the tensor leads on to more: a gradient, a hook, a shard or a pending negation."""
+    kind = type(tensor)
+    if kind not in _TENSORS or tensor.is_neg() or tensor.layout is not torch.strided:
+        return None
+    wants_gradient = tensor.requires_grad
+    leaf = not wants_gradient or tensor.is_leaf
+    hooked = wants_gradient and (tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    if leaf and (hooked or tensor.grad is not None):
+        return None
+    return kind, tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu or tensor.device, wants_gradient, leaf

@@ -1,0 +1,261 @@
+"""The transformations that are in force around a call: PyTorch's stack of them, behind one small interface.
+
+Each of `torch.func`'s transformations is a *level*, which wraps the tensors that it concerns. Below them all lies
+plain autograd, with forward mode's dual tensors, and the older batching that `is_grads_batched` still uses.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch._functorch import eager_transforms, pyfunctorch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._functorch.vmap import vmap_increment_nesting
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode, track_tensor_tree
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+from shardwright.errors import Error
+
+Backward = Callable[[Sequence[Tensor | None], Sequence[bool]], Sequence[Tensor | None]]
+"""Takes the results' gradients, and which operands need one. Gives the operands' gradients."""
+
+T = TypeVar("T")
+
+_C: Any = torch._C
+_thread = threading.local()
+in_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
+
+class GradLevel:
+    """A level of `grad`, `vjp` or `jvp`. Number 0 is plain autograd, which wraps nothing."""
+
+    def __init__(self, number: int = 0, lowered: Callable[[], Any] = contextlib.nullcontext) -> None:
+        self.number, self.lowered = number, lowered
+
+    def unwrap(self, tensor: Tensor) -> Tensor:
+        return _functorch._unwrap_for_grad(tensor, self.number) if self.number else tensor
+
+    def wrap(self, tensor: Tensor) -> Tensor:
+        return _functorch._wrap_for_grad(tensor, self.number) if self.number else tensor
+
+
+class VmapLevel:
+    """A level of `vmap`."""
+
+    def __init__(self, number: int, size: int, randomness: str, lowered: Callable[[], Any]) -> None:
+        self.number, self.size, self.randomness, self.lowered = number, size, randomness, lowered
+
+    def unwrap(self, tensor: Tensor) -> tuple[Tensor, int | None]:
+        """Also gives the dimension that holds the batch, if one does."""
+        return _functorch._unwrap_batched(tensor, self.number)
+
+    def wrap(self, tensor: Tensor, dim: int = 0) -> Tensor:
+        return _functorch._add_batch_dim(tensor, dim, self.number)
+
+
+class _LegacyVmapLevel(VmapLevel):
+    """It can be told only from its tensors, and not from a stack."""
+
+    def __init__(self, batched: Tensor) -> None:
+        _C._vmapmode_increment_nesting()
+        self._depth = _C._vmapmode_decrement_nesting()
+        size = len(torch._remove_batch_dim(batched, self._depth, 1, 0))
+        super().__init__(0, size, "same", self._lowered)
+
+    @contextlib.contextmanager
+    def _lowered(self) -> Iterator[None]:
+        _C._vmapmode_decrement_nesting()
+        try:
+            yield
+        finally:
+            _C._vmapmode_increment_nesting()
+
+    def unwrap(self, tensor: Tensor) -> tuple[Tensor, int | None]:
+        if not _functorch.is_legacy_batchedtensor(tensor):
+            return tensor, None
+        return torch._remove_batch_dim(tensor, self._depth, self.size, 0), 0
+
+    def wrap(self, tensor: Tensor, dim: int = 0) -> Tensor:
+        return torch._add_batch_dim(tensor, dim, self._depth)
+
+
+def innermost_level() -> GradLevel | VmapLevel:
+    if not in_torch_func():
+        return GradLevel()
+    top = pyfunctorch.retrieve_current_functorch_interpreter()
+    if isinstance(top, pyfunctorch.VmapInterpreter):
+        return VmapLevel(top.level(), top.batch_size(), top.randomness(), top.lower)
+    if isinstance(top, pyfunctorch.GradInterpreter | pyfunctorch.JvpInterpreter):
+        return GradLevel(top.level(), top.lower)
+    raise Error("torch.func.functionalize does not apply to a compiled function. Apply it to the plain one.")
+
+
+def legacy_vmap_level(tensors: Sequence[Tensor]) -> VmapLevel | None:
+    return next((_LegacyVmapLevel(x) for x in tensors if _functorch.is_legacy_batchedtensor(x)), None)
+
+
+def is_transformed(tensors: Sequence[Tensor]) -> bool:
+    """Whether more than plain reverse mode has to learn what is done with these tensors."""
+    return in_torch_func() or bool(tangents_of(tensors)) or in_make_fx()
+
+
+def may_be_transformed() -> bool:
+    return in_torch_func() or forward_ad._current_level >= 0 or in_make_fx()
+
+
+def in_make_fx() -> bool:
+    """Whether `make_fx` is writing down each op, as it does for `torch.func.linearize`."""
+    return bool(torch._C._len_torch_dispatch_stack()) and get_proxy_mode() is not None
+
+
+def record_call(function: Callable[..., T], args: tuple[Any, ...], compute: Callable[[], T]) -> T:
+    """Has `make_fx` write down a call of `function`, whose result is `compute()`. It cannot see into a kernel."""
+    tracer = cast(Any, get_proxy_mode()).tracer
+    with disable_proxy_modes_tracing():
+        result = compute()
+    node = tracer.create_proxy("call_function", function, pytree.tree_map_only(Tensor, tracer.unwrap_proxy, args), {})
+    return track_tensor_tree(result, node, constant=None, tracer=tracer)
+
+
+def tangents_of(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
+    """By position, at the innermost level."""
+    if forward_ad._current_level < 0:
+        return {}
+    plain = ((n, x) for n, x in enumerate(tensors) if not _functorch.is_legacy_batchedtensor(x))
+    pairs = ((position, forward_ad.unpack_dual(x).tangent) for position, x in plain)
+    return {position: tangent for position, tangent in pairs if tangent is not None}
+
+
+def without_tangent(tensor: Tensor) -> Tensor:
+    return forward_ad.unpack_dual(tensor).primal if tangents_of([tensor]) else tensor
+
+
+def unwrap_dead(tensor: Tensor) -> Tensor:
+    """Without the wrappers of levels that have ended, as that of `vjp` has when its result is called."""
+    while (inner := _functorch.unwrap_if_dead(tensor)) is not tensor:
+        tensor = inner
+    return tensor
+
+
+def unwrap_all(tensor: Tensor) -> Tensor:
+    return torch.func.debug_unwrap(tensor) if _functorch.is_functorch_wrapped_tensor(tensor) else tensor
+
+
+def version_of(tensor: Tensor) -> int:
+    """Counts the writes to the tensor's memory."""
+    tensor = unwrap_all(tensor)
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def materialize(tensor: Tensor) -> Tensor:
+    """Autograd also deals in sparse gradients, in zeros that have no memory, and in pending signs."""
+    if tensor.layout is not torch.strided:
+        return tensor.to_dense()
+    return tensor.clone() if tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj() else tensor
+
+
+def has_saved_tensors_hooks() -> bool:
+    """Whether something, such as activation checkpointing, decides what becomes of the tensors that autograd saves."""
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def with_backward(results: Sequence[Tensor], operands: Sequence[Tensor], backward: Backward) -> Sequence[Tensor]:
+    """Puts fresh `results` into the graph of the innermost level, as one node."""
+    with enable_single_level_autograd_function():
+        return cast(Sequence[Tensor], _CompiledBackward.apply(list(results), backward, *operands))  # type: ignore[attr-defined]
+
+
+class _CompiledBackward(torch.autograd.function._SingleLevelFunction):
+    @staticmethod
+    def forward(ctx: Any, results: list[Tensor], backward: Backward, *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.differentiate = backward
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        differentiate = ctx.differentiate
+        if differentiate is None:
+            raise Error(
+                "This goes backward through a compiled function a second time, and the first time freed what that "
+                "needs. Pass retain_graph=True the first time."
+            )
+        results = differentiate(gradients, [_is_needed(node) for node, _ in ctx.next_functions])
+        if not _C._autograd._get_current_graph_task_keep_graph():
+            ctx.differentiate = None
+        return None, None, *results
+
+
+def _is_needed(node: Any) -> bool:
+    try:
+        return node is not None and bool(_C._will_engine_execute_node(node))
+    except RuntimeError:  # It does not answer for a leaf whose gradient `autograd.grad` asks for.
+        return True
+
+
+@contextlib.contextmanager
+def untransformed() -> Iterator[None]:
+    """Sets aside all that would see, wrap or keep the tensors of the block."""
+    hooks = []
+    try:
+        while has_saved_tensors_hooks():
+            hooks.append(_C._autograd._top_saved_tensors_default_hooks(True))
+            _C._autograd._pop_saved_tensors_default_hooks()
+        with outside_torch_func(), _disable_current_modes(), forward_ad._set_fwd_grad_enabled(True):
+            yield
+    finally:
+        for pack, unpack in reversed(hooks):
+            _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+def outside_torch_func() -> contextlib.AbstractContextManager[Any]:
+    return pyfunctorch.temporarily_clear_interpreter_stack()
+
+
+@contextlib.contextmanager
+def batching(size: int, randomness: str) -> Iterator[VmapLevel]:
+    with vmap_increment_nesting(size, randomness) as number:
+        yield VmapLevel(number, size, randomness, contextlib.nullcontext)
+
+
+@contextlib.contextmanager
+def forward_mode() -> Iterator[GradLevel]:
+    """Unlike `torch.func.jvp`, it can begin while the caller has dual tensors of its own."""
+    duals: Any = forward_ad.dual_level() if forward_ad._current_level < 0 else contextlib.nullcontext()
+    with eager_transforms.jvp_increment_nesting() as number, duals:
+        yield GradLevel(number)
+
+
+@contextlib.contextmanager
+def reverse_mode() -> Iterator[tuple[GradLevel, Callable[[Tensor], Tensor]]]:
+    """Also yields what turns a tensor into a variable of its own, to differentiate by.
+
+    Plain autograd serves where it can, since `torch.func` refuses checkpointing and the older custom functions.
+    """
+    if not in_torch_func():
+        yield GradLevel(), lambda x: x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+        return
+    refusal = "Activation checkpointing and other hooks on saved tensors do not work under torch.func."
+    with eager_transforms.grad_increment_nesting() as number, torch.autograd.graph.disable_saved_tensors_hooks(refusal):
+        level = GradLevel(number)
+        yield level, lambda x: eager_transforms._create_differentiable(level.wrap(x))
+
+
+@contextlib.contextmanager
+def higher_order() -> Iterator[None]:
+    before, _thread.any_derivative = getattr(_thread, "any_derivative", False), True
+    try:
+        yield
+    finally:
+        _thread.any_derivative = before
+
+
+def needs_higher_order() -> bool:
+    """Whether an op that is kept whole, with one reverse derivative and no batching rule, has to be taken apart."""
+    return in_torch_func() or getattr(_thread, "any_derivative", False)

@@ -1,0 +1,147 @@
+"""A program's outputs are separate tensors. This gives them back the memory that they share in eager code."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwright.capture.dispatch.functionalization import Functionalizer
+from shardwright.capture.introspection.sources import Role
+from shardwright.ir import Shape, Strides
+from shardwright.ir.index import is_dense
+
+if TYPE_CHECKING:
+    from shardwright.capture.captured import Output
+
+AliasOfSharded = Callable[[Tensor, Tensor, Shape, Strides, int], Tensor]
+"""Takes split state, and the values and the geometry of a view of it."""
+_MOST_COMPARED = 1 << 22
+"""Up to this many elements, it is worked out exactly whether two views overlap."""
+_VIEW_NODES = tuple(
+    f"{name}Backward"
+    for name in (
+        *("Alias", "AsStrided", "Diagonal", "Expand", "Permute", "ReshapeAlias", "Select", "Slice", "Split"),
+        *("SplitWithSizes", "Squeeze", "T", "Transpose", "Unbind", "Unfold", "Unsqueeze", "View"),
+    )
+)
+
+
+class OutputAlias(NamedTuple):
+    """An output that lies in the memory of one of the program's inputs, or in that of another output."""
+
+    output: int
+    of_input: bool
+    base: int
+    """The position of that input or output. Outputs that overlap, none of which holds all, have one below zero."""
+    shape: Shape
+    strides: Strides
+    offset: int
+    """In bytes."""
+    is_base: bool
+    """Whether it is that very tensor."""
+    keeps_node: bool
+    """Whether its gradient takes a way of its own, as through a custom function."""
+    span: int
+    """The bytes of the memory that it lies in."""
+
+
+def find_aliases(
+    fakes: Sequence[Tensor], outputs: Sequence[Output], inputs: Sequence[Tensor], memory: Functionalizer
+) -> tuple[OutputAlias, ...]:
+    """State that the function creates keeps memory of its own, since it may be split."""
+    homes = {id(memory.storage(fake)): position for position, fake in enumerate(inputs) if memory.storage(fake)}
+    groups: dict[int, list[int]] = defaultdict(list)
+    for number, fake in enumerate(fakes):
+        if fake.numel() and not (fake.is_conj() or fake.is_neg()):
+            groups[id(memory.storage(fake))].append(number)
+    views = []
+    for home, members in groups.items():
+        members.sort(key=lambda number: outputs[number].role is Role.DATA)
+        whole = next((number for number in members if _fills(fakes[number])), None)
+        if home in homes:
+            of_input, position, base = True, homes[home], inputs[homes[home]]
+        elif whole is not None:
+            of_input, position, base = False, whole, fakes[whole]
+        elif _overlap([fakes[number] for number in members]):
+            of_input, position, base = False, -1 - members[0], None
+        else:
+            continue
+        for number in members:
+            fake, start = fakes[number], 0 if base is None else int(base.storage_offset()) * base.itemsize
+            if outputs[number].role is Role.DATA and (of_input or number != whole):
+                geometry = tuple(fake.shape), fake.stride(), int(fake.storage_offset()) * fake.itemsize - start
+                keeps_node = fake.requires_grad and not _is_plain_view(fake, base)
+                span = fake.untyped_storage().nbytes()
+                views.append(OutputAlias(number, of_input, position, *geometry, fake is base, keeps_node, span))
+    return tuple(views)
+
+
+def _fills(fake: Tensor) -> bool:
+    return is_dense(fake.shape, fake.stride()) and fake.numel() * fake.itemsize == fake.untyped_storage().nbytes()
+
+
+def _overlap(fakes: Sequence[Tensor]) -> bool:
+    size = fakes[0].untyped_storage().nbytes() // fakes[0].itemsize
+    if len(fakes) == 1 or size > _MOST_COMPARED or len({x.dtype for x in fakes}) > 1:
+        return len(fakes) > 1
+    taken = torch.zeros(size, dtype=torch.bool, device="cpu")
+    for fake in fakes:
+        part = taken.as_strided(fake.shape, fake.stride(), fake.storage_offset())
+        if part.any():
+            return True
+        part.fill_(True)
+    return False
+
+
+def _is_plain_view(fake: Tensor, base: Tensor | None) -> bool:
+    if base is None or fake.dtype != base.dtype or not base.requires_grad:
+        return False
+    node = fake.grad_fn
+    while node is not None and node is not base.grad_fn and node.name().rstrip("0123456789") in _VIEW_NODES:
+        node = node.next_functions[0][0]
+    return fake is base or (node is not None and (node is base.grad_fn or getattr(node, "variable", None) is base))
+
+
+def restore_aliases(
+    views: Sequence[OutputAlias], inputs: Sequence[Tensor], outputs: Sequence[Tensor], of_split: AliasOfSharded | None
+) -> list[Tensor]:
+    """Under a transformation, tensors have no memory to share, and an output stays a copy."""
+    shared = list(outputs)
+    buffers: dict[int, Tensor] = {}
+    for view in views:
+        copy = outputs[view.output]
+        if view.base < 0:
+            base = buffers.setdefault(view.base, torch.empty(view.span, dtype=torch.uint8, device=copy.device))
+        else:
+            base = (inputs if view.of_input else outputs)[view.base]
+        if of_split is not None and "shard" in vars(base) and "whole_strides" in vars(base):
+            shared[view.output] = of_split(base, copy, view.shape, view.strides, view.offset)
+        elif view.is_base and "whole_strides" not in vars(base) and not base.is_meta:
+            shared[view.output] = base
+        elif all(map(_has_memory, (base, copy))) and base.device == copy.device:
+            native = copy.requires_grad and base.requires_grad and not view.keeps_node
+            alias = _alias(base if native else base.detach(), view, copy.dtype)
+            if view.base < 0:
+                once = tuple(slice(None if stride else 1) for stride in view.strides)
+                alias[once].copy_(copy.detach()[once])
+            if copy.requires_grad and not native:
+                copy.data = alias
+            else:
+                shared[view.output] = alias
+    return shared
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch.autograd.forward_ad._current_level >= 0
+    return not (wrapped or tensor.is_meta or "whole_strides" in vars(tensor))
+
+
+def _alias(base: Tensor, view: OutputAlias, dtype: torch.dtype) -> Tensor:
+    offset = (int(base.storage_offset()) * base.itemsize + view.offset) // dtype.itemsize
+    if dtype == base.dtype:
+        return base.as_strided(view.shape, view.strides, offset)
+    return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), offset, view.shape, view.strides)

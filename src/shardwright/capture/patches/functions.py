@@ -1,0 +1,158 @@
+"""Makes the optimizers of `torch.optim` traceable."""
+
+import contextlib
+import copy
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import LBFGS, Adafactor, Optimizer, SparseAdam
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from shardwright.capture.dispatch.origins import user_line
+from shardwright.capture.dynamic.host_scalars import Symbol, proxy, symbol_of
+from shardwright.capture.patches.table import patched
+from shardwright.errors import Error
+
+_FUSING: tuple[str, ...] = ("foreach", "fused", "capturable")
+_UNSCALES = "_step_supports_amp_scaling"
+"""Tells a `GradScaler` to leave its work to the fused kernel."""
+_REFUSED = {
+    Adafactor: "reads the norms of its parameters in Python",
+    LBFGS: "reads its closure's loss in Python",
+    SparseAdam: "takes sparse gradients",
+}
+
+
+@contextlib.contextmanager
+def traceable(optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    thread = threading.get_ident()
+
+    def require_known(optimizer: Optimizer, *_: Any) -> None:
+        """One that was made inside the function has fakes for parameters, and so does its work."""
+        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        known = optimizer in optimizers or all(isinstance(parameter, FakeTensor) for parameter in parameters)
+        if not known and threading.get_ident() == thread:
+            raise Error(
+                f"{user_line()}: this uses an optimizer that the compiled function neither receives nor names. "
+                "Pass it as an argument."
+            )
+
+    def before_step(optimizer: Optimizer, *_: Any) -> None:
+        for kind, reason in _REFUSED.items():
+            if type(optimizer) is kind and threading.get_ident() == thread:
+                raise Error(
+                    f"{user_line()}: {kind.__name__} {reason}, so its step cannot be compiled. "
+                    "Use another optimizer, such as AdamW."
+                )
+        require_known(optimizer)
+
+    def zero_grad(original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        require_known(optimizer)
+        original(optimizer, *args, **kwargs)
+
+    with (
+        register_optimizer_step_pre_hook(before_step),
+        patched(Optimizer, "zero_grad", zero_grad),
+        _one_tensor_at_a_time(optimizers),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _one_tensor_at_a_time(optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    """Switches off the optimizers' own ways of fusing, which hide the arithmetic that we split and fuse."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    saved = [{name: group[name] for name in _FUSING if name in group} for group in groups]
+    unscaling = [optimizer for optimizer in optimizers if vars(optimizer).get(_UNSCALES)]
+    try:
+        for group, options in zip(groups, saved, strict=True):
+            group.update(dict.fromkeys(options, False))
+        for optimizer in unscaling:
+            setattr(optimizer, _UNSCALES, False)
+        yield
+    finally:
+        for optimizer in unscaling:
+            setattr(optimizer, _UNSCALES, True)
+        for group, options in zip(groups, saved, strict=True):
+            group.update(options)
+
+
+@contextlib.contextmanager
+def traceable_scalers(objects: Sequence[Any], function: str) -> Iterator[None]:
+    scalers = [thing for thing in objects if isinstance(thing, GradScaler) and thing.is_enabled()]
+    stages = [_stages(scaler) for scaler in scalers]
+    idle = {id(scaler): scaler._per_optimizer_states for scaler in scalers if not scaler._per_optimizer_states}
+    with (
+        contextlib.ExitStack() as stack,
+        patched(torch, "_amp_foreach_non_finite_check_and_unscale_", _unscale),
+        patched(torch, "_amp_update_scale_", _update_scale),
+        patched(GradScaler, "_maybe_opt_step", _step_if_finite),
+    ):
+        for scaler in (scaler for scaler in scalers if id(scaler) in idle):  # `update` throws this table away.
+            stack.callback(setattr, scaler, "_per_optimizer_states", idle[id(scaler)])
+            scaler._per_optimizer_states = copy.copy(idle[id(scaler)])
+        yield
+        after = [_stages(scaler) for scaler in scalers]
+    if any(now not in ([], before) for now, before in zip(after, stages, strict=True)):
+        raise Error(
+            f"{function} leaves its GradScaler in the middle of an update. "
+            "Call unscale_(), step() and update() in one compiled function."
+        )
+
+
+def _stages(scaler: GradScaler) -> list[Any]:
+    return [state["stage"] for state in scaler._per_optimizer_states.values()]
+
+
+def _unscale(_: Any, gradients: Sequence[Tensor], found: Tensor, inverse: Tensor) -> None:
+    finite = torch.stack([gradient.isfinite().all() for gradient in gradients]).all()
+    found.masked_fill_(~finite, 1)
+    for gradient in gradients:
+        gradient.mul_(inverse)
+
+
+def _step_if_finite(
+    original: Callable[..., Any], scaler: Any, optimizer: Any, state: Any, *args: Any, **kw: Any
+) -> Any:
+    """Once the branch is taken the flags are constants, so a step that is skipped needs no backward pass again."""
+    flags = state["found_inf_per_device"]
+    for device, found in flags.items():
+        flags[device] = torch.full((), bool(found != 0), dtype=found.dtype, device="cpu")
+    return original(scaler, optimizer, state, *args, **kw)
+
+
+def _update_scale(
+    _: Any, scale: Tensor, streak: Tensor, found: Tensor, growth: float, backoff: float, interval: int
+) -> None:
+    overflowed, due = found != 0, streak + 1 == interval
+    grown, shrunk = ((scale.double() * factor).float() for factor in (growth, backoff))
+    scale.copy_(torch.where(overflowed, shrunk, torch.where(due & grown.isfinite(), grown, scale)))
+    streak.copy_(torch.where(overflowed | due, 0, streak + 1))
+
+
+_FORMULAS = ("sqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "pow", "cos", "sin", "tanh")
+_TESTS = ("isfinite", "isnan", "isinf")
+
+
+@contextlib.contextmanager
+def traceable_math() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for name in _FORMULAS + _TESTS:
+            stack.enter_context(patched(math, name, _traced))
+        yield
+
+
+def _traced(original: Callable[..., Any], *args: Any) -> Any:
+    operands = [symbol_of(argument) for argument in args]
+    symbol = next((operand for operand in operands if isinstance(operand, Symbol)), None)
+    if symbol is not None and all(isinstance(operand, Symbol | int | float) for operand in operands):
+        return proxy(symbol.tape.apply(original, *operands))
+    if original.__name__ in _TESTS and len(args) == 1 and isinstance(args[0], torch.Tensor):
+        return bool(getattr(torch, original.__name__)(args[0]))
+    return original(*args)

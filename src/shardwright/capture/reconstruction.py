@@ -1,0 +1,408 @@
+"""Turns the Python values that a traced function built into recipes that build them again for each call."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils import _pytree as pytree
+
+from shardwright.capture.autograd_boundary import AutogradInfo, gradient_targets
+from shardwright.capture.captured import Assignment, Captured, FlatCall, Output, Rebuild, ResultPath
+from shardwright.capture.dispatch.dispatch_mode import DispatchTracer
+from shardwright.capture.dispatch.function_mode import FunctionTracer
+from shardwright.capture.dispatch.schemas import type_of
+from shardwright.capture.dynamic.branches import behind_assumptions
+from shardwright.capture.dynamic.host_scalars import Symbol, hint_of, symbol_of
+from shardwright.capture.fakification import FakeState
+from shardwright.capture.guards.access_log import Mutation, ScopeId, is_unchanged, scope_id
+from shardwright.capture.guards.frame import Frame
+from shardwright.capture.guards.policies import GuardSpec
+from shardwright.capture.introspection.callers import Author
+from shardwright.capture.introspection.objects import Category, author_of_class, category_of, parts_of, with_parts
+from shardwright.capture.introspection.scopes import (
+    Contents,
+    GradientScope,
+    ListScope,
+    Scope,
+    SetScope,
+    attributes_of,
+    items_of,
+)
+from shardwright.capture.introspection.sources import Key, Region, Role, class_of, device_of, source_name, strides_of
+from shardwright.capture.introspection.tensors import own_attributes
+from shardwright.capture.output_aliasing import find_aliases
+from shardwright.capture.side_effects import SideEffect
+from shardwright.errors import Error
+from shardwright.ir import Boundary, Number, Program, Value, simplify
+
+
+def rebuild_number(number: Symbol | Number) -> Rebuild:
+    if isinstance(number, Symbol):
+        position = number.position
+        return lambda call: call.numbers[position]
+    return lambda call: number
+
+
+def _scopes_of(thing: Any) -> list[Scope]:
+    items = items_of(thing) if category_of(thing) is Category.CONTAINER else None
+    return [*([items] if items and items.container is thing else []), *attributes_of(thing)]
+
+
+def _children(thing: Any) -> list[Any]:
+    """What a new object is made of, one level deep."""
+    category = category_of(thing)
+    if category is Category.TENSOR:
+        return list(own_attributes(thing).values())
+    if _is_registered(thing):
+        return list(pytree.SUPPORTED_NODES[type(thing)].flatten_fn(thing)[0])
+    if category is Category.COMPOSITE:
+        return list(parts_of(thing))
+    if category in (Category.CONTAINER, Category.INSTANCE):
+        return [part for scope in _scopes_of(thing) for item in scope.read().items() for part in item]
+    return []
+
+
+def _is_registered(thing: Any) -> bool:
+    return type(thing) in pytree.SUPPORTED_NODES and author_of_class(type(thing)) is not Author.PYTHON
+
+
+def value_at(address: ResultPath, result: Any, contents: Sequence[Contents]) -> Any:
+    """What another run of the function has left at an address, given its result and what its scopes hold."""
+    root, way = address
+    thing = result if root is None else contents[root[0]][root[1]]
+    for step in way:
+        thing = _children(thing)[step]
+    return thing
+
+
+class Reconstructor:
+    """Collects the program's outputs on the way. No recipe holds on to a fake tensor."""
+
+    def __init__(self, recorder: DispatchTracer, before: Frame, fakes: Sequence[torch.Tensor], after: Frame) -> None:
+        self._recorder, self._before, self._after = recorder, before, after
+        self._inputs = {id(fake): position for position, fake in enumerate(fakes)}
+        self._made: dict[tuple[int, bool], int] = {}
+        self._built: dict[int, tuple[Any, Rebuild]] = {}
+        self.fakes: list[torch.Tensor] = []
+        self.values: list[Value] = []
+        self.outputs: list[Output] = []
+        self.created: dict[int, str] = {}
+
+    def rebuild(self, thing: Any, address: ResultPath, within: tuple[int, ...] = ()) -> Rebuild:
+        category = category_of(thing)
+        if isinstance(thing, FakeTensor):
+            return self._tensor(thing, address, within)
+        if category is Category.NUMBER:
+            return rebuild_number(symbol_of(thing))
+        if category is not Category.VALUE and hasattr(type(thing), "_stands_for"):
+            thing = thing.original
+            if thing is None:
+                raise Error("A file that a compiled function opens cannot outlive its call. Open it outside.")
+        known = self._before.object_position(thing)
+        if known is not None:
+            return lambda call: call.frame.objects[known]
+        if category is Category.ARRAY:
+            return lambda call: np.copy(thing) if type(thing) is np.ndarray else copy.copy(thing)
+        if category is Category.ITERATOR:
+            raise Error(
+                f"A compiled function cannot hand out a {type(thing).__name__}, which runs out. Make it a list."
+            )
+        if id(thing) in within or not self._is_rebuilt(thing):
+            return lambda call: thing
+        if category is Category.COMPOSITE:
+            return self._rebuilt(thing, address, within)
+        if id(thing) not in self._built:
+            self._built[id(thing)] = thing, _once(len(self._built), self._rebuilt(thing, address, within))
+        return self._built[id(thing)][1]
+
+    def _is_rebuilt(self, thing: Any) -> bool:
+        """Each call gets a new object, as in eager code, unless it may be one of PyTorch's or Python's own."""
+        category = category_of(thing)
+        if category is Category.COMPOSITE:
+            return any(category_of(x) not in (Category.VALUE, Category.FUNCTION) for x in parts_of(thing))
+        if category is Category.INSTANCE and author_of_class(type(thing)) <= Author.TORCH:
+            return _is_registered(thing) or isinstance(thing, torch.nn.Module) or _is_traced(thing, set())
+        return category in (Category.CONTAINER, Category.INSTANCE)
+
+    def _parts(self, thing: Any, address: ResultPath, within: tuple[int, ...]) -> list[Rebuild]:
+        (root, way), within = address, (*within, id(thing))
+        return [self.rebuild(child, (root, (*way, number)), within) for number, child in enumerate(_children(thing))]
+
+    def _rebuilt(self, thing: Any, address: ResultPath, within: tuple[int, ...]) -> Rebuild:
+        parts, kind = self._parts(thing, address, within), type(thing)
+        if _is_registered(thing):
+            node = pytree.SUPPORTED_NODES[kind]
+            context = node.flatten_fn(thing)[1]
+            return lambda call: node.unflatten_fn([part(call) for part in parts], context)
+        if kind is tuple:
+            return lambda call: tuple([part(call) for part in parts])
+        if kind is list:
+            items = parts[1::2]
+            return lambda call: [item(call) for item in items]
+        if kind is dict:
+            pairs = list(zip(parts[::2], parts[1::2], strict=True))
+            return lambda call: {key(call): value(call) for key, value in pairs}
+        if category_of(thing) is Category.COMPOSITE:
+            like = with_parts(thing, [None] * len(parts)) if isinstance(thing, tuple) else thing
+            return lambda call: with_parts(like, [part(call) for part in parts])
+        shell, counts = _emptied(thing), [len(scope.read()) for scope in _scopes_of(thing)]
+
+        def build(call: FlatCall) -> Any:
+            built, values = _emptied(shell), (part(call) for part in parts)
+            for scope, count in zip(_scopes_of(built), counts, strict=True):
+                scope.write({next(values): next(values) for _ in range(count)})
+            return built
+
+        return build
+
+    def _tensor(self, fake: torch.Tensor, address: ResultPath, within: tuple[int, ...]) -> Rebuild:
+        """State that is returned is an output too, which serves as a whole copy if the state is split."""
+        position, returned = self._inputs.get(id(fake)), address[0] is None
+        if position is not None and not (returned and self._before.roles[position] in (Role.STATE, Role.GRADIENT)):
+            return lambda call: call.frame.tensors[position]
+        region = None if returned else self._after.position(fake)
+        role = Role.DATA if region is None else self._after.roles[region]
+        storage, dtype = self._recorder.memory.storage(fake), fake.dtype
+        if role is Role.HOST and storage is not None and storage.host is not None:
+            number = rebuild_number(storage.host)
+            return lambda call: torch.tensor(number(call), dtype=dtype, device="cpu")
+        state = role in (Role.STATE, Role.GRADIENT)
+        output = self._made.setdefault((id(fake), state), len(self.values))
+        if output == len(self.values):
+            self.values.append(self._recorder.memory.read(fake))
+            self.fakes.append(fake)
+            role, device = role if state else Role.DATA, self._recorder.home_of(fake, state)
+            self.outputs.append(Output(role, fake.stride(), device, fake.requires_grad, address))
+            if state and region is not None:
+                self.created[output] = source_name(self._after.tensor_paths[region])
+        kind, names = class_of(fake), list(own_attributes(fake))
+        if position is not None or id(fake) in within or (kind is torch.Tensor and not names):
+            return lambda call: call.outputs[output]
+        parts = self._parts(fake, address, within)
+
+        def dressed(call: FlatCall) -> torch.Tensor:
+            tensor = call.outputs[output]
+            tensor.__class__ = kind if type(tensor) is torch.Tensor else type(tensor)
+            vars(tensor).update(zip(names, [part(call) for part in parts], strict=True))
+            return tensor
+
+        return dressed
+
+
+def _once(number: int, rebuild: Rebuild) -> Rebuild:
+    """An object that the function leaves in two places is one object."""
+
+    def build(call: FlatCall) -> Any:
+        if number not in call.built:
+            call.built[number] = rebuild(call)
+        return call.built[number]
+
+    return build
+
+
+def _emptied(thing: Any) -> Any:
+    """An object of the same class that holds nothing."""
+    if category_of(thing) is Category.INSTANCE and not isinstance(thing, BaseException):
+        return object.__new__(type(thing))
+    shell = copy.copy(thing)
+    for scope in _scopes_of(shell):
+        scope.write({})
+    return shell
+
+
+def _is_traced(thing: Any, seen: set[int]) -> bool:
+    if isinstance(thing, FakeTensor) or isinstance(symbol_of(thing), Symbol):
+        return True
+    if id(thing) in seen:
+        return False
+    seen.add(id(thing))
+    return any(_is_traced(child, seen) for child in _children(thing))
+
+
+_NOWHERE: ResultPath = ((-1, None), ())
+"""Of gradients and of optimizers' state, which only a function that trains leaves behind."""
+
+
+class CapturedBuilder:
+    def __init__(
+        self, frame: Frame, fake_state: FakeState, function_tracer: FunctionTracer, title: str, repeated: bool
+    ) -> None:
+        """The frame follows the capture's script, and holds the real tensors again."""
+        self.frame, self.fake_state, self.function_tracer = frame, fake_state, function_tracer
+        self.recorder, self.title, self.repeated = fake_state.recorder, title, repeated
+        self.fakes: list[torch.Tensor] = [fake_state.proxies[id(real)] for real in frame.tensors]
+        self.regions: dict[ScopeId, Region] = {}
+        """Of each scope that the function may have changed."""
+        self.lasting = False
+        """Whether the function leaves something behind that the next call will find."""
+
+    def captured(
+        self, key: Key, spec: GuardSpec, symbols: list[Symbol], after: Frame, result: Any, changes: Sequence[Mutation]
+    ) -> Captured:
+        recorder, frame, fake_state = self.recorder, self.frame, self.fake_state
+        hosts = [fake_state.symbols[id(fake)] for fake in self.fakes if id(fake) in fake_state.symbols]
+        used = {symbol_of(x) for x in fake_state.log.used.values() if type(symbol_of(x)) is Symbol}
+        recorder.keep_symbols([*symbols, *hosts], used)
+        positions = sorted(range(len(self.fakes)), key=frame.ranks.__getitem__)
+        inputs = {p: fake_state.values[id(self.fakes[p])] for p in positions if id(self.fakes[p]) in fake_state.values}
+        for position, value in inputs.items():
+            value.name = source_name(frame.tensor_paths[position])
+        reconstructor = Reconstructor(recorder, frame, self.fakes, after)
+        assignments = self._assignments(changes, reconstructor)
+        effects = tuple(_repeated(effect, reconstructor) for effect in fake_state.effects.held)
+        rebuild = reconstructor.rebuild(result, (None, ()))
+        host_updates = []
+        for position, fake in enumerate(self.fakes):
+            storage = recorder.memory.storage(fake)
+            if position not in inputs and storage is not None and storage.host not in hosts:
+                update = (
+                    reconstructor.rebuild(fake.detach(), _NOWHERE)
+                    if storage.host is None
+                    else rebuild_number(storage.host)
+                )
+                host_updates.append((position, update))
+        held = [(self.fakes[position], value) for position, value in inputs.items()]
+        held += [(fake, value) for _, fake, value in recorder.constants]
+        outputs, updates = list(reconstructor.values), {}
+        for position, (fake, value) in enumerate(held):
+            final = recorder.memory.read(fake) if recorder.memory.storage(fake) else value
+            if final.type != value.type:
+                raise Error(f"{self.title} changes the shape or dtype of {value.name}. Do that before the call.")
+            if final is not value:
+                updates[len(outputs)] = position
+                outputs.append(final)
+        fake_state.require_among(self.fakes, self.title)
+        values = [value for _, value in held] + list(recorder.host_inputs.values())
+        values += [recorder.draws.seed] if recorder.draws.any else []
+        reals = [frame.tensors[position] for position in inputs] + [real for real, _, _ in recorder.constants]
+        roles = [frame.roles[position] for position in inputs]
+        gradients = [value.name for value, role in zip(values, roles, strict=False) if role is Role.GRADIENT]
+        gradients += [
+            name
+            for output, name in reconstructor.created.items()
+            if reconstructor.outputs[output].role is Role.GRADIENT
+        ]
+        state = frozenset(position for position, role in enumerate(roles) if role is not Role.DATA)
+        program = behind_assumptions(simplify(Program.of(values, outputs, updates, recorder.effects)))
+        storages = [(position, fake_state.storages[id(self.fakes[position])]) for position in inputs]
+        return Captured(
+            key=key,
+            spec=spec,
+            program=program,
+            boundary=Boundary(state, reconstructor.created, frozenset(gradients)),
+            tape=recorder.tape,
+            tensors=tuple(inputs),
+            constants=tuple(real for real, _, _ in recorder.constants),
+            layouts=tuple((strides_of(x), device_of(x)) for x in reals),
+            numbers=tuple(symbol.position for symbol, _ in recorder.host_inputs),
+            random=recorder.draws.any,
+            outputs=tuple(reconstructor.outputs),
+            views=find_aliases(reconstructor.fakes, reconstructor.outputs, [fake for fake, _ in held], recorder.memory),
+            host_updates=tuple(host_updates),
+            assignments=tuple(assignments),
+            effects=effects,
+            result=rebuild,
+            rebound=tuple(
+                (position, storage.base is not inputs[position])
+                for position, storage in storages
+                if storage and recorder.memory.storage(self.fakes[position]) is not storage
+            ),
+            has_subclasses=any(class_of(x) not in (torch.Tensor, torch.nn.Parameter) for x in reals),
+            graph=self._graph(reconstructor, program, inputs, bool(host_updates), changes),
+        )
+
+    def _assignments(self, changes: Sequence[Mutation], reconstructor: Reconstructor) -> list[Assignment]:
+        """What the function did to the scopes."""
+        frame, assignments = self.frame, []
+        homes = {scope_id(scope): (n, path, region) for n, (scope, path, region) in enumerate(frame.scopes)}
+        for number, (fake, path, role) in enumerate(zip(self.fakes, frame.tensor_paths, frame.roles, strict=True)):
+            region = Region.ARGUMENT if role is Role.DATA else Region.MODULE
+            homes[id(fake), GradientScope] = len(frame.scopes) + number, path, region
+            if (attributes := homes.get((id(vars(frame.tensors[number])), Scope))) is not None:
+                homes[id(vars(fake)), Scope] = attributes[0], path, region
+        self.regions = {token: region for token, (_, _, region) in homes.items()}
+        for scope, old, new, _ in changes:
+            if scope_id(scope) not in homes:
+                raise Error(
+                    f"{self.title} changes Python state in a way that cannot be repeated. If it does so in its "
+                    "backward pass, call backward() inside the compiled function."
+                )
+            position, path, region = homes[scope_id(scope)]
+            if not (old or new):
+                raise Error(f"{self.title} changes the order of {source_name(path)}, but its Python runs only once.")
+            on_tensor, grows = isinstance(scope, GradientScope), isinstance(scope, ListScope | SetScope)
+            if not on_tensor:
+                assignments += [
+                    Assignment(position, reconstructor.rebuild(key, _NOWHERE), None) for key in old if key not in new
+                ]
+            for key, value in new.items():
+                address = _NOWHERE if on_tensor or isinstance(key, torch.Tensor) else ((position, key), ())
+                assignments.append(
+                    Assignment(position, reconstructor.rebuild(key, _NOWHERE), reconstructor.rebuild(value, address))
+                )
+                if region is Region.ARGUMENT and not grows:
+                    continue
+                if value is None or (key in old and _same_kind(old[key], value)):
+                    continue
+                self.lasting = self.lasting or region is not Region.ARGUMENT
+                if (self.repeated and not on_tensor) or (isinstance(scope, ListScope) and key not in old):
+                    raise Error(
+                        f"{self.title} changes {source_name(path if grows else (path, key))} on every call, "
+                        "but its Python "
+                        "runs only once. Return the value, or keep it in a tensor."
+                    )
+        return assignments
+
+    def _graph(
+        self,
+        reconstructor: Reconstructor,
+        program: Program,
+        inputs: dict[int, Value],
+        steps_optimizer: bool,
+        changes: Sequence[Mutation],
+    ) -> AutogradInfo:
+        positions, differentiates = list(inputs), self.function_tracer.differentiated
+        if any(position >= len(positions) for position in program.updates.values()):
+            return AutogradInfo(refusal="overwrites a tensor that it neither receives nor names")
+        written = [self.fakes[positions[position]] for position in program.updates.values()]
+        flags = [change for change in changes if isinstance(change.scope, GradientScope)]
+        for change in flags:
+            change.apply()
+        try:
+            if (
+                self.function_tracer.accumulated
+                or steps_optimizer
+                or (differentiates and any(x.is_leaf and x.requires_grad for x in written))
+                or any(output.address[0] == _NOWHERE[0] for output in reconstructor.outputs)
+            ):
+                return AutogradInfo(refusal="trains, by calling backward() or updating its parameters")
+            read = {position for position, value in inputs.items() if program.users[value]}
+            entries = {position: (fake, self.fake_state.nodes[id(fake)]) for position, fake in enumerate(self.fakes)}
+            reaches = gradient_targets([*reconstructor.fakes, *written], entries, read)
+        finally:
+            for change in flags:
+                change.revert()
+        if reaches is None:
+            return AutogradInfo(refusal="hands out a new tensor that requires a gradient")
+        for number, x in enumerate(written, len(reconstructor.fakes)):
+            reaches[number] = frozenset() if x.is_leaf else reaches[number]
+        return AutogradInfo(tuple(reaches), differentiates)
+
+
+def _repeated(effect: SideEffect, reconstructor: Reconstructor) -> Rebuild:
+    function, arguments = effect.function, reconstructor.rebuild(effect.arguments, _NOWHERE)
+    return lambda call: function(*arguments(call))
+
+
+def _same_kind(old: Any, new: Any) -> bool:
+    """Whether a program that was captured with `old` in some place serves for `new` too."""
+    if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
+        return type_of(old) == type_of(new)
+    if isinstance(symbol_of(old), Symbol):
+        return type(hint_of(old)) is type(hint_of(new))
+    if type(old) is type(new) and isinstance(new, list | tuple) and len(old) == len(new):
+        return all(is_unchanged(a, b) or _same_kind(a, b) for a, b in zip(old, new, strict=True))
+    return type(old) is type(new) and isinstance(new, dict) and not (old or new)

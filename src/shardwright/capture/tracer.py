@@ -1,0 +1,319 @@
+"""Runs a function once on fake tensors, in place of its real state, and puts everything back afterwards."""
+
+import contextlib
+import copy
+import dataclasses
+import gc
+import inspect
+import re
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.amp.grad_scaler import GradScaler
+
+from shardwright.capture.captured import Captured
+from shardwright.capture.dispatch.dispatch_mode import DispatchTracer
+from shardwright.capture.dispatch.function_mode import FunctionTracer
+from shardwright.capture.dispatch.lowering import isolated_generators
+from shardwright.capture.dispatch.origins import Origins
+from shardwright.capture.dynamic.host_scalars import Symbol, Tape, symbol_of
+from shardwright.capture.fakification import FakeState, RetraceContext
+from shardwright.capture.guards.access_log import Mutation, scope_id
+from shardwright.capture.guards.frame import Frame
+from shardwright.capture.guards.policies import GuardSpec, HeuristicPolicy, LogPolicy
+from shardwright.capture.guards.recorder import AbortTrace
+from shardwright.capture.introspection.callers import Author, author_of, module_of
+from shardwright.capture.introspection.functorch import untransformed
+from shardwright.capture.introspection.modes import SETTINGS, Modes, settings, without_modes
+from shardwright.capture.introspection.objects import (
+    all_caches,
+    clear_fake_caches,
+    is_infrastructure,
+    keeping_weight_lists,
+)
+from shardwright.capture.introspection.scopes import GradientScope
+from shardwright.capture.introspection.sources import Region, Role, source_name
+from shardwright.capture.introspection.tensors import fixed_modules, traceable_subclasses
+from shardwright.capture.patches.functions import traceable, traceable_math, traceable_scalers
+from shardwright.capture.patches.kernels import overridden
+from shardwright.capture.reconstruction import CapturedBuilder
+from shardwright.capture.side_effects import SideEffect
+from shardwright.errors import Error
+from shardwright.ir.passes import infrequent_gc
+
+Invoke = Callable[[dict[str, Any]], Any]
+"""Calls the function on arguments that are given by name."""
+
+_ONE_AT_A_TIME = threading.Lock()
+"""Capture changes things that all threads share: PyTorch's dispatcher, its module hooks and its generator."""
+_thread = threading.local()
+
+
+def is_capturing() -> bool:
+    return getattr(_thread, "capturing", False)
+
+
+def read_structure(arguments: dict[str, Any]) -> None:
+    """For an `Invoke` that gives the function copies of its arguments' containers, whose reads would go unnoticed."""
+    _thread.observer.tracer.untraced(_thread.observer.read_structure, arguments)
+
+
+@contextlib.contextmanager
+def _capturing(modes: Modes) -> Iterator[None]:
+    with _ONE_AT_A_TIME, without_modes(), overridden(), torch.inference_mode(False), modes.applied():
+        _thread.capturing = True
+        try:
+            # Autograd would differentiate CUDA tensors on a thread of its own, out of sight of the caller's stack.
+            with torch.autograd.set_multithreading_enabled(False), untransformed():
+                yield
+        finally:
+            _thread.capturing, _thread.observer = False, None
+
+
+@dataclasses.dataclass(frozen=True)
+class _TraceOptions:
+    invoke: Invoke
+    heuristic: HeuristicPolicy
+    device: torch.device | None
+    all_arguments: bool
+    inherited: RetraceContext | None
+    made: list[tuple[weakref.ref[torch.Tensor], str]]
+
+
+@infrequent_gc()
+def capture(
+    frame: Frame,
+    invoke: Invoke,
+    heuristic: HeuristicPolicy | None = None,
+    device: torch.device | None = None,
+    all_arguments: bool = False,
+    inherited: RetraceContext | None = None,
+) -> Captured:
+    """Nothing real is changed, whether this returns or raises. Afterwards the frame follows the capture's script.
+
+    The step is traced as if its tensors were on `device`. With `all_arguments`, those that it never reads count too.
+    """
+    options = _TraceOptions(invoke, heuristic or HeuristicPolicy(frame.function), device, all_arguments, inherited, [])
+    try:
+        with _capturing(frame.modes):
+            captured = _until_complete(frame, options)
+    finally:
+        options.heuristic.forget_objects()
+    # Each way to let go of fakes takes longer than the one before.
+    for release in (lambda: gc.collect(0), lambda: clear_fake_caches(all_caches()), gc.collect):
+        if any(reference() is not None for reference, _ in options.made):
+            release()
+    leaked = next((line for reference, line in options.made if reference() is not None), None)
+    if leaked is not None:
+        raise Error(
+            f"{leaked}: a tensor made here outlives the call of {describe_function(frame)}, somewhere that "
+            "later calls would "
+            "not update (a hook's list, a cache, a logger). Return it instead."
+        )
+    return captured
+
+
+def _until_complete(frame: Frame, options: _TraceOptions) -> Captured:
+    """A trace that comes upon a real tensor starts again, with a stand-in for that one too."""
+    while True:
+        if options.inherited is None:
+            frame.follow(options.heuristic)
+        try:
+            return _Trace(frame, options).run()
+        except AbortTrace as abort:
+            error = abort.error
+        if error is not None:
+            raise error
+
+
+def describe_function(frame: Frame) -> str:
+    code = getattr(inspect.unwrap(frame.function), "__code__", None)
+    return f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})" if code else type(frame.function).__name__
+
+
+class _Trace:
+    def __init__(self, frame: Frame, options: _TraceOptions, repeated: bool = False) -> None:
+        self.frame, self.options, self.repeated, self.title = frame, options, repeated, describe_function(frame)
+        paths = {id(scope.container): path for scope, path, _ in frame.walked}
+        modules = (thing for thing in frame.objects if isinstance(thing, torch.nn.Module))
+        origins = Origins({id(module): source_name(paths[id(vars(module))]) for module in modules})
+        self.recorder = DispatchTracer(Tape(frame.host_inputs()), origins, frame.failed_assumptions, options.device)
+        self.recorder.made = [] if repeated else options.made
+        with torch._C.DisableTorchFunction():
+            self.fake_state = FakeState(frame, self.recorder, options.heuristic, options.inherited)
+        self.function_tracer = FunctionTracer(self.recorder)
+
+    def run(self) -> Captured:
+        fake_state, log = self.fake_state, self.fake_state.log
+        gradients = [log.record(GradientScope(fake)) for fake in fake_state.fakes]
+        for record in gradients:
+            record.whole = True
+            log.transient.add(id(record.scope.container))
+        with fake_state.substitution:
+            for scope, _, region in self.frame.scopes:  # Before capture's own hooks and settings are there.
+                if scope.names is None or region is not Region.AMBIENT:
+                    log.record(scope)
+            changes: list[Mutation] = []
+            try:
+                try:
+                    result = self._invoke()
+                    with torch._C.DisableTorchFunction():
+                        after = self._frame_after()
+                finally:
+                    changes = list(log.changes())
+                    clear_fake_caches(fake_state.observer.caches.values())
+                self._note_results(result, changes)
+            finally:
+                for change in reversed(changes):
+                    change.revert()
+            spec, symbols = self._script()
+        if self.options.inherited is None:
+            self.frame.follow(spec)
+        key = (Frame(len, {}, policy=spec, modes=Modes(())) if self.options.inherited else self.frame).key
+        if not key[1][-1]:
+            raise Error(f"What {self.title} reads is changing while it is captured, perhaps in another thread.")
+        assembly = CapturedBuilder(self.frame, fake_state, self.function_tracer, self.title, self.repeated)
+        with torch._C.DisableTorchFunction():
+            captured = assembly.captured(key, spec, symbols, after, result, changes)
+        if not assembly.lasting or self.repeated or self.frame.failed_assumptions:
+            return captured
+        kept = [change for change in changes if assembly.regions[scope_id(change.scope)] is not Region.ARGUMENT]
+        return dataclasses.replace(captured, steady=self._steady(kept))
+
+    def _invoke(self) -> Any:
+        frame, recorder, observer = self.frame, self.recorder, self.fake_state.observer
+        recorder.untraced, _thread.observer = observer.tracer.untraced, observer
+        for scaler in (thing for thing in frame.objects if isinstance(thing, GradScaler)):
+            observer.know(scaler)
+            observer.use(observer.attribute(scaler, "_per_optimizer_states").value)
+        with (
+            explained(self.title, self.fake_state.effects.held),
+            isolated_generators(self.title),
+            traceable(frame.optimizers),
+            traceable_scalers(frame.objects, self.title),
+            traceable_math(),
+            traceable_subclasses(),
+            fixed_modules(),
+            keeping_weight_lists(frame.objects),
+            self.fake_state.observed(),
+        ):
+            observer.call(frame.function, [frame.arguments], unpacked=True)
+            if self.options.all_arguments:
+                observer.use(frame.arguments)
+            before = settings()
+            with (
+                recorder.origins.watching(),
+                recorder.fake_mode,
+                recorder,
+                self.function_tracer.active(),
+                frame.modes.intercepting(),
+                observer.active(),
+            ):
+                result = self.options.invoke(frame.arguments)
+            torch.clear_autocast_cache()
+        for name in (name for name, old, new in zip(SETTINGS, before, settings(), strict=True) if old != new):
+            raise Error(f"{self.title} leaves {name} changed. Set it outside, or only within a `with` block.")
+        self.fake_state.check(self.title)
+        return result
+
+    def _frame_after(self) -> Frame:
+        """It tells what the new tensors are: buffers, gradients, optimizer state or just data."""
+        if self.options.inherited is not None:
+            return self.frame
+        self.options.heuristic.learn(self.fake_state.log)
+        heuristic = copy.copy(self.options.heuristic)
+        heuristic.accumulates = False
+        after = self.frame.again(heuristic)
+        return self.frame.again(heuristic) if self._copy_data_kept_as_state(after) else after
+
+    def _copy_data_kept_as_state(self, after: Frame) -> bool:
+        """State gets split and overwritten, which must not happen to a tensor that is also the caller's."""
+        data = {id(x) for x, role in zip(self.fake_state.fakes, self.frame.roles, strict=True) if role is Role.DATA}
+        data |= {id(x) for x, role in zip(after.tensors, after.roles, strict=True) if role is Role.DATA}
+        homes = [scope for scope, _, region in after.walked if region in (Region.BUFFERS, Region.OPTIMIZER_STATE)]
+        homes += [GradientScope(x) for x, role in zip(after.tensors, after.roles, strict=True) if role is Role.STATE]
+        log, copied = self.fake_state.log, False
+        for scope in homes:
+            record, new = log.records.get(scope_id(scope)), scope.read()
+            if record is None and id(scope.container) in self.fake_state.observer.known:
+                continue
+            for key, value in new.items():
+                if id(value) in data and (record is None or record.before.get(key) is not value):
+                    with self.recorder.fake_mode, self.recorder:
+                        new[key], copied = value.detach().clone(), True
+                    scope.write(new)
+        return copied
+
+    def _note_results(self, result: Any, changes: Sequence[Mutation]) -> None:
+        """What the function hands on is used, even if no instruction looked at it."""
+        observer, heuristic = self.fake_state.observer, self.options.heuristic
+        guessed = {scope_id(scope): scope.names for scope, _, _ in self.frame.walked}
+        for scope, old, new, _ in changes:
+            observer.use(new)
+            # A counter that the guess has missed may serve as an input.
+            names, counters = guessed.get(scope_id(scope), ()), [k for k, x in old.items() if type(x) in (int, float)]
+            missed = names is not None and not {*counters} <= {*names}
+            real = self.options.inherited is None and id(scope.container) not in self.fake_state.log.transient
+            if missed and real and heuristic.tries(scope.container):
+                raise AbortTrace(None)
+        observer.use(result)
+        observer.use([effect.arguments for effect in self.fake_state.effects.held])
+        self.fake_state.log.used.update(self.recorder.touched)
+
+    def _script(self) -> tuple[GuardSpec, list[Symbol]]:
+        """Walks the state as the trace found it, by the journal. Also gives the symbols of the numbers on the way."""
+        fake_state, frame = self.fake_state, self.frame
+        fakes = {*map(id, fake_state.fakes)}
+        recording = LogPolicy(fake_state.log, fakes, self.recorder.tape, self.function_tracer.accumulated)
+        if self.options.inherited is not None:
+            Frame(len, {}, policy=recording, modes=Modes(()))
+            return recording.spec(), self.recorder.tape.inputs[: len(frame.numbers)]
+        walked = frame.again(recording)
+        proxies = (walked.number_at(site) for site in walked.number_sites)
+        return self.options.heuristic.share(recording.spec()), [*map(symbol_of, proxies)]
+
+    def _steady(self, kept: list[Mutation]) -> Captured:
+        """Traces the next call. It finds what this one added, but fresh arguments and gradients."""
+        for number, (scope, old, new, order) in enumerate(kept):
+            if isinstance(scope, GradientScope) and old.get("grad") is not None:
+                kept[number] = Mutation(scope, old, new | {"grad": old["grad"]}, order)
+        with self.fake_state.substitution:
+            try:
+                for change in kept:
+                    change.apply()
+                return _Trace(self.frame.again(self.options.heuristic), self.options, repeated=True).run()
+            finally:
+                for change in reversed(kept):
+                    change.revert()
+
+
+_OF_THE_TRACE = re.compile(r"Fake|\bSym(Int|Float|Bool)|\b_(Int|Float)\b|FileProxy|IteratorProxy|\bmeta\b|\bMeta\b")
+_NO_BAD_INPUT = (KeyError, AttributeError, NotImplementedError, TypeError, AssertionError, StopIteration)
+
+
+@contextlib.contextmanager
+def explained(title: str, effects: Sequence[SideEffect]) -> Iterator[None]:
+    """An exception that eager code would raise too stays as it is, and comes after what the step has printed."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        frames = list(traceback.walk_tb(error.__traceback__))
+        modules = [module_of(frame.f_globals) for frame, _ in frames]
+        inside = is_infrastructure(modules[-1]) and not modules[-1].startswith(("torch._ops", "logging"))
+        own = [entry for entry, module in zip(frames, modules, strict=True) if author_of(module) > Author.TORCH]
+        if not (_OF_THE_TRACE.search(str(error)) or (inside and isinstance(error, _NO_BAD_INPUT))):
+            for effect in effects:
+                effect.at_once()
+            raise
+        where = f"{own[-1][0].f_code.co_filename}:{own[-1][1]}" if own else title
+        raise Error(
+            f"{where}: this cannot be captured, since it does not work on the stand-ins for "
+            f"tensors and numbers that a step is traced with ({type(error).__name__}: {error}). Do it outside the "
+            "compiled function, or run with SHARDWRIGHT_DISABLE=1 to see whether the plain function fails too."
+        ) from error

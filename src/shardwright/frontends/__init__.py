@@ -1,0 +1,1 @@
+"""The ways in: the decorators, `torch.compile` and exports. They join the stages into a callable function."""

@@ -1,0 +1,1 @@
+"""Batches that the ranks pass in parts, or that only rank 0 has."""

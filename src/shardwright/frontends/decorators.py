@@ -1,0 +1,251 @@
+"""The two decorators.
+
+A call goes through these stages, each a package of its own:
+
+    capture      the function, as one `Program`
+    plan         how to split it over the cluster
+    partition    this rank's share, with its collectives
+    fuse         loop nests and library calls
+    backends     machine code for the loop nests
+    runtime      memory, messages and the split state
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import operator
+import os
+import sys
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar, Unpack, cast, overload
+
+import torch
+
+from shardwright.cluster import Cluster
+from shardwright.errors import Error
+from shardwright.frontends.batch.joining import BatchOptions
+from shardwright.frontends.function import CompiledFunction
+from shardwright.frontends.lowered import Lowered
+from shardwright.frontends.options import KernelArguments, check_names, device_named, kernel_options, names_in
+from shardwright.frontends.planning import Planning
+from shardwright.plan import Plan, Request
+from shardwright.plan.request import Pin
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+M = TypeVar("M", bound=torch.nn.Module)
+
+
+class JitOptions(KernelArguments, total=False):
+    static_argnames: str | Sequence[str]
+
+
+class ParallelizeOptions(JitOptions, total=False):
+    cluster: Cluster | str | os.PathLike[str] | None
+    memory: int | str | Sequence[int | str] | None
+    device: torch.device | str | None
+    batch: Literal["same", "local", "rank0"]
+    batch_dims: Mapping[str, int | None] | None
+    plan: Plan | str | os.PathLike[str] | None
+    mesh: Sequence[int] | None
+    shares: Sequence[float] | Sequence[Sequence[float]] | None
+    pin: Mapping[str, Pin]
+    strategy: Literal["auto", "data", "zero"]
+    time_limit: float
+
+
+@overload
+def jit(fn: M, **options: Unpack[JitOptions]) -> M: ...  # type: ignore[overload-overlap]
+@overload
+def jit(fn: Callable[P, R], **options: Unpack[JitOptions]) -> Decorated[P, R]: ...
+@overload
+def jit(**options: Unpack[JitOptions]) -> Callable[[Callable[P, R]], Decorated[P, R]]: ...
+def jit(fn: Any = None, **options: Any) -> Any:
+    """Compiles a function for one device. It means what the plain function means.
+
+    Modules and optimizers among the arguments are state, and are updated in place. Python numbers are inputs,
+    unless they decide a branch or a shape, or are named in `static_argnames`. Given a module, it returns a module
+    that shares all of that one's state, and whose call is compiled.
+
+    Args:
+        backend: "c", "triton", or "reference" to run each op through PyTorch. By default, the best for the device.
+        unfused: Ops to run through PyTorch, by their names in `lower(...).program`. It helps to find a faulty kernel.
+        tune: The seconds to spend on timing kernels and library routes, once. With 0, nothing depends on timings.
+    """
+    check_names("sw.jit", options, JitOptions)
+    decorator = functools.partial(jit, **options)
+    if fn is None:
+        return decorator
+    return decorate(fn, decorator, names_in(options, "static_argnames"), None, None, kernel_options(options))
+
+
+@overload
+def parallelize(fn: M, **options: Unpack[ParallelizeOptions]) -> M: ...  # type: ignore[overload-overlap]
+@overload
+def parallelize(fn: Callable[P, R], **options: Unpack[ParallelizeOptions]) -> Decorated[P, R]: ...
+@overload
+def parallelize(**options: Unpack[ParallelizeOptions]) -> Callable[[Callable[P, R]], Decorated[P, R]]: ...
+def parallelize(fn: Any = None, **options: Any) -> Any:
+    """Like `jit`, but splits the function over all ranks of a torchrun job.
+
+    Args:
+        cluster: The devices, or the path of a cluster file. By default the ranks are measured.
+        memory: A cap for each device, such as "20 GiB", or a list with one for each rank.
+        device: Where this rank computes. By default `cuda:LOCAL_RANK`, if there is one.
+        batch: How ranks pass the batch. With "same", each passes all of it. With "local", each passes its own rows,
+            which count as their concatenation. With "rank0", only rank 0's counts.
+        batch_dims: With "local", maps names such as "batch.input_ids" to the dimension of their rows, or to None for a
+            tensor that all ranks share. Needed only where the program leaves it open.
+        plan: A saved plan to follow, or its path.
+        mesh: The shape of the mesh, such as (2, 8). By default the planner tries a few.
+        shares: Each rank's part of every split, such as (5, 3, 2), or such a list for each mesh axis.
+        pin: Maps parameters' names, or patterns of them, to the dimension to split, or to None for none.
+        strategy: "data" or "zero" for plain data parallelism or ZeRO. With "auto", the planner is free.
+        time_limit: The seconds after which planning settles for the best plan so far.
+    """
+    check_names("sw.parallelize", options, ParallelizeOptions)
+    decorator = functools.partial(parallelize, **options)
+    if fn is None:
+        return decorator
+    batch = BatchOptions(options.get("batch", "same"), options.get("batch_dims"))
+    steering = [name for name in ("memory", "mesh", "shares", "pin", "strategy") if options.get(name) is not None]
+    if options.get("plan") is not None and set(steering) - {"memory"}:
+        raise Error(f"A given plan has settled {', '.join(steering)} already. Pass one or the other.")
+    request = Request(**{name: options[name] for name in (*steering, "time_limit") if name in options})
+    planning = Planning(_loaded(Cluster, options, "cluster"), request, _loaded(Plan, options, "plan"))
+    static, device = names_in(options, "static_argnames"), device_named(options.get("device"))
+    return decorate(fn, decorator, static, planning, device, kernel_options(options), batch)
+
+
+def _loaded(kind: Any, options: Mapping[str, Any], name: str) -> Any:
+    value = options.get(name)
+    if value is not None and not isinstance(value, kind | str | os.PathLike):
+        raise Error(f"{name} is an sw.{kind.__name__} or the path of its file, not {value!r}.")
+    return kind.load(value) if isinstance(value, str | os.PathLike) else value
+
+
+class Decorated(CompiledFunction[P, R]):
+    _decorator: Callable[[Any], Any]
+    """With its options. A copy is made by it, and so compiles afresh."""
+
+    def __repr__(self) -> str:
+        return f"<compiled {self._compiler.name}>"
+
+    def __reduce__(self) -> Any:
+        """Like a plain function, one that has a global name is pickled as that name."""
+        try:
+            if operator.attrgetter(self._compiler.name)(sys.modules[self.__module__]) is self:
+                return self._compiler.name
+        except (AttributeError, KeyError):
+            pass
+        return self._decorator, (self._function,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        function = copy.deepcopy(self._function, memo)  # A bound method's copy has a copy of its object.
+        return self if function is self._function else self._decorator(function)
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: Decorated[Concatenate[Any, Q], R], instance: object, owner: type | None = None
+    ) -> CompiledMethod[Q, R]: ...
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """Binds whatever the function itself would bind: an instance, a class or nothing."""
+        bind = getattr(type(self._function), "__get__", None)
+        bound = bind(self._function, instance, owner) if bind else None
+        if isinstance(bound, types.MethodType | CompiledMethod) and bound is not self._function:
+            return CompiledMethod(self, bound)
+        return self
+
+
+class CompiledMethod(functools.partial[R], Generic[P, R]):
+    """A compiled function that is bound to its first argument. All instances share its programs."""
+
+    func: Decorated[..., R]
+
+    def __new__(cls, function: Decorated[..., R], plain: Any) -> Self:
+        method = super().__new__(cls, function, plain.__self__)
+        functools.update_wrapper(method, plain, updated=())
+        return method
+
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+
+    @property
+    def __self__(self) -> Any:
+        return self.args[0]
+
+    def lower(self, /, *args: P.args, **kwargs: P.kwargs) -> Lowered:
+        return cast("CompiledFunction[..., R]", self.func).lower(self.__self__, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.func, name) if not name.startswith("_") else object.__getattribute__(self, name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CompiledMethod) and other.func is self.func and other.__self__ is self.__self__
+
+    def __hash__(self) -> int:
+        return hash((self.func, id(self.__self__)))
+
+    def __repr__(self) -> str:
+        return f"<compiled method {self.func._compiler.name}>"
+
+    def __reduce__(self) -> Any:
+        return getattr, (self.__self__, vars(self)["__name__"])
+
+
+def decorate(function: Any, decorator: Callable[[Any], Any], *settings: Any) -> Any:
+    """`settings` are those of `CompiledFunction`."""
+    if isinstance(function, _CompiledModule):
+        function = function._compiled._function
+    compiled: Decorated[..., Any] = Decorated(function, *settings)
+    compiled._decorator = decorator
+    if not isinstance(function, torch.nn.Module):
+        return compiled
+    twin: Any = object.__new__(_compiled_class(type(function)))
+    object.__setattr__(twin, "__dict__", vars(function))
+    object.__setattr__(twin, "_compiled", compiled)
+    return twin
+
+
+def unwrap_module(compiled: Any) -> Any:
+    """The `CompiledFunction` that a compiled module calls. Anything else is returned as it is."""
+    return compiled._compiled if isinstance(compiled, _CompiledModule) else compiled
+
+
+class _CompiledModule:
+    """A compiled module. It is of its module's class and has the very same attributes, so parameters keep their names,
+    and `train()` or `to()` on either holds for both. Only a call differs."""
+
+    __slots__ = ()
+    _compiled: Decorated[..., Any]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._compiled(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)  # type: ignore[misc]
+        except AttributeError:
+            if name in ("lower", "rebalance", "trace"):
+                return getattr(self._compiled, name)
+            raise
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._compiled._decorator, (self._compiled._function,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self._compiled._decorator(copy.deepcopy(self._compiled._function, memo))
+
+
+def _compiled_class(kind: type) -> type:
+    members = {"__slots__": ("_compiled",), "__doc__": inspect.getdoc(kind), "__module__": __name__}
+    return types.new_class(
+        kind.__name__, (_CompiledModule, kind), exec_body=lambda namespace: namespace.update(members)
+    )

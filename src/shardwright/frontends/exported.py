@@ -1,0 +1,221 @@
+"""Runs an export. Its program is spliced into a capture, and from there on is compiled like any other."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Mapping, MutableMapping, Sequence
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+
+from shardwright.capture import Frame, is_capturing
+from shardwright.errors import Error
+from shardwright.export import read_folder
+from shardwright.export.naming import named_leaves
+from shardwright.export.portable import NumberSlot, Portable, TensorSlot, map_result
+from shardwright.export.values import is_plain, require
+from shardwright.frontends.function import CompiledFunction
+from shardwright.frontends.options import KernelArguments, KernelOptions, check_names, device_named, kernel_options
+from shardwright.ir import Node, Number, Program, Type, Value, interpret
+from shardwright.ops.lowering import lowers
+
+Tensors = Sequence[torch.Tensor]
+
+
+class Exported:
+    """A function that `lower(...).export(folder)` wrote. Call it as the original, less its modules and optimizers.
+
+    Attributes:
+        inputs: The shape and dtype of each tensor that a call takes, by name.
+        outputs: The same of each tensor that it gives.
+        weights: The tensors that it holds, by name. A function that trains updates them in place.
+        numbers: The value of each Python number that a call leaves out, such as a learning rate or a step count.
+    """
+
+    def __init__(self, portable: Portable, held: Mapping[str, torch.Tensor], options: KernelOptions) -> None:
+        self.inputs: Mapping[str, Type] = dict(portable.inputs)
+        self.outputs = {name: x.type for name, x in zip(portable.outputs, portable.program.outputs, strict=False)}
+        self.weights = {name: held[name] for name in portable.weights}
+        self.numbers = dict(portable.numbers)
+        self._portable, self._constants = portable, [held[name] for name in portable.constants]
+        self._function = CompiledFunction(_Splice(portable), (), None, None, options)
+        self._lock = threading.RLock()
+
+    @staticmethod
+    def load(
+        folder: str | os.PathLike[str],
+        *,
+        weights: Mapping[str, Any] | None = None,
+        device: torch.device | str | None = None,
+        **options: Unpack[KernelArguments],
+    ) -> Exported:
+        """Reads and checks an export. No code in the folder is run or compiled.
+
+        Args:
+            weights: Tensors by name, in place of the folder's. Mappings may nest: `{"model": model.state_dict()}`.
+                They are copied.
+            device: Where the weights go. By default, the CPU.
+            options: `backend`, `unfused` and `tune`, as for `sw.jit`.
+        """
+        check_names("Exported.load", options, KernelArguments)
+        kernels, home = kernel_options(options), device_named(device) or torch.device("cpu")
+        try:
+            with torch.inference_mode(False):
+                portable, held = read_folder(Path(folder), weights is None)
+                held = {name: tensor.to(home) for name, tensor in held.items()}
+                if weights is not None:
+                    require(isinstance(weights, Mapping), "weights maps names to tensors, as a state_dict() does")
+                    given = dict(pair for name, value in weights.items() for pair in named_leaves(name, value))
+                    found = zip(portable.weights, _checked("weight", portable.weights, given), strict=True)
+                    held |= {name: tensor.detach().to(home, copy=True) for name, tensor in found}
+        except Error as error:
+            raise Error(f"{os.fspath(folder)}: {error}.") from None
+        return Exported(portable, held, kernels)
+
+    def __repr__(self) -> str:
+        sides = (", ".join(f"{name}: {type_}" for name, type_ in side.items()) for side in (self.inputs, self.outputs))
+        return "<Exported ({}) -> ({})>".format(*sides)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        portable = self._portable
+        with self._lock:
+            try:
+                given = self._named(args, kwargs)
+                inputs = _checked("input", portable.inputs, given)
+                weights = _checked("weight", portable.weights, self.weights)
+                numbers = self._replay(given)
+                differentiable = torch.is_grad_enabled() and any(x.requires_grad for x in inputs + weights)
+                require(not differentiable, "it has no derivative. Detach the inputs, or use torch.no_grad()")
+                require(not (portable.counters and is_capturing()), "it counts its calls, so cannot be compiled again")
+            except Error as error:
+                raise Error(f"The export cannot be called so: {error}.") from None
+            scalars = [numbers[position] for position in portable.scalars]
+            floats = torch.tensor([x for x in scalars if isinstance(x, float)], dtype=torch.float64, device="cpu")
+            integers = torch.tensor([x for x in scalars if not isinstance(x, float)], dtype=torch.int64, device="cpu")
+            seed = [torch.randint(1 << 62, (), device="cpu")] if portable.random else []
+            with torch.no_grad():
+                outputs = self._function([*inputs, *weights, *self._constants], floats, integers, seed)
+            for name, position in portable.counters.items():
+                self.numbers[name] = numbers[position]
+
+        def fill(slot: Any) -> Any:
+            if isinstance(slot, TensorSlot | NumberSlot):
+                return (outputs if isinstance(slot, TensorSlot) else numbers)[slot.position]
+            return slot
+
+        return map_result(fill, portable.result)
+
+    def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        portable, given = self._portable, {}
+        takes = f"It takes ({', '.join(portable.arguments)}), and holds its modules and optimizers itself"
+        require(len(args) <= len(portable.arguments), f"{len(args)} arguments are too many. {takes}")
+        for argument, value in (*zip(portable.arguments, args, strict=False), *kwargs.items()):
+            for name, leaf in named_leaves(argument, value):
+                require(name not in given, f"{name} is given twice")
+                given[name] = leaf
+                if name in portable.fixed:
+                    fixed = portable.fixed[name]
+                    same = is_plain(leaf) and repr(leaf) == repr(fixed)
+                    require(same, f"it was exported for {name}={fixed!r}, and not {_described(leaf)}")
+                elif name not in portable.inputs and name not in portable.numbers:
+                    raise Error(f"it has no input {name}. Its inputs are {', '.join(portable.inputs) or 'none'}")
+        return given
+
+    def _replay(self, given: Mapping[str, Any]) -> list[Any]:
+        stored = self._portable.numbers
+        for name in self.numbers.keys() ^ stored.keys():
+            raise Error(f"numbers has {'lost' if name in stored else 'the unknown name'} {name}")
+        numbers: dict[str, Number] = {}
+        for name, example in stored.items():
+            number, kind = given.get(name, self.numbers[name]), type(example)
+            fits = Frame.is_number(number) and isinstance(number, kind)
+            require(fits, f"{name} has to be of type {kind.__name__}, and not {_described(number)}")
+            numbers[name] = kind(number)
+        replayed = self._portable.tape.replay(list(numbers.values()))
+        if replayed is None:
+            changed = [f"{name}={x!r}" for name, x in numbers.items() if repr(x) != repr(stored[name])]
+            raise Error(
+                f"with {', '.join(changed[:4])}, the function takes another branch or makes another shape than the "
+                "one that was exported. Export it for these numbers"
+            )
+        return replayed
+
+
+def _checked(what: str, types: Mapping[str, Type], given: Mapping[str, Any]) -> list[torch.Tensor]:
+    for name, type_ in types.items():
+        if name not in given:
+            raise Error(f"the {what} {name} is missing" + (f", among {', '.join([*given][:4])}" if given else ""))
+        x = given[name]
+        if not (isinstance(x, torch.Tensor) and x.shape == type_.shape and x.dtype == type_.dtype and not x.is_meta):
+            raise Error(f"the {what} {name} has to be {type_}, and not {_described(x)}")
+    return [given[name] for name in types]
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return "a meta tensor" if value.is_meta else str(Type(tuple(value.shape), value.dtype))
+    return repr(value) if is_plain(value) else f"a {type(value).__name__}"
+
+
+_programs: MutableMapping[int, Program] = weakref.WeakValueDictionary()
+"""By their identities, since a PyTorch op can take only a number."""
+
+
+class _Splice:
+    """The function that is compiled. It has no dictionary, so that no call's guard walks the program."""
+
+    __slots__ = ("_effects", "_outputs", "_program", "_updates")
+
+    def __init__(self, portable: Portable) -> None:
+        program = portable.program
+        self._outputs, self._updates = len(portable.outputs), program.updates
+        # An op with no result, such as an assertion, would be dropped from the splice. It is called after it.
+        self._effects = [node for node in program.nodes if node.op.effectful]
+        outputs = [*program.outputs, *(operand for node in self._effects for operand in node.operands)]
+        self._program = Program.of(program.inputs, outputs)
+        _programs[id(self._program)] = self._program
+
+    def __call__(self, tensors: Tensors, floats: torch.Tensor, integers: torch.Tensor, seed: Tensors) -> Tensors:
+        program = self._program
+        scalars = {torch.float64: iter(floats.unbind()), torch.int64: iter([*integers.unbind(), *seed])}
+        inputs = [*tensors, *(next(scalars[value.dtype]) for value in program.inputs[len(tensors) :])]
+        results: Tensors = torch.ops.shardwright.splice(inputs, id(program), _device_of(inputs))
+        rest = iter(results[self._outputs + len(self._updates) :])
+        for node in self._effects:
+            node.op.evaluate([next(rest) for _ in node.operands], (), _device_of(inputs))
+        for output, target in self._updates.items():
+            tensors[target].copy_(results[output])
+        return results[: self._outputs]
+
+
+def _device_of(tensors: Tensors) -> torch.device:
+    return next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
+
+
+def _interpreted(inputs: Tensors, program: int, device: torch.device) -> Tensors:
+    """Serves where nothing is compiled, and for dtypes that kernels do not compute with."""
+    with torch.autocast(device.type, enabled=False):
+        results = interpret(_programs[program], [x.to(device) for x in inputs])
+    return [x.clone(memory_format=torch.contiguous_format) for x in results]
+
+
+def _fake(inputs: Tensors, program: int, device: torch.device) -> Tensors:
+    return [torch.empty(x.shape, dtype=x.dtype, device=device) for x in _programs[program].outputs]
+
+
+torch.library.define("shardwright::splice", "(Tensor[] inputs, int program, Device device) -> Tensor[]")
+torch.library.impl("shardwright::splice", "default", _interpreted)
+torch.library.register_fake("shardwright::splice", _fake)
+
+
+@lowers(torch.ops.shardwright.splice)
+def _splice(out: Sequence[Type], inputs: Sequence[Value], number: int, device: torch.device) -> list[Value]:
+    program = _programs[number]
+    new = dict(zip(program.inputs, inputs, strict=True))
+    for node in program.nodes:
+        copy = Node(node.op, [new.get(operand, operand) for operand in node.operands], node.types)
+        new.update(zip(node.results, copy.results, strict=True))
+    return [new.get(output, output) for output in program.outputs]

@@ -1,0 +1,138 @@
+"""The stages after capture and planning: partition, fuse, schedule and build."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from shardwright import cache
+from shardwright.backends import Backend, Budget, Choices, backend_for, tune
+from shardwright.capture import Captured
+from shardwright.cluster.group import WORLD
+from shardwright.frontends.faults import stage
+from shardwright.frontends.options import KernelOptions
+from shardwright.fuse import Call, Kernel, fuse
+from shardwright.fuse.storage import is_generated
+from shardwright.ir import Kind, Node, Program, Strides
+from shardwright.ir.index import dense_strides
+from shardwright.plan import Plan
+from shardwright.plan.plan import carry_out
+from shardwright.runtime.state.tensor import Owner
+from shardwright.schedule.buffers import Schedule, schedule
+from shardwright.schedule.ordering import order_for_memory
+from shardwright.sharding.partition import partition
+from shardwright.sharding.replicas import redundant_nodes
+
+_SPARE_BYTES = 128 << 20
+"""The scratch memory that tuning may take, unless the arena, which is not allocated yet, is larger."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a program runs. With a `plan`, state is stored as contiguous shards."""
+
+    device: torch.device
+    plan: Plan | None = None
+    rank: int = 0
+    broadcast_replicas: bool = False
+    claim: Owner | None = None
+    """On the state, if it is to be split."""
+
+    @property
+    def splits_state(self) -> bool:
+        return self.claim is not None
+
+
+@dataclass(frozen=True)
+class Local:
+    """One rank's share of a captured function."""
+
+    program: Program
+    schedule: Schedule
+    backend: Backend | None
+    choices: Choices
+
+
+def localize(name: str, captured: Captured, target: Target, options: KernelOptions, measures: bool = True) -> Local:
+    """`name` is the function's. Without `measures`, nothing is run, and only what the cache holds is tuned."""
+    device = target.device
+    with stage("partitioning", name):
+        program = _share(captured, target)
+    with stage("fusing", name):
+        inputs, outputs = _layouts(program, captured, target)
+        backend = backend_for(device, options.backend)
+        generated = _generated(program, backend, options)
+        fused = fuse(program, inputs, outputs, device, generated, backend.workers if backend else 1)
+    with stage("scheduling", name):
+        if target.plan is None:  # A plan has chosen the order already, and predicts its memory from it.
+            fused = order_for_memory(fused, program.updates)
+        scheduled = schedule(fused, program.updates, outputs, through_host=WORLD.is_mixed and device.type != "cpu")
+    with stage("building", name):
+        budget = Budget(options.tune, max(scheduled.arena_bytes, _SPARE_BYTES), measures)
+        return Local(program, scheduled, backend, tune(fused.steps, backend, device, budget))
+
+
+def _share(captured: Captured, target: Target) -> Program:
+    if target.plan is None:
+        return captured.program
+    mesh = target.plan.mesh
+    distributed = carry_out(target.plan, captured.program, captured.boundary, target.broadcast_replicas)
+    twins: dict[Node, tuple[int, ...]] = defaultdict(tuple)
+    for axis in (axis for axis, members in enumerate(mesh.shape) if members > 1):
+        for node in redundant_nodes(distributed, axis, past_inexact=True):
+            twins[node] += (axis,)
+    return partition(distributed, mesh, target.rank, twins)
+
+
+def _layouts(program: Program, captured: Captured, target: Target) -> tuple[list[Strides], list[Strides]]:
+    """The strides of the inputs and of the outputs."""
+    inputs = [dense_strides(value.shape) for value in program.inputs]
+    for position, (strides, device) in enumerate(captured.layouts):
+        is_split = (target.splits_state and position in captured.boundary.state) or position in captured.boundary.rows
+        if device == target.device and not is_split:
+            inputs[position] = strides
+    outputs: list[Strides] = []
+    for position, value in enumerate(program.outputs):
+        if position in program.updates:
+            outputs.append(inputs[program.updates[position]])
+        elif target.splits_state and position in captured.boundary.created:
+            outputs.append(dense_strides(value.shape))
+        else:
+            outputs.append(_without_gaps(value.shape, captured.outputs[position].strides))
+    return inputs, outputs
+
+
+def _generated(program: Program, backend: Backend | None, options: KernelOptions) -> Callable[[Node], bool]:
+    """Tells the nodes that become loop nests from those that run through PyTorch."""
+    present = {node.op.name for node in program.nodes if node.op.kind is not Kind.VIEW}
+    for name in sorted(options.unfused - present):
+        warnings.warn(f"unfused has {name!r}, but the step's ops are {', '.join(sorted(present))}.", stacklevel=2)
+    return lambda node: backend is not None and is_generated(node) and node.op.name not in options.unfused & present
+
+
+def _without_gaps(shape: Sequence[int], strides: Strides) -> Strides:
+    """Eager's strides, unless they belong to a slice or an expansion of something else."""
+    moving = [dim for dim in range(len(shape)) if shape[dim] > 1 and strides[dim]]
+    by_stride = iter(sorted(moving, key=lambda dim: -strides[dim]))
+    dense = dense_strides(shape, [next(by_stride) if dim in moving else dim for dim in range(len(shape))])
+    return strides if all(a == b or size == 1 for a, b, size in zip(strides, dense, shape, strict=True)) else dense
+
+
+def arithmetic_digest(local: Local, device: torch.device, axis: int) -> str:
+    """Equal on two ranks if what they both compute along `axis` is sure to round alike."""
+    machine = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
+    parts = []
+    for action in local.schedule.actions:
+        if isinstance(action, Kernel) and local.backend is not None:
+            if any(axis in node.origin.twins and node.op.kind is Kind.REDUCTION for node in action.nodes):
+                settings = local.choices.settings[action]
+                parts.append(f"{local.backend.source(action, settings)} {sorted(settings.items())}")
+        elif isinstance(action, Call) and axis in action.node.origin.twins:
+            windows = [(w.shape, w.strides, w.offset) for w in action.operands + action.results]
+            parts.append(f"{local.choices.routes.get(action, action.node.op)} {windows}")
+    if not any(axis in node.origin.twins for node in local.program.nodes):
+        return ""
+    compiler = local.backend.identity if local.backend else ""
+    return cache.digest(torch.__version__, machine, compiler, str(torch.get_num_threads()), *sorted(parts))

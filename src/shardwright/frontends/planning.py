@@ -1,0 +1,277 @@
+"""Finds the plan for each program of one parallelized function, so that all of them agree on where state lies."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+from rich.console import Console
+
+from shardwright.capture import Captured, Frame
+from shardwright.cluster import Cluster, Mesh, format_bytes, format_seconds
+from shardwright.cluster.group import WORLD
+from shardwright.errors import Error
+from shardwright.frontends.faults import stage
+from shardwright.ir import Phase
+from shardwright.plan import DoesNotFit, Pinned, Plan, Request, SteadyStep, make_plan
+from shardwright.plan.plan import fingerprint, state_types
+from shardwright.plan.search.space import pin_for, satisfies_pin
+from shardwright.runtime.state import distribute
+from shardwright.runtime.state.tensor import Owner, Shard, ShardedTensor
+from shardwright.sharding.placement import Placement
+from shardwright.solve import Progress
+
+_MOST_PLANS = 128
+"""The first ones are kept, since they place the state, and the latest."""
+_BY_A_CALL = "An earlier call, or `lower`, has placed the state: make the largest call first, or lower it first."
+_BY_A_PLAN = "The given plan has placed the state: make a plan for this step and this memory."
+_BY_THE_FIRST_STEP = "Later calls alone would fit, but not together with the first, which creates state."
+
+
+@functools.cache
+def measured(device: torch.device, ranks: int) -> Cluster:
+    """Collective. The ranks are measured once in a process."""
+    return Cluster.measure(device=device)
+
+
+def trains(captured: Captured) -> bool:
+    return any(node.origin.phase is Phase.BACKWARD for node in captured.program.nodes)
+
+
+def shards_of(captured: Captured, frame: Frame) -> dict[str, Shard]:
+    """The state that the program has to take as it lies."""
+    given = zip(captured.program.inputs, (frame.tensors[position] for position in captured.tensors), strict=False)
+    training = trains(captured)
+    return {value.name: x.shard for value, x in given if isinstance(x, ShardedTensor) and x.shard.binds(training)}
+
+
+class Planning:
+    """The steady training step is planned freely. Every other program then takes the state as that plan places it."""
+
+    def __init__(self, cluster: Cluster | None, request: Request, given: Plan | None) -> None:
+        self.cluster = given.cluster if given else cluster
+        self.request, self.given = request, given
+        self.plans: list[Plan] = [given] if given else []
+        self._training = {given.decisions.program} if given else set()
+        """The fingerprints of the programs that train."""
+        self._outlines: dict[str, int] = {}
+        self._claims = [Owner(False), Owner(True)]
+        distribute.budgets.add(self)
+        if given and cluster and len(cluster) != len(given.cluster):
+            raise Error(f"The plan is for {len(given.cluster)} ranks, but the cluster has {len(cluster)}.")
+
+    def cluster_for(self, device: torch.device) -> Cluster:
+        """Collective, if no cluster was given."""
+        return self.cluster or measured(device, WORLD.size)
+
+    def claim_for(self, captured: Captured) -> Owner:
+        return self._claims[trains(captured)]
+
+    def start_over(self, name: str, captured: Captured, cluster: Cluster) -> Plan:
+        """Collective. Plans for a changed cluster, and lets go of the state. If no plan fits, nothing changes."""
+        fresh = Planning(cluster, self.request, None)
+        plan = fresh.by_first_rank(lambda: fresh.plan(name, captured.steady or captured, {}, cluster)[0])
+        for claim in self._claims:
+            claim.withdrawn = True
+        vars(self).update(vars(fresh))
+        return plan
+
+    def check_ranks(self) -> None:
+        if self.cluster is not None and len(self.cluster) != WORLD.size:
+            what = "plan" if self.given else "cluster"
+            raise Error(
+                f"The {what} describes {len(self.cluster)} devices, but the number of ranks is {WORLD.size}. "
+                f"Start one rank for each device with torchrun, or leave the {what} out to have the ranks measured."
+            )
+
+    def by_first_rank(self, decide: Callable[[], Plan]) -> Plan:
+        """Collective. Rank 0 decides, and the others take over its plans, whatever they may have found themselves."""
+        plan, self.plans = WORLD.run_on_first(lambda: (decide(), self.plans))
+        return plan
+
+    def plan(self, name: str, captured: Captured, shards: Mapping[str, Shard], cluster: Cluster) -> tuple[Plan, Plan]:
+        """The plans for this call and for the steady step. Unless both fit, neither is kept."""
+        if len({shard.mesh for shard in shards.values()}) > 1:
+            raise Error("Different functions split this state over different meshes. Call sw.gather on it first.")
+        steady = captured.steady or captured
+        with stage("planning", name):
+            if self.given is not None:
+                _check_fit(self.given, steady)
+            home = self._home(steady, shards)
+            if home is None and shards:
+                _check_requests(self.request, self.given, steady, shards)
+            try:
+                return self._plan_both(captured, shards, cluster, home)
+            except DoesNotFit as error:
+                if home is None and not shards:
+                    raise
+                raise error.because(_BY_A_PLAN if home and home is self.given else _BY_A_CALL) from None
+
+    def _plan_both(
+        self, captured: Captured, shards: Mapping[str, Shard], cluster: Cluster, home: Plan | None
+    ) -> tuple[Plan, Plan]:
+        steady, before = captured.steady or captured, list(self.plans)
+        later = self._plan_one(steady, shards, cluster, home)
+        if steady is captured:
+            return later, later
+        try:
+            return self._plan_one(
+                captured, shards, cluster, later, SteadyStep(steady.program, steady.boundary, later)
+            ), later
+        except DoesNotFit:
+            self.plans = list(before)
+            if home is not None or shards:
+                raise
+        try:  # The first step is the larger, so it has the choice of where the state lies.
+            first = self._plan_one(captured, shards, cluster, None)
+            return first, self._plan_one(steady, shards, cluster, first)
+        except DoesNotFit as error:
+            self.plans = before
+            raise error.because(_BY_THE_FIRST_STEP) from None
+
+    def is_exceeded(self, needs: Sequence[int], cluster: Cluster, last_chance: bool) -> bool:
+        """Whether some rank needs more bytes than it may use."""
+        for rank, (need, limit) in enumerate(zip(needs, self.request.limits(cluster), strict=True)):
+            if need > limit and last_chance:
+                raise Error(
+                    f"The step needs {format_bytes(need)} on rank {rank}, which may use {format_bytes(limit)}. "
+                    "Use a smaller batch, or more devices."
+                )
+            if need > limit:
+                return True
+        return False
+
+    def tighten(self, name: str, plan: Plan, captured: Captured, needs: Sequence[int]) -> Plan:
+        """Collective. Replaces a plan by one that leaves room for the bytes that it failed to predict."""
+        limits = self.request.limits(plan.cluster)
+        errors = [max(need - predicted, 0) for need, predicted in zip(needs, plan.peak_memory, strict=True)]
+        request = dataclasses.replace(self.request, memory=[max(a - b, 1) for a, b in zip(limits, errors, strict=True)])
+
+        def decide() -> Plan:
+            try:
+                with stage("planning", name):
+                    tighter = self._make(captured, plan.cluster, request, _pinned_by(plan, {}))
+            except DoesNotFit:
+                self.is_exceeded(needs, plan.cluster, last_chance=True)  # This one quotes the user's own limits.
+                raise
+            self.plans.remove(plan)
+            return tighter
+
+        return self.by_first_rank(decide)
+
+    def _home(self, captured: Captured, shards: Mapping[str, Shard]) -> Plan | None:
+        """The first plan that was made for this state."""
+        types, training = state_types(captured.program, captured.boundary), trains(captured)
+        placed = {name: shard.placement for name, shard in shards.items()}
+        for plan in (plan for plan in self.plans if plan.decisions.program in self._training or not training):
+            known = plan.decisions.state
+            shared = types.keys() & known.keys()
+            agrees = all(_agrees(plan, shard.mesh, placed) for shard in itertools.islice(shards.values(), 1))
+            if shared and agrees and all(types[name] == known[name][0] for name in shared):
+                return plan
+        return None
+
+    def _plan_one(
+        self,
+        captured: Captured,
+        shards: Mapping[str, Shard],
+        cluster: Cluster,
+        home: Plan | None,
+        steady: SteadyStep | None = None,
+    ) -> Plan:
+        placed = {name: shard.placement for name, shard in shards.items()}
+        pinned = _pinned_by(home, placed) if home else None
+        if pinned is None and shards:
+            pinned = Pinned(next(iter(shards.values())).mesh, placed)
+        identity = fingerprint(captured.program, captured.boundary)
+        self._training.update([identity] * trains(captured))
+        for plan in self.plans:
+            if plan.decisions.program == identity and (pinned is None or _agrees(plan, pinned.mesh, pinned.placements)):
+                return plan
+        outline = self._outlines[identity] = _outline(captured)
+        for plan in self.plans if pinned and not steady else ():
+            assert pinned is not None
+            if self._outlines.get(plan.decisions.program) == outline and _agrees(plan, pinned.mesh, pinned.placements):
+                with contextlib.suppress(Error):  # At larger sizes, those choices may not fit.
+                    like = dataclasses.replace(pinned, strategies=plan.decisions.strategies)
+                    return self._make(captured, cluster, self.request, like)
+                break
+        return self._make(captured, cluster, self.request, pinned, steady)
+
+    def _make(
+        self,
+        captured: Captured,
+        cluster: Cluster,
+        request: Request,
+        pinned: Pinned | None,
+        steady: SteadyStep | None = None,
+    ) -> Plan:
+        if pinned is not None and pinned.shares:  # An earlier plan has heeded these.
+            request = dataclasses.replace(request, pin={}, shares=None)
+        del self.plans[_MOST_PLANS // 2 : -_MOST_PLANS // 2]
+        with _showing_progress(request) as watched:
+            self.plans.append(make_plan(captured.program, captured.boundary, cluster, watched, pinned, steady))
+        return self.plans[-1]
+
+
+def _outline(captured: Captured) -> int:
+    """Equal for programs that differ only in their sizes."""
+    return hash(tuple((node.op.name, node.origin.module, node.origin.phase) for node in captured.program.nodes))
+
+
+def _pinned_by(plan: Plan, placed: Mapping[str, Placement]) -> Pinned:
+    decisions = plan.decisions
+    placements = {name: placement for name, (_, placement) in decisions.state.items()} | dict(placed)
+    return Pinned(plan.mesh, placements, decisions.shares, decisions.recomputed)
+
+
+def _agrees(plan: Plan, mesh: Mesh, placed: Mapping[str, Placement]) -> bool:
+    state = plan.decisions.state.items()
+    return plan.mesh == mesh and all(placed.get(name, placement) == placement for name, (_, placement) in state)
+
+
+def _check_requests(request: Request, given: Plan | None, captured: Captured, shards: Mapping[str, Shard]) -> None:
+    """What the user asked of this function must not be dropped because another one has placed the state."""
+    mesh, fixed = next(iter(shards.values())).mesh, request.fixed_shares()
+    shape = tuple(len(shares.fractions) for shares in fixed) if fixed else tuple(request.mesh or mesh.shape)
+    clashes = ["plan"] * (given is not None) + ["mesh" if request.mesh else "shares"] * (shape != mesh.shape)
+    for value in captured.program.inputs:
+        pin = pin_for(request.pin, value.name)
+        if pin and value.name in shards and not satisfies_pin(shards[value.name].placement, pin[0], value):
+            clashes.append(f"pin for {value.name}")
+    if clashes:
+        raise Error(
+            f"Another function has split the state in a way that does not suit this one's {clashes[0]}. "
+            "Give both the same options, or call sw.gather in between."
+        )
+
+
+def _check_fit(plan: Plan, captured: Captured) -> None:
+    known = plan.decisions.state
+    for name, type_ in state_types(captured.program, captured.boundary).items():
+        if name not in known and name not in captured.boundary.gradients:
+            raise Error(f"The plan does not fit this step: it was made for a step without {name}.")
+        if name in known and known[name][0] != type_:
+            raise Error(f"The plan does not fit this step: it has {name} as {known[name][0]}, and the step as {type_}.")
+    parameters = {value.name for value in captured.program.inputs}
+    for name in known:
+        if name not in parameters and "[" not in name and not name.endswith(".grad"):
+            raise Error(f"The plan does not fit this step: it was made for a step with {name}, which this one lacks.")
+
+
+@contextlib.contextmanager
+def _showing_progress(request: Request) -> Iterator[Request]:
+    """On a terminal, shows where the solver stands."""
+    if not sys.stderr.isatty() or WORLD.rank:
+        yield request
+        return
+    with Console(stderr=True).status("Planning") as status:
+
+        def show(what: str, progress: Progress) -> None:
+            found = format_seconds(progress.cost) if progress.cost < float("inf") else "none yet"
+            status.update(f"Planning {what}: best {found}, at least {format_seconds(max(progress.lower_bound, 0))}")
+
+        yield dataclasses.replace(request, progress=show)

@@ -1,0 +1,220 @@
+"""One program of a function under some transformations, as a function of tensors that changes nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from shardwright.capture import Captured, Frame, Output, Role
+from shardwright.capture.autograd_boundary import AutogradInfo
+from shardwright.capture.introspection import functorch
+from shardwright.capture.introspection.modes import settings
+from shardwright.capture.tracer import Invoke
+from shardwright.errors import Error
+from shardwright.ir import Kind, Node, Number, Program, Value
+from shardwright.ir.index import dense_strides
+from shardwright.transform.retracing import Retraced, Retracer, Snapshot
+from shardwright.transform.transforms import Results, Transform, Vjp
+
+Run = Callable[[list[Tensor], Sequence[Any], int], list[Tensor]]
+"""Takes a program's tensors and constants, the numbers on its tape and a seed. Gives its new tensors."""
+Build = Callable[[Captured], Run]
+Seed = int | Tensor
+
+
+def draw_seed() -> Seed:
+    """A call's one draw from PyTorch's generator, which is how `torch.manual_seed` decides its randomness."""
+    with functorch.outside_torch_func():
+        seed = torch.randint(1 << 62, (), device="cpu")
+    return seed if functorch.in_make_fx() else int(seed)
+
+
+class TransformedProgram:
+    def __init__(self, captured: Captured, present: Sequence[bool], build: Build) -> None:
+        """The program's outputs are the results that are `present`. It is built when it first runs."""
+        self.captured, self.present, self.build = captured, present, build
+        program, reaches = captured.program, iter(captured.graph.reaches)
+        self.reaches = [next(reaches, frozenset()) if exists else frozenset() for exists in present]
+        """For each result, the operands that its gradient flows to."""
+        self.edges = sorted(frozenset[int]().union(*self.reaches))
+        inputs = zip(captured.tensors, program.inputs, strict=False)
+        returned = set(program.outputs)
+        self.reads = [position for position, value in inputs if program.users[value] or value in returned]
+        self.halves: tuple[TransformedProgram, TransformedProgram] | None = None
+        """The two programs of the last plain backward pass. The first can run in place of this one."""
+
+    @functools.cached_property
+    def _run(self) -> Run:
+        return self.build(self.captured)
+
+    def serves(self, numbers: Sequence[Number]) -> bool:
+        return self.captured.tape.replay(numbers) is not None
+
+    def __call__(
+        self, operands: Sequence[Tensor], numbers: Sequence[Number], seed: Seed | None, run: Run | None = None
+    ) -> Results:
+        if not any(self.present):
+            return [None] * len(self.present)
+        captured, written = self.captured, self.captured.program.updates.values()
+        seed = draw_seed() if seed is None and captured.random else seed
+        tensors = [operands[position] for position in captured.tensors]
+        for position in written:
+            tensors[position] = _laid_out(tensors[position], captured.layouts[position][0])
+        replayed = cast(list[Any], captured.tape.replay(numbers))
+        outputs = (run or self._run)([*tensors, *captured.constants], replayed, 0 if seed is None else int(seed))
+        made = iter(outputs + [tensors[position] for position in written])
+        return [next(made) if exists else None for exists in self.present]
+
+
+def _laid_out(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    """A copy, for any strides: where elements share their memory, they are equal."""
+    copy = tensor.new_empty_strided(tensor.shape, strides)
+    first = tuple(slice(None) if stride else slice(1) for stride in strides)
+    copy[first].copy_(tensor.detach()[first])
+    return copy
+
+
+def split_forward_backward(joint: Captured, operands: int, results: int) -> tuple[Captured, Captured]:
+    """The joint program takes `operands` tensors and then cotangents, and gives `results` tensors and then gradients.
+
+    The forward half takes those operands, and gives the results and then the residuals. The backward half takes all
+    the joint program's tensors and then the residuals, and gives the gradients.
+    """
+    program, count = joint.program, len(joint.tensors)
+    late = set(program.inputs[operands:count])
+    for node in program.nodes:
+        late.update(node.results if late.intersection(node.operands) else ())
+    effects = [node for node in program.nodes if node.op.effectful]
+    early = [node for node in effects if not late.intersection(node.operands)]
+    forward = set(Program.of(program.inputs, program.outputs[:results], effects=early).nodes)
+
+    residuals: dict[Value, Value] = {}
+    needed: set[Node] = set(effects).difference(early)
+    pending = [*program.outputs[results:], *(x for node in program.nodes if node in needed for x in node.operands)]
+    while pending:
+        value = pending.pop()
+        if value.node in forward and not _is_free(value.node):
+            residuals.setdefault(value, Value(value.type, name=f"residual {len(residuals)}"))
+        elif value.node is not None and value.node not in needed:
+            needed.add(value.node)
+            pending += value.node.operands
+
+    new, later = dict(residuals), []
+    for node in (node for node in program.nodes if node in needed):
+        copy = Node(node.op, [new.get(x, x) for x in node.operands], node.types, node.origin)
+        new.update(zip(node.results, copy.results, strict=True))
+        later += [copy] if node.op.effectful else []
+
+    inputs, layouts, device = program.inputs, joint.layouts, joint.outputs[0].device
+    saved = tuple((dense_strides(value.shape), device) for value in residuals)
+    first = dataclasses.replace(
+        joint,
+        program=Program.of(inputs[:operands] + inputs[count:], [*program.outputs[:results], *residuals], effects=early),
+        tensors=joint.tensors[:operands],
+        layouts=layouts[:operands] + layouts[count:],
+        outputs=joint.outputs[:results] + tuple(Output(Role.DATA, *layout, False) for layout in saved),
+        graph=AutogradInfo(),
+    )
+    gradients = [new.get(x, x) for x in program.outputs[results:]]
+    second = dataclasses.replace(
+        joint,
+        program=Program.of([*inputs[:count], *residuals.values(), *inputs[count:]], gradients, effects=later),
+        tensors=tuple(range(count + len(residuals))),
+        layouts=layouts[:count] + saved + layouts[count:],
+        outputs=joint.outputs[results:],
+        graph=AutogradInfo(),
+    )
+    return first, second
+
+
+def _is_free(node: Node) -> bool:
+    """Whether to compute it again costs less than to keep it: a view, a constant, or arithmetic on single numbers."""
+    single = node.op.kind is Kind.ELEMENT and node.result.type.numel <= 1
+    return node.op.kind is Kind.VIEW or single or not node.operands
+
+
+_MOST_VARIANTS = 64
+
+
+class TransformCache:
+    def __init__(self, captured: Captured, frame: Frame, invoke: Invoke, build: Build) -> None:
+        self.original, self._build = Retracer(captured, frame, invoke), build
+        self.plain = TransformedProgram(captured, [True] * len(captured.program.outputs), build)
+        self._variants: dict[Hashable, list[tuple[TransformedProgram, Retraced]]] = {}
+
+    def variant(self, task: TransformedCall, operands: Sequence[Tensor]) -> TransformedProgram:
+        layouts = tuple([(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in operands])
+        key = task.steps, layouts, *settings()
+        for variant, derived in self._variants.get(key, ()):
+            if variant.serves(task.numbers) and derived.holds_for(task.snapshot):
+                self.original.require_as_called(derived, task.snapshot)
+                return variant
+        derived = self.original.derive(task.snapshot, task.steps, operands, task.numbers)
+        self.original.require_as_called(derived, task.snapshot)
+        variant = TransformedProgram(derived.captured, derived.present, self._build)
+        self._variants[key] = [(variant, derived), *self._variants.pop(key, ())][:_MOST_VARIANTS]
+        if len(self._variants) > _MOST_VARIANTS:
+            del self._variants[next(iter(self._variants))]
+        return variant
+
+    def halves(
+        self, task: TransformedCall, step: Vjp, operands: Sequence[Tensor]
+    ) -> tuple[TransformedProgram, TransformedProgram]:
+        """The forward and the backward pass of `task`. The `operands` end with the cotangents."""
+        joint = self.variant(task.then(dataclasses.replace(step, keeps_results=True)), operands)
+        if joint.halves is None:
+            results, gradients = joint.present[: -len(step.wanted)], joint.present[-len(step.wanted) :]
+            first, second = split_forward_backward(joint.captured, len(operands) - len(step.given), sum(results))
+            saved = [True] * (len(first.outputs) - sum(results))
+            joint.halves = (
+                TransformedProgram(first, [*results, *saved], self._build),
+                TransformedProgram(second, gradients, self._build),
+            )
+        return joint.halves
+
+
+@dataclass(frozen=True)
+class TransformedCall:
+    """One call of the function, under the transformations that have been met so far."""
+
+    family: TransformCache
+    snapshot: Snapshot
+    numbers: Sequence[Number]
+    seed: Seed | None
+    depth: int
+    """The levels up to this one were in force during the call. Any other came later, around a backward pass."""
+    run: Run | None
+    """What runs the plain program, as long as there is no transformation."""
+    adapts: bool
+    """Whether the forward pass may be one that saves residuals."""
+    steps: tuple[Transform, ...] = ()
+    versions: tuple[int, ...] = ()
+    """Of the program's constants and then of the operands, as they were when a backward pass was first promised."""
+
+    def then(self, step: Transform) -> TransformedCall:
+        return dataclasses.replace(self, steps=(*self.steps, step), run=None)
+
+    def below(self, level: int) -> TransformedCall:
+        return dataclasses.replace(self, depth=min(self.depth, level - 1)) if 0 < level <= self.depth else self
+
+    def promised(self, operands: Sequence[Tensor]) -> TransformedCall:
+        tensors = [*self.family.original.captured.constants, *operands][len(self.versions) :]
+        return dataclasses.replace(self, versions=self.versions + tuple(map(functorch.version_of, tensors)))
+
+    def require_unchanged(self, variant: TransformedProgram, operands: Sequence[Tensor]) -> None:
+        original, constants = self.family.original, self.family.original.captured.constants
+        watched = [*range(-len(constants), 0), *variant.reads] if self.versions else []
+        for position in (position for position in watched if position + len(constants) < len(self.versions)):
+            tensor = constants[position] if position < 0 else operands[position]
+            if functorch.version_of(tensor) != self.versions[position + len(constants)]:
+                name = original.names[position] if 0 <= position < len(original.names) else "a tensor"
+                raise Error(
+                    f"The backward pass of {original.title} needs {name}, which has been overwritten since the call. "
+                    "Pass a clone, or run the backward pass first."
+                )

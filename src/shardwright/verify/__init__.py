@@ -1,0 +1,1 @@
+"""`sw.verify`: compares one compiled step with the eager one."""
