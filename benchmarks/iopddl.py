@@ -1,15 +1,14 @@
 """Solve the IOPDDL contest instances in a folder, and compare with the best costs that the contest found.
 
-python -m benchmarks.iopddl FOLDER [--time-limit SECONDS] [--method auto|ilp|search] [--gap FRACTION]
+python -m benchmarks.iopddl FOLDER [--time-limit SECONDS] [--gap FRACTION]
 """
 
 import argparse
 import time
 from pathlib import Path
-from typing import get_args
 
 from shardwright.errors import Error
-from shardwright.solve import Method, Progress, iopddl, solve
+from shardwright.solve import Progress, iopddl, solve
 
 CONTEST_BEST = {"A": 6_548_641_531, "B": 532_843, "G": 217_039, "P": 662_197_407_330, "V": 1_632_051}
 """As published with the winning entry, in the repository ti2-group/iopddl_experiments."""
@@ -17,14 +16,14 @@ CONTEST_BEST = {"A": 6_548_641_531, "B": 532_843, "G": 217_039, "P": 662_197_407
 COLUMNS = ["Instance", "Nodes", "Cost", "Lower bound", "Cost / contest best", "Read (s)", "Found (s)", "Ended (s)"]
 
 
-def measure(path: Path, time_limit: float, method: Method, gap: float) -> list[str]:
+def measure(path: Path, time_limit: float, gap: float) -> list[str]:
     """One row of the table. The cost and the peak are worked out again from the choices."""
     started = time.monotonic()
     instance = iopddl.read(path)
     reading = time.monotonic() - started
     problem = instance.problem
     reports: list[Progress] = []
-    solution = solve(problem, time_limit=time_limit, method=method, gap=gap, progress=reports.append)
+    solution = solve(problem, time_limit=time_limit, gap=gap, progress=reports.append)
     if solution.interrupted:
         raise KeyboardInterrupt
 
@@ -43,7 +42,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="holds NAME.json or NAME.json.gz files")
     parser.add_argument("--time-limit", type=float, default=60.0, help="seconds for each instance")
-    parser.add_argument("--method", choices=get_args(Method), default="auto")
     parser.add_argument("--gap", type=float, default=0.0, help="stop within this fraction of the lower bound")
     arguments = parser.parse_args()
     paths = sorted([*arguments.folder.glob("*.json"), *arguments.folder.glob("*.json.gz")])
@@ -53,7 +51,7 @@ def main() -> None:
     print("| " + " | ".join(COLUMNS) + " |\n" + "|---" * len(COLUMNS) + "|")
     for path in paths:
         try:
-            row = measure(path, arguments.time_limit, arguments.method, arguments.gap)
+            row = measure(path, arguments.time_limit, arguments.gap)
         except Error as error:
             parser.exit(1, f"{error}\n")
         print("| " + " | ".join(row) + " |", flush=True)

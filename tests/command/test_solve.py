@@ -31,10 +31,10 @@ def test_an_impossible_problem_gives_an_empty_list_and_fails(capsys, tmp_path):
 
 
 def test_ctrl_c_gives_the_best_so_far(capsys, monkeypatch, tmp_path):
-    def interrupt(*_):
+    def interrupt(*_, **options):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(driver, "reduce", interrupt)
+    monkeypatch.setattr(driver, "presolve", interrupt)
     assert main(["solve", problem(tmp_path, 15)]) == 130
     assert json.loads(capsys.readouterr().out.splitlines()[-1]) in ([1, 0], [0, 1], [1, 1])
 

@@ -3,13 +3,12 @@
 import itertools
 import math
 from collections.abc import Iterator
+from unittest import mock
 
 import numpy as np
 
-from shardwright.solve import Edge, Problem, Usage
-from shardwright.solve.network import tie
-from shardwright.solve.reductions import reduce
-from shardwright.solve.watch import Clock, Record
+from shardwright.solve import Edge, Problem, Solution, Usage, driver, solve
+from shardwright.solve.ilp import solve_ilp
 
 
 def small_problem(seed: int) -> Problem:
@@ -60,12 +59,6 @@ def tangled_problem(seed: int, *, nodes: int, choices: int) -> Problem:
     return Problem(costs, edges, usages, limits)
 
 
-def reduced_record(problem: Problem) -> Record:
-    """An empty record of the reduced problem, as a method is given."""
-    clock = Clock(60)
-    return Record(reduce(tie(problem)[0], clock).network, clock, gap=0)
-
-
 def allowed_choices(problem: Problem) -> Iterator[tuple[float, list[int]]]:
     """Every assignment that respects the ties and has a finite cost, with that cost."""
     labels = problem.ties or range(len(problem.costs))
@@ -83,3 +76,9 @@ def fits(problem: Problem, choices: list[int] | tuple[int, ...]) -> bool:
 
 def least_cost(problem: Problem) -> float:
     return next((cost for cost, choices in sorted(allowed_choices(problem)) if fits(problem, choices)), math.inf)
+
+
+def solve_by_ilp(problem: Problem, **options) -> Solution:
+    """Solves with one integer program over the whole presolved problem, which the solver itself keeps for parts."""
+    with mock.patch.object(driver, "_optimise", solve_ilp):
+        return solve(problem, **options)

@@ -1,19 +1,19 @@
-"""Every method agrees with trying all choices."""
+"""The solver, and its integer program alone, agree with trying all choices."""
 
 import math
 
 import pytest
 
 from shardwright.solve import least_usage, solve
-from tests.solve.problems import allowed_choices, fits, least_cost, small_problem
+from tests.solve.problems import allowed_choices, fits, least_cost, small_problem, solve_by_ilp
 
 
 @pytest.mark.parametrize("seed", range(200))
-def test_methods_find_the_least_cost(seed):
+def test_both_find_the_least_cost(seed):
     problem = small_problem(seed)
     expected = least_cost(problem)
-    for method in ("auto", "ilp", "search"):
-        solution = solve(problem, time_limit=60, method=method, gap=0)
+    for solver in (solve, solve_by_ilp):
+        solution = solver(problem, time_limit=60, gap=0)
         assert solution.feasible == (expected < math.inf)
         assert solution.lower_bound == pytest.approx(expected, rel=1e-6, abs=1e-12)
         assert solution.cost == pytest.approx(problem.cost(solution.choices), rel=1e-9, abs=1e-15)

@@ -8,9 +8,9 @@ import pytest
 
 from shardwright.errors import Error
 from shardwright.solve import Edge, Problem, Solution, Usage, least_usage, solve
-from tests.solve.problems import fits, tangled_problem
+from tests.solve.problems import fits, solve_by_ilp, tangled_problem
 
-METHODS = ["auto", "ilp", "search"]
+SOLVERS = [solve, solve_by_ilp]
 TWO = np.array([1.0, 2.0])
 
 
@@ -20,32 +20,32 @@ def knapsack(amounts, limit):
     return Problem([np.array([amount, 0.0]) for amount in amounts], [], usages, np.array([limit]))
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_no_nodes(method):
-    assert solve(Problem([]), time_limit=60, method=method) == Solution((), 0.0, 0.0, True)
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_no_nodes(solver):
+    assert solver(Problem([]), time_limit=60) == Solution((), 0.0, 0.0, True)
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_one_byte_over_a_large_limit_does_not_fit(method):
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_one_byte_over_a_large_limit_does_not_fit(solver):
     problem = knapsack([2.0**40, 2.0**40 + 1, 2.0**39], 2.0**41)
-    assert solve(problem, time_limit=60, method=method, gap=0).choices == (0, 1, 1)
+    assert solver(problem, time_limit=60, gap=0).choices == (0, 1, 1)
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_fractional_amounts_fit_despite_rounding(method):
-    assert solve(knapsack([0.1, 0.2, 0.25], 0.3), time_limit=60, method=method).choices == (1, 1, 0)
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_fractional_amounts_fit_despite_rounding(solver):
+    assert solver(knapsack([0.1, 0.2, 0.25], 0.3), time_limit=60).choices == (1, 1, 0)
 
 
 def test_an_infinite_limit_allows_everything():
     assert solve(knapsack([1.0, 2.0], math.inf), time_limit=60).choices == (1, 1)
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_tiny_costs_break_ties(method):
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_tiny_costs_break_ties(solver):
     agree = np.where(np.eye(3), 1.0, 5.0)
     edges = [Edge(source, target, agree) for source in range(5) for target in range(source)]
     problem = Problem([np.array([2e-10, 1e-10, 3e-10])] * 5, edges)
-    assert solve(problem, time_limit=60, method=method).choices == (1,) * 5
+    assert solver(problem, time_limit=60).choices == (1,) * 5
 
 
 def test_peak_treats_intervals_as_half_open():
@@ -62,17 +62,17 @@ def test_when_nothing_fits_the_bound_is_infinite_and_the_choices_come_closest():
     assert problem.peak(least_usage(problem, 60).choices).tolist() == [8]
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("time_limit", [0, 0.3])
-def test_the_time_limit_ends_a_solve_that_would_not(method, time_limit):
+def test_the_time_limit_ends_a_solve_that_would_not(solver, time_limit):
     problem = tangled_problem(0, nodes=100, choices=8)
-    solution = solve(problem, time_limit=time_limit, method=method, gap=0)
+    solution = solver(problem, time_limit=time_limit, gap=0)
     assert -math.inf < solution.lower_bound < solution.cost == problem.cost(solution.choices)
     assert not solution.interrupted
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_ctrl_c_returns_the_best_so_far(method):
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_ctrl_c_returns_the_best_so_far(solver):
     problem, reports = tangled_problem(0, nodes=40, choices=6), []
 
     def interrupt_once_something_fits(report):
@@ -82,7 +82,7 @@ def test_ctrl_c_returns_the_best_so_far(method):
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        solution = solve(problem, time_limit=math.inf, method=method, gap=0, progress=interrupt_once_something_fits)
+        solution = solver(problem, time_limit=math.inf, gap=0, progress=interrupt_once_something_fits)
     finally:
         signal.signal(signal.SIGINT, previous)
     assert solution.interrupted
@@ -112,7 +112,7 @@ def test_a_malformed_problem_is_refused(problem, message):
         solve(problem, time_limit=60)
 
 
-@pytest.mark.parametrize("options", [{"time_limit": -1}, {"time_limit": math.nan}, {"gap": -1}, {"method": "guess"}])
+@pytest.mark.parametrize("options", [{"time_limit": -1}, {"time_limit": math.nan}, {"gap": -1}])
 def test_a_meaningless_option_is_refused(options):
     with pytest.raises(Error, match=next(iter(options)).replace("_", " ")):
         solve(Problem([TWO]), **{"time_limit": 1, **options})

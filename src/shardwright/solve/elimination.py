@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardwright.solve.network import Network
+from shardwright.solve.network import CostNetwork
 from shardwright.solve.problem import Floats, Integers
-from shardwright.solve.watch import Clock
+from shardwright.solve.state import Clock
 
 Scope = tuple[int, ...]
 """A node, then the neighbours that it has when it is eliminated, in the order of their own elimination."""
@@ -21,7 +21,7 @@ LARGEST_KEPT = 4096
 """Larger sums are not kept for the way back. The one line of them that is needed is added up again."""
 
 
-def scopes_of(network: Network, clock: Clock) -> list[Scope]:
+def elimination_order(network: CostNetwork, clock: Clock) -> list[Scope]:
     """Eliminate next whichever node joins the fewest pairs of its neighbours anew."""
     neighbours = [set(tables) for tables in network.neighbours()]
     weights = np.log(network.sizes).tolist()
@@ -56,19 +56,19 @@ def work_of(scopes: list[Scope], widths: list[int]) -> int:
     return sum(math.prod(widths[node] for node in scope) for scope in scopes)
 
 
-def widths_within(network: Network, scopes: list[Scope], largest: int, favours: list[float]) -> list[int]:
+def widths_within(network: CostNetwork, scopes: list[Scope], largest: int, node_weights: list[float]) -> list[int]:
     """How many choices each node can keep if no table is to exceed `largest`. Favoured nodes keep more."""
     widths: list[int] = network.sizes.tolist()
     for scope in sorted(scopes, key=len, reverse=True):
         size = math.prod(widths[node] for node in scope)
         while size > largest:
-            node = max(scope, key=lambda node: (widths[node] - 1) / favours[node])
+            node = max(scope, key=lambda node: (widths[node] - 1) / node_weights[node])
             narrower = widths[node] * 2 // 3
             size, widths[node] = size // widths[node] * narrower, narrower
     return widths
 
 
-def shortlist(network: Network, scores: Floats, widths: list[int]) -> list[Integers]:
+def shortlist(network: CostNetwork, scores: Floats, widths: list[int]) -> list[Integers]:
     """Each node's lowest-scoring choices."""
     return [own.argsort(kind="stable")[:width] for own, width in zip(network.by_node(scores), widths, strict=True)]
 
@@ -88,7 +88,7 @@ class _Bucket:
 class Eliminator:
     """Minimises over shortlisted choices. The tables are laid out once, and then serve any node costs."""
 
-    def __init__(self, network: Network, scopes: list[Scope], shortlists: list[Integers], clock: Clock) -> None:
+    def __init__(self, network: CostNetwork, scopes: list[Scope], shortlists: list[Integers], clock: Clock) -> None:
         self.network, self.shortlists, self.clock = network, shortlists, clock
         self.buckets: dict[int, _Bucket] = {}
         neighbours, widths = network.neighbours(), [len(choices) for choices in shortlists]

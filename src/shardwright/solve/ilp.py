@@ -6,11 +6,12 @@ from collections.abc import Iterable
 import numpy as np
 from scipy import sparse
 
-from shardwright.solve.highs import Outcome, new_model, run
-from shardwright.solve.memory import worst_times
-from shardwright.solve.network import Network
+from shardwright.solve.highs import HighsResult, new_model, run
+from shardwright.solve.limits import most_violated_times
+from shardwright.solve.network import CostNetwork
+from shardwright.solve.presolve import presolve
 from shardwright.solve.problem import Floats, Integers
-from shardwright.solve.watch import Clock, Infeasible, Record
+from shardwright.solve.state import Clock, Infeasible, SearchState
 
 LARGEST_COST = 1e7
 """Costs are scaled to at most this. HiGHS resolves about 1e-7, which leaves 14 digits for tie-breaking costs."""
@@ -21,7 +22,7 @@ ROW_SCALE = 1e3
 TOLERANCE = 1e-5
 FEW_TIMES = 32
 
-HASTY = {
+SHORT_RUN_OPTIONS = {
     "mip_pscost_minreliable": 0,
     "mip_allow_restart": False,
     "mip_heuristic_run_rins": False,
@@ -32,45 +33,57 @@ HASTY = {
 """On a short run, strong branching and HiGHS's own heuristics take longer than the branching that they save."""
 
 
-def solve_ilp(record: Record, *, nodes: int | None = None) -> None:
-    """Improve `record` until its gap closes, or until a run has spent `nodes` branch-and-bound nodes."""
-    if record.settle_if_empty():
+def solve_ilp(state: SearchState, *, nodes: int | None = None) -> None:
+    """Improves `state` until its gap closes, or until a run has spent `nodes` branch-and-bound nodes."""
+    if state.solve_if_empty():
         return
-    program = _Program(record, elastic=False)
+    program = _IntegerProgram(state, elastic=False)
     if nodes is not None:
-        for option, value in {**HASTY, "mip_max_nodes": nodes}.items():
+        for option, value in {**SHORT_RUN_OPTIONS, "mip_max_nodes": nodes}.items():
             program.highs.setOptionValue(option, value)
     program.solve()
 
 
-def minimise_overflow(record: Record) -> bool:
-    """Offer the choices with the least overflow, in a network with no costs. Returns whether that proves none fit."""
-    if record.settle_if_empty():
-        return record.cost == math.inf
-    return _Program(record, elastic=True).solve() > TOLERANCE
+def minimise_violation(state: SearchState) -> None:
+    """Offers the allowed choices that exceed the limits by the least, and notes if that proves that none fit."""
+    network = state.network
+    state.clock.begin("fitting")
+    forbidding = {pair: table for pair, table in network.tables.items() if table.max() == np.inf}
+    tables = {pair: np.where(table < np.inf, 0.0, np.inf) for pair, table in forbidding.items()}
+    free = CostNetwork(np.where(network.costs < np.inf, 0.0, np.inf), tables, network.memory)
+    try:
+        closest = presolve(state, free, exact=False, elastic=True)
+        if closest.solve_if_empty():
+            nothing_fits = closest.cost == math.inf
+        else:
+            nothing_fits = _IntegerProgram(closest, elastic=True).solve() > TOLERANCE
+    except Infeasible:
+        nothing_fits = True
+    if nothing_fits:
+        state.raise_bound(math.inf)
 
 
-class _Program:
-    """The model in HiGHS. Its columns are the network's, then the joint variables, then the overflow."""
+class _IntegerProgram:
+    """The model in HiGHS. Its columns are the network's, the joint variables, and one slack for all the limits."""
 
-    def __init__(self, record: Record, *, elastic: bool) -> None:
-        self.record, self.network, self.elastic = record, record.network, elastic
+    def __init__(self, state: SearchState, *, elastic: bool) -> None:
+        self.state, self.network, self.elastic = state, state.network, elastic
         self.limited: list[int] = []
         self.integer = False
-        costs, matrix, self.floor = _local_polytope(self.network, record.clock)
+        costs, matrix, self.offset = _local_polytope(self.network, state.clock)
         # No cost is negative now, so a variable that alone costs more than the best known is of no use.
-        useful = math.inf if elastic else record.cost - self.floor + 1e-9 * abs(record.cost)
+        useful = math.inf if elastic else state.cost - self.offset + 1e-9 * abs(state.cost)
         usable = (costs < np.inf) & (costs <= useful)
         costs = np.where(usable, costs, 0.0)
         self.unit = float(costs.max()) / LARGEST_COST or 1.0
-        self.overflow = len(costs)
+        self.slack_column = len(costs)
 
         self.highs = new_model()
-        self.highs.setOptionValue("mip_rel_gap", record.gap)
+        self.highs.setOptionValue("mip_rel_gap", state.gap)
         upper = np.append(usable.astype(np.float64), np.inf if elastic else 0.0)
         self.highs.addVars(len(upper), np.zeros(len(upper)), upper)
         self.highs.changeColsCost(len(upper), np.arange(len(upper)), np.append(costs / self.unit, 1.0))
-        self.highs.changeObjectiveOffset(self.floor / self.unit)
+        self.highs.changeObjectiveOffset(self.offset / self.unit)
         totals = (np.arange(matrix.shape[0]) < len(self.network.sizes)).astype(np.float64)
         self.highs.addRows(len(totals), totals, totals, matrix.nnz, matrix.indptr[:-1], matrix.indices, matrix.data)
 
@@ -80,18 +93,20 @@ class _Program:
         Few of the times ever bind, so each one's limit joins the program only once a solution exceeds it.
         """
         memory = self.network.memory
-        if len(memory.room) <= FEW_TIMES:
-            self.limit(range(len(memory.room)))
-        while len(self.limited) < len(memory.room) and (values := self.run().values) is not None:
+        if len(memory.capacity) <= FEW_TIMES:
+            self.add_limits(range(len(memory.capacity)))
+        while len(self.limited) < len(memory.capacity) and (values := self.run().values) is not None:
             load = memory.load(np.add.reduceat(memory.amounts * values[memory.columns], memory.offsets[:-1]))
-            if not self.limit_peaks((load - memory.room) / memory.scale - (values[-1] + TOLERANCE) / ROW_SCALE):
+            if not self.add_violated_limits(
+                (load - memory.capacity) / memory.scale - (values[-1] + TOLERANCE) / ROW_SCALE
+            ):
                 break
 
         self.make_integer()
-        while (outcome := self.run()).values is not None and outcome.finished and not self.record.closed:
+        while (outcome := self.run()).values is not None and outcome.finished and not self.state.gap_closed:
             choices = self.choices(outcome.values)
             excess = memory.excess(choices)
-            if not self.limit_peaks(excess - outcome.values[-1] / ROW_SCALE):
+            if not self.add_violated_limits(excess - outcome.values[-1] / ROW_SCALE):
                 if excess.max(initial=0.0) <= 0 or self.elastic:
                     break
                 self.exclude(choices, int(excess.argmax()))
@@ -103,22 +118,22 @@ class _Program:
         self.highs.clearSolver()
         self.integer = True
 
-    def limit(self, times: Iterable[int]) -> None:
+    def add_limits(self, times: Iterable[int]) -> None:
         memory = self.network.memory
         for time in times:
             self.limited.append(time)
-            prices = np.zeros(len(memory.room))
+            prices = np.zeros(len(memory.capacity))
             prices[time] = ROW_SCALE
             weights = memory.charges(prices)
             columns = np.flatnonzero(weights)
-            room = ROW_SCALE * memory.room[time] / memory.scale[time]
-            indices, values = np.append(columns, self.overflow), np.append(weights[columns], -1.0)
-            self.highs.addRow(-np.inf, room, len(indices), indices, values)
+            capacity = ROW_SCALE * memory.capacity[time] / memory.scale[time]
+            indices, values = np.append(columns, self.slack_column), np.append(weights[columns], -1.0)
+            self.highs.addRow(-np.inf, capacity, len(indices), indices, values)
 
-    def limit_peaks(self, excess: Floats) -> bool:
+    def add_violated_limits(self, excess: Floats) -> bool:
         """Add the limits that are exceeded most. Returns whether there were any."""
-        times = worst_times(excess, self.limited)
-        self.limit(times)
+        times = most_violated_times(excess, self.limited)
+        self.add_limits(times)
         return bool(times)
 
     def exclude(self, choices: Integers, time: int) -> None:
@@ -132,19 +147,19 @@ class _Program:
     def choices(self, values: Floats) -> Integers:
         return np.array([own.argmax() for own in self.network.by_node(values)], dtype=np.intp)
 
-    def run(self) -> Outcome:
+    def run(self) -> HighsResult:
         if self.integer and not self.elastic:
-            self.highs.setOptionValue("objective_bound", self.record.cost / self.unit)
-        return run(self.highs, self.record.clock, self.listen, integer=self.integer)
+            self.highs.setOptionValue("objective_bound", self.state.cost / self.unit)
+        return run(self.highs, self.state.clock, self.on_result, integer=self.integer)
 
-    def listen(self, outcome: Outcome) -> None:
+    def on_result(self, outcome: HighsResult) -> None:
         if self.integer and outcome.values is not None:
-            self.record.offer(self.choices(outcome.values))
+            self.state.offer(self.choices(outcome.values))
         if not self.elastic:
-            self.record.bound(outcome.bound * self.unit)
+            self.state.raise_bound(outcome.bound * self.unit)
 
 
-def _local_polytope(network: Network, clock: Clock) -> tuple[Floats, sparse.csr_array, float]:
+def _local_polytope(network: CostNetwork, clock: Clock) -> tuple[Floats, sparse.csr_array, float]:
     """The costs, the equations, and the constant that was taken out to make every cost non-negative.
 
     There is one row for each node, whose choices sum to one. Then there is one for each choice at either end of

@@ -1,4 +1,4 @@
-"""A problem in the form that the methods work on: ties applied, and one table for each pair of neighbours."""
+"""The cost function network: a problem with its ties merged, and one table for each pair of neighbours."""
 
 import math
 from collections import Counter
@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from shardwright.solve.memory import Memory, memory_of, offsets_of
+from shardwright.solve.limits import MemoryLimits, limits_of, offsets_of
 from shardwright.solve.problem import Floats, Integers, Mask, Problem
 
 Tables = dict[tuple[int, int], Floats]
@@ -16,7 +16,7 @@ Tables = dict[tuple[int, int], Floats]
 
 
 @dataclass(frozen=True)
-class Network:
+class CostNetwork:
     """Costs by column (the choices of all nodes, end to end), tables, limits, and a cost paid in any case.
 
     The arrays may be shared with the caller's problem and with other networks, so they are never written to.
@@ -24,7 +24,7 @@ class Network:
 
     costs: Floats
     tables: Tables
-    memory: Memory
+    memory: MemoryLimits
     constant: float = 0.0
 
     @property
@@ -64,17 +64,17 @@ class Network:
         edges = [table.item(chosen[first], chosen[second]) for (first, second), table in self.tables.items()]
         return math.fsum([self.constant, *self.costs[self.offsets[:-1] + choices].tolist(), *edges])
 
-    def overflow(self, choices: Integers) -> float:
+    def violation(self, choices: Integers) -> float:
         """The largest fraction by which a limit is exceeded: zero if the choices fit."""
         return float(self.memory.excess(choices).max(initial=0.0))
 
-    def floor(self) -> float:
+    def trivial_bound(self) -> float:
         """The lower bound that takes the least of every node and table separately."""
         nodes = np.minimum.reduceat(self.costs, self.offsets[:-1]).tolist()
         return math.fsum([self.constant, *nodes, *(table.min() for table in self.tables.values())])
 
 
-def tie(problem: Problem) -> tuple[Network, Integers]:
+def merge_ties(problem: Problem) -> tuple[CostNetwork, Integers]:
     """The network with one node for each group of tied nodes, and the group of each of the problem's nodes."""
     numbers: dict[int, int] = {}
     labels = range(len(problem.costs)) if problem.ties is None else problem.ties
@@ -99,4 +99,6 @@ def tie(problem: Problem) -> tuple[Network, Integers]:
 
     sizes = np.array([len(own) for own in costs.values()], dtype=np.intp)
     mapping = np.array(groups, dtype=np.intp)
-    return Network(np.concatenate([np.zeros(0), *costs.values()]), tables, memory_of(problem, mapping, sizes)), mapping
+    return CostNetwork(
+        np.concatenate([np.zeros(0), *costs.values()]), tables, limits_of(problem, mapping, sizes)
+    ), mapping

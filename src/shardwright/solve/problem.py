@@ -1,4 +1,4 @@
-"""The one problem that the solvers know: a choice for each node, at least cost, within limits on usage."""
+"""The solver's problem: a choice for each node, at least cost, within limits on usage."""
 
 import math
 from collections.abc import Sequence

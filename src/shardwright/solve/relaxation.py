@@ -1,16 +1,79 @@
-"""The Lagrangian relaxation: alternate between pricing memory and solving the priced problem without limits."""
+"""The Lagrangian relaxation of the memory limits, solved by column generation.
+
+With a price on each time's memory the limits become node costs, and the least priced cost is a lower bound. The master
+problem is a small linear program that looks for the cheapest convex combination of the solutions seen so far that fits.
+Its duals are the next prices.
+"""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from shardwright.solve.elimination import Eliminator, scopes_of, shortlist, widths_within, work_of
-from shardwright.solve.messages import Messages
-from shardwright.solve.network import Network, Tables
-from shardwright.solve.prices import Market
+from shardwright.solve.elimination import Eliminator, elimination_order, shortlist, widths_within, work_of
+from shardwright.solve.highs import new_model, run
+from shardwright.solve.limits import MemoryLimits, most_violated_times
+from shardwright.solve.message_passing import MessagePassing
+from shardwright.solve.network import CostNetwork, Tables
 from shardwright.solve.problem import Floats, Integers
-from shardwright.solve.watch import Record
+from shardwright.solve.state import Assignment, Clock, SearchState
+
+TOLERANCE = 1e-7
+
+
+@dataclass(frozen=True)
+class MasterSolution:
+    """The best convex combination's cost, its violation of the limits, the solutions in it, and the duals."""
+
+    cost: float
+    violation: float
+    members: list[Integers]
+    prices: Floats
+
+
+class MasterProblem:
+    """The solutions seen so far, and the times at which some combination of them has exceeded the limit."""
+
+    def __init__(self, memory: MemoryLimits, clock: Clock) -> None:
+        self.memory, self.clock = memory, clock
+        self.candidates: list[Assignment] = []
+        self.excesses: list[Floats] = []
+        self.times: list[int] = []
+
+    def add(self, candidate: Assignment) -> None:
+        self.candidates.append(candidate)
+        self.excesses.append(self.memory.excess(candidate.choices))
+
+    def solve(self, penalty: float) -> MasterSolution:
+        """The cheapest combination, if a violation of 100% costs `penalty`. The prices add up to at most that."""
+        costs, excesses = np.array([candidate.cost for candidate in self.candidates]), np.array(self.excesses)
+        count, base = len(costs), costs.min()
+        unit = max(costs.max() - base, penalty) / 1e5
+        model = new_model()
+        model.addVars(count + 1, np.zeros(count + 1), np.full(count + 1, math.inf))
+        model.changeColsCost(count + 1, np.arange(count + 1), np.append(costs - base, penalty) / unit)
+        model.addRow(1.0, 1.0, count, np.arange(count), np.ones(count))
+        fresh = list(self.times)
+        while True:
+            for time in fresh:
+                model.addRow(-math.inf, 0.0, count + 1, np.arange(count + 1), np.append(excesses[:, time], -1.0))
+            run(model, self.clock, lambda outcome: None, integer=False)
+            solution = model.getSolution()
+            weights, violation = np.array(solution.col_value[:-1]), solution.col_value[-1]
+            fresh = most_violated_times(weights @ excesses - violation - TOLERANCE, self.times)
+            if not fresh:
+                break
+            self.times += fresh
+        prices = np.zeros(len(self.memory.capacity))
+        prices[self.times] = np.maximum(-np.array(solution.row_dual[1:]), 0.0) * unit
+        members = [self.candidates[index].choices for index in np.flatnonzero(weights > TOLERANCE)]
+        return MasterSolution(float(weights @ costs), violation if violation > TOLERANCE else 0.0, members, prices)
+
+    def cheapest(self, prices: Floats) -> Integers:
+        """The solution that costs least at these prices."""
+        totals = [one.cost + prices @ excess for one, excess in zip(self.candidates, self.excesses, strict=True)]
+        return self.candidates[int(np.argmin(totals))].choices
+
 
 EXACT_WORK = 30_000_000
 """Priced problems are solved exactly if that fills no more table entries than this."""
@@ -20,20 +83,20 @@ LARGEST_TABLE = 30_000
 
 SWEEPS = 5
 ROUNDS = 60
-HIGHEST_FINE = 2**16
-"""If no mixture fits when overflow is fined this many times the cost, probably nothing does."""
+HIGHEST_PENALTY = 2**16
+"""If no convex combination fits when a violation is penalised this many times the cost, probably nothing does."""
 
 PATIENCE = 4
-NOTABLE = 0.05
-"""A round makes progress if it closes this fraction of the distance between the mixture's cost and the bound."""
+MIN_PROGRESS = 0.05
+"""A round makes progress if it closes this fraction of the distance between the master problem's cost and the bound."""
 
 
 @dataclass(frozen=True)
-class Regrets:
+class ReducedCosts:
     """Any choices cost at least `bound`, plus their cost in `network`, which is nowhere negative."""
 
     bound: float
-    network: Network
+    network: CostNetwork
 
     def entries(self) -> Tables:
         """For each table entry, how far above the bound any choices are that use it."""
@@ -48,51 +111,51 @@ class Regrets:
         }
 
 
-def priced(network: Network, prices: Floats) -> tuple[Floats, float]:
-    """The node costs with memory charged for, and the constant with the room credited."""
+def lagrangian_costs(network: CostNetwork, prices: Floats) -> tuple[Floats, float]:
+    """The node costs with memory charged for, and the constant with the capacity credited."""
     memory = network.memory
-    return network.costs + memory.charges(prices), network.constant - float(prices @ (memory.room / memory.scale))
+    return network.costs + memory.charges(prices), network.constant - float(prices @ (memory.capacity / memory.scale))
 
 
 class Relaxation:
     """The prices, messages and solutions that one reduced network has gathered."""
 
-    def __init__(self, record: Record) -> None:
-        self.record, self.network, self.clock = record, record.network, record.clock
-        self.scopes = scopes_of(self.network, self.clock)
-        self.messages = Messages(self.network, range(len(self.scopes)), self.clock)
-        self.market = Market(self.network.memory, self.clock)
-        self.prices = np.zeros(len(self.network.memory.room))
+    def __init__(self, state: SearchState) -> None:
+        self.state, self.network, self.clock = state, state.network, state.clock
+        self.scopes = elimination_order(self.network, self.clock)
+        self.messages = MessagePassing(self.network, range(len(self.scopes)), self.clock)
+        self.master = MasterProblem(self.network.memory, self.clock)
+        self.prices = np.zeros(len(self.network.memory.capacity))
         self.members: list[Integers] = []
-        self.fine = 1  # For overflowing by a whole limit, as a multiple of the cost.
+        self.penalty = 1  # For a violation of 100%, as a multiple of the cost.
         self.exact: Eliminator | None = None
         if work_of(self.scopes, self.network.sizes.tolist()) <= EXACT_WORK:
             everything = [np.arange(size) for size in self.network.sizes]
             self.exact = Eliminator(self.network, self.scopes, everything, self.clock)
 
-    def propose(self, costs: Floats, scores: Floats, favours: Floats) -> Integers:
+    def propose(self, costs: Floats, scores: Floats, node_weights: Floats) -> Integers:
         """The best choices for node `costs` without limits, among as many low-scoring ones as is affordable."""
         eliminator = self.exact
         if eliminator is None:
-            widths = widths_within(self.network, self.scopes, LARGEST_TABLE, favours.tolist())
+            widths = widths_within(self.network, self.scopes, LARGEST_TABLE, node_weights.tolist())
             eliminator = Eliminator(self.network, self.scopes, shortlist(self.network, scores, widths), self.clock)
         return eliminator.minimise(costs)[0]
 
-    def rethink(self, costs: Floats, known: Integers, favours: Floats) -> Integers:
+    def reoptimise(self, costs: Floats, known: Integers, node_weights: Floats) -> Integers:
         """Good choices for finite node `costs`, from beliefs brought up to date, and no worse than `known`."""
         if self.exact is not None:
             return self.exact.minimise(costs)[0]
         self.messages.improve(costs, SWEEPS)
-        return self.propose(costs, self.scores(costs, [known]), favours)
+        return self.propose(costs, self.scores(costs, [known]), node_weights)
 
-    def respond(self) -> tuple[Integers, float]:
+    def solve_subproblem(self) -> tuple[Integers, float]:
         """Good choices at the present prices, and a lower bound."""
-        costs, constant = priced(self.network, self.prices)
+        costs, constant = lagrangian_costs(self.network, self.prices)
         if self.exact is not None:
             choices, least = self.exact.minimise(costs)
             return choices, least + constant
         bound = self.messages.improve(costs, SWEEPS) + constant
-        known = [self.market.cheapest(self.prices)] if self.market.candidates else []
+        known = [self.master.cheapest(self.prices)] if self.master.candidates else []
         return self.propose(costs, self.scores(costs, known), np.ones(len(self.scopes))), bound
 
     def scores(self, costs: Floats, known: list[Integers]) -> Floats:
@@ -102,37 +165,39 @@ class Relaxation:
         scores[self.network.columns_of(known)] = -2.0
         return scores
 
-    def settle(self) -> None:
-        """Move the prices until the bound nears the best mixture's cost, or neither makes progress."""
-        record = self.record
+    def optimise_prices(self) -> None:
+        """Moves the prices until the bound nears the master problem's cost, or neither makes progress."""
+        state = self.state
         value, last, stalled = math.inf, -math.inf, 0
         for _ in range(ROUNDS):
-            choices, bound = self.respond()
-            candidate = record.offer(choices)
-            record.bound(bound)
+            choices, bound = self.solve_subproblem()
+            candidate = state.offer(choices)
+            state.raise_bound(bound)
             if candidate.cost < math.inf:
-                self.market.add(candidate)
-            if record.closed or stalled >= PATIENCE or self.fine > HIGHEST_FINE:
+                self.master.add(candidate)
+            if state.gap_closed or stalled >= PATIENCE or self.penalty > HIGHEST_PENALTY:
                 return
-            if not self.market.candidates:
+            if not self.master.candidates:
                 stalled += 1
                 continue
-            mixture = self.market.mix(self.fine * (max(abs(seen.cost) for seen in self.market.candidates[:2]) or 1.0))
-            self.members = mixture.members
-            if mixture.overflow > 0:
-                self.prices = mixture.prices
-                self.fine *= 2
+            optimum = self.master.solve(
+                self.penalty * (max(abs(seen.cost) for seen in self.master.candidates[:2]) or 1.0)
+            )
+            self.members = optimum.members
+            if optimum.violation > 0:
+                self.prices = optimum.prices
+                self.penalty *= 2
                 continue
-            # Most of the gap is usually that between mixtures and whole solutions, which no price can close.
-            distance = mixture.cost - bound
-            if distance <= max(record.gap * abs(bound), 0.1 * min(record.cost - mixture.cost, 0.1 * abs(bound))):
+            # Most of the gap is usually that between fractional and integer solutions, which no price can close.
+            distance = optimum.cost - bound
+            if distance <= max(state.gap * abs(bound), 0.1 * min(state.cost - optimum.cost, 0.1 * abs(bound))):
                 return
-            self.prices = mixture.prices
-            stalled = 0 if max(value - mixture.cost, bound - last) > NOTABLE * distance else stalled + 1
-            value, last = mixture.cost, bound
+            self.prices = optimum.prices
+            stalled = 0 if max(value - optimum.cost, bound - last) > MIN_PROGRESS * distance else stalled + 1
+            value, last = optimum.cost, bound
 
-    def regrets(self) -> Regrets:
-        costs, constant = priced(self.network, self.prices)
+    def reduced_costs(self) -> ReducedCosts:
+        costs, constant = lagrangian_costs(self.network, self.prices)
         bound = self.messages.improve(costs, SWEEPS) + constant
-        self.record.bound(bound)
-        return Regrets(bound, self.messages.remainder(costs))
+        self.state.raise_bound(bound)
+        return ReducedCosts(bound, self.messages.remainder(costs))

@@ -1,4 +1,4 @@
-"""The clock and the best answer of one solve, so that it can stop at any moment and still have something to return."""
+"""The clock and the incumbent of one solve, so that it can stop at any moment and still return its best choices."""
 
 import math
 import time
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardwright.solve.network import Network
+from shardwright.solve.network import CostNetwork
 from shardwright.solve.problem import Integers, Progress
 
 REPORT_SECONDS = 0.25
@@ -54,39 +54,41 @@ class Clock:
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Assignment:
     """Choices for one network, with their cost and the largest fraction by which they exceed a limit."""
 
     choices: Integers
     cost: float
-    overflow: float
+    violation: float
 
     @property
     def feasible(self) -> bool:
-        return self.cost < math.inf and self.overflow == 0
+        return self.cost < math.inf and self.violation == 0
 
     @property
     def rank(self) -> tuple[bool, float, float]:
         """Lower is better: allowed before forbidden, then closer to fitting, then cheaper."""
-        return self.cost == math.inf, self.overflow, self.cost
+        return self.cost == math.inf, self.violation, self.cost
 
 
-class Record:
-    """The best choices and the best lower bound known for one network.
+class SearchState:
+    """The incumbent (the best choices so far) and the best lower bound for one network.
 
-    Methods take a record and improve it. Records of smaller networks pass their finds on to their parent at once.
+    Each stage of a solve improves a state. The state of a subproblem passes what it finds to its parent at once.
     """
 
-    def __init__(self, network: Network, clock: Clock, gap: float) -> None:
+    def __init__(self, network: CostNetwork, clock: Clock, gap: float) -> None:
         self.network, self.clock, self.gap = network, clock, gap
-        self.best: Candidate | None = None
+        self.best: Assignment | None = None
         self.lower_bound = -math.inf
-        self._parent: tuple[Record, Callable[[Integers], Integers], bool] | None = None
+        self._parent: tuple[SearchState, Callable[[Integers], Integers], bool] | None = None
 
-    def within(self, network: Network, lift: Callable[[Integers], Integers], *, exact: bool) -> "Record":
-        """A record of a smaller network. Its bounds hold here too if it is `exact`: if it keeps an optimum."""
-        child = Record(network, self.clock, self.gap)
-        child._parent = self, lift, exact
+    def subproblem(
+        self, network: CostNetwork, postsolve: Callable[[Integers], Integers], *, exact: bool
+    ) -> "SearchState":
+        """The state of a smaller network. Its bounds hold here too if it is `exact`: if it keeps an optimum."""
+        child = SearchState(network, self.clock, self.gap)
+        child._parent = self, postsolve, exact
         return child
 
     @property
@@ -102,14 +104,14 @@ class Record:
         return self.best.choices
 
     @property
-    def closed(self) -> bool:
+    def gap_closed(self) -> bool:
         """Whether the bound proves that no more than the accepted gap is left to gain."""
         cost = self.cost
         margin = max(self.gap, 1e-12) * abs(cost) if cost < math.inf else 0.0
         return self.lower_bound >= cost - margin
 
-    def offer(self, choices: Integers) -> Candidate:
-        candidate = Candidate(choices.copy(), self.network.cost(choices), self.network.overflow(choices))
+    def offer(self, choices: Integers) -> Assignment:
+        candidate = Assignment(choices.copy(), self.network.cost(choices), self.network.violation(choices))
         if self.best is None or candidate.rank < self.best.rank:
             if self._parent is not None:
                 self._parent[0].offer(self._parent[1](choices))
@@ -118,18 +120,18 @@ class Record:
                 self.clock.cost = self.cost
         return candidate
 
-    def settle_if_empty(self) -> bool:
-        """If reductions have left no nodes, note the one assignment that there is, and that there is no other."""
+    def solve_if_empty(self) -> bool:
+        """If presolve has left no nodes, offers the only assignment and notes that there is no other."""
         if len(self.network.sizes):
             return False
         self.offer(np.zeros(0, dtype=np.intp))
-        self.bound(math.inf)
+        self.raise_bound(math.inf)
         return True
 
-    def bound(self, lower_bound: float) -> None:
+    def raise_bound(self, lower_bound: float) -> None:
         """Note that no choices cost less than `lower_bound`, other than those already offered."""
         self.lower_bound = max(self.lower_bound, min(lower_bound, self.cost))
         if self._parent is None:
             self.clock.lower_bound = self.lower_bound
         elif self._parent[2]:
-            self._parent[0].bound(self.lower_bound)
+            self._parent[0].raise_bound(self.lower_bound)

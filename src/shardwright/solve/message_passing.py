@@ -8,24 +8,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardwright.solve.network import Network
+from shardwright.solve.network import CostNetwork
 from shardwright.solve.problem import Floats, Integers
-from shardwright.solve.watch import Clock
+from shardwright.solve.state import Clock
 
-Link = tuple[int, Floats, Floats, Floats]
+_Neighbour = tuple[int, Floats, Floats, Floats]
 """A neighbour, the table with the node's choices as rows, the message to the node, and the one to the neighbour."""
 
 
-class Messages:
+class MessagePassing:
     """The messages of a reduced network. They are kept between calls, so that new node costs start warm."""
 
-    def __init__(self, network: Network, order: Sequence[int], clock: Clock) -> None:
+    def __init__(self, network: CostNetwork, order: Sequence[int], clock: Clock) -> None:
         self.network, self.order, self.clock = network, order, clock
         neighbours = network.neighbours()
         self.inboxes = [np.zeros((len(own), size)) for own, size in zip(neighbours, network.sizes, strict=True)]
         received = [dict(zip(own, inbox, strict=True)) for own, inbox in zip(neighbours, self.inboxes, strict=True)]
-        self.earlier: list[list[Link]] = [[] for _ in neighbours]
-        self.later: list[list[Link]] = [[] for _ in neighbours]
+        self.earlier: list[list[_Neighbour]] = [[] for _ in neighbours]
+        self.later: list[list[_Neighbour]] = [[] for _ in neighbours]
         position = {node: index for index, node in enumerate(order)}
         for node, tables in enumerate(neighbours):
             for other, table in tables.items():
@@ -41,7 +41,7 @@ class Messages:
             bound = self._pass(own, self.order[::-1], self.earlier)
         return bound
 
-    def _pass(self, costs: list[Floats], order: Sequence[int], links: list[list[Link]]) -> float:
+    def _pass(self, costs: list[Floats], order: Sequence[int], links: list[list[_Neighbour]]) -> float:
         bound = 0.0
         for node in order:
             self.clock.check()
@@ -72,7 +72,7 @@ class Messages:
             choices[node] = int(total.argmin())
         return np.array(choices, dtype=np.intp)
 
-    def remainder(self, costs: Floats) -> Network:
+    def remainder(self, costs: Floats) -> CostNetwork:
         """After `improve`: what each choice and pair of choices costs above the bound. None of it is negative."""
         kept, tables = [], {}
         for node, belief in enumerate(self.network.by_node(self.beliefs(costs))):
@@ -81,4 +81,4 @@ class Messages:
             for other, table, incoming, outgoing in self.earlier[node]:
                 rest = table + (share - incoming)[:, None] - outgoing
                 tables[min(node, other), max(node, other)] = rest if node < other else rest.T
-        return Network(np.concatenate(kept), tables, self.network.memory)
+        return CostNetwork(np.concatenate(kept), tables, self.network.memory)

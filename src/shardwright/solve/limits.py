@@ -10,7 +10,7 @@ from shardwright.solve.problem import Floats, Integers, Mask, Problem
 ROUNDING = 1e-10
 """The fraction of a limit that sums of fractional amounts may exceed it by. Whole amounts add up exactly."""
 
-STRETCHES = 8
+SEGMENTS = 8
 
 
 def offsets_of(sizes: Integers) -> Integers:
@@ -18,18 +18,18 @@ def offsets_of(sizes: Integers) -> Integers:
     return np.concatenate([[0], np.cumsum(sizes)]).astype(np.intp)
 
 
-def runs(firsts: Integers, sizes: Integers) -> Integers:
+def concatenated_ranges(firsts: Integers, sizes: Integers) -> Integers:
     """`arange(first, first + size)` for each pair, concatenated."""
     offsets = offsets_of(sizes)
     return np.repeat(firsts - offsets[:-1], sizes) + np.arange(offsets[-1])
 
 
 @dataclass(frozen=True)
-class Memory:
-    """Intervals that each hold an amount chosen by one node, and the room that they share at each time.
+class MemoryLimits:
+    """Intervals that each hold an amount chosen by one node, and the capacity that they share at each time.
 
     `amounts` has one run for each interval, with an entry for each choice of its node. A column is a choice's
-    index among the choices of all nodes. `scale` is the limit that each time's room is a part of.
+    index among the choices of all nodes. `scale` is each time's original limit.
     """
 
     sizes: Integers
@@ -37,7 +37,7 @@ class Memory:
     starts: Integers
     stops: Integers
     amounts: Floats
-    room: Floats
+    capacity: Floats
     scale: Floats
 
     @cached_property
@@ -51,7 +51,7 @@ class Memory:
     @cached_property
     def columns(self) -> Integers:
         """The column of each entry of `amounts`."""
-        return runs(offsets_of(self.sizes)[self.nodes], self.widths)
+        return concatenated_ranges(offsets_of(self.sizes)[self.nodes], self.widths)
 
     def least(self) -> Floats:
         return np.minimum.reduceat(self.amounts, self.offsets[:-1])
@@ -61,7 +61,7 @@ class Memory:
 
     def load(self, held: Floats) -> Floats:
         """The total at each time, given what each interval holds."""
-        length = len(self.room) + 1
+        length = len(self.capacity) + 1
         changes = np.bincount(self.starts, held, length) - np.bincount(self.stops, held, length)
         return changes.cumsum(dtype=np.float64)[:-1]
 
@@ -71,23 +71,23 @@ class Memory:
 
     def excess(self, choices: Integers) -> Floats:
         """How far each time is over its limit, as a fraction of the limit."""
-        return (self.load(self.held(choices)) - self.room) / self.scale
+        return (self.load(self.held(choices)) - self.capacity) / self.scale
 
     def charges(self, prices: Floats) -> Floats:
-        """What each column pays when a whole limit's worth costs `prices[t]` at time `t`."""
+        """What each column pays if using 100% of the limit at time `t` costs `prices[t]`."""
         paid = np.concatenate([[0.0], np.cumsum(prices / self.scale)])
         rates = np.repeat(paid[self.stops] - paid[self.starts], self.widths)
         return np.bincount(self.columns, self.amounts * rates, int(self.sizes.sum())).astype(np.float64)
 
     def oversized(self) -> Mask:
-        """The columns that overflow some time even when every other interval holds nothing."""
-        tightest = _range_minimum(self.room, self.starts, self.stops)
+        """The columns that exceed some time's capacity even when every other interval holds nothing."""
+        tightest = _range_minimum(self.capacity, self.starts, self.stops)
         mask = np.zeros(int(self.sizes.sum()), dtype=np.bool_)
         mask[self.columns[self.amounts > np.repeat(tightest, self.widths)]] = True
         return mask
 
 
-def memory_of(problem: Problem, groups: Integers, sizes: Integers) -> Memory:
+def limits_of(problem: Problem, groups: Integers, sizes: Integers) -> MemoryLimits:
     """The limits of `problem`, for the nodes that `groups` maps its own to."""
     usages = [usage for usage in problem.usages if usage.start < usage.stop]
     resources = np.flatnonzero(np.isfinite(problem.limits))
@@ -98,63 +98,63 @@ def memory_of(problem: Problem, groups: Integers, sizes: Integers) -> Memory:
     amounts = np.concatenate([np.zeros((0, len(problem.limits))), *(usage.amounts for usage in usages)])
     amounts = amounts.T[resources].ravel()
     whole = (amounts == np.rint(amounts)).all()
-    return Memory(
+    return MemoryLimits(
         sizes=sizes,
         nodes=np.tile(groups[[usage.node for usage in usages]], len(resources)),
         starts=(ranks[: len(usages)] + shifts).ravel(),
         stops=(ranks[len(usages) :] + shifts).ravel(),
         amounts=amounts,
-        room=np.repeat(np.floor(limits) if whole else limits * (1 + ROUNDING), len(times)),
+        capacity=np.repeat(np.floor(limits) if whole else limits * (1 + ROUNDING), len(times)),
         scale=np.repeat(np.where(limits > 0, limits, 1.0), len(times)),
     )
 
 
-def tighten(memory: Memory) -> Memory:
+def tighten(memory: MemoryLimits) -> MemoryLimits:
     """The same constraint with only the times and intervals that matter, sorted by node.
 
-    What an interval holds under every choice is taken out of the room, so each one's least amount is zero.
+    What an interval holds under every choice is taken out of the capacity, so each one's least amount is zero.
     """
     least, most = memory.least(), memory.most()
-    room = memory.room - memory.load(least)
+    capacity = memory.capacity - memory.load(least)
     varying = most > least
-    times = np.flatnonzero(memory.load(most - least) > room)
+    times = np.flatnonzero(memory.load(most - least) > capacity)
     starts, stops = np.searchsorted(times, memory.starts[varying]), np.searchsorted(times, memory.stops[varying])
     alive = starts < stops
-    times = times[_undominated(room[times], memory.scale[times], starts[alive], stops[alive])]
+    times = times[_undominated(capacity[times], memory.scale[times], starts[alive], stops[alive])]
 
     starts, stops = np.searchsorted(times, memory.starts), np.searchsorted(times, memory.stops)
     kept = np.flatnonzero(varying & (starts < stops))
     keys = (memory.nodes[kept] * (len(times) + 1) + starts[kept]) * (len(times) + 1) + stops[kept]
     _, first, merged = np.unique(keys, return_index=True, return_inverse=True)
     widths, distinct = memory.widths[kept], kept[first]
-    amounts = memory.amounts[runs(memory.offsets[kept], widths)] - np.repeat(least[kept], widths)
-    targets = runs(offsets_of(memory.widths[distinct])[merged], widths)
+    amounts = memory.amounts[concatenated_ranges(memory.offsets[kept], widths)] - np.repeat(least[kept], widths)
+    targets = concatenated_ranges(offsets_of(memory.widths[distinct])[merged], widths)
     return replace(
         memory,
         nodes=memory.nodes[distinct],
         starts=starts[distinct],
         stops=stops[distinct],
         amounts=np.bincount(targets, amounts).astype(np.float64),
-        room=room[times],
+        capacity=capacity[times],
         scale=memory.scale[times],
     )
 
 
-def worst_times(excess: Floats, known: list[int]) -> list[int]:
-    """The most exceeded time in each of a few stretches of the axis, other than the `known` ones."""
+def most_violated_times(excess: Floats, known: list[int]) -> list[int]:
+    """The most exceeded time in each of a few segments of the axis, other than the `known` ones."""
     exceeded = np.setdiff1d(np.flatnonzero(excess > 0), np.array(known, dtype=np.intp))
-    return [int(stretch[excess[stretch].argmax()]) for stretch in np.array_split(exceeded, STRETCHES) if len(stretch)]
+    return [int(segment[excess[segment].argmax()]) for segment in np.array_split(exceeded, SEGMENTS) if len(segment)]
 
 
-def _undominated(room: Floats, scale: Floats, starts: Integers, stops: Integers) -> Integers:
-    """The times, without those whose intervals are all alive at another time that has no more room."""
-    started = np.bincount(starts, minlength=len(room) + 1).cumsum()[:-1]
-    stopped = np.bincount(stops, minlength=len(room) + 1).cumsum()[:-1]
+def _undominated(capacity: Floats, scale: Floats, starts: Integers, stops: Integers) -> Integers:
+    """The times, without those whose intervals are all alive at another time that has no more capacity."""
+    started = np.bincount(starts, minlength=len(capacity) + 1).cumsum()[:-1]
+    stopped = np.bincount(stops, minlength=len(capacity) + 1).cumsum()[:-1]
     resources = np.cumsum(np.diff(scale, prepend=0.0) != 0)
-    ranks = np.unique(room, return_inverse=True)[1]
+    ranks = np.unique(capacity, return_inverse=True)[1]
     # Until an interval stops, later times hold all that earlier ones do. Until one starts, the reverse is true.
-    times = np.flatnonzero(_below_all_later(ranks + (stopped + resources) * len(room)))[::-1]
-    return times[_below_all_later((ranks - (started + resources) * len(room))[times])][::-1]
+    times = np.flatnonzero(_below_all_later(ranks + (stopped + resources) * len(capacity)))[::-1]
+    return times[_below_all_later((ranks - (started + resources) * len(capacity))[times])][::-1]
 
 
 def _below_all_later(keys: Integers) -> Mask:

@@ -1,19 +1,19 @@
-"""Exact reductions: smaller networks that keep an optimum, and the way back from their choices."""
+"""Presolve: exact reductions to a smaller network that keeps an optimum, and the postsolve that undoes them."""
 
 from collections import deque
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shardwright.solve.memory import tighten
-from shardwright.solve.network import Network
+from shardwright.solve.limits import tighten
+from shardwright.solve.network import CostNetwork
 from shardwright.solve.problem import Floats, Integers, Mask
-from shardwright.solve.watch import Clock, Infeasible
+from shardwright.solve.state import Clock, Infeasible, SearchState
 
-Step = tuple[int, tuple[int, ...], Integers]
+_Decision = tuple[int, tuple[int, ...], Integers]
 """A node, the nodes that decide its choice, and its choice for each combination of theirs."""
 
-Holding = tuple[Integers, Floats]
+_Usages = tuple[Integers, Floats]
 """Some intervals of one node, and their amounts with a row for each of its choices."""
 
 WORTH_REPEATING = 0.9
@@ -23,89 +23,81 @@ LARGEST_ELIMINATION = 2_000_000
 
 
 @dataclass(frozen=True)
-class Trail:
+class _Postsolve:
     """How to work out the choices of all `count` nodes from those of the `survivors`."""
 
     count: int
     survivors: list[int]
-    steps: list[Step]
+    steps: list[_Decision]
 
-    def lift(self, choices: Integers) -> Integers:
+    def apply(self, choices: Integers) -> Integers:
         result = [0] * self.count
         for node, choice in zip(self.survivors, choices.tolist(), strict=True):
             result[node] = choice
-        for node, deciders, table in reversed(self.steps):
-            result[node] = table.item(*[result[decider] for decider in deciders])
+        for node, parents, table in reversed(self.steps):
+            result[node] = table.item(*[result[parent] for parent in parents])
         return np.array(result, dtype=np.intp)
 
 
-@dataclass(frozen=True)
-class Reduction:
-    """A reduced network, and the trail of each round that led to it."""
+def presolve(state: SearchState, network: CostNetwork, *, exact: bool, elastic: bool = False) -> SearchState:
+    """Shrinks `network`, which has the nodes and choices of `state`'s own, and returns the result as a subproblem.
 
-    network: Network
-    trails: list[Trail]
+    `exact` says that `network` keeps an optimum of `state`'s. Every choice that is left has a finite cost, and a finite
+    entry in each of its tables. Raises `Infeasible` if the reductions show that nothing fits. With `elastic`, limits
+    may be exceeded, and the reductions also keep the least violation.
+    """
+    rounds: list[_Postsolve] = []
 
-    def lift(self, choices: Integers) -> Integers:
-        for trail in reversed(self.trails):
-            choices = trail.lift(choices)
+    def postsolve(choices: Integers) -> Integers:
+        for round_ in reversed(rounds):
+            choices = round_.apply(choices)
         return choices
 
-
-def reduce(network: Network, clock: Clock, *, allowed: Mask | None = None, elastic: bool = False) -> Reduction:
-    """Shrink `network`, using only the `allowed` columns. Raises `Infeasible` if that shows that nothing fits.
-
-    Every choice that is left has a finite cost, and a finite entry in each of its tables.
-    With `elastic`, limits may be exceeded, and the reduction also keeps the least overflow.
-    """
-    if allowed is not None:
-        network = replace(network, costs=np.where(allowed, network.costs, np.inf))
-    trails: list[Trail] = []
     before = np.inf
     while True:
         network = replace(network, memory=tighten(network.memory))
         if not elastic:
-            if (network.memory.room < 0).any():
+            if (network.memory.capacity < 0).any():
                 raise Infeasible
             network = replace(network, costs=np.where(network.memory.oversized(), np.inf, network.costs))
         if network.entries >= WORTH_REPEATING * before and (network.costs < np.inf).all():
-            return Reduction(network, trails)
+            return state.subproblem(network, postsolve, exact=exact)
         before = network.entries
-        network, trail = _Reducer(network, clock).run()
-        trails.append(trail)
+        network, round_ = _Presolver(network, state.clock).run()
+        rounds.append(round_)
 
 
-class _Reducer:
+class _Presolver:
     """One round of reductions, which revisits a node whenever a neighbour changes."""
 
-    def __init__(self, network: Network, clock: Clock) -> None:
+    def __init__(self, network: CostNetwork, clock: Clock) -> None:
         self.memory, self.clock, self.constant = network.memory, clock, network.constant
         self.costs = dict(enumerate(network.by_node(network.costs)))
         self.neighbours = network.neighbours()
-        self.steps: list[Step] = []
+        self.steps: list[_Decision] = []
         self.queue = deque(self.costs)
         # For each queued node, the neighbours whose tables it has yet to look at.
         self.pending = {node: set(tables) for node, tables in enumerate(self.neighbours)}
-        self.holdings: dict[int, list[Holding]] = {}
+        self.usages: dict[int, list[_Usages]] = {}
         nodes, firsts, counts = np.unique(self.memory.nodes, return_index=True, return_counts=True)
         for node, first, count in zip(nodes.tolist(), firsts.tolist(), counts.tolist(), strict=True):
             amounts = self.memory.amounts[self.memory.offsets[first] : self.memory.offsets[first + count]]
-            self.holdings[node] = [(np.arange(first, first + count), amounts.reshape(count, -1).T)]
-        self.settled: list[Holding] = []
+            self.usages[node] = [(np.arange(first, first + count), amounts.reshape(count, -1).T)]
+        self.fixed: list[_Usages] = []
         self.members = [1] * len(self.costs)
 
-    def run(self) -> tuple[Network, Trail]:
+    def run(self) -> tuple[CostNetwork, _Postsolve]:
         for node, costs in list(self.costs.items()):
             self.clock.check()
             self.restrict(node, costs < np.inf)
-        self.drain()
+        self.process_queue()
         for node in list(self.costs):
             self.clock.check()
             self.restrict(node, ~self.dominated(node))
-        self.drain()
-        return self.network(), Trail(len(self.neighbours), list(self.costs), self.steps)
+        self.process_queue()
+        return self.network(), _Postsolve(len(self.neighbours), list(self.costs), self.steps)
 
-    def drain(self) -> None:
+    def process_queue(self) -> None:
         while self.queue:
             self.clock.check()
             node = self.queue.popleft()
@@ -113,7 +105,7 @@ class _Reducer:
             if node in self.costs:
                 self.visit(node, changed)
 
-    def touch(self, *nodes: int) -> None:
+    def enqueue(self, *nodes: int) -> None:
         for node in nodes:
             if node not in self.pending:
                 self.pending[node] = set()
@@ -122,9 +114,9 @@ class _Reducer:
     def visit(self, node: int, changed: set[int]) -> None:
         allowed = self.costs[node] < np.inf
         if len(allowed) == 1 and allowed[0]:
-            self.settle(node)
+            self.fix(node)
             return
-        if node not in self.holdings and self.cheap_to_eliminate(node):
+        if node not in self.usages and self.cheap_to_eliminate(node):
             self.eliminate(node)
             return
         leader = None
@@ -141,7 +133,7 @@ class _Reducer:
         # Where each follows the other, move the lighter. Moving a hub along a chain would take quadratic time.
         if self.weight(leader) < self.weight(node) and (self.neighbours[node][leader] < np.inf).sum(axis=1).max() <= 1:
             self.merge(leader, node)
-            self.touch(node)
+            self.enqueue(node)
             self.pending[node] |= changed
         else:
             self.merge(node, leader)
@@ -149,9 +141,9 @@ class _Reducer:
     def weight(self, node: int) -> int:
         return self.members[node] + len(self.neighbours[node])
 
-    def holding(self, node: int) -> Holding:
-        """All that a node holds, in one piece."""
-        pieces = self.holdings[node]
+    def usages_of(self, node: int) -> _Usages:
+        """All of a node's usages, joined into one pair of arrays."""
+        pieces = self.usages[node]
         if len(pieces) > 1:
             pieces[:] = [(np.concatenate([piece[0] for piece in pieces]), np.hstack([piece[1] for piece in pieces]))]
         return pieces[0]
@@ -166,38 +158,38 @@ class _Reducer:
         self.steps.append((node, (node,), kept))
         self.costs[node] = self.costs[node][kept]
         for other, table in self.neighbours[node].items():
-            self.put(node, other, table[kept])
-        if node in self.holdings:
-            intervals, amounts = self.holding(node)
-            self.holdings[node] = [(intervals, amounts[kept])]
-        self.touch(node)
+            self.set_table(node, other, table[kept])
+        if node in self.usages:
+            intervals, amounts = self.usages_of(node)
+            self.usages[node] = [(intervals, amounts[kept])]
+        self.enqueue(node)
 
-    def put(self, node: int, other: int, table: Floats) -> None:
+    def set_table(self, node: int, other: int, table: Floats) -> None:
         self.neighbours[node][other] = table
         self.neighbours[other][node] = table.T
-        self.touch(node, other)
+        self.enqueue(node, other)
         self.pending[node].add(other)
         self.pending[other].add(node)
 
     def add(self, node: int, other: int, table: Floats) -> None:
         existing = self.neighbours[node].get(other)
-        self.put(node, other, table if existing is None else existing + table)
+        self.set_table(node, other, table if existing is None else existing + table)
 
     def remove(self, node: int) -> tuple[Floats, dict[int, Floats]]:
         tables = self.neighbours[node]
         for other in tables:
             del self.neighbours[other][node]
-        self.touch(*tables)
+        self.enqueue(*tables)
         return self.costs.pop(node), tables
 
-    def settle(self, node: int) -> None:
+    def fix(self, node: int) -> None:
         """Remove a node that has one choice left."""
         costs, tables = self.remove(node)
         self.constant += float(costs[0])
         for other, table in tables.items():
             self.costs[other] = self.costs[other] + table[0]
-        if node in self.holdings:
-            self.settled += self.holdings.pop(node)
+        if node in self.usages:
+            self.fixed += self.usages.pop(node)
 
     def merge(self, node: int, leader: int) -> None:
         """Fold in a node that has at most one allowed choice for each choice of its leader."""
@@ -207,10 +199,10 @@ class _Reducer:
         self.costs[leader] = self.costs[leader] + costs[follows] + tables.pop(leader).min(axis=0)
         for other, table in tables.items():
             self.add(leader, other, table[follows])
-        if node in self.holdings:
-            intervals, amounts = self.holding(node)
-            self.holdings.setdefault(leader, []).append((intervals, amounts[follows]))
-            del self.holdings[node]
+        if node in self.usages:
+            intervals, amounts = self.usages_of(node)
+            self.usages.setdefault(leader, []).append((intervals, amounts[follows]))
+            del self.usages[node]
         self.members[leader] += self.members[node]
 
     def cheap_to_eliminate(self, node: int) -> bool:
@@ -250,8 +242,8 @@ class _Reducer:
                 regret += probes - probes.diagonal()
             np.fill_diagonal(regret, np.inf)
             better, worse = (regret <= 0).nonzero()
-            if node in self.holdings and len(better):
-                amounts = self.holding(node)[1]
+            if node in self.usages and len(better):
+                amounts = self.usages_of(node)[1]
                 smaller = (amounts[better] <= amounts[worse]).all(axis=1)
                 better, worse = better[smaller], worse[smaller]
             margin = costs[better] - costs[worse]
@@ -264,7 +256,7 @@ class _Reducer:
             result[loser] |= not result[winner]
         return result
 
-    def network(self) -> Network:
+    def network(self) -> CostNetwork:
         numbers = {node: number for number, node in enumerate(self.costs)}
         tables = {
             (number, numbers[other]): table
@@ -273,18 +265,18 @@ class _Reducer:
             if node < other
         }
         held = np.zeros(len(self.memory.nodes))
-        for intervals, amounts in self.settled:
+        for intervals, amounts in self.fixed:
             held[intervals] = amounts[0]
-        holdings = [self.holding(node) for node in self.holdings]
-        owners = np.array([numbers[node] for node in self.holdings], dtype=np.intp)
-        kept = np.concatenate([owners[:0], *(intervals for intervals, _ in holdings)])
+        usages = [self.usages_of(node) for node in self.usages]
+        owners = np.array([numbers[node] for node in self.usages], dtype=np.intp)
+        kept = np.concatenate([owners[:0], *(intervals for intervals, _ in usages)])
         memory = replace(
             self.memory,
             sizes=np.array([len(costs) for costs in self.costs.values()], dtype=np.intp),
-            nodes=np.repeat(owners, [len(intervals) for intervals, _ in holdings]),
+            nodes=np.repeat(owners, [len(intervals) for intervals, _ in usages]),
             starts=self.memory.starts[kept],
             stops=self.memory.stops[kept],
-            amounts=np.concatenate([np.zeros(0), *(amounts.T.ravel() for _, amounts in holdings)]),
-            room=self.memory.room - self.memory.load(held),
+            amounts=np.concatenate([np.zeros(0), *(amounts.T.ravel() for _, amounts in usages)]),
+            capacity=self.memory.capacity - self.memory.load(held),
         )
-        return Network(np.concatenate([np.zeros(0), *self.costs.values()]), tables, memory, self.constant)
+        return CostNetwork(np.concatenate([np.zeros(0), *self.costs.values()]), tables, memory, self.constant)
