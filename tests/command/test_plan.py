@@ -10,7 +10,7 @@ import transformers
 
 import shardwright as sw
 from shardwright.command import main
-from shardwright.command.models import workload
+from shardwright.command.plan import workload
 
 CLUSTERS = Path(__file__).parents[2] / "examples" / "clusters"
 SMALL = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -1,5 +1,5 @@
 """The `shardwright` command. Each subcommand is a module with a `run`, imported only once it is chosen."""
 
-from shardwright.command.launch import main
+from shardwright.command.cli import main
 
 __all__ = ["main"]

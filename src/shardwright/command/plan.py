@@ -1,6 +1,12 @@
-"""`shardwright plan`: plans a model's training step for a cluster, without weights or devices."""
+"""`shardwright plan`: plans a model's training step for a cluster, without weights or devices.
 
+The Hugging Face model and its batch are built on the meta device, from nothing but the configuration.
+"""
+
+import json
 import logging
+import os
+import re
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -9,13 +15,25 @@ from typing import Any
 import torch
 
 from shardwright.cluster import Cluster
-from shardwright.command.models import one_line, workload
 from shardwright.errors import Error
 from shardwright.files import replace_file
 from shardwright.frontends.decorators import parallelize
 
+LARGEST_CONFIG = 16 << 20
+_USUAL_IMAGE_SIZE = 224
+_IMAGES = "AutoModelForImageClassification"
+_TASKS = {
+    "AutoModelForSeq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
+    _IMAGES: "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING",
+    "AutoModelForMaskedLM": "MODEL_FOR_MASKED_LM_MAPPING",
+    "AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING",
+}
+"""In order of preference, since BART has classes for three of these and BERT two."""
 
-def train_step(model: Any, optimizer: torch.optim.Optimizer, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+
+def train_step(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, batch: dict[str, torch.Tensor]
+) -> torch.Tensor:
     loss: torch.Tensor = model(**batch).loss
     loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -40,7 +58,7 @@ def run(options: Namespace) -> None:
     except Error:
         raise
     except Exception as error:  # The model's own code runs here, and may raise anything.
-        raise Error(f"cannot plan {options.model}: {type(error).__name__}: {one_line(error)}") from error
+        raise Error(f"cannot plan {options.model}: {type(error).__name__}: {_one_line(error)}") from error
     if options.save:
         plan.save(options.save)
     if options.html:
@@ -49,7 +67,7 @@ def run(options: Namespace) -> None:
 
 
 def _check_target(path: Path) -> None:
-    """Planning can take a minute, which a slip in a file name should not waste."""
+    """Planning can take a minute, which a typing mistake in a file name should not waste."""
     if path.is_dir():
         raise Error(f"cannot write {path}: it is a folder.")
     if not path.parent.is_dir():
@@ -59,3 +77,108 @@ def _check_target(path: Path) -> None:
 def _is_page(path: Path) -> bool:
     with path.open("rb") as file:
         return b"<title>Shardwright plan" in file.read(4096)
+
+
+def workload(
+    name: str, rows: int, tokens: int | None, dtype: torch.dtype
+) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
+    """The model in training mode, and the keyword arguments that make it return a loss."""
+    config = _config(name)
+    task = _task(config)
+    with torch.device("meta"):
+        batch = _images(config, rows, tokens, dtype) if task == _IMAGES else _text(config, rows, tokens)
+        config.use_cache = False
+        try:
+            model = getattr(_transformers(), task).from_config(config, dtype=dtype, trust_remote_code=False)
+        except Exception as error:  # What a bad value in a configuration raises depends on the model.
+            raise Error(f"cannot build a model from {name}: {_one_line(error)}") from error
+    return model.train(), batch
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+def _transformers() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise Error("this needs transformers: pip install 'shardwright[transformers]'") from error
+    transformers.logging.set_verbosity_error()
+    return transformers
+
+
+def _config(name: str) -> Any:
+    """Only what looks like a name on the hub, and is not a local path, is looked up there."""
+    if os.path.exists(name) or name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        path = Path(name).expanduser()
+        return _local_config(path / "config.json" if os.path.isdir(path) else path)
+    transformers = _transformers()
+    try:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # The hub's client lets its HTTP library's errors through.
+        raise Error(
+            f"{name} is not a file or folder, and cannot be had from Hugging Face: {_one_line(error)}"
+        ) from error
+
+
+def _local_config(path: Path) -> Any:
+    fields = _read_json(path)
+    kind = fields.get("model_type") if isinstance(fields, dict) else None
+    if not isinstance(kind, str):
+        raise Error(f'{path} is not a Hugging Face configuration: it has no "model_type".')
+    transformers = _transformers()
+    if kind not in transformers.CONFIG_MAPPING:
+        raise Error(f"{path}: transformers {transformers.__version__} does not know the model type {kind!r}.")
+    try:
+        return transformers.CONFIG_MAPPING[kind].from_dict(fields)
+    except Exception as error:
+        raise Error(f"{path}: {_one_line(error)}") from error
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            data = file.read(LARGEST_CONFIG + 1)
+        if len(data) > LARGEST_CONFIG:
+            raise Error(f"{path} is over the limit of {LARGEST_CONFIG >> 20} MiB for a configuration.")
+        return json.loads(data)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{path} is not valid JSON: {error}") from None
+
+
+def _task(config: Any) -> str:
+    """The task of the class that the configuration names, or else the first that its model type supports."""
+    classes = {task: getattr(_transformers(), mapping).get(type(config), None) for task, mapping in _TASKS.items()}
+    supported = {task: model_class for task, model_class in classes.items() if model_class is not None}
+    if not supported:
+        raise Error(
+            f"{config.model_type} is not a language model or an image classifier. To plan any other step, call "
+            "sw.parallelize(step, cluster=FILE).lower(...) with a model on the meta device."
+        )
+    named = [
+        task for task, found in supported.items() if getattr(found, "__name__", "") in (config.architectures or ())
+    ]
+    return next(iter(named or supported))
+
+
+def _images(config: Any, rows: int, tokens: int | None, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    if tokens is not None:
+        raise Error(f"{config.model_type} classifies images, so --seq does not apply.")
+    vision = getattr(config, "vision_config", config)
+    size = getattr(vision, "image_size", _USUAL_IMAGE_SIZE)
+    sides = size if isinstance(size, list | tuple) else (size, size)
+    pixels = torch.empty(rows, getattr(vision, "num_channels", 3), *sides, dtype=dtype)
+    return {"pixel_values": pixels, "labels": torch.empty(rows, dtype=torch.long)}
+
+
+def _text(config: Any, rows: int, tokens: int | None) -> dict[str, torch.Tensor]:
+    if tokens is None:
+        raise Error(f"{config.model_type} is a language model, so it needs --seq: the tokens in a row.")
+    # Rotary positions work at any length, whereas learned ones are a table.
+    longest = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+    if longest is not None and 0 < longest < tokens:
+        raise Error(f"--seq is {tokens}, but this model takes at most {longest} tokens.")
+    return {name: torch.empty(rows, tokens, dtype=torch.long) for name in ("input_ids", "labels")}

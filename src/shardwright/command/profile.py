@@ -2,9 +2,8 @@
 
 from argparse import Namespace
 
-import torch.distributed as dist
-
 from shardwright.cluster import Cluster, local_device
+from shardwright.cluster.group import WORLD
 from shardwright.errors import Error
 
 
@@ -12,9 +11,9 @@ def run(options: Namespace) -> None:
     if options.device == "cuda" and local_device().type != "cuda":
         raise Error("--device is cuda, but there is no GPU for this rank.")
     cluster = Cluster.measure(device="cpu" if options.device == "cpu" else None)
-    if dist.is_initialized() and dist.get_rank() != 0:
+    if WORLD.rank != 0:
         return
     cluster.save(options.file)
     print(f"{cluster}\nWrote {options.file}")
-    if not dist.is_initialized():
+    if WORLD.process_group is None:
         print(f"To measure several devices: torchrun --nproc-per-node N -m shardwright profile {options.file}")

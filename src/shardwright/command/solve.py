@@ -10,7 +10,7 @@ from collections.abc import Callable
 from shardwright.errors import Error
 from shardwright.solve import Progress, iopddl, solve
 
-_SECONDS_BETWEEN_NEWS, _LONGEST_SILENCE = 1.0, 10.0
+_SECONDS_BETWEEN_REPORTS, _LONGEST_SILENCE = 1.0, 10.0
 
 
 def run(options: Namespace) -> None:
@@ -37,7 +37,7 @@ def _reporter(started: float) -> Callable[[Progress], None]:
         nonlocal last_time, last_figures
         seconds = time.monotonic() - started
         figures = f"best {_figure(progress.cost)}, lower bound {_figure(progress.lower_bound)}"
-        if seconds - last_time >= (_LONGEST_SILENCE if figures == last_figures else _SECONDS_BETWEEN_NEWS):
+        if seconds - last_time >= (_LONGEST_SILENCE if figures == last_figures else _SECONDS_BETWEEN_REPORTS):
             last_time, last_figures = seconds, figures
             print(f"{seconds:6.1f} s  {figures}", file=sys.stderr, flush=True)
 

@@ -15,7 +15,7 @@ def test_help_lists_the_subcommands_without_loading_pytorch():
     command = [sys.executable, "-X", "importtime", "-m", "shardwright", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert all(f"    {name} " in result.stdout for name in ("plan", "profile", "solve", "cache"))
-    assert "shardwright.command.options" in result.stderr
+    assert "shardwright.command.cli" in result.stderr
     assert " torch" not in result.stderr
 
 

@@ -1,13 +1,42 @@
-"""The command's flags. This imports nothing heavy, so that help and mistakes are answered at once."""
+"""The command line: its flags, and the exit status. It imports nothing heavy, so that help comes at once."""
 
 import argparse
+import importlib
 import math
+import os
 import re
+import signal
+import sys
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
+from shardwright.errors import Error
 
-def parser() -> argparse.ArgumentParser:
+FAILED = 1
+INTERRUPTED = 128 + signal.SIGINT
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a subcommand, and turns the way that it ends into a message and an exit status."""
+    options = _parser().parse_args(arguments)
+    try:
+        importlib.import_module(f"shardwright.command.{options.command}").run(options)
+        sys.stdout.flush()
+    except Error as error:
+        print(f"shardwright {options.command}: {error}", file=sys.stderr)
+        return FAILED
+    except KeyboardInterrupt:
+        print(f"shardwright {options.command}: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:
+        # A reader such as `head` has left. Python flushes once more as it exits, and must not fail again then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="shardwright",
         description="Plan how a PyTorch training step is split over a cluster.",
