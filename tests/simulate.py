@@ -11,6 +11,7 @@ from shardwright.backends import Budget, backend_for, tune
 from shardwright.capture import Frame, capture
 from shardwright.capture.captured import FlatCall
 from shardwright.cluster import Link, Mesh
+from shardwright.cluster.group import Group
 from shardwright.cluster.mesh import mesh_of
 from shardwright.fuse import fuse
 from shardwright.fuse.storage import is_generated
@@ -21,8 +22,9 @@ from shardwright.plan.cost.model import CostModel
 from shardwright.plan.plan import carry_out
 from shardwright.plan.search.space import SearchSpace
 from shardwright.runtime import Arena, Executable
+from shardwright.schedule.actions import CollectiveAction
 from shardwright.schedule.bucketing import bucket_and_order
-from shardwright.schedule.buffers import CollectiveAction, schedule
+from shardwright.schedule.buffers import schedule
 from shardwright.sharding.boxes import within
 from shardwright.sharding.distributed import Wait
 from shardwright.sharding.factors import Factors
@@ -203,18 +205,18 @@ def _execute(backend, program, inputs, post):
         schedule(fused, program.updates, strides[1]),
         tune(fused.steps, backend, _CPU, Budget(0, 0, False)),
     )
-    executable, inputs = Executable(scheduled, backend, choices, Arena(_CPU)), [x.contiguous() for x in inputs]
+    executable, inputs = Executable(scheduled, backend, choices, Arena(_CPU), Group()), [x.contiguous() for x in inputs]
     fresh = [_poisoned(window.shape, window.buffer.dtype) for window in scheduled.external[len(inputs) :]]
     flying = {}
     for position, action in enumerate(scheduled.actions):
         if isinstance(action, CollectiveAction) and not action.starts:
-            arrived = yield from post.receive(action.call.node.op, flying.pop(action.round))
+            arrived = yield from post.receive(action.call.node.op, flying.pop(action.call))
         with executable.bound(inputs + fresh) as runners:
             if not isinstance(action, CollectiveAction):
                 runners[position]()
             elif action.starts:
                 operands = [executable._fetch(window)() for window in action.call.operands]
-                flying[action.round] = post.send(action.call.node.op, operands)
+                flying[action.call] = post.send(action.call.node.op, operands)
             else:
                 for window, tensor in zip(action.call.results, arrived, strict=True):
                     executable._fetch(window)().copy_(tensor)

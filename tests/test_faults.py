@@ -15,7 +15,7 @@ from torch import nn
 
 import shardwright as sw
 from shardwright.frontends import planning
-from shardwright.schedule.buffers import CollectiveAction
+from shardwright.schedule.actions import CollectiveAction
 from tests.checkpoint import training
 from tests.checkpoint.test_resume import eager, second_half
 from tests.compile.test_ranks import set_up, train_step

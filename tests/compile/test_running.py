@@ -11,7 +11,7 @@ import torch.distributed as dist
 import shardwright as sw
 from shardwright.frontends.speeds import WINDOW
 from shardwright.profiling.timer import StepTimer
-from shardwright.schedule.buffers import CollectiveAction
+from shardwright.schedule.actions import CollectiveAction
 from tests.compile.test_ranks import message_of, parallelize, set_up, train_step
 from tests.oracle import assert_same, cluster, our_generator, state_of
 
@@ -62,7 +62,7 @@ def train_while_slowing(wrap, steps):
 def slow_last_rank(steps):
     """Each stretch of the step seems to take a fixed time, which is four times as long on rank 2."""
     pace = 4 if dist.get_rank() == 2 else 1
-    with mock.patch.object(StepTimer, "moments", lambda self: [pace * n for n in range(len(self._marks))]):
+    with mock.patch.object(StepTimer, "moments", lambda self: [pace * n for n in range(len(self._times))]):
         return train_while_slowing(sw.parallelize(cluster=cluster([5, 5, 5]), backend="reference"), steps)
 
 

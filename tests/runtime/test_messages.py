@@ -1,20 +1,26 @@
 """Every collective gives the right bits on real ranks, by direct messages and padded, with uneven and empty shards."""
 
+import contextlib
+import itertools
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import shardwright as sw
 from benchmarks.workloads import train_step
+from shardwright.cluster.group import WORLD, Group
 from shardwright.fuse import Window
-from shardwright.runtime.messages import round_for
+from shardwright.runtime.messages import RoundInFlight
 from shardwright.runtime.padded import create_groups
+from shardwright.schedule.messages import plan_round
 from shardwright.sharding.boxes import within
 from shardwright.sharding.distributed import Reshard
 from shardwright.sharding.partition import Exchange, Transfer
 from shardwright.sharding.placement import FactorView, Partial, Shares, Split, extents
 from tests.oracle import assert_same, state_of
 from tests.plan.test_discoveries import Found, Regressor, rows
+from tests.ranks import RankPool
 
 ORDER = (2, 0, 1)
 """Members need not be in the order of their ranks."""
@@ -31,8 +37,11 @@ def contribution(shape, member):
     return torch.randn(shape, generator=torch.Generator().manual_seed(member))
 
 
-def exchange_on_rank(source, target, padded, gpus):
-    me, transfers, operands, expected = ORDER.index(dist.get_rank()), [], [], []
+def exchange_on_rank(source, target, padded, gpus, group=WORLD, order=ORDER):
+    create_groups([order], group)
+    if group.rank not in order:
+        return 0
+    me, transfers, operands, expected = order.index(group.rank), [], [], []
     for shape in SHAPES:
         places = (entry(source, shape),), (entry(target, shape),)
         view = FactorView.of(shape, *places)
@@ -45,10 +54,9 @@ def exchange_on_rank(source, target, padded, gpus):
         expected.append(whole[within(want[me], view.box((), ()))])
     results = [torch.full(extents(transfer.want[me]), torch.nan) for transfer in transfers]
     windows = ([Window.fresh(tuple(x.shape), x.stride(), x.dtype) for x in side] for side in (operands, results))
-    round_ = round_for(Exchange(ORDER, me, tuple(transfers), padded), *windows, through_host=me in gpus)
-    create_groups([ORDER])
+    round_ = plan_round(Exchange(order, me, tuple(transfers), padded), *windows, through_host=me in gpus)
     staging = torch.full((round_.staging_bytes,), 255, dtype=torch.uint8)
-    round_.finish(round_.start(operands, results, staging), operands, results, staging)
+    RoundInFlight(round_, [*operands, *results, staging], group).finish()
     # The library adds in an order of its own. Each element has one owner, so no replicas can differ by it.
     tolerance = 1e-6 if padded and source == "sum" else 0
     torch.testing.assert_close(results, expected, rtol=tolerance, atol=tolerance)
@@ -71,6 +79,20 @@ def exchange_on_rank(source, target, padded, gpus):
 def test_collectives(ranks, source, target, padded, gpus):
     copies = 3 if target == "whole" else 1
     assert sum(ranks(3).run(exchange_on_rank, source, target, padded, gpus)) == copies * (7 * 5 + 300 * 210)
+
+
+def exchange_in_a_subgroup():
+    """Rank 1 is outside the job. The two rings overlap, so their members have created different numbers of groups."""
+    if dist.get_rank() == 1:
+        return 0
+    group = Group(dist.new_group([0, 2, 3, 4], use_local_synchronization=True))
+    cases = itertools.product([(2, 0, 1), (3, 1, 2)], [("rows", "whole"), ("sum", "columns")], [False, True])
+    return sum(exchange_on_rank(*ends, padded, (), group, order) for order, ends, padded in cases)
+
+
+def test_a_job_on_a_subgroup_leaves_the_other_ranks_alone():
+    with contextlib.closing(RankPool(5)) as pool:
+        assert sum(pool.run(exchange_in_a_subgroup, timeout=60)) == 4 * (3 + 1) * (7 * 5 + 300 * 210)
 
 
 def set_up(ring_rate, **options):

@@ -1,6 +1,10 @@
 """Order and memory: what is live when, what is overwritten, and how it is shown."""
 
+import dataclasses
+import io
 import itertools
+import pickle
+import types
 
 import pytest
 import torch
@@ -8,7 +12,12 @@ import torch.nn.functional as F
 
 import shardwright as sw
 from benchmarks.workloads import train_step
+from shardwright.ir import Op
+from shardwright.schedule.actions import CollectiveAction, SideEffect
+from shardwright.schedule.printer import format_schedule
+from shardwright.sharding.partition import Exchange
 from tests.fuse.compare import actions, random, same_as_eager
+from tests.oracle import cluster
 
 WIDTH = 128
 
@@ -48,8 +57,8 @@ def test_each_gradient_is_consumed_before_the_next_is_made(training):
 
 def test_buffers_that_are_live_together_do_not_overlap(training):
     schedule = sw.jit(train_step).lower(*training)._local.schedule
-    for first, second in itertools.permutations(schedule.lives, 2):
-        (born, dies), (start, stop) = schedule.lives[first], schedule.lives[second]
+    for first, second in itertools.permutations(schedule.live_ranges, 2):
+        (born, dies), (start, stop) = schedule.live_ranges[first], schedule.live_ranges[second]
         if born <= start <= dies and 0 <= schedule.offsets[second] - schedule.offsets[first] < first.nbytes:
             assert start == dies and schedule.actions[start].can_overwrite(first, second)
         assert stop < len(schedule.actions)
@@ -74,6 +83,42 @@ def test_a_failed_check_leaves_the_state_alone():
     with pytest.raises(IndexError):
         sw.jit(update)(weight, random(8, 8), random(4), torch.tensor([1, 4]))
     assert torch.equal(weight, before)
+
+
+def test_the_schedule_declares_its_checks_and_puts_them_before_its_writes_to_state(training):
+    schedule = sw.jit(train_step).lower(*training)._local.schedule
+    effects = [effect for _, effect in sorted(schedule.side_effects.items())]
+    assert [effect for effect, _ in itertools.groupby(effects)] == [SideEffect.CHECK, SideEffect.STATE_WRITE]
+    late_check = {**schedule.side_effects, len(schedule.actions) - 1: SideEffect.CHECK}
+    with pytest.raises(ValueError, match="is a check, but state has been written"):
+        dataclasses.replace(schedule, side_effects=late_check).verify()
+
+
+def test_a_schedule_is_pure_data_that_survives_pickling(training):
+    """The primitive ops are the compiler's vocabulary, and are stored by reference."""
+    ops, file = [], io.BytesIO()
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, thing):
+            assert not isinstance(thing, torch.Tensor | torch.distributed.ProcessGroup | types.MethodType)
+            if isinstance(thing, Op) and not isinstance(thing, Exchange):
+                ops.append(thing)
+                return len(ops) - 1
+            return None
+
+    class Unpickler(pickle.Unpickler):
+        persistent_load = ops.__getitem__
+
+    def rounds(schedule):
+        return [action.round for action in schedule.actions if isinstance(action, CollectiveAction)]
+
+    schedule = sw.parallelize(train_step, cluster=cluster([2, 1])).lower(*training)._local.schedule
+    Pickler(file).dump(schedule)
+    restored = Unpickler(io.BytesIO(file.getvalue())).load()
+    restored.verify()
+    assert rounds(restored) == rounds(schedule) != []
+    assert restored.side_effects == schedule.side_effects
+    assert format_schedule(restored, {}, []) == format_schedule(schedule, {}, [])
 
 
 def test_the_schedule_reads_in_order_with_the_live_bytes():

@@ -54,14 +54,14 @@ class Compiler:
     def lower(self, frame: Frame) -> Lowered:
         captured, device = with_row_inputs(self.capture(frame), frame), self.device_for(frame)
         if self.planning is None:
-            return Lowered(self.name, captured, frame, Target(device), self._options)
+            return Lowered(self.name, captured, frame, Target(WORLD, device), self._options)
         if self.planning.cluster is None:
             join()
         cluster, (rank, _) = self.planning.cluster_for(device), (WORLD.rank, WORLD.size)
         _, plan = self.planning.plan(self.name, captured, shards_of(captured, frame), cluster)
         rank = rank if rank in plan.mesh.ranks else plan.mesh.ranks[0]
         claim = self.planning.claim_for(captured) if len(cluster) > 1 else None
-        return Lowered(self.name, captured, frame, Target(device, plan, rank, claim=claim), self._options)
+        return Lowered(self.name, captured, frame, Target(WORLD, device, plan, rank, claim=claim), self._options)
 
     @infrequent_gc()
     def alone(self, frame: Frame) -> CacheEntry:
@@ -72,17 +72,17 @@ class Compiler:
             x.device != device for x, role in zip(frame.tensors, frame.roles, strict=True) if role is Role.STATE
         )
         if planning is None or not (moves or planning.cluster or planning.request.memory is not None):
-            return self._entry(captured, Target(device))
+            return self._entry(captured, Target(WORLD, device))
         cluster = planning.cluster_for(device)
         plan, _ = planning.plan(self.name, captured, shards_of(captured, frame), cluster)
         claim = planning.claim_for(captured) if moves else None
-        return self._within_memory(captured, Target(device, plan, claim=claim), cluster)
+        return self._within_memory(captured, Target(WORLD, device, plan, claim=claim), cluster)
 
     @infrequent_gc()
     def here(self, captured: Captured) -> CacheEntry:
         """Builds a program for this process alone, on the device of its tensors."""
         devices = [*(device for _, device in captured.layouts), *(output.device for output in captured.outputs)]
-        return self._entry(captured, Target(next((x for x in devices if x.type != "cpu"), torch.device("cpu"))))
+        return self._entry(captured, Target(WORLD, next((x for x in devices if x.type != "cpu"), torch.device("cpu"))))
 
     @infrequent_gc()
     def together(self, frame: Frame) -> CacheEntry:
@@ -105,7 +105,9 @@ class Compiler:
             )
         cluster, shards = planning.cluster_for(device), shards_of(captured, frame)
         plan = planning.by_first_rank(lambda: planning.plan(self.name, captured, shards, cluster)[0])
-        return self._within_memory(captured, Target(device, plan, rank, claim=planning.claim_for(captured)), cluster)
+        return self._within_memory(
+            captured, Target(WORLD, device, plan, rank, claim=planning.claim_for(captured)), cluster
+        )
 
     def _within_memory(self, captured: Captured, target: Target, cluster: Cluster) -> CacheEntry:
         """A plan's memory is a prediction. If a built program needs more than a rank may use, this plans again."""
@@ -133,7 +135,7 @@ class Compiler:
 
         entry, told = WORLD.run_and_gather(build)
         needs, digests, rings = zip(*told, strict=True)
-        create_groups(set().union(*rings))
+        create_groups(set().union(*rings), WORLD)
         alike = all(digests[rank][a] == digests[mesh.group(rank, a)[0]][a] for rank in mesh.ranks for a in axes)
         if alike or target.broadcast_replicas:
             return entry, list(needs)

@@ -16,9 +16,10 @@ from shardwright.capture.introspection import functorch
 from shardwright.cluster.group import WORLD, as_bytes, describe_failure
 from shardwright.errors import Error
 from shardwright.frontends.batch.rows import RowScatter
-from shardwright.frontends.pipeline import Local, Target
+from shardwright.frontends.pipeline import Local, Target, traced_program
 from shardwright.ops.checks import AssumptionFailed
-from shardwright.profiling.timer import StepTimer, stretches
+from shardwright.profiling.chrome_trace import TracedProgram
+from shardwright.profiling.timer import StepTimer, segments
 from shardwright.runtime import Arena, Executable
 from shardwright.runtime.input_checks import InputChecks
 from shardwright.runtime.state import distribute, writes
@@ -39,7 +40,7 @@ class CacheEntry:
     def __init__(self, captured: Captured, target: Target, local: Local | None, arena: Arena) -> None:
         """A rank that the plan leaves idle has no `local` share."""
         self.captured, self.target, self.local = captured, target, local
-        self.executable = Executable(local.schedule, local.backend, local.choices, arena) if local else None
+        self.executable = Executable(local.schedule, local.backend, local.choices, arena, WORLD) if local else None
         self.number = -1
         """The same on all ranks, which compile together."""
         program, first = captured.program, len(captured.layouts)
@@ -56,7 +57,7 @@ class CacheEntry:
         self.refusal = "splits its state over the ranks" if splits else captured.graph.refusal
         """Why no gradient can flow back through the results."""
         self.has_graph = self.refusal is None and any(captured.graph.reaches)
-        self.stretches = stretches(local.schedule) if local else {}
+        self.stretches = segments(local.schedule) if local else {}
         devices = {*(device for _, device in captured.layouts), *(output.device for output in captured.outputs)}
         self._stays = not target.splits_state and devices <= {target.device}
         """Whether the program takes and gives the caller's tensors as they are."""
@@ -75,6 +76,10 @@ class CacheEntry:
                 torch.zeros(len(dtypes), dtype=d, device=target.device) for d in (torch.float64, torch.int64)
             ]
             self._numbers = [self._stores[dtype == torch.int64][position] for position, dtype in enumerate(dtypes)]
+
+    @functools.cached_property
+    def traced(self) -> TracedProgram:
+        return traced_program(self.captured, self.target, self.local)
 
     def _accepts(self, frame: Frame) -> bool:
         """Whether the state that has to stay as it lies is split as this program expects."""

@@ -141,7 +141,7 @@ class CompiledFunction(Generic[P, R]):
     @contextlib.contextmanager
     def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
         """Writes the calls made inside the block as a Chrome trace, beside the plan's prediction. Use on all ranks."""
-        recording = self._recording = ChromeTrace()
+        recording = self._recording = ChromeTrace(WORLD)
         try:
             yield
         finally:
@@ -186,7 +186,7 @@ class CompiledFunction(Generic[P, R]):
             return transform.call(family, frame, attempt.seed_for(family.original.captured))
         match = self._serve(frame)
         entry = match.entry
-        stopwatch = self._recording.stopwatch(entry) if self._recording else None
+        stopwatch = self._recording.timer(entry.traced) if self._recording else None
         return self._run(match, attempt.seed_for(entry.captured), stopwatch, entry.refusal)
 
     def _serve(self, frame: Frame) -> Match:
@@ -250,7 +250,7 @@ class CompiledFunction(Generic[P, R]):
             self._remember(self._compiler.together(frame))
             compiled = True
         recording, self._previous = self._recording, entry
-        stopwatch = recording.stopwatch(entry) if recording else StepTimer(entry.target.device, entry.stretches)
+        stopwatch = recording.timer(entry.traced) if recording else StepTimer(entry.target.device, entry.stretches)
         refusal = entry.refusal or (f"takes batch={self._batch!r}" if batch else None)
         result = self._run(match, answers[0][2] if entry.captured.random else None, stopwatch, refusal)
         if batch:

@@ -71,7 +71,9 @@ class Lowered:
         """Builds this rank's share and times each kernel and library call, on made-up data of the step's size."""
         local = localize(self._name, self._captured, self._target, self._options)
         with stage("building", self._name):
-            executable = Executable(local.schedule, local.backend, local.choices, Arena(self._target.device))
+            executable = Executable(
+                local.schedule, local.backend, local.choices, Arena(self._target.device), self._target.group
+            )
         return profile(executable)
 
     def export(self, folder: str | os.PathLike[str], *, weights: bool = True) -> None:

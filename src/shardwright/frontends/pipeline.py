@@ -10,7 +10,7 @@ import torch
 from shardwright import cache
 from shardwright.backends import Backend, Budget, Choices, backend_for, tune
 from shardwright.capture import Captured
-from shardwright.cluster.group import WORLD
+from shardwright.cluster.group import Group
 from shardwright.frontends.faults import stage
 from shardwright.frontends.options import KernelOptions
 from shardwright.fuse import Call, Kernel, fuse
@@ -19,8 +19,10 @@ from shardwright.ir import Kind, Node, Program, Strides
 from shardwright.ir.index import dense_strides
 from shardwright.plan import Plan
 from shardwright.plan.plan import carry_out
+from shardwright.profiling.chrome_trace import TracedProgram
 from shardwright.runtime.state.tensor import Owner
-from shardwright.schedule.buffers import Schedule, schedule
+from shardwright.schedule.actions import Schedule
+from shardwright.schedule.buffers import schedule
 from shardwright.schedule.ordering import order_for_memory
 from shardwright.sharding.partition import partition
 from shardwright.sharding.replicas import redundant_nodes
@@ -31,8 +33,9 @@ _SPARE_BYTES = 128 << 20
 
 @dataclass(frozen=True)
 class Target:
-    """Where a program runs. With a `plan`, state is stored as contiguous shards."""
+    """Where a program runs. With a `plan`, state is stored as contiguous shards, and `rank` counts within `group`."""
 
+    group: Group
     device: torch.device
     plan: Plan | None = None
     rank: int = 0
@@ -68,10 +71,19 @@ def localize(name: str, captured: Captured, target: Target, options: KernelOptio
     with stage("scheduling", name):
         if target.plan is None:  # A plan has chosen the order already, and predicts its memory from it.
             fused = order_for_memory(fused, program.updates)
-        scheduled = schedule(fused, program.updates, outputs, through_host=WORLD.is_mixed and device.type != "cpu")
+        scheduled = schedule(
+            fused, program.updates, outputs, through_host=target.group.is_mixed and device.type != "cpu"
+        )
     with stage("building", name):
         budget = Budget(options.tune, max(scheduled.arena_bytes, _SPARE_BYTES), measures)
         return Local(program, scheduled, backend, tune(fused.steps, backend, device, budget))
+
+
+def traced_program(captured: Captured, target: Target, local: Local | None) -> TracedProgram:
+    built = (local.schedule, local.choices.routes) if local else (None, {})
+    return TracedProgram(
+        captured.program, captured.boundary, target.plan, target.broadcast_replicas, target.device, *built
+    )
 
 
 def _share(captured: Captured, target: Target) -> Program:

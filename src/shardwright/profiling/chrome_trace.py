@@ -3,89 +3,110 @@
 import itertools
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from shardwright.cluster.group import WORLD
+import torch
+
+from shardwright.cluster.group import Group
 from shardwright.files import replace_file
-from shardwright.frontends.entry import CacheEntry
-from shardwright.fuse import Kernel
-from shardwright.ir import Kind, Origin
+from shardwright.fuse import Call
+from shardwright.ir import Boundary, Kind, Op, Program
+from shardwright.plan import Plan
 from shardwright.plan.cost.estimate import estimate
 from shardwright.plan.cost.model import CostModel
 from shardwright.plan.plan import carry_out
 from shardwright.profiling.timer import StepTimer
-from shardwright.schedule.buffers import Action, CollectiveAction, Copy
+from shardwright.schedule.actions import CollectiveAction, Schedule, origin_of
 from shardwright.schedule.printer import action_labels
 from shardwright.sharding.distributed import Wait
 
-Span = tuple[str, str, float, float]
-"""A name, a category, and the seconds from the start of a step to its start and its end."""
+
+@dataclass(frozen=True, eq=False)
+class TracedProgram:
+    """A compiled program as one rank runs it. A rank that the plan leaves idle has no `schedule`."""
+
+    program: Program
+    boundary: Boundary
+    plan: Plan | None
+    broadcast_replicas: bool
+    device: torch.device
+    schedule: Schedule | None
+    routes: Mapping[Call, Op]
+
+
+class _Span(NamedTuple):
+    """Its times are in seconds from the start of the step."""
+
+    name: str
+    category: str
+    start: float
+    stop: float
+
+
+_Step = tuple[float, list[_Span], list[_Span]]
+"""When a step began, what was measured, and what was predicted."""
 
 
 class ChromeTrace:
     """Hosts' clocks differ, so every rank's steps are drawn from where rank 0's begin. They do begin together."""
 
-    def __init__(self) -> None:
-        self._steps: list[tuple[CacheEntry, StepTimer, float]] = []
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._steps: list[tuple[TracedProgram, StepTimer, float]] = []
 
-    def stopwatch(self, entry: CacheEntry) -> StepTimer:
-        actions = entry.local.schedule.actions if entry.local else ()
-        self._steps.append((entry, StepTimer(entry.target.device, range(len(actions))), time.perf_counter()))
-        return self._steps[-1][1]
+    def timer(self, traced: TracedProgram) -> StepTimer:
+        """Adds a step that is about to run, and returns the timer to run it with."""
+        timer = StepTimer(traced.device, range(len(traced.schedule.actions) if traced.schedule else 0))
+        self._steps.append((traced, timer, time.perf_counter()))
+        return timer
 
     def write(self, path: Path) -> None:
         """Collective if any step was split. Rank 0 writes."""
-        predictions = {entry: list(_predicted(entry)) for entry in {entry for entry, _, _ in self._steps}}
-        own = [(start, list(_measured(entry, watch)), predictions[entry]) for entry, watch, start in self._steps]
-        if not any(entry.target.plan for entry, _, _ in self._steps) or WORLD.size == 1:
+        group, programs = self._group, {traced for traced, _, _ in self._steps}
+        predictions = {traced: list(_predicted(traced, group.rank)) for traced in programs}
+        own = [(start, list(_measured(traced, timer)), predictions[traced]) for traced, timer, start in self._steps]
+        if group.size == 1 or not any(traced.plan for traced in programs):
             _save(path, [own])
-            return
-        everyone = WORLD.all_gather(own)
-        WORLD.run(lambda: _save(path, everyone) if WORLD.rank == 0 else None)
+        else:
+            everyone = group.all_gather(own)
+            group.run(lambda: _save(path, everyone) if group.rank == 0 else None)
 
 
-def _measured(entry: CacheEntry, stopwatch: StepTimer) -> Iterator[Span]:
-    if entry.local is not None:
-        schedule = entry.local.schedule
-        labels, times = action_labels(schedule, entry.local.choices.routes), itertools.pairwise(stopwatch.moments())
-        for action, label, (start, stop) in zip(schedule.actions, labels, times, strict=False):
-            origin = _origin(action)
+def _measured(traced: TracedProgram, timer: StepTimer) -> Iterator[_Span]:
+    if traced.schedule is not None:
+        labels, times = action_labels(traced.schedule, traced.routes), itertools.pairwise(timer.moments())
+        for action, label, (start, stop) in zip(traced.schedule.actions, labels, times, strict=False):
+            origin = origin_of(action)
             category = "communication" if isinstance(action, CollectiveAction) else origin.phase.value
-            yield f"{label} {origin.module}".rstrip(), category, start, stop
+            yield _Span(f"{label} {origin.module}".rstrip(), category, start, stop)
 
 
-def _origin(action: Action) -> Origin:
-    if isinstance(action, Copy):
-        return Origin()
-    if isinstance(action, Kernel):
-        return action.nodes[-1].origin
-    return (action.call if isinstance(action, CollectiveAction) else action).node.origin
-
-
-def _predicted(entry: CacheEntry) -> Iterator[Span]:
+def _predicted(traced: TracedProgram, rank: int) -> Iterator[_Span]:
     """Ops that are likely to share a kernel are one span."""
-    plan, captured = entry.target.plan, entry.captured
-    if plan is None or entry.local is None:
+    plan = traced.plan
+    if plan is None or traced.schedule is None:
         return
-    distributed = carry_out(plan, captured.program, captured.boundary, entry.target.broadcast_replicas)
+    distributed = carry_out(plan, traced.program, traced.boundary, traced.broadcast_replicas)
     predicted = estimate(distributed, CostModel(plan.cluster, plan.mesh))
-    ends = predicted.finish[:, predicted.columns[plan.mesh.ranks.index(entry.target.rank)]].tolist()
+    ends = predicted.finish[:, predicted.columns[plan.mesh.ranks.index(rank)]].tolist()
     spans = []
     for node, start, stop in zip(distributed.program.nodes, [0.0, *ends], ends, strict=False):
         if node.op.kind is Kind.COLLECTIVE:
             name, category = "wait" if isinstance(node.op, Wait) else "start", "communication"
         else:
             name, category = node.op.name if node.op.kind is Kind.LIBRARY else "kernel", node.origin.phase.value
-        spans += [(f"{name} {node.origin.module}".rstrip(), category, start, stop)] if stop > start else []
-    for (name, category), run in itertools.groupby(spans, key=lambda span: span[:2]):
-        alike = list(run)
-        yield name, category, alike[0][2], alike[-1][3]
+        if stop > start:
+            spans.append(_Span(f"{name} {node.origin.module}".rstrip(), category, start, stop))
+    for _, run in itertools.groupby(spans, key=lambda span: (span.name, span.category)):
+        merged = list(run)
+        yield merged[0]._replace(stop=merged[-1].stop)
 
 
-def _save(path: Path, everyone: list[list[tuple[float, list[Span], list[Span]]]]) -> None:
-    events: list[dict[str, Any]] = []
+def _save(path: Path, everyone: Sequence[Sequence[_Step]]) -> None:
+    events: list[Mapping[str, object]] = []
     starts = [start - everyone[0][0][0] for start, _, _ in everyone[0]]
     for process, title in enumerate(("measured", "predicted")):
         events.append({"ph": "M", "name": "process_name", "pid": process, "args": {"name": title}})

@@ -1,18 +1,35 @@
 """Times each action of a schedule, on made-up data."""
 
 import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from statistics import median
+from typing import Protocol
 
+import torch
+
+from shardwright.backends import Choices
 from shardwright.backends.scratch import made_up
 from shardwright.cluster.units import format_seconds
-from shardwright.fuse import Call, Kernel
-from shardwright.runtime.executable import Executable
-from shardwright.schedule.buffers import Action, CollectiveAction, Copy
+from shardwright.fuse import Buffer, Call
+from shardwright.schedule.actions import Action, CollectiveAction, Copy, Schedule, origin_of
 from shardwright.schedule.printer import action_labels
 from shardwright.timing import wait_for
 
 _ROUNDS = 5
+
+
+class Runnable(Protocol):
+    """What profiling needs of the runtime's `Executable`."""
+
+    schedule: Schedule
+    choices: Choices
+    device: torch.device
+
+    def bound(self, external: Sequence[torch.Tensor]) -> AbstractContextManager[Sequence[Callable[[], object]]]: ...
+
+    def flat(self, buffer: Buffer) -> Callable[[], torch.Tensor]: ...
 
 
 @dataclass(frozen=True)
@@ -41,12 +58,12 @@ class Profile(tuple[Timing, ...]):
         return "\n".join([*lines, f"{format_seconds(total):>10} in all"])
 
 
-def profile(executable: Executable) -> Profile:
+def profile(executable: Runnable) -> Profile:
     """Actions run in order, so each finds the caches as a real step leaves them. Nothing is sent to other ranks.
 
     Collectives are left out, and so is a library call that refuses the made-up data.
     """
-    schedule, device = executable.schedule, executable.arena.device
+    schedule, device = executable.schedule, executable.device
     external = [made_up(window.buffer, device) for window in schedule.external]
     readings: list[list[float]] = [[] for _ in schedule.actions]
     with executable.bound(external) as runners:
@@ -62,7 +79,7 @@ def profile(executable: Executable) -> Profile:
                 except (RuntimeError, IndexError, ValueError):
                     if not isinstance(action, Call):
                         raise
-                for buffer in action.writes:  # What was never written must not pass for indices.
+                for buffer in action.writes:  # Uninitialized memory must not be read as indices.
                     executable.flat(buffer)().zero_()
     rows = zip(schedule.actions, action_labels(schedule, executable.choices.routes), readings, strict=True)
     return Profile(_timing(action, label, median(seconds[-_ROUNDS:])) for action, label, seconds in rows if seconds)
@@ -72,5 +89,5 @@ def _timing(action: Action, label: str, seconds: float) -> Timing:
     if isinstance(action, Copy):
         return Timing(label, "", seconds, 0, action.source.nbytes + action.target.nbytes)
     assert not isinstance(action, CollectiveAction)
-    origin = (action.nodes[-1] if isinstance(action, Kernel) else action.node).origin
+    origin = origin_of(action)
     return Timing(label, f"{origin.phase} {origin.module or origin.line}", seconds, action.flops, action.traffic)

@@ -1,38 +1,38 @@
-"""Notes when a device gets to certain actions of a step, without holding it up."""
+"""Records when a device reaches certain actions of a step, without making the host wait for it."""
 
 import time
 from collections.abc import Container
-from typing import Any
 
 import torch
 
-from shardwright.schedule.buffers import CollectiveAction, Schedule
+from shardwright.schedule.actions import CollectiveAction, Schedule
 
 
 class StepTimer:
-    """For one run. It is marked before each action at one of the `positions`, and at the end."""
+    """Times one run of a schedule. It is marked before each action at one of the `positions`, and at the end."""
 
     def __init__(self, device: torch.device, positions: Container[int]) -> None:
         self.positions = positions
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self._marks: list[Any] = []
+        self._times: list[float] = []
+        self._events: list[torch.cuda.Event] = []
 
     def mark(self) -> None:
         if self._stream is None:
-            self._marks.append(time.perf_counter())
+            self._times.append(time.perf_counter())
         else:
-            self._marks.append(self._stream.record_event(torch.cuda.Event(enable_timing=True)))
+            self._events.append(torch.cuda.Event(enable_timing=True))
+            self._stream.record_event(self._events[-1])
 
     def moments(self) -> list[float]:
-        """The seconds from the first mark to each."""
-        first = self._marks[0]
+        """The seconds from the first mark to each mark."""
         if self._stream is None:
-            return [mark - first for mark in self._marks]
-        self._marks[-1].synchronize()
-        return [first.elapsed_time(mark) / 1000 for mark in self._marks]
+            return [mark - self._times[0] for mark in self._times]
+        self._events[-1].synchronize()
+        return [self._events[0].elapsed_time(event) / 1000 for event in self._events]
 
 
-def stretches(schedule: Schedule) -> dict[int, bool]:
-    """Where each stretch of computing, or of communicating, begins, and whether it computes."""
+def segments(schedule: Schedule) -> dict[int, bool]:
+    """The position at which each run of computation or of communication begins, and whether it is computation."""
     computes = [not isinstance(action, CollectiveAction) for action in schedule.actions]
     return {at: kind for at, kind in enumerate(computes) if at == 0 or computes[at - 1] != kind}

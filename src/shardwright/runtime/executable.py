@@ -1,4 +1,4 @@
-"""Runs a schedule. All that can be prepared is, so that a call is one short loop over ready closures."""
+"""Binds a schedule to memory, kernels and a process group, so that a call is one short loop over closures."""
 
 import contextlib
 import ctypes
@@ -6,21 +6,21 @@ import functools
 import mmap
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
 from shardwright.backends import Backend, Choices
+from shardwright.cluster.group import Group
 from shardwright.fuse import Buffer, Call, Kernel, Window
 from shardwright.profiling.timer import StepTimer
-from shardwright.runtime.messages import Round
-from shardwright.schedule.buffers import Action, CollectiveAction, Copy, Schedule
+from shardwright.runtime.messages import RoundInFlight
+from shardwright.schedule.actions import Action, CollectiveAction, Copy, Schedule
 
 Fetch = Callable[[], torch.Tensor]
 _address_of = torch.Tensor.data_ptr
 _HUGE_PAGE = 2 << 20
-_AS_THEY_ARE = contextlib.nullcontext()
+_NO_MODES = contextlib.nullcontext()
 
 
 class Arena:
@@ -44,33 +44,29 @@ class Arena:
 
 
 def _ask_for_huge_pages(address: int, nbytes: int) -> None:
-    """They spare most misses of the address translation cache. It is only advice, so a refusal is of no account."""
+    """Huge pages avoid most TLB misses. The request is only advice, so its failure is ignored."""
     if hasattr(mmap, "MADV_HUGEPAGE") and nbytes >= _HUGE_PAGE:
         skipped = -address % mmap.PAGESIZE
         pages = (nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
         ctypes.CDLL(None).madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(pages), mmap.MADV_HUGEPAGE)
 
 
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Entering `torch.autocast` takes longer than a small kernel does, so it is done only where it matters."""
-    if torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()
-
-
 class Executable:
-    def __init__(self, schedule: Schedule, backend: Backend | None, choices: Choices, arena: Arena) -> None:
-        self.schedule, self.choices, self.arena = schedule, choices, arena
+    def __init__(
+        self, schedule: Schedule, backend: Backend | None, choices: Choices, arena: Arena, group: Group
+    ) -> None:
+        """The ranks in the schedule's collectives are those of `group`."""
+        self.schedule, self.choices, self.arena, self.device = schedule, choices, arena, arena.device
+        self._group = group
         self.reached = -1
         """The position of the action at which the last call raised, or else the number of actions."""
         settings = choices.settings
         self._launchers = dict(zip(settings, backend.build(list(settings.items())), strict=True)) if backend else {}
         self._external: Sequence[torch.Tensor] = ()
-        self._works: dict[Round, Any] = {}
+        self._in_flight: dict[Call, RoundInFlight] = {}
         # Kernels find their memory in one table of addresses: the external tensors, and then the arena's buffers.
-        self._slots = {buffer: len(schedule.external) + n for n, buffer in enumerate(schedule.offsets)} | dict(
-            schedule.homes
-        )
+        self._slots = {buffer: slot for slot, buffer in enumerate(schedule.offsets, len(schedule.external))}
+        self._slots.update(schedule.aliases)
         self._offsets = np.array(list(schedule.offsets.values()), dtype=np.uint64)
         self._table = np.zeros(len(schedule.external) + len(self._offsets), dtype=np.uint64)
         self._set_addresses = functools.partial(struct.Struct(f"{len(schedule.external)}Q").pack_into, self._table.data)
@@ -78,26 +74,26 @@ class Executable:
         self._base: int | None = None
         self._runners: list[Callable[[], object]] | None = None
 
-    def __call__(self, external: Sequence[torch.Tensor], stopwatch: StepTimer | None = None) -> None:
+    def __call__(self, external: Sequence[torch.Tensor], timer: StepTimer | None = None) -> None:
         """`external` must have the schedule's shapes, strides and dtypes."""
         position = -1
         try:
             runners = self._bind(external)
-            with self._modes() if self._uses_pytorch else _AS_THEY_ARE:
+            with self._modes() if self._uses_pytorch else _NO_MODES:
                 for position, runner in enumerate(runners):
-                    if stopwatch is not None and position in stopwatch.positions:
-                        stopwatch.mark()
+                    if timer is not None and position in timer.positions:
+                        timer.mark()
                     runner()
             position += 1
-            if stopwatch is not None:
-                stopwatch.mark()
+            if timer is not None:
+                timer.mark()
         finally:
             self.reached, self._external = position, ()
 
     @property
     def overwrote(self) -> bool:
         """Whether the last call got as far as changing its inputs."""
-        return self.schedule.first_overwrite < min(self.reached + 1, len(self.schedule.actions))
+        return self.schedule.first_state_write < min(self.reached + 1, len(self.schedule.actions))
 
     @property
     def failed_in_transit(self) -> bool:
@@ -106,31 +102,22 @@ class Executable:
         return 0 <= self.reached < len(actions) and isinstance(actions[self.reached], CollectiveAction)
 
     def drain(self) -> int:
-        """After a failure, sees the step's remaining messages through, so that no peer waits for ever.
+        """After a failure, completes the step's remaining rounds, so that no peer waits for ever.
 
         It sends zeros, and drops what arrives. Returns the number of rounds that had ended before the failure.
         """
         rounds = [(at, x) for at, x in enumerate(self.schedule.actions) if isinstance(x, CollectiveAction)]
-        scratch: dict[Round, Any] = {}
         for action in (action for at, action in rounds if at >= self.reached):
             if action.starts:
-                operands, results, (staging,) = scratch[action.round] = [
-                    [self._zeros(window) for window in windows]
-                    for windows in (action.call.operands, action.call.results, [action.staging])
-                ]
-                self._works[action.round] = action.round.start(operands, results, staging)
+                windows = *action.call.operands, *action.call.results, action.staging
+                self._start(action, [torch.zeros(x.shape, dtype=x.buffer.dtype, device=self.device) for x in windows])
             else:
-                for work in self._works.pop(action.round):
-                    work.wait()
-                scratch.pop(action.round, None)
+                self._in_flight.pop(action.call).wait()
         return sum(at < self.reached and not action.starts for at, action in rounds)
-
-    def _zeros(self, window: Window) -> torch.Tensor:
-        return torch.zeros(window.shape, dtype=window.buffer.dtype, device=self.arena.device)
 
     @contextlib.contextmanager
     def bound(self, external: Sequence[torch.Tensor]) -> Iterator[Sequence[Callable[[], object]]]:
-        """A function for each action, which runs it on `external` and the arena."""
+        """Gives a function for each action, which runs it on `external` and the arena."""
         try:
             with self._modes():
                 yield self._bind(external)
@@ -152,7 +139,10 @@ class Executable:
 
     @contextlib.contextmanager
     def _modes(self) -> Iterator[None]:
-        with torch.inference_mode(), _without_autocast(self.arena.device):
+        """Entering `torch.autocast` takes longer than a small kernel does, so it is done only where it matters."""
+        kind = self.device.type
+        autocast = torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else _NO_MODES
+        with torch.inference_mode(), autocast:
             yield
 
     @property
@@ -167,15 +157,15 @@ class Executable:
 
     def _fetch(self, window: Window) -> Fetch:
         buffer, shape, strides, offset = window.buffer, window.shape, window.strides, window.offset
-        home = self.schedule.homes.get(buffer)
-        if home is not None and all(shape):
+        slot = self.schedule.aliases.get(buffer)
+        if slot is not None and all(shape):
 
             def fetch() -> torch.Tensor:
-                tensor = self._external[home]
+                tensor = self._external[slot]
                 return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
 
             return fetch
-        device = self.arena.device
+        device = self.device
         if not all(shape):
             view = torch.empty(shape, dtype=buffer.dtype, device=device)
         elif buffer.constant is not None:
@@ -191,15 +181,14 @@ class Executable:
         if isinstance(action, Copy):
             source, target = self._fetch(action.source), self._fetch(action.target)
             return lambda: target().copy_(source())
-        call: Call = action.call if isinstance(action, CollectiveAction) else action
-        operands, results = [*map(self._fetch, call.operands)], [*map(self._fetch, call.results)]
-        run: Callable[[Any, Any], None] = self.choices.routes.get(call, call.node.op).evaluate_into
-        if isinstance(action, CollectiveAction):
-            run = functools.partial(self._communicate, action, self._fetch(action.staging)())
-        return lambda: run([fetch() for fetch in operands], [fetch() for fetch in results])
+        if isinstance(action, Call):
+            operands, results = [*map(self._fetch, action.operands)], [*map(self._fetch, action.results)]
+            evaluate = self.choices.routes.get(action, action.node.op).evaluate_into
+            return lambda: evaluate([fetch() for fetch in operands], [fetch() for fetch in results])
+        if not action.starts:
+            return lambda: self._in_flight.pop(action.call).finish()
+        tensors = [*map(self._fetch, (*action.call.operands, *action.call.results, action.staging))]
+        return lambda: self._start(action, [fetch() for fetch in tensors])
 
-    def _communicate(self, action: CollectiveAction, staging: torch.Tensor, operands: Any, results: Any) -> None:
-        if action.starts:
-            self._works[action.round] = action.round.start(operands, results, staging)
-        else:
-            action.round.finish(self._works.pop(action.round), operands, results, staging)
+    def _start(self, action: CollectiveAction, tensors: Sequence[torch.Tensor]) -> None:
+        self._in_flight[action.call] = RoundInFlight(action.round, tensors, self._group)

@@ -1,85 +1,58 @@
-"""Carries out an `Exchange` as one of the library's own collectives, with every member's part padded to the largest.
+"""Starts padded rounds as the communication library's own collectives, and creates the subgroups that they need."""
 
-The library sends these round a ring, which crosses a slow link once where direct messages would cross it many times.
-"""
-
-import itertools
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _world
 
-from shardwright.cluster.group import WORLD
-from shardwright.sharding.boxes import within
+from shardwright.cluster.group import WORLD, Group
 from shardwright.sharding.partition import Exchange
-from shardwright.sharding.placement import extents
 
-_groups: dict[tuple[Any, tuple[int, ...]], Any] = {}
+PaddedRows = Sequence[tuple[torch.Tensor, int]]
+
+_groups: dict[tuple[dist.ProcessGroup | None, tuple[int, ...]], dist.ProcessGroup | None] = {}
+"""Each subgroup, by the job's process group and by the sorted ranks that its members have in that."""
 
 
-def create_groups(wanted: Iterable[tuple[int, ...]]) -> None:
-    """Collective over all ranks, those in none of the groups too."""
+def create_groups(wanted: Iterable[tuple[int, ...]], group: Group = WORLD) -> None:
+    """Collective over all of `group`, including the ranks that are in none of the subgroups."""
     for ranks in sorted({tuple(sorted(ranks)) for ranks in wanted}):
-        if (dist.group.WORLD, ranks) not in _groups:
-            is_all = len(ranks) == dist.get_world_size()
-            _groups[dist.group.WORLD, ranks] = None if is_all else dist.new_group(ranks, timeout=WORLD.timeout)
+        if (group.process_group, ranks) not in _groups:
+            _groups[group.process_group, ranks] = group.handle if len(ranks) == group.size else _new_group(ranks, group)
 
 
-class PaddedRound:
-    """All transfers are all-gathers, or all are reduce-scatters of sums, and they have one dtype.
+def _new_group(ranks: Sequence[int], group: Group) -> dist.ProcessGroup | None:
+    members, is_local = [_global_rank(rank, group) for rank in ranks], group.size < dist.get_world_size()
+    if is_local:
+        # With local synchronization, PyTorch derives a group's name from the number of groups that the process is in.
+        # Members that count differently would wait for each other for ever, so they catch up with groups of one.
+        counts = group.all_gather(len(_world.pg_names))
+        for _ in range(max(counts[rank] for rank in ranks) - counts[group.rank] if group.rank in ranks else 0):
+            dist.new_group([_global_rank(group.rank, group)], use_local_synchronization=True)
+    backend = dist.get_backend(group.handle)
+    created: dist.ProcessGroup | None = dist.new_group(
+        members, group.timeout, backend, use_local_synchronization=is_local
+    )
+    return created
 
-    The staging memory has a row for each member, and one more for this member's own part.
-    """
 
-    def __init__(self, exchange: Exchange, dtype: torch.dtype) -> None:
-        self.exchange, self._dtype = exchange, dtype
-        self._gathers = exchange.transfers[0].reduction is None
-        self._parts = [transfer.have if self._gathers else transfer.want for transfer in exchange.transfers]
-        members = range(len(exchange.ranks))
-        sizes = [[math.prod(extents(boxes[member])) for boxes in self._parts] for member in members]
-        self._starts = [[0, *itertools.accumulate(own)] for own in sizes]
-        self._width = max(1, *(starts[-1] for starts in self._starts))
-        self._ranks = tuple(sorted(exchange.ranks))
-        self.staging_bytes = (len(members) + 1) * self._width * dtype.itemsize
+def _global_rank(rank: int, group: Group) -> int:
+    return rank if group.handle is None else dist.get_global_rank(group.handle, rank)
 
-    def _slots(self, row: torch.Tensor, member: int) -> Iterator[torch.Tensor]:
-        for boxes, (start, stop) in zip(self._parts, itertools.pairwise(self._starts[member]), strict=True):
-            yield row[start:stop].view(extents(boxes[member]))
 
-    def _regions(
-        self, rows: torch.Tensor, wholes: Sequence[torch.Tensor]
-    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Each member's part of each whole tensor, with its slot in that member's row."""
-        me = self.exchange.me
-        for member, rank in enumerate(self.exchange.ranks):
-            slots = self._slots(rows[self._ranks.index(rank)], member)
-            for transfer, boxes, whole, slot in zip(self.exchange.transfers, self._parts, wholes, slots, strict=True):
-                yield whole[within(boxes[member], (transfer.want if self._gathers else transfer.have)[me])], slot
+def start_padded(exchange: Exchange, sends: PaddedRows, receives: PaddedRows, group: Group) -> dist.Work:
+    """An all-gather sends one row and receives one for each member. A reduce-scatter does the reverse."""
+    subgroup = _groups[group.process_group, tuple(sorted(exchange.ranks))]
 
-    def start(
-        self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor], staging: torch.Tensor
-    ) -> list[Any]:
-        rows, group = staging.view(self._dtype).view(-1, self._width), _groups[dist.group.WORLD, self._ranks]
-        if self._gathers:
-            for slot, operand in zip(self._slots(rows[-1], self.exchange.me), operands, strict=True):
-                slot.copy_(operand)
-            whole, own = (part.view(torch.uint8) for part in (rows[:-1], rows[-1]))
-            return [dist.all_gather(list(whole), own, group, async_op=True)]
-        for region, slot in self._regions(rows, operands):
-            slot.copy_(region)
-        return [dist.reduce_scatter(rows[-1], list(rows[:-1]), group=group, async_op=True)]
+    def in_order(rows: PaddedRows) -> list[torch.Tensor]:
+        is_new = len(exchange.ranks) < group.size  # A new group numbers its members in the order of their global ranks.
+        return [row for row, _ in sorted(rows, key=lambda pair: _global_rank(pair[1], group) if is_new else pair[1])]
 
-    def finish(
-        self,
-        works: Sequence[Any],
-        operands: Sequence[torch.Tensor],
-        results: Sequence[torch.Tensor],
-        staging: torch.Tensor,
-    ) -> None:
-        works[0].wait()
-        rows = staging.view(self._dtype).view(-1, self._width)
-        own = zip(results, self._slots(rows[-1], self.exchange.me), strict=True)
-        for target, slot in self._regions(rows, results) if self._gathers else own:
-            target.copy_(slot)
+    work: dist.Work
+    if exchange.transfers[0].reduction is None:
+        rows = [row.view(torch.uint8) for row in in_order(receives)]
+        work = dist.all_gather(rows, sends[0][0].view(torch.uint8), subgroup, async_op=True)
+    else:
+        work = dist.reduce_scatter(receives[0][0], in_order(sends), group=subgroup, async_op=True)
+    return work

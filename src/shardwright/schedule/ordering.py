@@ -1,6 +1,6 @@
-"""Orders steps for a low peak: a kernel that frees more memory than it takes runs as soon as it can.
+"""Reorders fused steps to lower peak memory: a kernel that frees more than it allocates runs as soon as it can.
 
-That is above all a parameter's update, which then consumes the gradient while it is still in the cache.
+The main case is a parameter's update, which then consumes the gradient while it is still in the cache.
 """
 
 import dataclasses
@@ -17,17 +17,17 @@ def order_for_memory(fused: Fused, updates: Mapping[int, int]) -> Fused:
     replaced = {fused.outputs[output].buffer: fused.inputs[target].buffer for output, target in updates.items()}
     external = {window.buffer for window in fused.inputs + fused.outputs}
     checks: list[Step] = []
-    waiting: dict[Step, set[Step]] = {}
-    followers: dict[Step, list[Step]] = defaultdict(list)
+    predecessors: dict[Step, set[Step]] = {}
+    successors: dict[Step, list[Step]] = defaultdict(list)
     for step in fused.steps:
-        waiting[step] = {writer for buffer in step.reads for writer in writers[buffer]}
+        predecessors[step] = {writer for buffer in step.reads for writer in writers[buffer]}
         for buffer in step.writes:
             writers[buffer].append(step)
-            waiting[step].update([*readers[replaced[buffer]], *checks[-1:]] if buffer in replaced else ())
+            predecessors[step].update([*readers[replaced[buffer]], *checks[-1:]] if buffer in replaced else ())
         for buffer in step.reads:
             readers[buffer][step] = None
-        for earlier in waiting[step]:
-            followers[earlier].append(step)
+        for earlier in predecessors[step]:
+            successors[earlier].append(step)
         checks += [step] if isinstance(step, Call) and step.node.op.may_raise else []
 
     def frees_memory(kernel: Kernel) -> bool:
@@ -35,8 +35,8 @@ def order_for_memory(fused: Fused, updates: Mapping[int, int]) -> Fused:
         return sum(buffer.nbytes for buffer in freed) > sum(b.nbytes for b in set(kernel.writes) - external)
 
     ordered: dict[Step, None] = {}
-    for due in fused.steps:
-        pending = [due]
+    for next_in_order in fused.steps:
+        pending = [next_in_order]
         while pending:
             step = pending.pop()
             if step in ordered:
@@ -44,10 +44,10 @@ def order_for_memory(fused: Fused, updates: Mapping[int, int]) -> Fused:
             ordered[step] = None
             for buffer in step.reads:
                 readers[buffer].pop(step, None)
-            for follower in followers[step]:
-                waiting[follower].discard(step)
+            for successor in successors[step]:
+                predecessors[successor].discard(step)
             last_readers = [next(iter(readers[buffer])) for buffer in step.reads if len(readers[buffer]) == 1]
-            for other in followers[step] + last_readers:
-                if isinstance(other, Kernel) and not waiting[other] and frees_memory(other):
+            for other in successors[step] + last_readers:
+                if isinstance(other, Kernel) and not predecessors[other] and frees_memory(other):
                     pending.append(other)
     return dataclasses.replace(fused, steps=tuple(ordered))

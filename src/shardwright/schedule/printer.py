@@ -6,18 +6,18 @@ from collections.abc import Mapping, Sequence
 from shardwright.cluster.units import format_bytes
 from shardwright.fuse import Buffer, Call, Kernel
 from shardwright.ir import Op, Type
-from shardwright.schedule.buffers import Action, Copy, Schedule
+from shardwright.schedule.actions import Action, Copy, Schedule
 
 
 def buffer_names(schedule: Schedule, inputs: Sequence[str]) -> dict[Buffer, str]:
-    """A buffer that lies in an input or an output takes its name. Those of the arena are numbered."""
+    """A buffer that aliases an input or an output takes its name. Those of the arena are numbered."""
     external = [name or f"input{position}" for position, name in enumerate(inputs)]
     external += [f"output{position}" for position in range(len(schedule.external) - len(inputs))]
     constants = (buffer for action in schedule.actions for buffer in action.reads if buffer.constant is not None)
     return (
         {buffer: repr(buffer.constant) for buffer in constants}
-        | {buffer: external[home] for buffer, home in schedule.homes.items()}
-        | {buffer: f"t{number}" for number, buffer in enumerate(schedule.lives)}
+        | {buffer: external[slot] for buffer, slot in schedule.aliases.items()}
+        | {buffer: f"t{number}" for number, buffer in enumerate(schedule.live_ranges)}
     )
 
 
@@ -42,15 +42,15 @@ def action_labels(schedule: Schedule, routes: Mapping[Call, Op]) -> list[str]:
 def format_schedule(schedule: Schedule, routes: Mapping[Call, Op], inputs: Sequence[str]) -> str:
     """One line for each action, with the bytes of the arena that are live while it runs."""
     names = buffer_names(schedule, inputs)
-    born, freed = defaultdict(list), defaultdict(list)
-    for buffer, (first, last) in schedule.lives.items():
-        born[first].append(buffer)
+    allocated, freed = defaultdict(list), defaultdict(list)
+    for buffer, (first, last) in schedule.live_ranges.items():
+        allocated[first].append(buffer)
         freed[last].append(buffer)
     given = sum(window.buffer.nbytes for window in schedule.external)
     lines = [f"inputs and outputs: {format_bytes(given)}; arena: {format_bytes(schedule.arena_bytes)}"]
     live: dict[Buffer, int] = {}
     for time, (action, label) in enumerate(zip(schedule.actions, action_labels(schedule, routes), strict=True)):
-        for buffer in born[time]:
+        for buffer in allocated[time]:
             live[buffer] = schedule.offsets[buffer]
             lines.append(f"{'':12}allocate {names[buffer]}: {Type((buffer.size,), buffer.dtype)} at {live[buffer]}")
         # A buffer that is overwritten in place shares its memory with its successor.

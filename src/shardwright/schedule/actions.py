@@ -1,0 +1,108 @@
+"""One rank's schedule: its actions in order, and the memory of every buffer.
+
+A schedule is pure data. It holds no tensors, closures or process groups: the runtime binds it to those.
+"""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from shardwright.fuse import Buffer, Call, Kernel, Window
+from shardwright.ir import Origin
+from shardwright.schedule.messages import Round
+
+
+@dataclass(frozen=True, eq=False)
+class Copy:
+    source: Window
+    target: Window
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.source.buffer]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.target.buffer]
+
+
+@dataclass(frozen=True, eq=False)
+class CollectiveAction:
+    """The start of a round of messages, or the wait for it. Both touch all of its memory."""
+
+    call: Call
+    round: Round
+    staging: Window
+    starts: bool
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return self.call.reads
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [*self.call.writes, self.staging.buffer]
+
+
+Action = Kernel | Call | Copy | CollectiveAction
+
+
+def origin_of(action: Action) -> Origin:
+    if isinstance(action, Copy):
+        return Origin()
+    if isinstance(action, Kernel):
+        return action.nodes[-1].origin
+    return (action.call if isinstance(action, CollectiveAction) else action).node.origin
+
+
+class SideEffect(enum.Enum):
+    """What an action does that the caller can observe, apart from computing the outputs."""
+
+    CHECK = enum.auto()
+    """It raises if its operands have bad values."""
+    STATE_WRITE = enum.auto()
+    """It overwrites an input."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    actions: tuple[Action, ...]
+    side_effects: Mapping[int, SideEffect]
+    """By the position of the action. Every check comes before every write to state."""
+    external: tuple[Window, ...]
+    """The tensors that the caller provides: the inputs, and then the outputs that are not updates."""
+    aliases: Mapping[Buffer, int]
+    """For each buffer that uses the memory of an external tensor, that tensor's position."""
+    offsets: Mapping[Buffer, int]
+    """For every other buffer, its offset in the arena."""
+    live_ranges: Mapping[Buffer, tuple[int, int]]
+    """The first and the last action that touch each buffer of the arena."""
+    arena_bytes: int
+
+    @property
+    def first_state_write(self) -> int:
+        """The position of the first action that overwrites an input, or else the number of actions."""
+        writes = (at for at, effect in self.side_effects.items() if effect is SideEffect.STATE_WRITE)
+        return min(writes, default=len(self.actions))
+
+    @property
+    def peak_bytes(self) -> int:
+        """Includes the results that a library makes in its own memory, before they are copied into the arena."""
+        calls = [action for action in self.actions if isinstance(action, Call) and action.node.op.allocates]
+        temporary = max((sum(buffer.nbytes for buffer in call.writes) for call in calls), default=0)
+        return sum(window.buffer.nbytes for window in self.external) + self.arena_bytes + temporary
+
+    def verify(self) -> None:
+        """Raises `ValueError` for a buffer without memory, a read before any write, or a check after a state write."""
+        written, first_state_write = set(self.aliases), self.first_state_write
+        for position, action in enumerate(self.actions):
+            # A library call can be handed a constant, but a kernel takes only addresses.
+            needed = {x for x in action.reads + action.writes if x.constant is None or isinstance(action, Kernel)}
+            if any(buffer not in self.aliases and buffer not in self.offsets for buffer in needed):
+                raise ValueError(f"action {position} touches a buffer that has no memory")
+            written.update(action.writes if isinstance(action, Kernel) else ())
+            if any(buffer.size and buffer in needed and buffer not in written for buffer in action.reads):
+                raise ValueError(f"action {position} reads a buffer that nothing has written")
+            written.update(action.writes)
+            if position > first_state_write and self.side_effects.get(position) is SideEffect.CHECK:
+                raise ValueError(f"action {position} is a check, but state has been written before it")
