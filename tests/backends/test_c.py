@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 
 import shardwright as sw
-from shardwright.backends import choice
-from shardwright.backends.c import space, streams
-from shardwright.backends.c.product import Product
+from shardwright.backends import selection
+from shardwright.backends.c import search_space
+from shardwright.backends.c.gemm import Gemm
 from shardwright.backends.c.toolchain import PRELUDE, find_toolchain
-from shardwright.backends.scratch import Scratch
+from shardwright.backends.scratch import ScratchBuffers
 from tests.fuse.compare import actions, preferring, random, same_as_eager, threads, with_gradients
 
 CPU = torch.device("cpu")
@@ -34,7 +34,7 @@ KERNELS = {
 
 def run_guarded(backend, kernel, settings):
     """Runs a kernel on buffers that begin as NaN and have NaN on both sides. Returns what it wrote."""
-    memory = Scratch(kernel, CPU)
+    memory = ScratchBuffers(kernel, CPU)
     whole = {buffer: torch.full((buffer.size + 2 * MARGIN,), torch.nan) for buffer in kernel.reads + kernel.writes}
     for buffer, tensor in whole.items():
         if buffer not in kernel.writes:
@@ -47,12 +47,12 @@ def run_guarded(backend, kernel, settings):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_every_setting_gives_the_same_bits_and_stays_in_bounds(name, monkeypatch):
-    monkeypatch.setattr(streams, "_SMALLEST_BUFFER", 0)
+    monkeypatch.setattr(search_space, "_SMALLEST_BUFFER", 0)
     function, shape = KERNELS[name]
     local = same_as_eager(function, random(*shape, dtype=torch.float32), tolerance=1e-4)._local
     kernel = next(iter(local.choices.settings))
     with threads(3):
-        candidates = space.candidates(kernel, widest=16, threads=3)
+        candidates = search_space.candidates(kernel, widest=16, threads=3)
         first, *others = (run_guarded(local.backend, kernel, settings) for settings in candidates)
     assert len(others) >= 2
     assert not first.isnan().all()
@@ -79,7 +79,7 @@ def test_sums_do_not_depend_on_the_number_of_threads():
     ],
 )
 def test_loops_vectorise(function, tmp_path, monkeypatch):
-    monkeypatch.setattr(streams, "_SMALLEST_BUFFER", 0)
+    monkeypatch.setattr(search_space, "_SMALLEST_BUFFER", 0)
     toolchain = find_toolchain()
     if "__clang__" in toolchain.macros:
         pytest.skip("reads gcc's report")
@@ -114,7 +114,7 @@ def test_layers_and_batch_sizes_share_a_kernel():
 )
 def test_our_matrix_product(shape, swapped):
     count, rows, terms, columns = shape
-    product = Product(find_toolchain(), swapped)
+    product = Gemm(find_toolchain(), swapped)
     for layout in (torch.clone, lambda x: x.mT.contiguous().mT, lambda x: x.repeat_interleave(2, -1)[..., ::2]):
         left, right = layout(torch.randn(count, rows, terms)), layout(torch.randn(count, terms, columns))
         results = torch.full((2, count, rows + 2, columns + 2), torch.nan)
@@ -163,7 +163,7 @@ def test_an_unknown_back_end_is_refused():
 
 def test_without_a_compiler_ops_run_through_pytorch_after_one_warning(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
-    choice._warn_of_no_compiler.cache_clear()
+    selection._warn_of_no_compiler.cache_clear()
     with pytest.warns(UserWarning, match="no working C compiler") as warnings:
         for rows in (4, 5):
             assert not same_as_eager(lambda x: x.softmax(1), random(rows, 6)).kernels

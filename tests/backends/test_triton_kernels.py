@@ -14,15 +14,15 @@ import shardwright as sw
 from benchmarks import workloads
 from shardwright import cache
 from shardwright.backends import backend_for
-from shardwright.fuse import Buffer, Kernel, Pass, Scalar, Store
+from shardwright.fuse import Buffer, Kernel, LoopNest, Scalar, Store
 from shardwright.ir import Index
 from shardwright.ir.index import Variable
 from tests.backends.triton_rig import (
     H100,
     TritonBackend,
     compile_for_h100,
-    compiler,
     kernels_of,
+    load,
     on_each_device,
     run,
     tile,
@@ -74,7 +74,7 @@ def test_rows_that_do_not_fit_registers_go_through_a_bounded_workspace():
     [variant] = kernels_for(lambda x: x.softmax(1), (100_000, 16_000)).items()
     tiling = tile(*variant)
     assert tiling.workspace
-    assert tiling.waiting
+    assert tiling.barriers
     assert sum(tiling.workspace_size(buffer) * buffer.dtype.itemsize for buffer in tiling.workspace) <= 64 << 20
     assert compile_for_h100(*variant).asm["cubin"]
 
@@ -135,7 +135,7 @@ def test_huge_tensors_get_64_bit_offsets(shape):
 
     [small], [huge] = (kernels_for(function, sizes).items() for sizes in ([min(size, 99) for size in shape], shape))
     assert "int64" not in GPU.source(*small)
-    assert tile(*huge).wide
+    assert tile(*huge).is_wide
     assert math.prod(tile(*huge).grid) > 1000
     assert compile_for_h100(*huge).asm["cubin"]
 
@@ -144,7 +144,7 @@ def test_huge_tensors_get_64_bit_offsets(shape):
 def test_positions_beyond_32_bits_do_not_wrap(device):
     row, loop, result = Variable("row", 5), Variable("i0", 6), Buffer(30, torch.int64)
     position = Scalar(torch.int64, index=Index(((row, 3 << 30), (loop, 1 << 29)), 7))
-    kernel = Kernel(row, (Pass((loop,), (Store(result, Index(((row, 6), (loop, 1))), position),)),), (), ())
+    kernel = Kernel(row, (LoopNest((loop,), (Store(result, Index(((row, 6), (loop, 1))), position),)),), (), ())
     actual = run(kernel, {}, device, {"rows": 2, "block": 4, "warps": 1})[result]
     assert actual.tolist() == [(3 << 30) * r + (1 << 29) * i + 7 for r in range(5) for i in range(6)]
 
@@ -169,7 +169,7 @@ def test_the_cuda_path_compiles_when_it_builds_and_then_only_launches(monkeypatc
     driver.utils.load_binary.return_value = None, "function", 32, 0, 1024
     monkeypatch.setattr("triton.runtime.driver._active", driver)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    monkeypatch.setattr("shardwright.backends.triton.compiler.load", compiler.load.__wrapped__)  # Keeps no mock.
+    monkeypatch.setattr("shardwright.backends.triton.backend.load", load.__wrapped__)  # Keeps no mock.
     [(kernel, settings)] = kernels_for(lambda x: x.sum(1), (100, 64)).items()
 
     [launcher] = GPU.build([(kernel, settings)])

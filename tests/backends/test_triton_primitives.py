@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from shardwright.fuse import Buffer, Kernel, Pass, Scalar, Store
+from shardwright.fuse import Buffer, Kernel, LoopNest, Scalar, Store
 from shardwright.ir import Index
 from shardwright.ir.index import Variable
 from shardwright.ir.program import NATIVE_DTYPES
@@ -58,7 +58,7 @@ class Table:
         self.stores[key] = Store(Buffer(self.row.size, value.dtype), Index.of(self.row), value)
 
     def kernel(self):
-        return Kernel(self.row, (Pass((), tuple(self.stores.values())),), (), ())
+        return Kernel(self.row, (LoopNest((), tuple(self.stores.values())),), (), ())
 
     def run(self, device):
         results = run(self.kernel(), self.inputs, device, SETTINGS)

@@ -12,8 +12,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from shardwright.backends.triton import TritonBackend, compiler
-from shardwright.backends.triton.source import parameters_of, source_of
+from shardwright.backends.triton import TritonBackend
+from shardwright.backends.triton.backend import EXACT, load, through_our_cache
+from shardwright.backends.triton.codegen import parameters_of, source_of
 from shardwright.backends.triton.tiling import tile
 
 H100 = GPUTarget("cuda", 90, 32)
@@ -38,12 +39,12 @@ def compile_for_h100(kernel, settings):
     signature = {name: mangle_type(torch.empty(0, dtype=b.dtype)) for b, name in parameters_of(tiling).items()}
     aligned = range(len(signature) + (kernel.row.size % 16 == 0))
     source = ASTSource(
-        compiler.load(source_of(tiling)),
+        load(source_of(tiling)),
         signature | {"rows": "i64" if kernel.row.size >= 2**31 else "i32"},
         attrs={(position,): [["tt.divisibility", 16]] for position in aligned},
     )
-    with compiler.through_our_cache():
-        options = compiler.EXACT | {"num_warps": settings["warps"]}
+    with through_our_cache():
+        options = EXACT | {"num_warps": settings["warps"]}
         return triton.compile(source, target=H100, options=options)
 
 

@@ -1,7 +1,7 @@
 """Turns loop nests into machine code."""
 
-from shardwright.backends.backend import Backend, Launcher, Memory, Settings
-from shardwright.backends.choice import BACKENDS, backend_for
+from shardwright.backends.backend import Backend, BufferTable, Launcher, Settings
+from shardwright.backends.selection import BACKENDS, backend_for
 from shardwright.backends.tuning import Budget, Choices, tune
 
-__all__ = ["BACKENDS", "Backend", "Budget", "Choices", "Launcher", "Memory", "Settings", "backend_for", "tune"]
+__all__ = ["BACKENDS", "Backend", "Budget", "BufferTable", "Choices", "Launcher", "Settings", "backend_for", "tune"]

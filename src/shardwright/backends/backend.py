@@ -1,7 +1,7 @@
-"""What a back end offers, and what the runtime offers to its kernels."""
+"""The protocols between a back end and the runtime."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import torch
 
@@ -12,7 +12,7 @@ Settings = Mapping[str, int]
 """One way to generate a kernel, such as its block sizes. Only the back end knows what the names mean."""
 
 
-class Memory(Protocol):
+class BufferTable(Protocol):
     """Where a kernel finds its buffers. Two that are alive at once overlap only as `Kernel.can_overwrite` allows."""
 
     def flat(self, buffer: Buffer) -> Callable[[], torch.Tensor]:
@@ -26,26 +26,29 @@ class Memory(Protocol):
         """The buffer's position in `table`."""
 
 
-Launcher = Callable[[Memory], Callable[[], object]]
+Launcher = Callable[[BufferTable], Callable[[], object]]
 """Binds a built kernel to its memory, once. What it returns launches the kernel."""
 
 
 class Backend(Protocol):
-    @property
-    def identity(self) -> str:
-        """Changes with the device, the compiler, and all else besides the source that decides the machine code."""
+    """Generates, compiles and launches the kernels of one kind of device. `backend_for` picks among the subclasses."""
+
+    workers: ClassVar[int]
+    """The rows that keep the device busy. A constant, since it decides the order in which sums are added."""
 
     @property
-    def workers(self) -> int:
-        """The rows that keep the device busy. A constant, since it decides the order in which sums are added."""
+    def identity(self) -> str:
+        """A digest of the device, the compiler, and all else besides the source that decides the machine code."""
 
     def candidates(self, kernel: Kernel) -> Sequence[Settings]:
         """The settings that are worth timing, the most promising first. The first is used without tuning."""
 
     def routes(self, call: Call) -> Sequence[Op]:
         """The back end's own ways to do what a library call does, on the same memory."""
+        return ()
 
-    def source(self, kernel: Kernel, settings: Settings) -> str: ...
+    def source(self, kernel: Kernel, settings: Settings) -> str:
+        """The generated code, which is shown to users and identifies the kernel in caches."""
 
     def build(self, variants: Sequence[tuple[Kernel, Settings]]) -> list[Launcher]:
         """One launcher for each variant. They come together so that they can be compiled together."""

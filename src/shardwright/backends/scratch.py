@@ -1,4 +1,4 @@
-"""Memory with made-up contents, on which kernels are timed without touching anything of the user's."""
+"""Buffers with synthetic contents, on which kernels are timed without touching the user's tensors."""
 
 from collections.abc import Callable
 
@@ -8,8 +8,8 @@ import torch
 from shardwright.fuse import Buffer, Step, Window
 
 _PATTERN = 4099
-"""The period of the made-up numbers. They come from no generator, whose state is the user's."""
-_BALLAST_BYTES = 2 << 20
+"""The period of the synthetic numbers. They come from no random generator, since its state is the user's."""
+_FLUSH_BYTES = 2 << 20
 
 
 def made_up(buffer: Buffer, device: torch.device) -> torch.Tensor:
@@ -20,17 +20,17 @@ def made_up(buffer: Buffer, device: torch.device) -> torch.Tensor:
     return pattern.to(buffer.dtype).repeat(-(-buffer.size // _PATTERN))[: buffer.size]
 
 
-class Scratch:
-    """A `Memory` for one kernel or call."""
+class ScratchBuffers:
+    """A `BufferTable` for one kernel or call."""
 
     def __init__(self, step: Step, device: torch.device) -> None:
         self._tensors = {buffer: made_up(buffer, device) for buffer in dict.fromkeys(step.reads + step.writes)}
-        self._ballast = torch.ones(_BALLAST_BYTES // 4, dtype=torch.float32, device=device)
+        self._filler = torch.ones(_FLUSH_BYTES // 4, dtype=torch.float32, device=device)
         self._table = np.array([tensor.data_ptr() for tensor in self._tensors.values()], dtype=np.uint64)
 
-    def displace_cache(self) -> None:
+    def flush_cache(self) -> None:
         """Fills the nearest caches with something else, as the launches before this one do in a real step."""
-        self._ballast.sum()
+        self._filler.sum()
 
     def flat(self, buffer: Buffer) -> Callable[[], torch.Tensor]:
         return lambda: self._tensors[buffer]

@@ -1,12 +1,11 @@
-"""Chooses each kernel's settings and each library call's route, by timing the candidates on scratch memory.
+"""The autotuner: chooses each kernel's settings and each library call's route by timing them on scratch memory.
 
-What was measured is cached for each step on its own, with the seconds that it took. Those seconds count against the
-budget whenever the step is met again. So a second process measures nothing, and a larger budget goes on from where
-the smaller one stopped.
+Timings are cached for each step on its own, with the seconds that they took. Those seconds count against the budget
+whenever the step is met again. So a second process measures nothing, and a larger budget resumes where a smaller one
+stopped.
 """
 
 import functools
-import json
 import math
 import time
 from collections import defaultdict
@@ -14,11 +13,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+import msgspec
 import torch
 
 from shardwright import cache
 from shardwright.backends.backend import Backend, Settings
-from shardwright.backends.scratch import Scratch
+from shardwright.backends.scratch import ScratchBuffers
 from shardwright.fuse import Call, Kernel, Step
 from shardwright.ir import Kind, Op
 from shardwright.timing import busy_seconds
@@ -27,13 +27,13 @@ _WORTH_TUNING = 5e-4
 """Estimated seconds, for all of a step's launches together."""
 _NOMINAL_FLOPS, _NOMINAL_BANDWIDTH = 50e9, 10e9
 _MOST_ROUNDS, _FEWEST_ROUNDS, _SECONDS_OF_ROUNDS = 7, 2, 0.04
-_CLEAR_GAIN = 0.99
+_WINNING_RATIO = 0.99
 """A candidate must take less than this part of the default's time, or the default stays."""
 
 
 @dataclass(frozen=True)
 class Choices:
-    """A call that has no route here runs through its own op."""
+    """The tuner's result. A call that has no route here runs through its own op."""
 
     settings: Mapping[Kernel, Settings]
     routes: Mapping[Call, Op]
@@ -48,6 +48,13 @@ class Budget:
     measures: bool
 
 
+class _Timings(msgspec.Struct):
+    """A step's entry in the cache: the seconds spent on it, and each candidate's time relative to the default's."""
+
+    seconds: float = 0.0
+    ratios: dict[str, float | None] = msgspec.field(default_factory=dict)
+
+
 Candidate = Settings | Op
 T = TypeVar("T")
 
@@ -57,31 +64,31 @@ def tune(steps: Sequence[Step], backend: Backend | None, device: torch.device, b
         return Choices({}, {})
     settings = {step: backend.candidates(step)[0] for step in steps if isinstance(step, Kernel)}
     routes: dict[Call, Op] = {}
-    alike: dict[str, list[Step]] = defaultdict(list)
+    steps_by_key: dict[str, list[Step]] = defaultdict(list)
     for step in steps if budget.seconds else ():
-        if _estimate(step) * len(steps) >= _WORTH_TUNING and _is_free(step) and len(_candidates(step, backend)) > 1:
-            alike[_key(step, backend, device)].append(step)
-    costs = {key: _estimate(group[0]) * len(group) for key, group in alike.items()}
-    keys = sorted((key for key in alike if costs[key] >= _WORTH_TUNING), key=lambda key: -costs[key])
-    records = {key: json.loads(cache.load("tuning", key) or '{"seconds": 0, "ratios": {}}') for key in keys}
-    spent = sum(record["seconds"] for record in records.values())
+        if _estimate(step) * len(steps) >= _WORTH_TUNING and _may_tune(step) and len(_candidates(step, backend)) > 1:
+            steps_by_key[_key(step, backend, device)].append(step)
+    costs = {key: _estimate(group[0]) * len(group) for key, group in steps_by_key.items()}
+    keys = sorted((key for key in steps_by_key if costs[key] >= _WORTH_TUNING), key=lambda key: -costs[key])
+    records = {key: msgspec.json.decode(cache.load("tuning", key) or b"{}", type=_Timings) for key in keys}
+    spent = sum(record.seconds for record in records.values())
     for key, record in records.items():
-        step = alike[key][0]
+        step = steps_by_key[key][0]
         default, *others = _candidates(step, backend)
-        untried = [candidate for candidate in others if str(candidate) not in record["ratios"]]
+        untried = [candidate for candidate in others if str(candidate) not in record.ratios]
         fits = sum(buffer.nbytes for buffer in {*step.reads, *step.writes}) <= budget.scratch_bytes
         if untried and fits and budget.measures and spent < budget.seconds:
             start = time.perf_counter()
-            record["ratios"] |= _measure(step, default, untried, backend, device)
+            record.ratios |= _measure(step, default, untried, backend, device)
             seconds = time.perf_counter() - start
-            record["seconds"], spent = record["seconds"] + seconds, spent + seconds
-            cache.store("tuning", key, json.dumps(record).encode())
-        ratios = [_CLEAR_GAIN, *(record["ratios"].get(str(candidate)) or math.inf for candidate in others)]
+            record.seconds, spent = record.seconds + seconds, spent + seconds
+            cache.store("tuning", key, msgspec.json.encode(record))
+        ratios = [_WINNING_RATIO, *(record.ratios.get(str(candidate)) or math.inf for candidate in others)]
         best = [default, *others][ratios.index(min(ratios))]
         if isinstance(best, Op):
-            routes.update((call, best) for call in alike[key] if isinstance(call, Call))
+            routes.update((call, best) for call in steps_by_key[key] if isinstance(call, Call))
         else:
-            settings.update((kernel, best) for kernel in alike[key] if isinstance(kernel, Kernel))
+            settings.update((kernel, best) for kernel in steps_by_key[key] if isinstance(kernel, Kernel))
     return Choices(settings, routes)
 
 
@@ -91,8 +98,8 @@ def _candidates(step: Step, backend: Backend) -> Sequence[Candidate]:
     return [step.node.op, *step.node.op.routes(step.node), *backend.routes(step)]
 
 
-def _is_free(step: Step) -> bool:
-    """What other ranks must round alike is left untuned, since their timings might choose otherwise."""
+def _may_tune(step: Step) -> bool:
+    """A step whose rounding must match other ranks' is not tuned, since their timings might choose differently."""
     if isinstance(step, Call):
         return not step.node.origin.twins
     return not any(node.origin.twins and node.op.kind is Kind.REDUCTION for node in step.nodes)
@@ -117,7 +124,7 @@ def _measure(
     """Each candidate's time as a part of the default's, or None if it fails. They take turns, and their best counts."""
     candidates = [default, *others]
     with torch.inference_mode(), torch.autocast(device.type, enabled=False):
-        scratch = _attempt(functools.partial(Scratch, step, device))
+        scratch = _or_none(functools.partial(ScratchBuffers, step, device))
         if scratch is None:
             return dict.fromkeys(map(str, others))
         preparing = time.perf_counter()
@@ -128,20 +135,20 @@ def _measure(
             if finished >= _FEWEST_ROUNDS and time.perf_counter() - start > allowed:
                 break
             for position, run in enumerate(runs):
-                seconds = run and _attempt(functools.partial(_time, run, scratch, device))
+                seconds = run and _or_none(functools.partial(_time, run, scratch, device))
                 runs[position], best[position] = (run, min(best[position], seconds)) if seconds else (None, math.inf)
     ratios = (seconds / best[0] if max(seconds, best[0]) < math.inf else None for seconds in best[1:])
     return dict(zip(map(str, others), ratios, strict=True))
 
 
 def _prepare(
-    step: Step, candidates: Sequence[Candidate], backend: Backend, scratch: Scratch
+    step: Step, candidates: Sequence[Candidate], backend: Backend, scratch: ScratchBuffers
 ) -> list[Callable[[], object] | None]:
     if isinstance(step, Call):
         operands, results = ([scratch.view(window) for window in side] for side in (step.operands, step.results))
         return [functools.partial(op.evaluate_into, operands, results) for op in candidates if isinstance(op, Op)]
     variants = [(step, settings) for settings in candidates if not isinstance(settings, Op)]
-    together = _attempt(lambda: [launcher(scratch) for launcher in backend.build(variants)])
+    together = _or_none(lambda: [launcher(scratch) for launcher in backend.build(variants)])
     if together is not None:
         return list(together)
     if len(variants) == 1:
@@ -149,13 +156,13 @@ def _prepare(
     return [_prepare(step, [candidate], backend, scratch)[0] for candidate in candidates]
 
 
-def _time(run: Callable[[], object], scratch: Scratch, device: torch.device) -> float:
-    scratch.displace_cache()
+def _time(run: Callable[[], object], scratch: ScratchBuffers, device: torch.device) -> float:
+    scratch.flush_cache()
     return busy_seconds(run, device)
 
 
-def _attempt(action: Callable[[], T]) -> T | None:
-    """Compilers, drivers and libraries each refuse in their own way, and any refusal only rules out a candidate."""
+def _or_none(action: Callable[[], T]) -> T | None:
+    """None if `action` raises. Any failure of a compiler, driver or library only rules out a candidate."""
     try:
         return action()
     except Exception:

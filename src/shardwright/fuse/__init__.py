@@ -1,7 +1,7 @@
 """Groups ops into loop nests, and lays out the values that are left in memory. It knows no target."""
 
 from shardwright.fuse.fusion import Fused, fuse
-from shardwright.fuse.nest import Buffer, Call, Kernel, Pass, Scalar, Step, Store, Window
+from shardwright.fuse.loop_ir import Buffer, Call, Kernel, LoopNest, Scalar, Step, Store, Window
 from shardwright.fuse.storage import Storage, storage_of
 
 __all__ = [
@@ -9,7 +9,7 @@ __all__ = [
     "Call",
     "Fused",
     "Kernel",
-    "Pass",
+    "LoopNest",
     "Scalar",
     "Step",
     "Storage",

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from shardwright.fuse.grouping import Group, Grouper
+from shardwright.fuse.grouping import FusionGroup, Grouper
 from shardwright.fuse.kernels import build_kernel
 from shardwright.fuse.layouts import choose_layout, window_of
-from shardwright.fuse.nest import Buffer, Call, Step, Window
+from shardwright.fuse.loop_ir import Buffer, Call, Step, Window
 from shardwright.fuse.stages import stages_of
 from shardwright.fuse.storage import is_generated, readers, storage_of, viewed
 from shardwright.ir import Kind, Node, Program, Strides, Value, rewrite, simplify
@@ -18,7 +18,7 @@ from shardwright.ir.index import dense_strides
 
 @dataclass(frozen=True)
 class Fused:
-    """Every buffer is an input, a constant, or written by the steps. An output may lie anywhere in them."""
+    """A fused program. Every buffer is an input, a constant, or written by the steps. An output is a view of any."""
 
     inputs: tuple[Window, ...]
     steps: tuple[Step, ...]
@@ -33,9 +33,10 @@ def fuse(
     generated: Callable[[Node], bool] = is_generated,
     workers: int = 1,
 ) -> Fused:
-    """Outputs get `output_strides` where that is free. A node that is not `generated` is a call of its own.
+    """Fuses `program`. A node for which `generated` is false becomes a library call of its own.
 
-    No large loop nest is left with fewer rows than there are `workers` for the sake of fusing it.
+    Outputs get `output_strides` where that needs no copy. No large loop nest is left with fewer rows than there are
+    `workers` for the sake of fusing it.
     """
     expanded = rewrite(program, lambda node, operands: node.op.expand(operands, node.types, device))
     return _Fusion(simplify(expanded), input_strides, output_strides, generated, workers).run()
@@ -68,16 +69,16 @@ class _Fusion:
                 self._compute(node)
         outputs = tuple(self._window(output) for output in self.program.outputs)
         steps = self.grouper.steps()
-        touchers: dict[Buffer, set[Group | Call]] = defaultdict(set)
+        users: dict[Buffer, set[FusionGroup | Call]] = defaultdict(set)
         for step in steps:
             for buffer in step.reads + step.writes:
-                touchers[buffer].add(step)
+                users[buffer].add(step)
         kept = {window.buffer for window in outputs}
 
-        def finish(step: Group | Call) -> Step:
+        def finish(step: FusionGroup | Call) -> Step:
             if isinstance(step, Call):
                 return step
-            return build_kernel(step, {buffer for buffer in set(step.writes) - kept if len(touchers[buffer]) == 1})
+            return build_kernel(step, {buffer for buffer in set(step.writes) - kept if len(users[buffer]) == 1})
 
         return Fused(tuple(self.windows[value] for value in self.program.inputs), tuple(map(finish, steps)), outputs)
 
@@ -107,7 +108,7 @@ class _Fusion:
         self.grouper.add_call(Call(node, operands, results))
 
     def _window(self, value: Value) -> Window:
-        """Where the value lies. A view that no strides can express is copied."""
+        """The value as a strided view of a buffer. A view that no strides can express is copied first."""
         base = viewed(value)
         if base.number is not None:
             constant = self.constants.setdefault(base, Window(Buffer(1, base.dtype, base.number), (), ()))

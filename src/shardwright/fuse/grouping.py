@@ -1,25 +1,32 @@
 """Groups stages into kernels.
 
-Stages share a kernel if their loops can be dealt into the same number of rows, such that no row reads what another
+Stages share a kernel if their loops can be split into the same number of rows, such that no row reads what another
 row writes. Elementwise chains, normalizations and siblings that read one input are all cases of that one rule.
 """
 
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from shardwright.fuse.nest import Buffer, Call
-from shardwright.fuse.rows import common_rows, objection
+from shardwright.fuse.loop_ir import Buffer, Call
 from shardwright.fuse.stages import Stage
-from shardwright.ir import Kind, Node
+from shardwright.ir import Index, Kind, Node
+
+_MOST_STAGES = 24
+_SMALL = 1 << 13
+"""Iterations below which a stage needs no threads, and a row stays in the nearest caches."""
+_SHORTEST_LOOP = 8
 
 
 @dataclass(eq=False)
-class Group:
+class FusionGroup:
+    """The stages of one kernel. `refusals` says why it was not merged with each of some other steps."""
+
     stages: list[Stage]
     rows: int
-    refusals: dict["Group | Call", str] = field(default_factory=dict)
+    refusals: dict["FusionGroup | Call", str] = field(default_factory=dict)
 
     @property
     def reads(self) -> list[Buffer]:
@@ -31,90 +38,152 @@ class Group:
 
 
 class Grouper:
-    """Takes stages and calls in an order that works, and keeps it working: no merge can make a cycle."""
+    """Takes stages and calls in a topological order, and keeps it topological: no merge can make a cycle."""
 
     def __init__(self, workers: int) -> None:
         self._workers = workers
-        self._clock = itertools.count()
-        self._times: dict[Group | Call, int] = {}
-        self._writers: dict[Buffer, dict[Group | Call, None]] = defaultdict(dict)
-        self._readers: dict[Buffer, dict[Group | Call, None]] = defaultdict(dict)
+        self._counter = itertools.count()
+        self._positions: dict[FusionGroup | Call, int] = {}
+        self._writers: dict[Buffer, dict[FusionGroup | Call, None]] = defaultdict(dict)
+        self._readers: dict[Buffer, dict[FusionGroup | Call, None]] = defaultdict(dict)
         self._last_call = self._last_collective = -1
 
-    def steps(self) -> list[Group | Call]:
-        return sorted(self._times, key=self._times.__getitem__)
+    def steps(self) -> list[FusionGroup | Call]:
+        return sorted(self._positions, key=self._positions.__getitem__)
 
     def add_call(self, call: Call) -> None:
-        self._last_call = self._enter(call, next(self._clock))
+        self._last_call = self._insert(call, next(self._counter))
         if call.node.op.kind is Kind.COLLECTIVE:
             self._last_collective = self._last_call
 
     def add_stage(self, stage: Stage) -> None:
-        """The stage begins as a group of its own, which merges with the makers of its inputs and then its siblings."""
-        group = Group([stage], stage.rows)
-        sources = self._latest_first(writer for buffer in group.reads for writer in self._writers[buffer])
+        """Starts a group for the stage, and tries to merge it with its producers and then with its siblings."""
+        group = FusionGroup([stage], stage.rows)
+        producers = self._latest_first(writer for buffer in group.reads for writer in self._writers[buffer])
         large = [buffer for buffer in group.reads if 4 * buffer.size >= stage.iterations > 1]
         siblings = [reader for buffer in large for reader in list(self._readers[buffer])[-2:]]
         siblings += list(self._writers[stage.store.buffer])[-1:]
-        self._enter(group, next(self._clock))
-        for other in dict.fromkeys([*sources, *self._latest_first(siblings)]):
-            if isinstance(other, Group):
-                group = self._merge(other, group, may_sink=other in sources)
-            elif other in sources:
+        self._insert(group, next(self._counter))
+        for other in dict.fromkeys([*producers, *self._latest_first(siblings)]):
+            if isinstance(other, FusionGroup):
+                group = self._merge(other, group, may_sink=other in producers)
+            elif other in producers:
                 group.refusals[other] = f"{_describe(other.node)} is not a loop nest"
 
-    def _latest_first(self, steps: Iterable[Group | Call]) -> list[Group | Call]:
-        return sorted(dict.fromkeys(steps), key=lambda step: -self._times[step])
+    def _latest_first(self, steps: Iterable[FusionGroup | Call]) -> list[FusionGroup | Call]:
+        return sorted(dict.fromkeys(steps), key=lambda step: -self._positions[step])
 
-    def _enter(self, step: Group | Call, time: int) -> int:
-        self._times[step] = time
+    def _insert(self, step: FusionGroup | Call, position: int) -> int:
+        self._positions[step] = position
         for table, buffers in ((self._readers, step.reads), (self._writers, step.writes)):
             for buffer in buffers:
                 table[buffer][step] = None
-        return time
+        return position
 
-    def _leave(self, group: Group) -> None:
-        del self._times[group]
+    def _remove(self, group: FusionGroup) -> None:
+        del self._positions[group]
         for table, buffers in ((self._readers, group.reads), (self._writers, group.writes)):
             for buffer in buffers:
                 del table[buffer][group]
 
-    def _merge(self, other: Group, group: Group, may_sink: bool) -> Group:
-        """The group that now holds the stages of `group`."""
-        first, second = sorted((other, group), key=self._times.__getitem__)
-        time, rows = self._meeting_time(first, second, may_sink), 0
+    def _merge(self, other: FusionGroup, group: FusionGroup, may_sink: bool) -> FusionGroup:
+        """Merges the two if it can. Returns the group that then holds the stages of `group`."""
+        first, second = sorted((other, group), key=self._positions.__getitem__)
+        position, rows = self._merged_position(first, second, may_sink), 0
         # Across a library call, a value would be kept where the later phase meant to compute it again.
         phases = first.stages[-1].node.origin.phase, second.stages[0].node.origin.phase
-        if phases[0] != phases[1] and self._times[first] < self._last_call:
+        if phases[0] != phases[1] and self._positions[first] < self._last_call:
             reason: str | None = f"it belongs to the {other.stages[-1].node.origin.phase} pass, with calls in between"
-        elif time is None:
+        elif position is None:
             reason = "another step has to run between the two"
         else:
-            rows = common_rows(first.stages + second.stages)
-            reason = objection(first.stages, second.stages, rows, self._workers)
-        if reason is not None or time is None:
+            rows = _common_rows(first.stages + second.stages)
+            reason = _why_not_fuse(first.stages, second.stages, rows, self._workers)
+        if reason is not None or position is None:
             group.refusals[other] = f"{_describe(other.stages[-1].node)}: {reason}"
             return group
-        self._leave(first)
-        self._leave(second)
+        self._remove(first)
+        self._remove(second)
         first.stages += second.stages
         first.rows = rows
         first.refusals = {s: why for s, why in (first.refusals | second.refusals).items() if s not in (first, second)}
-        self._enter(first, time)
+        self._insert(first, position)
         return first
 
-    def _meeting_time(self, first: Group, second: Group, may_sink: bool) -> int | None:
-        """The second can come up to the first if its inputs are ready by then. Or else the first can come down to
-        the second, if nothing in between needs it."""
-        early, late = self._times[first], self._times[second]
+    def _merged_position(self, first: FusionGroup, second: FusionGroup, may_sink: bool) -> int | None:
+        """Where in the order the merged group can stand, if anywhere.
+
+        The second can be hoisted to the first if its inputs are ready by then. Otherwise the first can sink to the
+        second, if nothing in between needs it.
+        """
+        early, late = self._positions[first], self._positions[second]
         writers = (writer for buffer in second.reads for writer in self._writers[buffer])
-        if not any(early < self._times[writer] < late for writer in writers):
+        if not any(early < self._positions[writer] < late for writer in writers):
             return early
         readers = (reader for buffer in first.writes for reader in self._readers[buffer])
-        if may_sink and early > self._last_collective and not any(early < self._times[r] < late for r in readers):
+        if may_sink and early > self._last_collective and not any(early < self._positions[r] < late for r in readers):
             return late
         return None
 
 
 def _describe(node: Node) -> str:
     return node.op.name + (f" at {node.origin.line}" if node.origin.line else "")
+
+
+def _common_rows(stages: Sequence[Stage]) -> int:
+    """The most rows into which all the stages can be split, such that no row reads what another row writes."""
+    written = {stage.store.buffer for stage in stages}
+    loads = [(stage, buffer, address) for stage in stages for buffer, address in stage.loads if buffer in written]
+    shared = {buffer for _, buffer, _ in loads}
+    stores = [(stage, stage.store.buffer, stage.store.address) for stage in stages if stage.store.buffer in shared]
+    most = math.gcd(*(stage.rows for stage in stages), *itertools.starmap(_local_rows, loads + stores))
+    small = [divisor for divisor in range(1, math.isqrt(most) + 1) if most % divisor == 0]
+    divisors = [most // divisor for divisor in small] + small[::-1]
+    return next(rows for rows in divisors if all(_splits_into_rows(stage, rows) for stage in stages))
+
+
+def _local_rows(stage: Stage, buffer: Buffer, address: Index) -> int:
+    """The most rows for which each row of the stage stays within the same row of the buffer."""
+    rows, width, reach = 1, buffer.size, address.largest
+    for loop in stage.loops:
+        if address.coefficient(loop) * loop.size != width:
+            break
+        width //= loop.size
+        reach -= (loop.size - 1) * width
+        if reach >= width:
+            break
+        rows *= loop.size
+    return rows
+
+
+def _splits_into_rows(stage: Stage, rows: int) -> bool:
+    """Whether `rows` is some leading loops and a divisor of the next."""
+    for loop in stage.loops:
+        if loop.size % rows == 0:
+            return True
+        if rows % loop.size:
+            return False
+        rows //= loop.size
+    return rows == 1
+
+
+def _why_not_fuse(first: Sequence[Stage], second: Sequence[Stage], rows: int, workers: int) -> str | None:
+    """Why two groups of stages are better left apart than run in `rows` rows, if they are."""
+    stages = [*first, *second]
+    if len(stages) > _MOST_STAGES:
+        return f"a kernel holds at most {_MOST_STAGES} results"
+    if any(stage.iterations > _SMALL and rows < min(stage.rows, workers) for stage in stages):
+        return "each row needs the results of other rows, so no work would be left to share among threads"
+    lesser, greater = sorted((first, second), key=_longest)
+    if 8 * _longest(lesser) <= _longest(greater) and _longest(greater) > _SMALL * rows < _SMALL * _common_rows(greater):
+        return "the smaller of the two would make the rows of the larger too long for the cache"
+    # A row that is a single element is vectorised across rows, which takes all stages to be of that kind.
+    flat = any(len(stage.loops) == 1 and stage.iterations > _SMALL for stage in stages)
+    alike = all(stage.iterations == rows and len(stage.loops) == 1 for stage in stages)
+    if flat and not alike and _longest(stages) < _SHORTEST_LOOP * rows:
+        return "the shared rows would be too short to vectorise"
+    return None
+
+
+def _longest(stages: Sequence[Stage]) -> int:
+    return max(stage.iterations for stage in stages)

@@ -1,14 +1,13 @@
-"""Turns a group of stages into a kernel: deals their loops into rows, and merges those that run alike."""
+"""Turns a fusion group into a kernel: splits each stage's loops at the row, and merges equal loop nests."""
 
 import itertools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from shardwright.fuse.formulas import Formulas
-from shardwright.fuse.grouping import Group
+from shardwright.fuse.grouping import FusionGroup
 from shardwright.fuse.layouts import index_of
-from shardwright.fuse.nest import Buffer, Kernel, Pass, Store, in_order
+from shardwright.fuse.loop_ir import Buffer, Kernel, LoopNest, ScalarBuilder, Store, topological_order
 from shardwright.fuse.stages import Stage
 from shardwright.ir import Index
 from shardwright.ir.index import Atom, Digit, Variable
@@ -19,13 +18,13 @@ _SHORTEST_SPLIT = 16
 
 
 @dataclass
-class _OpenPass:
+class _OpenNest:
     loops: tuple[Variable, ...]
-    formulas: Formulas = field(default_factory=lambda: Formulas({}))
+    builder: ScalarBuilder = field(default_factory=lambda: ScalarBuilder({}))
     stores: list[Store] = field(default_factory=list)
 
 
-class _Dealt:
+class _RowStage:
     """A stage's loops in terms of the kernel's row and the loops within it."""
 
     def __init__(self, stage: Stage, row: Variable, scratch: dict[Buffer, Buffer]) -> None:
@@ -35,43 +34,43 @@ class _Dealt:
         loops: list[Variable] = []
         left = row.size
         for loop in stage.loops:
-            dealt = min(left, loop.size)
-            left //= dealt
-            inner = Variable(f"i{len(loops)}", loop.size // dealt)
+            in_row = min(left, loop.size)
+            left //= in_row
+            inner = Variable(f"i{len(loops)}", loop.size // in_row)
             loops += [inner] if inner.size > 1 else []
-            digit = Index.of(row if dealt == row.size else Digit(Index.of(row), left, dealt))
+            digit = Index.of(row if in_row == row.size else Digit(Index.of(row), left, in_row))
             self.variables[loop] = Index.combine([(digit, inner.size), (Index.of(inner), 1)])
-            if dealt > 1:
+            if in_row > 1:
                 self.within[loop] = inner if inner.size > 1 else None
         self.loops = tuple(loops)
         self.variables.update((inner, Index.of(inner)) for inner in loops)
 
-    def refine(self, nests: Sequence[tuple[Variable, ...]]) -> None:
-        """Takes the first of `nests` that only splits the stage's own loops, so that the two can share a pass."""
-        for nest in nests:
-            parts = _split(self.loops, nest)
-            if parts is None or nest == self.loops:
+    def refine(self, candidates: Sequence[tuple[Variable, ...]]) -> None:
+        """Takes the first of `candidates` that only splits the stage's own loops, so that the two can share a nest."""
+        for candidate in candidates:
+            parts = _split(self.loops, candidate)
+            if parts is None or candidate == self.loops:
                 continue
             # Splitting a reduction's innermost loop would change its order, and a short loop vectorises badly.
-            if len(parts[-1]) == 1 or (self.stage.store.reduction is None and nest[-1].size >= _SHORTEST_SPLIT):
+            if len(parts[-1]) == 1 or (self.stage.store.reduction is None and candidate[-1].size >= _SHORTEST_SPLIT):
                 finer = {self.row: Index.of(self.row)} | dict(zip(self.loops, index_of(parts), strict=True))
                 self.variables = {
                     old: at.substitute(finer, lambda scalar: scalar) for old, at in self.variables.items()
                 }
-                self.loops = nest
+                self.loops = candidate
                 return
 
     def relocate(self, buffer: Buffer, address: Index) -> tuple[Buffer, Index]:
-        """An address in a scratch buffer leaves out the row."""
+        """Redirects an access to the buffer's scratch version, if it has one, whose addresses leave out the row."""
         if buffer not in self.scratch:
             return buffer, address
         terms = [(self.within.get(atom, atom), step) for atom, step in address.terms]
         return self.scratch[buffer], Index(tuple((atom, step) for atom, step in terms if atom), address.offset)
 
-    def store_in(self, pass_: _OpenPass) -> Store:
+    def store_in(self, nest: _OpenNest) -> Store:
         store = self.stage.store
         buffer, address = self.relocate(store.buffer, store.address)
-        value = pass_.formulas.translate(store.value, self.variables, self.relocate)
+        value = nest.builder.translate(store.value, self.variables, self.relocate)
         return Store(buffer, address.substitute(self.variables, lambda scalar: scalar), value, store.reduction)
 
 
@@ -88,46 +87,48 @@ def _split(loops: Sequence[Variable], finer: Sequence[Variable]) -> list[list[Va
     return None if rest else parts
 
 
-def build_kernel(group: Group, private: Collection[Buffer]) -> Kernel:
-    """Nothing outside the group touches a `private` buffer, so it shrinks to one row, or to a register."""
+def build_kernel(group: FusionGroup, private: Collection[Buffer]) -> Kernel:
+    """The group's kernel. A `private` buffer is used only in the group, so it shrinks to one row or to a register."""
     row = Variable("row", group.rows)
     loaded = set(group.reads)
     eligible = sorted((b for b in group.writes if b in private and b in loaded), key=lambda buffer: buffer.nbytes)
     totals = zip(eligible, itertools.accumulate(buffer.nbytes // row.size for buffer in eligible), strict=True)
     scratch = {b: Buffer(b.size // row.size, b.dtype) for b, total in totals if total <= _MOST_SCRATCH}
-    passes: list[_OpenPass] = []
-    dealt = [_Dealt(stage, row, scratch) for stage in group.stages]
-    nests = sorted(dict.fromkeys(each.loops for each in dealt), key=len, reverse=True)
-    for each in dealt:
-        each.refine(nests)
-        _place(each, passes)
-    needed = {s.buffer for pass_ in passes for s in in_order(store.value for store in pass_.stores)}
+    nests: list[_OpenNest] = []
+    stages = [_RowStage(stage, row, scratch) for stage in group.stages]
+    candidates = sorted(dict.fromkeys(stage.loops for stage in stages), key=len, reverse=True)
+    for stage in stages:
+        stage.refine(candidates)
+        _place(stage, nests)
+    needed = {s.buffer for nest in nests for s in topological_order(store.value for store in nest.stores)}
     unread = {scratch.get(buffer, buffer) for buffer in private} - needed
-    closed = [Pass(p.loops, tuple(store for store in p.stores if store.buffer not in unread)) for p in passes]
+    closed = [
+        LoopNest(nest.loops, tuple(store for store in nest.stores if store.buffer not in unread)) for nest in nests
+    ]
     return Kernel(
         row,
-        tuple(pass_ for pass_ in closed if pass_.stores),
+        tuple(nest for nest in closed if nest.stores),
         tuple(buffer for buffer in scratch.values() if buffer not in unread),
         tuple(dict.fromkeys(stage.node for stage in group.stages)),
         tuple(dict.fromkeys(group.refusals.values())),
     )
 
 
-def _place(dealt: _Dealt, passes: list[_OpenPass]) -> None:
-    """Adds the stage to the first pass with its loops in which all that it loads is ready, or else to a new one."""
-    passes.append(_OpenPass(dealt.loops))
-    for position, pass_ in enumerate(passes):
-        if pass_.loops == dealt.loops:
-            store = dealt.store_in(pass_)
-            if not _loads_from(store, passes[position:]):
-                pass_.stores.append(store)
+def _place(stage: _RowStage, nests: list[_OpenNest]) -> None:
+    """Adds the stage to the first nest with its loops in which all that it loads is ready, or else to a new one."""
+    nests.append(_OpenNest(stage.loops))
+    for position, nest in enumerate(nests):
+        if nest.loops == stage.loops:
+            store = stage.store_in(nest)
+            if not _loads_from(store, nests[position:]):
+                nest.stores.append(store)
                 if store.reduction is None:
-                    pass_.formulas.written[store.buffer, store.address] = store.value
+                    nest.builder.written[store.buffer, store.address] = store.value
                 break
-    if not passes[-1].stores:
-        passes.pop()
+    if not nests[-1].stores:
+        nests.pop()
 
 
-def _loads_from(store: Store, passes: Sequence[_OpenPass]) -> bool:
-    pending = {other.buffer for pass_ in passes for other in pass_.stores}
-    return any(scalar.buffer in pending for scalar in in_order([store.value]))
+def _loads_from(store: Store, nests: Sequence[_OpenNest]) -> bool:
+    pending = {other.buffer for nest in nests for other in nest.stores}
+    return any(scalar.buffer in pending for scalar in topological_order([store.value]))

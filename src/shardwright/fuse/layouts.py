@@ -1,8 +1,8 @@
-"""Chooses how values lie in memory, so that views cost nothing and loops run along memory."""
+"""Chooses the memory layouts of values, so that views need no copies and inner loops have unit stride."""
 
 from collections.abc import Mapping, Sequence
 
-from shardwright.fuse.nest import Window
+from shardwright.fuse.loop_ir import Window
 from shardwright.ir import Index, Kind, Strides, Value
 from shardwright.ir.index import Variable, dense_strides, memory_order, over
 from shardwright.ops.views import Permute
@@ -54,7 +54,7 @@ def order_along(address: Index | None, loops: Sequence[Sequence[Variable]]) -> l
 
 
 def choose_layout(value: Value, natural: Sequence[int], demands: Sequence[tuple[Value, Strides | None]]) -> Window:
-    """The `natural` order of dimensions, unless another lets more of the demanded views be had without a copy.
+    """Lays a value out in the `natural` order of dimensions, unless another order needs fewer copies for `demands`.
 
     A demand is a view of the value, and the strides that it must have, if any.
     """

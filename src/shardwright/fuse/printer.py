@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 
-from shardwright.fuse.nest import Buffer, Kernel, Pass, Scalar
+from shardwright.fuse.loop_ir import Buffer, Kernel, LoopNest, Scalar
 from shardwright.ir import Index, Type
 from shardwright.ir.index import Atom, Digit, Variable
 
@@ -16,19 +16,19 @@ def format_kernel(kernel: Kernel, name_of: Callable[[Buffer], str]) -> str:
     lines += [f"not fused: {refusal}" for refusal in kernel.refusals]
     lines.append(f"for row < {kernel.row.size}, in parallel:")
     lines += [f"  {names[buffer]}: {Type((buffer.size,), buffer.dtype)}" for buffer in kernel.scratch]
-    for pass_ in kernel.passes:
-        head = [f"  for {', '.join(f'{loop.name} < {loop.size}' for loop in pass_.loops)}:"] if pass_.loops else []
-        lines += head + ["  " * (1 + len(head)) + line for line in _body(pass_, names)]
+    for nest in kernel.nests:
+        head = [f"  for {', '.join(f'{loop.name} < {loop.size}' for loop in nest.loops)}:"] if nest.loops else []
+        lines += head + ["  " * (1 + len(head)) + line for line in _body(nest, names)]
     return "\n".join(lines)
 
 
-def _body(pass_: Pass, names: dict[Hashable, str]) -> list[str]:
+def _body(nest: LoopNest, names: dict[Hashable, str]) -> list[str]:
     lines = []
-    for scalar in pass_.scalars:
+    for scalar in nest.scalars:
         text = _scalar(scalar, names)
         names[scalar] = f"v{len(names)}" if scalar.op else text
         lines += [f"{names[scalar]} = {text}"] if scalar.op else []
-    for store in pass_.stores:
+    for store in nest.stores:
         sign = {None: "=", "sum": "+="}.get(store.reduction, f"{store.reduction}=")
         lines.append(f"{names[store.buffer]}[{_index(store.address, names)}] {sign} {names[store.value]}")
     return lines

@@ -7,9 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from shardwright.fuse.formulas import Formulas
 from shardwright.fuse.layouts import index_of, order_along
-from shardwright.fuse.nest import Buffer, Pass, Scalar, Store, Window, in_order
+from shardwright.fuse.loop_ir import Buffer, LoopNest, Scalar, ScalarBuilder, Store, Window, topological_order
 from shardwright.ir import Index, Kind, Node, Value
 from shardwright.ir.index import Digit, Variable, dense_strides, over
 from shardwright.ops.reductions import Reduce
@@ -22,7 +21,7 @@ _FLAT_BLOCK = 1 << 14
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """A reduction's loops are those kept, then those reduced, and perhaps one more that is kept."""
+    """One loop nest with one store. A reduction has kept loops, then reduced ones, and perhaps a last kept one."""
 
     loops: tuple[Variable, ...]
     store: Store
@@ -30,7 +29,7 @@ class Stage:
 
     @cached_property
     def loads(self) -> list[tuple[Buffer, Index]]:
-        return Pass(self.loops, (self.store,)).loads
+        return LoopNest(self.loops, (self.store,)).loads
 
     @property
     def iterations(self) -> int:
@@ -51,22 +50,22 @@ class Stage:
         """The stage over other loops. Old loops that `variables` leaves out stay as they are."""
         variables = {loop: Index.of(loop) for loop in self.loops} | dict(variables)
         address = self.store.address.substitute(variables, lambda scalar: scalar)
-        store = replace(self.store, address=address, value=Formulas({}).translate(self.store.value, variables))
+        store = replace(self.store, address=address, value=ScalarBuilder({}).translate(self.store.value, variables))
         return Stage(tuple(loop for loop in loops if loop.size > 1), store, self.node)
 
 
 def stages_of(
-    node: Node, windows: Mapping[Value, Window], lay_out: Callable[[Sequence[int]], Window], workers: int
+    node: Node, windows: Mapping[Value, Window], choose_window: Callable[[Sequence[int]], Window], workers: int
 ) -> tuple[Window, list[Stage]]:
-    """The stages that compute a node's result. `lay_out` is told the order of dimensions that would suit them."""
+    """The stages that compute a node's result. `choose_window` is told the order of dimensions that would suit them."""
     op = node.op
     parts = node.operands if op.kind in (Kind.REDUCTION, Kind.CONCATENATION) else node.results
     formulas = [_formula(part, windows) for part in parts]
-    leads = [_leading_address(value) for _, value in formulas]
-    widest = max(range(len(parts)), key=lambda part: parts[part].type.numel if leads[part] else 0)
-    window = lay_out(order_along(leads[widest], formulas[widest][0]))
+    leading = [_leading_address(value) for _, value in formulas]
+    widest = max(range(len(parts)), key=lambda part: parts[part].type.numel if leading[part] else 0)
+    window = choose_window(order_along(leading[widest], formulas[widest][0]))
     stages, start = [], 0
-    for part, (dims, value), lead in zip(parts, formulas, leads, strict=True):
+    for part, (dims, value), address in zip(parts, formulas, leading, strict=True):
         index = index_of(dims)
         if isinstance(op, Reduce):
             index = [Index() if dim in op.dims else at for dim, at in enumerate(index)]
@@ -76,7 +75,7 @@ def stages_of(
         store = Store(window.buffer, window.address(index), value, op.reduction if isinstance(op, Reduce) else None)
         if isinstance(op, Reduce):
             stages += _reduction(
-                Stage(tuple(loop for dim in order_along(lead, dims) for loop in dims[dim]), store, node), workers
+                Stage(tuple(loop for dim in order_along(address, dims) for loop in dims[dim]), store, node), workers
             )
         elif part.type.numel:
             loops = sorted((loop for dim in dims for loop in dim), key=lambda loop: -store.address.coefficient(loop))
@@ -85,12 +84,12 @@ def stages_of(
 
 
 def _formula(value: Value, windows: Mapping[Value, Window]) -> tuple[list[list[Variable]], Scalar]:
-    return over(value.shape, lambda index: Formulas(windows).read(value, index))
+    return over(value.shape, lambda index: ScalarBuilder(windows).read(value, index))
 
 
 def _leading_address(value: Scalar) -> Index | None:
     """The address of the load that touches the most memory."""
-    loads = [scalar for scalar in in_order([value]) if scalar.buffer is not None and scalar.index is not None]
+    loads = [scalar for scalar in topological_order([value]) if scalar.buffer is not None and scalar.index is not None]
 
     def bytes_touched(load: Scalar) -> int:
         assert load.index is not None
@@ -103,7 +102,10 @@ def _collapse(stage: Stage) -> Stage:
     """Joins neighbouring loops that every index runs through as one."""
     if len(stage.loops) < 2:
         return stage
-    indices = [stage.store.address, *(scalar.index for scalar in in_order([stage.store.value]) if scalar.index)]
+    indices = [
+        stage.store.address,
+        *(scalar.index for scalar in topological_order([stage.store.value]) if scalar.index),
+    ]
     indices += [atom.of for index in indices for atom in index.atoms() if isinstance(atom, Digit)]
     runs = [[stage.loops[0]]]
     for loop in stage.loops[1:]:
@@ -119,7 +121,7 @@ def _collapse(stage: Stage) -> Stage:
 
 
 def _reduction(stage: Stage, workers: int) -> list[Stage]:
-    """Orders a reduction's loops, given in memory order, and sums a long one in blocks.
+    """Orders a reduction's loops, given in memory order, and splits a long one into partial sums over blocks.
 
     The order of additions depends on these loops alone, and not on the number of threads.
     """
@@ -156,5 +158,5 @@ def _reduction(stage: Stage, workers: int) -> list[Stage]:
 
     pieces = [piece([outer], within, Index.of(outer))]
     pieces += [piece([], Variable("within", rest), Index((), blocks))] if rest else []
-    final = replace(stage.store, value=Formulas({}).load(partial, partial_address(Index.of(every))))
+    final = replace(stage.store, value=ScalarBuilder({}).load(partial, partial_address(Index.of(every))))
     return pieces + _reduction(Stage(tuple(loop for loop in spread if loop.size > 1), final, stage.node), workers)

@@ -1,4 +1,4 @@
-"""Decides which values get memory. Any other is computed again, inside each loop that reads it."""
+"""Decides which values are materialized in memory. Any other is inlined into each loop that reads it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from shardwright.ops.elementwise import COSTLY
 
 _LONGEST_FORMULA = 60
 """Ops in one formula, which bounds the depth of recursion and the size of a loop's body."""
-_WIDE_SPREAD = 4
+_HIGH_REUSE = 4
 _LOOKUP_COST = 4
 
 
@@ -31,7 +31,7 @@ class Storage:
 
 
 def is_generated(node: Node) -> bool:
-    """Whether a loop nest can compute the node."""
+    """Whether a generated kernel can compute the node."""
     native = all(value.dtype in NATIVE_DTYPES for value in node.operands + node.results)
     return native and node.op.kind not in (Kind.LIBRARY, Kind.COLLECTIVE)
 
@@ -45,14 +45,14 @@ def readers(program: Program, value: Value) -> list[tuple[Value, Node]]:
 
 
 def viewed(value: Value) -> Value:
-    """The value that a chain of views begins with."""
+    """The base of a chain of views."""
     while value.node is not None and value.node.op.kind is Kind.VIEW:
         value = value.node.operands[0]
     return value
 
 
 def storage_of(program: Program, generated: Callable[[Node], bool] = is_generated) -> Storage:
-    """An element op is stored if memory is asked for, or if it is read repeatedly and costs more than a load."""
+    """Materializes an elementwise value if an output or a library call needs it, or if recomputing it costs more."""
     demanded = {viewed(output) for output in program.outputs}
     stored = set(program.inputs)
     sources = {value: frozenset([value]) for value in program.inputs}
@@ -67,10 +67,10 @@ def storage_of(program: Program, generated: Callable[[Node], bool] = is_generate
             cost += node.op.flops(node) / max(type_.numel, 1) + (_LOOKUP_COST if node.signature.lookup else 0)
             loaded = sum(load.type.nbytes for load in loads if load.type.numel > 1)
             cheap = cost < COSTLY and loaded <= 1.6 * type_.nbytes
-            spread = max((_spread(view, user) / max(type_.numel, 1) for view, user in uses), default=1)
+            reuse = max((_reads(view, user) / max(type_.numel, 1) for view, user in uses), default=1)
             # A value that is broadcast widely is small beside its readers. Only a single number costs them nothing.
-            cheap &= spread < _WIDE_SPREAD or cost <= 1 or type_.numel == 1
-            repeated = len(uses) > 1 or spread > 1
+            cheap &= reuse < _HIGH_REUSE or cost <= 1 or type_.numel == 1
+            repeated = len(uses) > 1 or reuse > 1
             inline = all(generated(user) for _, user in uses) and length < _LONGEST_FORMULA and (cheap or not repeated)
         if inline:
             sources[node.result], costs[node.result] = loads, (cost, length)
@@ -80,6 +80,6 @@ def storage_of(program: Program, generated: Callable[[Node], bool] = is_generate
     return Storage(frozenset(stored), sources)
 
 
-def _spread(view: Value, user: Node) -> int:
+def _reads(view: Value, user: Node) -> int:
     """How many times the user reads an element of the view, in all."""
     return max(view.type.numel, user.result.type.numel if user.op.kind is Kind.ELEMENT else 0)

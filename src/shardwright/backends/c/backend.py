@@ -8,28 +8,29 @@ from dataclasses import dataclass
 import torch
 
 from shardwright import cache
-from shardwright.backends.backend import Launcher, Memory, Settings
-from shardwright.backends.c import product, space
-from shardwright.backends.c.source import source_of
+from shardwright.backends.backend import Backend, BufferTable, Launcher, Settings
+from shardwright.backends.c import gemm, search_space
+from shardwright.backends.c.codegen import source_of
 from shardwright.backends.c.toolchain import KernelFunction, Toolchain
 from shardwright.fuse import Call, Kernel
 from shardwright.ir import Op
 
 
 @dataclass(frozen=True)
-class CBackend:
+class CBackend(Backend):
     toolchain: Toolchain
     workers = 4
 
     @functools.cached_property
     def identity(self) -> str:
-        return cache.digest(self.toolchain.identity, product.SOURCE)
+        return cache.digest(self.toolchain.identity, gemm.SOURCE)
 
     def candidates(self, kernel: Kernel) -> Sequence[Settings]:
-        return space.candidates(kernel, 16 if "__AVX512F__" in self.toolchain.macros else 8, torch.get_num_threads())
+        widest = 16 if "__AVX512F__" in self.toolchain.macros else 8
+        return search_space.candidates(kernel, widest, torch.get_num_threads())
 
     def routes(self, call: Call) -> Sequence[Op]:
-        return product.product_routes(call, self.toolchain)
+        return gemm.gemm_routes(call, self.toolchain)
 
     def source(self, kernel: Kernel, settings: Settings) -> str:
         return source_of(kernel, settings)
@@ -39,8 +40,8 @@ class CBackend:
         return [functools.partial(_bind, f, *variant) for f, variant in zip(functions, variants, strict=True)]
 
 
-def _bind(function: KernelFunction, kernel: Kernel, settings: Settings, memory: Memory) -> Callable[[], None]:
+def _bind(function: KernelFunction, kernel: Kernel, settings: Settings, memory: BufferTable) -> Callable[[], None]:
     """The number of rows and the buffers' slots are arguments, so one function serves every layer and batch size."""
     slots = (ctypes.c_int64 * (len(kernel.arguments) + 1))(kernel.row.size, *map(memory.slot, kernel.arguments))
-    table, most = memory.table, settings.get("threads") or space.usual_threads(kernel)
+    table, most = memory.table, settings.get("threads") or search_space.default_threads(kernel)
     return lambda: function(table, slots, min(most, torch.get_num_threads()))

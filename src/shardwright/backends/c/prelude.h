@@ -130,7 +130,7 @@ static void sw_run_parts(int64_t first, int64_t last, void *context) {
     job->run(job->table, job->slots, rows * part / job->parts, rows * (part + 1) / job->parts);
 }
 
-/* Deals a kernel's rows, whose number is in the first slot, evenly among the threads. */
+/* Divides a kernel's rows, whose number is in the first slot, evenly among the threads. */
 __attribute__((noinline, unused)) static void sw_run_rows(sw_rows run, char *const *table, const int64_t *slots,
                                                           int threads) {
   if (threads == 1) {

@@ -93,7 +93,7 @@ class Toolchain:
                 missing[key] = source
 
         if missing:
-            batches = _deal(missing, min(_available_cores(), len(missing)))
+            batches = _balanced_batches(missing, min(_available_cores(), len(missing)))
             with ThreadPoolExecutor(len(batches)) as pool:
                 for batch, image in zip(batches, pool.map(self._compile, batches), strict=True):
                     name = cache.digest(image)
@@ -193,7 +193,7 @@ def _available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _deal(sources: dict[str, str], count: int) -> list[dict[str, str]]:
+def _balanced_batches(sources: dict[str, str], count: int) -> list[dict[str, str]]:
     """Split `sources` into `count` batches of about equal length."""
     longest_first = sorted(sources.items(), key=lambda item: -len(item[1]))
     return [dict(longest_first[start::count]) for start in range(count)]
@@ -244,6 +244,6 @@ def _load_library(name: str, image: bytes) -> ctypes.CDLL:
 
 
 def _with_threads(library: ctypes.CDLL) -> ctypes.CDLL:
-    """Lends a library PyTorch's threads. A pool of our own would spin on the cores that PyTorch's needs."""
+    """Points a library at PyTorch's thread pool. A pool of our own would spin on the cores that PyTorch's needs."""
     ctypes.c_void_p.in_dll(library, "sw_parallel_for").value = _PARALLEL_FOR.value
     return library

@@ -1,26 +1,36 @@
 """Builds kernels with Triton, and launches them on the current CUDA stream, or on a CPU in Triton's interpreter."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import io
+import linecache
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
+from triton.runtime.cache import FileCacheManager
 
 from shardwright import cache
-from shardwright.backends.backend import Launcher, Memory, Settings
-from shardwright.backends.triton import compiler, maths, space
+from shardwright.backends.backend import Backend, BufferTable, Launcher, Settings
+from shardwright.backends.triton import maths
+from shardwright.backends.triton.codegen import parameters_of, source_of
 from shardwright.backends.triton.interpreter import interpreted
-from shardwright.backends.triton.source import parameters_of, source_of
-from shardwright.backends.triton.tiling import Tiling, tile
+from shardwright.backends.triton.tiling import Tiling, candidates, tile
 from shardwright.errors import Error
-from shardwright.fuse import Buffer, Call, Kernel
-from shardwright.ir import Op
+from shardwright.fuse import Buffer, Kernel
+
+EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+"""Compiler options that keep arithmetic as written, so that replicas round alike: no multiplication is contracted with
+an addition, and no subnormal number is flushed to zero."""
 
 
 @dataclass(frozen=True)
-class TritonBackend:
+class TritonBackend(Backend):
     """Only `identity` and `build` need the device to exist."""
 
     device: torch.device
@@ -41,10 +51,7 @@ class TritonBackend:
 
     def candidates(self, kernel: Kernel) -> Sequence[Settings]:
         """Timing the interpreter would say nothing, so it gets no choice."""
-        return space.candidates(kernel)[: None if self.device.type == "cuda" else 1]
-
-    def routes(self, call: Call) -> Sequence[Op]:
-        return []
+        return candidates(kernel)[: None if self.device.type == "cuda" else 1]
 
     def source(self, kernel: Kernel, settings: Settings) -> str:
         return source_of(tile(kernel, settings))
@@ -52,18 +59,18 @@ class TritonBackend:
     def build(self, variants: Sequence[tuple[Kernel, Settings]]) -> list[Launcher]:
         tilings = [tile(kernel, settings) for kernel, settings in variants]
         if self.device.type == "cpu":
-            runs = [interpreted(compiler.load(source_of(tiling))) for tiling in tilings]
+            runs = [interpreted(load(source_of(tiling))) for tiling in tilings]
         else:
             with torch.cuda.device(self.device):
                 triton.runtime.driver.active.get_current_target()  # Triton keeps its driver module in its own cache.
-                with compiler.through_our_cache():
+                with through_our_cache():
                     runs = [self._compile(t, settings) for t, (_, settings) in zip(tilings, variants, strict=True)]
         return [functools.partial(self._bind, run, tiling) for run, tiling in zip(runs, tilings, strict=True)]
 
     def _compile(self, tiling: Tiling, settings: Settings) -> Callable[..., None]:
         """Compiles now, for aligned buffers, so that a failure comes before the step has changed any state. Triton
         compiles another variant if it is ever given a tensor that is not aligned."""
-        function, options = compiler.load(source_of(tiling)), compiler.EXACT | {"num_warps": settings["warps"]}
+        function, options = load(source_of(tiling)), EXACT | {"num_warps": settings["warps"]}
         dtypes = [buffer.dtype for buffer in parameters_of(tiling)]
         function.warmup(*dtypes, tiling.kernel.row.size, grid=tiling.grid, **options)
 
@@ -73,7 +80,7 @@ class TritonBackend:
 
         return run
 
-    def _bind(self, run: Callable[..., None], tiling: Tiling, memory: Memory) -> Callable[[], None]:
+    def _bind(self, run: Callable[..., None], tiling: Tiling, memory: BufferTable) -> Callable[[], None]:
         def source_for(buffer: Buffer) -> Callable[[], torch.Tensor]:
             if buffer not in tiling.workspace:
                 return memory.flat(buffer)
@@ -82,3 +89,41 @@ class TritonBackend:
 
         sources, grid, rows = [*map(source_for, parameters_of(tiling))], tiling.grid, tiling.kernel.row.size
         return lambda: run(grid, *[source() for source in sources], rows)
+
+
+@functools.cache
+def load(source: str) -> Any:
+    """The function `kernel` that the source defines. Equal sources give the same function, which is compiled once."""
+    file_name = f"<shardwright kernel {cache.digest(source)[:16]}>"
+    # Triton reads a function's text through `inspect`, which looks here before it looks for a file.
+    linecache.cache[file_name] = (len(source), None, source.splitlines(keepends=True), file_name)
+    names: dict[str, Any] = {"__name__": __name__}
+    exec(compile(source, file_name, "exec"), names)
+    return names["kernel"]
+
+
+@contextlib.contextmanager
+def through_our_cache() -> Iterator[None]:
+    """In this context, Triton looks up and stores kernels in `shardwright.cache`, which is checksummed and bounded."""
+    with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = folder
+        triton.knobs.cache.manager_class = _CacheManager
+        yield
+
+
+class _CacheManager(FileCacheManager):  # type: ignore[misc]
+    """A group is all the files of one kernel, from its source to its binary. Triton's key covers the target too."""
+
+    def get_group(self, filename: str) -> dict[str, str] | None:
+        data = cache.load("triton", cache.digest(self.key, filename))
+        if data is None:
+            return None
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            return {name: self.put(archive.read(name), name) for name in archive.namelist()}
+
+    def put_group(self, filename: str, group: dict[str, str]) -> None:
+        data = io.BytesIO()
+        with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, path in group.items():
+                archive.write(path, name)
+        cache.store("triton", cache.digest(self.key, filename), data.getvalue())

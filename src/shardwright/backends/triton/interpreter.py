@@ -22,7 +22,7 @@ from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interp
 
 from shardwright.backends.triton import maths
 
-_ONE_AT_A_TIME = threading.Lock()
+_INTERPRETER_LOCK = threading.Lock()
 """While it runs, the interpreter replaces the functions of `triton.language`."""
 
 
@@ -32,7 +32,7 @@ def interpreted(kernel: Any) -> Callable[..., None]:
     function = InterpretedFunction(_with_globals(kernel.fn, names))
 
     def run(grid: tuple[int, ...], *arguments: object) -> None:
-        with _ONE_AT_A_TIME, _without_overflow_checks(), np.errstate(all="ignore"):  # Masked lanes hold anything.
+        with _INTERPRETER_LOCK, _without_overflow_checks(), np.errstate(all="ignore"):  # Masked lanes hold anything.
             function[grid](*arguments)
 
     return run

@@ -1,6 +1,6 @@
-"""Cuts a kernel's loops into tiles, and decides which values stay in registers and where threads must wait.
+"""Cuts a kernel's loops into tiles, and decides which values stay in registers and where barriers go.
 
-A program takes several rows at once. Its tile has an axis for those, and one for each loop of a pass, so a row or a
+A program takes several rows at once. Its tile has an axis for those, and one for each loop of a nest, so a row or a
 column reduction is a reduction along an axis. A loop that is longer than its axis is walked block by block.
 """
 
@@ -11,37 +11,43 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from shardwright.backends.backend import Settings
-from shardwright.fuse import Buffer, Kernel, Pass, Scalar, Store
-from shardwright.ir.index import Digit, Index, Lookup, Variable
+from shardwright.fuse import Buffer, Kernel, LoopNest, Scalar, Store
+from shardwright.ir.index import Atom, Digit, Index, Lookup, Variable
 
-COALESCED = 32
+_COALESCED = 32
 """Neighbouring elements that fill whole memory transactions, in any dtype."""
 _MOST_PROGRAMS_WITH_WORKSPACE = 1024
 """Enough to fill a GPU. Each takes one group of rows after another, which bounds the workspace."""
-_MOST_PARTS = 65535
+_MOST_PROGRAMS_PER_ROW = 65535
 """CUDA's limit on the second axis of a grid."""
+_USUAL_TILE = 1024
+_LONG_ROW_BLOCK = 4096
+_LARGEST_TILE = 1 << 14
+"""A program has 65,536 registers, so this leaves room for a few values of each element."""
+_ELEMENTS_PER_WARP = 8 * 32
+_MOST_WARPS = 16
 
 
-def padded(size: int) -> int:
+def _next_power_of_two(size: int) -> int:
     """The axes of a tile are powers of two."""
     return 1 << (size - 1).bit_length()
 
 
 @dataclass(frozen=True, eq=False)
-class Sweep:
-    """A pass, or some of its stores, tile by tile. Reductions accumulate over the blocks of the `carried` loops."""
+class TiledNest:
+    """A loop nest, or some of its stores, tile by tile. Reductions accumulate across blocks of the `carried` loops."""
 
-    pass_: Pass
+    nest: LoopNest
     blocks: Mapping[Variable, int]
     carried: tuple[Variable, ...]
 
     @property
     def walked(self) -> list[Variable]:
-        return [loop for loop in self.pass_.loops if self.blocks[loop] < loop.size]
+        return [loop for loop in self.nest.loops if self.blocks[loop] < loop.size]
 
     @property
     def outer(self) -> list[Variable]:
-        """The loops whose blocks have nothing to do with each other."""
+        """The walked loops whose blocks are independent of each other."""
         return [loop for loop in self.walked if loop not in self.carried]
 
     def steps(self, loops: Sequence[Variable]) -> list[int]:
@@ -49,13 +55,13 @@ class Sweep:
 
     def loops_in(self, address: Index) -> list[Variable]:
         atoms = address.atoms()
-        return [loop for loop in self.pass_.loops if loop in atoms]
+        return [loop for loop in self.nest.loops if loop in atoms]
 
     def reduced(self, store: Store) -> list[Variable]:
-        return reduced_loops(self.pass_, store)
+        return _reduced_loops(self.nest, store)
 
     def footprint(self, buffer: Buffer, address: Index) -> tuple[Buffer, Index] | None:
-        """Equal for two accesses whose tiles hold the same elements in the same order, and all that the row has."""
+        """A key that two accesses share if their tiles hold all of the row's elements, in the same order."""
         loops, atoms = self.loops_in(address), address.atoms()
         if any(isinstance(atom, Lookup) for atom in atoms) or set(loops) & set(self.walked):
             return None
@@ -68,111 +74,169 @@ class Sweep:
 class Tiling:
     kernel: Kernel
     rows: int
-    """In one tile."""
-    sweeps: tuple[Sweep, ...]
+    """The rows in one tile."""
+    tiled_nests: tuple[TiledNest, ...]
 
     @cached_property
-    def forwarded(self) -> dict[tuple[Sweep, Scalar], tuple[Sweep, Store]]:
+    def forwarded(self) -> dict[tuple[TiledNest, Scalar], tuple[TiledNest, Store]]:
         """The loads that need no memory, since an earlier store's tile is still in registers."""
-        held: dict[tuple[Buffer, Index] | None, tuple[Sweep, Store]] = {}
+        held: dict[tuple[Buffer, Index] | None, tuple[TiledNest, Store]] = {}
         found = {}
-        for sweep in self.sweeps:
-            for load in sweep.pass_.scalars:
+        for tiled in self.tiled_nests:
+            for load in tiled.nest.scalars:
                 if load.buffer is not None and load.index is not None:
-                    footprint = sweep.footprint(load.buffer, load.index)
+                    footprint = tiled.footprint(load.buffer, load.index)
                     if footprint is not None and footprint in held:
-                        found[sweep, load] = held[footprint]
-            held.update((sweep.footprint(store.buffer, store.address), (sweep, store)) for store in sweep.pass_.stores)
+                        found[tiled, load] = held[footprint]
+            held.update((tiled.footprint(store.buffer, store.address), (tiled, store)) for store in tiled.nest.stores)
         return found
 
-    def loaded(self, sweep: Sweep) -> set[Buffer]:
-        """What the sweep reads from memory."""
-        return {s.buffer for s in sweep.pass_.scalars if s.buffer is not None and (sweep, s) not in self.forwarded}
+    def loaded(self, tiled: TiledNest) -> set[Buffer]:
+        """What the nest reads from memory."""
+        return {s.buffer for s in tiled.nest.scalars if s.buffer is not None and (tiled, s) not in self.forwarded}
 
     @cached_property
     def workspace(self) -> list[Buffer]:
         """The scratch buffers that need memory."""
-        loaded = set().union(*map(self.loaded, self.sweeps))
+        loaded = set().union(*map(self.loaded, self.tiled_nests))
         return [buffer for buffer in self.kernel.scratch if buffer in loaded]
 
-    def overwrites(self, sweep: Sweep, buffers: Collection[Buffer]) -> bool:
-        """Whether the runtime may have put something that the sweep writes in the memory of one of `buffers`."""
-        written = [store.buffer for store in sweep.pass_.stores if store.buffer not in self.kernel.scratch]
+    def overwrites(self, tiled: TiledNest, buffers: Collection[Buffer]) -> bool:
+        """Whether the runtime may have put something that the nest writes in the memory of one of `buffers`."""
+        written = [store.buffer for store in tiled.nest.stores if store.buffer not in self.kernel.scratch]
         inputs = [buffer for buffer in buffers if buffer in self.kernel.reads and buffer not in self.kernel.writes]
         return any(self.kernel.can_overwrite(old, new) for old in inputs for new in written)
 
     @cached_property
-    def waiting(self) -> set[Sweep]:
-        """The sweeps before which a program's threads meet, since one may touch memory that another has touched."""
-        waiting, read, written = set(), set[Buffer](), set[Buffer]()
-        for sweep in self.sweeps:
-            if self.loaded(sweep) & written or self.overwrites(sweep, read):
-                waiting.add(sweep)
+    def barriers(self) -> set[TiledNest]:
+        """The nests that need a barrier before them, since one thread may touch memory that another has touched."""
+        barriers, read, written = set(), set[Buffer](), set[Buffer]()
+        for tiled in self.tiled_nests:
+            if self.loaded(tiled) & written or self.overwrites(tiled, read):
+                barriers.add(tiled)
                 read, written = set(), set()
-            read |= self.loaded(sweep)
-            written |= {store.buffer for store in sweep.pass_.stores}
-        return waiting
+            read |= self.loaded(tiled)
+            written |= {store.buffer for store in tiled.nest.stores}
+        return barriers
 
     @cached_property
-    def parts(self) -> int:
+    def programs_per_row(self) -> int:
         """The programs that share the tiles of a row. They cannot wait for each other, or pass on registers."""
-        if self.waiting or self.forwarded:
+        if self.barriers or self.forwarded:
             return 1
-        return min(max((math.prod(sweep.steps(sweep.outer)) for sweep in self.sweeps), default=1), _MOST_PARTS)
+        return min(
+            max((math.prod(tiled.steps(tiled.outer)) for tiled in self.tiled_nests), default=1), _MOST_PROGRAMS_PER_ROW
+        )
 
     @property
     def grid(self) -> tuple[int, int]:
         groups = -(-self.kernel.row.size // self.rows)
-        return min(groups, _MOST_PROGRAMS_WITH_WORKSPACE) if self.workspace else groups, self.parts
+        return min(groups, _MOST_PROGRAMS_WITH_WORKSPACE) if self.workspace else groups, self.programs_per_row
 
     def workspace_size(self, buffer: Buffer) -> int:
         return self.grid[0] * self.rows * buffer.size
 
     @cached_property
-    def wide(self) -> bool:
+    def is_wide(self) -> bool:
         """Whether indices need 64 bits, which take twice the registers and make division slow."""
-        indices = [index for pass_ in self.kernel.passes for index in indices_of(pass_)]
+        indices = [index for nest in self.kernel.nests for index in _indices_of(nest)]
         indices += [atom.of for index in indices for atom in index.atoms() if isinstance(atom, Digit)]
         ends = [index.largest - min(index.offset, 0) for index in indices] + [-index.offset for index in indices]
         ends += [self.kernel.row.size + self.rows * _MOST_PROGRAMS_WITH_WORKSPACE]
-        ends += [loop.size + block for sweep in self.sweeps for loop, block in sweep.blocks.items()]
+        ends += [loop.size + block for tiled in self.tiled_nests for loop, block in tiled.blocks.items()]
         return max(ends + [self.workspace_size(buffer) for buffer in self.workspace]) >= 2**31 - 1
 
 
 def tile(kernel: Kernel, settings: Settings) -> Tiling:
-    sweeps = (sweep for pass_ in kernel.passes for sweep in _sweeps(pass_, _blocks(pass_, settings["block"])))
-    return Tiling(kernel, min(settings["rows"], padded(kernel.row.size)), tuple(sweeps))
+    tiled_nests = (tiled for nest in kernel.nests for tiled in _tile_nest(nest, _blocks(nest, settings["block"])))
+    return Tiling(kernel, min(settings["rows"], _next_power_of_two(kernel.row.size)), tuple(tiled_nests))
 
 
-def indices_of(pass_: Pass) -> list[Index]:
-    return [store.address for store in pass_.stores] + [s.index for s in pass_.scalars if s.index is not None]
+def _indices_of(nest: LoopNest) -> list[Index]:
+    return [store.address for store in nest.stores] + [s.index for s in nest.scalars if s.index is not None]
 
 
-def reduced_loops(pass_: Pass, store: Store) -> list[Variable]:
+def _reduced_loops(nest: LoopNest, store: Store) -> list[Variable]:
     atoms = store.address.atoms()
-    return [loop for loop in pass_.loops if store.reduction and loop not in atoms]
+    return [loop for loop in nest.loops if store.reduction and loop not in atoms]
 
 
-def _blocks(pass_: Pass, elements: int) -> dict[Variable, int]:
-    """Deals `elements` among the loops: a few to each along which memory runs, then a few to each that is reduced, so
+def _blocks(nest: LoopNest, elements: int) -> dict[Variable, int]:
+    """Divides `elements` among the loops: a few to each along which memory runs, then a few to each that is reduced, so
     that a column sum's tiles are tall and many, and the rest from the innermost loop outwards."""
-    indices, loops = indices_of(pass_), pass_.loops[::-1]
+    indices, loops = _indices_of(nest), nest.loops[::-1]
     along_memory = [loop for loop in loops if any(index.coefficient(loop) == 1 for index in indices)]
-    reduced = [loop for loop in loops if any(loop in reduced_loops(pass_, store) for store in pass_.stores)]
-    blocks = dict.fromkeys(pass_.loops, 1)
-    for chosen, most in ((along_memory + reduced, COALESCED), (loops, elements)):
+    reduced = [loop for loop in loops if any(loop in _reduced_loops(nest, store) for store in nest.stores)]
+    blocks = dict.fromkeys(nest.loops, 1)
+    for chosen, most in ((along_memory + reduced, _COALESCED), (loops, elements)):
         for loop in chosen:
-            blocks[loop] = min(padded(loop.size), most, elements * blocks[loop] // math.prod(blocks.values()))
+            blocks[loop] = min(
+                _next_power_of_two(loop.size), most, elements * blocks[loop] // math.prod(blocks.values())
+            )
     return blocks
 
 
-def _sweeps(pass_: Pass, blocks: Mapping[Variable, int]) -> Iterator[Sweep]:
+def _tile_nest(nest: LoopNest, blocks: Mapping[Variable, int]) -> Iterator[TiledNest]:
     """Reductions that accumulate over different loops cannot share a walk. The other stores join the last one, since
     they may overwrite what all of them read."""
     groups: dict[tuple[Variable, ...], list[Store]] = defaultdict(list)
-    for store in pass_.stores:
-        groups[tuple(loop for loop in reduced_loops(pass_, store) if blocks[loop] < loop.size)].append(store)
+    for store in nest.stores:
+        groups[tuple(loop for loop in _reduced_loops(nest, store) if blocks[loop] < loop.size)].append(store)
     others = groups.pop((), [])
     groups[next(reversed(groups), ())] += others
     for carried, stores in groups.items():
-        yield Sweep(Pass(pass_.loops, tuple(stores)), blocks, carried)
+        yield TiledNest(LoopNest(nest.loops, tuple(stores)), blocks, carried)
+
+
+def candidates(kernel: Kernel) -> list[Settings]:
+    """The settings that are worth timing: `rows` in a tile, a `block` of each row's elements, and `warps`.
+
+    The first follows the usual rules for memory-bound kernels: eight elements a thread, so that loads are 16 bytes wide
+    with two in flight, and a row that is read twice held whole in registers. The others are its neighbours.
+    """
+    whole = max((math.prod(_next_power_of_two(loop.size) for loop in nest.loops) for nest in kernel.nests), default=1)
+    block = _first_block(kernel, whole)
+    rows = max(_USUAL_TILE // block, _COALESCED if _transposes(kernel) and block <= 4 * _COALESCED else 1)
+    changes = [(1, 1, 1), (1, 1, 0.5), (1, 1, 2), (2, 1, 1), (0.5, 1, 1), (1, 2, 1), (1, 0.5, 1), (4, 1, 0.5)]
+    changes += [(1, 4, 1), (1, 0.25, 1), (4, 0.25, 1), (0.25, 1, 1)]
+    found: list[Settings] = []
+    for more_rows, more_block, more_warps in changes:
+        tile = {
+            "rows": _clamp(rows * more_rows, _next_power_of_two(kernel.row.size)),
+            "block": _clamp(block * more_block, whole),
+        }
+        elements = math.prod(tile.values())
+        warps = _clamp(_clamp(elements / _ELEMENTS_PER_WARP, _MOST_WARPS) * more_warps, 2 * _MOST_WARPS)
+        if elements <= _LARGEST_TILE and tile | {"warps": warps} not in found:
+            found.append(tile | {"warps": warps})
+    return found
+
+
+def _clamp(wanted: float, most: int) -> int:
+    return max(1, min(int(wanted), most))
+
+
+def _first_block(kernel: Kernel, whole: int) -> int:
+    written = {*kernel.writes, *kernel.scratch}
+    if any(buffer in written for nest in kernel.nests for buffer, _ in nest.loads):
+        innermost = max((_next_power_of_two(loop.size) for nest in kernel.nests for loop in nest.loops[-1:]), default=1)
+        fitting = [size for size in (whole, max(innermost, _LONG_ROW_BLOCK)) if size <= _LARGEST_TILE // 2]
+        return fitting[0] if fitting else _LONG_ROW_BLOCK
+    if _transposes(kernel):
+        return min(whole, 2 * _COALESCED)
+    reduces = any(store.reduction for nest in kernel.nests for store in nest.stores)
+    return min(whole, 2 * _USUAL_TILE if reduces else _USUAL_TILE)
+
+
+def _transposes(kernel: Kernel) -> bool:
+    """Whether a row strides through memory in which the next row's elements are the neighbours."""
+    return any(
+        any(step == 1 and _follows(atom, kernel.row) for atom, step in index.terms)
+        and any(index.coefficient(loop) for loop in nest.loops)
+        for nest in kernel.nests
+        for index in _indices_of(nest)
+    )
+
+
+def _follows(atom: Atom, row: Variable) -> bool:
+    return atom == row or (isinstance(atom, Digit) and atom.unit == 1 and atom.of == Index.of(row))

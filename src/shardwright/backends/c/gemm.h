@@ -34,7 +34,7 @@ typedef float KERNEL_vector __attribute__((vector_size(4 * KERNEL_LANES), aligne
 typedef float KERNEL_four __attribute__((vector_size(16), aligned(4), may_alias));
 typedef struct { float *data; int64_t down, across; } KERNEL_matrix;
 
-SW_INLINE int64_t KERNEL_least(int64_t a, int64_t b) { return a < b ? a : b; }
+SW_INLINE int64_t KERNEL_min(int64_t a, int64_t b) { return a < b ? a : b; }
 
 SW_INLINE KERNEL_matrix KERNEL_from(KERNEL_matrix matrix, int64_t row, int64_t column) {
     matrix.data += row * matrix.down + column * matrix.across;
@@ -60,7 +60,7 @@ SW_INLINE void KERNEL_pack(float *restrict panels, KERNEL_matrix source, int64_t
         // Four rows at a time: panels that are a power of two apart would otherwise evict one another's last line.
         for (int64_t top = 0; top < depth; top += 4)
             for (int64_t j = 0; j < whole; j += panel)
-                for (int64_t k = top; k < KERNEL_least(top + 4, depth); k++)
+                for (int64_t k = top; k < KERNEL_min(top + 4, depth); k++)
                     __builtin_memcpy(panels + j * depth + k * panel, source.data + k * source.down + j, 4 * panel);
     } else {
         const int64_t fours = panel % 4 == 0 && source.down == 1 ? depth - depth % 4 : 0;
@@ -150,12 +150,12 @@ typedef struct {
 KERNEL_FUSED __attribute__((noinline)) static void KERNEL_strip(
     const KERNEL_block *block, int64_t top, const float *panel, const float *right, KERNEL_walk *walks
 ) {
-    const int64_t height = KERNEL_least(KERNEL_ROWS, block->rows - top), width = block->width, depth = block->depth;
+    const int64_t height = KERNEL_min(KERNEL_ROWS, block->rows - top), width = block->width, depth = block->depth;
     const KERNEL_matrix result = KERNEL_from(block->result, top, 0);
     const float *rows[KERNEL_ROWS];
     #pragma GCC unroll 8
     for (int i = 0; i < KERNEL_ROWS; i++) {
-        const int64_t row = top + KERNEL_least(i, height - 1);
+        const int64_t row = top + KERNEL_min(i, height - 1);
         rows[i] = block->left.data + (block->starts ? block->starts[row] : row * block->left.down);
     }
     _Alignas(64) float spare[KERNEL_ROWS * KERNEL_COLUMNS];
@@ -169,7 +169,7 @@ KERNEL_FUSED __attribute__((noinline)) static void KERNEL_strip(
         if (panel) KERNEL_tile(&panel, KERNEL_ROWS, 0, right, depth, target, stride, adds, walk);
         else if (block->offsets) KERNEL_tile(rows, 0, block->offsets, right, depth, target, stride, adds, walk);
         else KERNEL_tile(rows, 1, 0, right, depth, target, stride, adds, walk);
-        if (!whole) KERNEL_spill(KERNEL_from(result, 0, j), spare, height, KERNEL_least(KERNEL_COLUMNS, width - j), block->adds);
+        if (!whole) KERNEL_spill(KERNEL_from(result, 0, j), spare, height, KERNEL_min(KERNEL_COLUMNS, width - j), block->adds);
     }
 }
 
@@ -181,9 +181,9 @@ static void KERNEL_multiply(const KERNEL_block *block, const KERNEL_block *next)
     KERNEL_pack(right_panels, block->right, depth, block->width, KERNEL_COLUMNS);
     KERNEL_walk walks[2] = {0};
     for (int64_t top = 0; top < block->rows; top += KERNEL_HEIGHT) {
-        const int64_t height = KERNEL_least(KERNEL_HEIGHT, block->rows - top), below = block->rows - top - height;
-        walks[0] = below ? KERNEL_walk_over(KERNEL_from(left, top + height, 0), KERNEL_least(KERNEL_HEIGHT, below), depth)
-                         : KERNEL_walk_over(next->left, KERNEL_least(KERNEL_HEIGHT, next->rows), next->depth);
+        const int64_t height = KERNEL_min(KERNEL_HEIGHT, block->rows - top), below = block->rows - top - height;
+        walks[0] = below ? KERNEL_walk_over(KERNEL_from(left, top + height, 0), KERNEL_min(KERNEL_HEIGHT, below), depth)
+                         : KERNEL_walk_over(next->left, KERNEL_min(KERNEL_HEIGHT, next->rows), next->depth);
         if (below < KERNEL_HEIGHT && !walks[1].length) walks[1] = KERNEL_walk_over(next->right, next->depth, next->width);
         // Asking faster than is needed would take up the slots through which the packed operand streams.
         const int64_t steps = height * block->width * depth / (KERNEL_ROWS * KERNEL_COLUMNS);
@@ -213,14 +213,14 @@ static void KERNEL_pieces(char *const *table, const int64_t *slots, int64_t star
             const int64_t *strides = slots + 7 + 3 * i;
             matrices[i] = (KERNEL_matrix){(float *)table[i] + piece / pieces * strides[0], strides[1], strides[2]};
         }
-        const int64_t first = piece % pieces * length, last = KERNEL_least(first + length, side);
+        const int64_t first = piece % pieces * length, last = KERNEL_min(first + length, side);
         const int64_t top = wide ? 0 : first, rows = wide ? slots[2] : last - first, right = wide ? last : slots[3];
         for (int64_t j = wide ? first : 0; j < right && rows > 0; j += width)
             for (int64_t k = 0; k < terms; k += depth) {
                 const KERNEL_block next = {
                     KERNEL_from(matrices[0], top, k), KERNEL_from(matrices[1], k, j), KERNEL_from(matrices[2], top, j),
                     starts ? starts + top : 0, offsets ? offsets + k : 0,
-                    rows, KERNEL_least(width, right - j), KERNEL_least(depth, terms - k), k > 0,
+                    rows, KERNEL_min(width, right - j), KERNEL_min(depth, terms - k), k > 0,
                 };
                 if (due.rows) KERNEL_multiply(&due, &next);
                 due = next;

@@ -1,4 +1,4 @@
-"""Our own matrix product, and convolutions by way of it. The tuner times them against the library's."""
+"""Our own GEMM, and convolutions as implicit GEMMs. The tuner times them against the library's."""
 
 import ctypes
 import functools
@@ -16,9 +16,9 @@ from shardwright.ir import Op, Shape, Strides
 from shardwright.ops.contractions import Matmul
 from shardwright.ops.convolutions import Convolution, ConvolutionImageGradient, ConvolutionWeightGradient
 
-SOURCE = Path(__file__).with_name("product.h").read_text("utf-8")
+SOURCE = Path(__file__).with_name("gemm.h").read_text("utf-8")
 _PRODUCTS_PER_THREAD = 1 << 20
-_MOST_DEPTH, _MOST_PACKED = 320, 256 * 256  # The sizes of the panels in product.h.
+_MOST_DEPTH, _MOST_PACKED = 320, 256 * 256  # The sizes of the panels in gemm.h.
 _USUAL_DEPTH = 256
 _WIDEST_TILE = 32
 _FEW_ROWS = 96
@@ -28,7 +28,7 @@ AnyConvolution = Convolution | ConvolutionImageGradient | ConvolutionWeightGradi
 
 
 @dataclass(frozen=True)
-class _InC(Op):
+class _GemmRoute(Op):
     toolchain: Toolchain = field(compare=False)
 
     @functools.cached_property
@@ -37,7 +37,7 @@ class _InC(Op):
 
 
 @dataclass(frozen=True)
-class Product(_InC):
+class Gemm(_GemmRoute):
     """A route for `Matmul`. If `swapped`, it computes the transpose of the result, so the other operand is packed."""
 
     swapped: bool
@@ -76,7 +76,7 @@ def _even_part(size: int, most: int, unit: int) -> int:
 
 
 @dataclass(frozen=True)
-class ProductOfPatches(_InC):
+class ImplicitGemm(_GemmRoute):
     """A route for a convolution of one group: a product whose left operand is read from the padded image, in place."""
 
     convolution: AnyConvolution
@@ -109,7 +109,11 @@ class ProductOfPatches(_InC):
             [a * b for a, b in zip(space, factors, strict=True)]
             for factors in (self.convolution.stride, self.convolution.dilation)
         )
-        return image, _grid(features[:-1], (batch, *steps)), _grid((*weight[1:-1], image.shape[-1]), (*gaps, 1))
+        return (
+            image,
+            _element_offsets(features[:-1], (batch, *steps)),
+            _element_offsets((*weight[1:-1], image.shape[-1]), (*gaps, 1)),
+        )
 
     def _multiply(
         self, image: torch.Tensor, starts: np.ndarray, offsets: np.ndarray, right: torch.Tensor, result: torch.Tensor
@@ -124,7 +128,7 @@ class ProductOfPatches(_InC):
 
 
 @functools.lru_cache(maxsize=1 << 7)
-def _grid(shape: Shape, strides: Strides) -> np.ndarray:
+def _element_offsets(shape: Shape, strides: Strides) -> np.ndarray:
     """The offset of each element of a strided tensor, in row-major order."""
     axes = (np.arange(size, dtype=np.int64) * stride for size, stride in zip(shape, strides, strict=True))
     return np.ravel(functools.reduce(np.add.outer, axes))
@@ -135,7 +139,7 @@ def _mirrored_padding(op: AnyConvolution, window: Shape) -> tuple[int, ...]:
     return tuple(gap * (size - 1) - width for gap, size, width in zip(op.dilation, window, op.padding, strict=True))
 
 
-def product_routes(call: Call, toolchain: Toolchain) -> list[Op]:
+def gemm_routes(call: Call, toolchain: Toolchain) -> list[Op]:
     op, windows = call.node.op, call.operands + call.results
     if any(window.buffer.dtype != torch.float32 or not all(window.shape) for window in windows):
         return []
@@ -143,10 +147,10 @@ def product_routes(call: Call, toolchain: Toolchain) -> list[Op]:
         # Swapping pays only if it makes the result's rows contiguous, or spares a tile that is mostly empty.
         *_, rows, columns = call.results[0].shape
         swaps = call.results[0].strides[-1] != 1 or columns < min(rows, _WIDEST_TILE // 2)
-        return [Product(toolchain, False), *[Product(toolchain, True)] * swaps]
+        return [Gemm(toolchain, False), *[Gemm(toolchain, True)] * swaps]
     if isinstance(op, AnyConvolution):
         image, weight, _ = op.by_role(windows)
         mirrors = max(op.stride) == 1 and min(_mirrored_padding(op, weight.shape[2:])) >= 0
         if image.shape[1] == weight.shape[1] and (mirrors or not isinstance(op, ConvolutionImageGradient)):
-            return [ProductOfPatches(toolchain, op)]
+            return [ImplicitGemm(toolchain, op)]
     return []

@@ -1,7 +1,6 @@
 """Picks the back end for a device."""
 
 import functools
-import importlib
 import importlib.util
 import warnings
 
@@ -21,8 +20,9 @@ def backend_for(device: torch.device, name: str | None = None) -> Backend | None
     if name == "triton" or (name is None and device.type == "cuda" and has_triton):
         if not has_triton:
             raise Error('backend="triton" needs Triton. Install it with `pip install triton`.')
-        backend: Backend = importlib.import_module("shardwright.backends.triton").TritonBackend(device)
-        return backend
+        from shardwright.backends.triton import TritonBackend  # Triton is optional, and slow to import.
+
+        return TritonBackend(device)
     if name == "c" and device.type != "cpu":
         raise Error(f'backend="c" runs on the CPU, but the function computes on {device}.')
     if name == "reference" or device.type != "cpu":
