@@ -9,8 +9,8 @@ from shardwright.ir import Op, Program, Value, interpret, verify
 from shardwright.ops import library
 from shardwright.ops.elementwise import Elementwise
 from shardwright.plan.distributed import Builder
-from shardwright.plan.strategies import Linear, enumerate_strategies, linear_choices, placements
 from shardwright.sharding.placement import ONE_DEVICE, Shares, Split
+from shardwright.sharding.strategies import Linear, enumerate_strategies, linear_choices, placements
 from tests.ops.cases import CASES
 from tests.simulate import grid, simulate
 

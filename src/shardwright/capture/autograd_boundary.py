@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import Error
+from shardwright.torch_internals import bindings
 
 _NEW_LEAF = -1
 """In place of a position: a leaf that the function made and handed out."""
@@ -24,7 +25,7 @@ class AutogradInfo:
 
 
 def attach_external_graph(fake: Tensor, name: str, leaves: Sequence[Tensor]) -> None:
-    """Makes `fake` stand for a tensor that was computed before the call, for all we know from any of the `leaves`."""
+    """Gives `fake` the graph of a tensor that was computed before the call, perhaps from any of the `leaves`."""
     with torch.enable_grad():
         cast(Any, _ExternalGraph).apply([fake], name, _GRADIENT_SOURCE, *leaves)
 
@@ -49,7 +50,7 @@ _GRADIENT_SOURCE = torch.zeros((), device="cpu", requires_grad=True)
 def gradient_targets(
     results: Sequence[Tensor], inputs: Mapping[int, tuple[Tensor, Any]], read: Collection[int]
 ) -> list[frozenset[int]] | None:
-    """None if a result depends on a leaf among the results, which would never get its gradient.
+    """For each result, the inputs that its gradient flows to. None if it flows to a new leaf among the results.
 
     `inputs` has each input with the `grad_fn` that it began with. A custom function may differentiate by tensors that
     are not in its graph, as reentrant checkpointing does, so it counts as reaching every leaf that the program `read`.
@@ -71,10 +72,10 @@ def gradient_targets(
         below = [child for child, _ in node.next_functions]
         if missing := [child for child in below if child not in known]:
             pending += [node, *missing]
-        elif isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+        elif isinstance(node, bindings._functions.AccumulateGrad):
             known[node] = of_leaf(node.variable)
         else:
-            parts = [known[child] for child in below] + [hidden] * isinstance(node, torch._C._FunctionBase)
+            parts = [known[child] for child in below] + [hidden] * isinstance(node, bindings._FunctionBase)
             largest = max(parts, key=len, default=known[None])
             known[node] = (
                 largest if all(part is largest or part <= largest for part in parts) else largest.union(*parts)

@@ -17,6 +17,7 @@ from shardwright.capture.output_aliasing import AliasOfSharded, OutputAlias, res
 from shardwright.capture.side_effects import muting
 from shardwright.errors import Error
 from shardwright.ir import Boundary, Program, Strides
+from shardwright.torch_internals import storage_use_count
 
 ResultPath = tuple[tuple[int, Hashable] | None, tuple[int, ...]]
 """A scope and a key there, or None for the function's result. Then the children that lead on from it."""
@@ -101,18 +102,18 @@ class Captured:
             if _has_aliases(tensor):
                 if written:
                     raise Error(
-                        f"The function writes to {source_name(frame.tensor_paths[position])} and then replaces its "
+                        f"The function writes to {source_name(frame.tensor_sources[position])} and then replaces its "
                         "data, while another tensor shares the old memory. Clone that tensor, or use copy_."
                     )
                 strides = tensor.stride()
                 with torch.inference_mode(False):
                     tensor.data = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.detach())
 
-    def finish(self, call: FlatCall, of_split: AliasOfSharded | None = None) -> Any:
+    def finish(self, call: FlatCall, of_sharded: AliasOfSharded | None = None) -> Any:
         """Repeats the function's changes to Python state, and builds what it returns."""
         if self.views:
             given = [*(call.frame.tensors[position] for position in self.tensors), *self.constants]
-            call.outputs = restore_aliases(self.views, given, call.outputs, of_split)
+            call.outputs = restore_aliases(self.views, given, call.outputs, of_sharded)
         result = self.result(call)
         for position, rebuild in self.host_updates:
             call.frame.tensors[position].fill_(rebuild(call))
@@ -135,4 +136,4 @@ def _has_aliases(tensor: torch.Tensor) -> bool:
     if hasattr(tensor, "whole_strides") or tensor.is_meta:
         return False
     storage = tensor.untyped_storage()
-    return bool(torch._C._storage_Use_Count(storage._cdata) > 2) or not storage.resizable()
+    return storage_use_count(storage) > 1 or not storage.resizable()

@@ -1,4 +1,4 @@
-"""What a trace runs on in place of the call's tensors, numbers, files and iterators."""
+"""The fakes and proxies that a trace runs on, in place of the call's tensors, numbers, files and iterators."""
 
 import contextlib
 import sys
@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.amp.grad_scaler import GradScaler
 
 from shardwright.capture.autograd_boundary import attach_external_graph
 from shardwright.capture.dispatch.dispatch_mode import DispatchTracer
-from shardwright.capture.dispatch.origins import user_line
 from shardwright.capture.dispatch.schemas import type_of
 from shardwright.capture.dispatch.selections import MaskedSelection
 from shardwright.capture.dynamic.host_scalars import Symbol, hint_of, proxy
@@ -21,49 +19,49 @@ from shardwright.capture.guards.calls import CallObserver
 from shardwright.capture.guards.frame import Frame
 from shardwright.capture.guards.policies import HeuristicPolicy
 from shardwright.capture.guards.recorder import Covered
-from shardwright.capture.introspection.callers import Author, author_of, module_of
-from shardwright.capture.introspection.objects import Category, category_of, fakes_in
+from shardwright.capture.introspection.callers import Author, author_of_frame, module_of, user_line
+from shardwright.capture.introspection.objects import Category, category_of, fakes_in, is_proxy
 from shardwright.capture.introspection.scopes import Contents, Substitution, swapped, with_numbers
 from shardwright.capture.introspection.sources import Role, class_of, source_name
 from shardwright.capture.introspection.tensors import (
     REAL_ID,
-    class_shown,
-    construct,
     copy_autograd,
     hooks_of,
     own_attributes,
     unsupported_kind,
     with_class,
 )
-from shardwright.capture.patches.table import patched
+from shardwright.capture.patches.functions import class_shown, new_subclass
+from shardwright.capture.patches.table import Patch, patched
 from shardwright.capture.side_effects import EffectRecorder, FileProxy, GeneratorWatch, IteratorProxy, advancing_error
 from shardwright.errors import Error
 from shardwright.ir import Program, Value
 from shardwright.ir.structure import owner_of
+from shardwright.torch_internals import DisableTorchFunction, FakeTensor
 
 _PREPARED = (torch.nn.Module, torch.optim.Optimizer, GradScaler)
 """These have to be known before the trace begins."""
 
 
 class RetraceContext(NamedTuple):
-    """For a capture of a function that has been captured before, and whose state is put in place by its caller."""
+    """For tracing a function again under a transformation. Its caller puts the function's state in place."""
 
     objects: Sequence[Any]
     covers: Covered
     proxies: dict[int, Any]
-    """Gets the stand-ins for the files and iterators among the `objects`."""
+    """Receives the proxies for the files and iterators among the `objects`."""
 
 
 class FakeState:
     def __init__(
-        self, frame: Frame, recorder: DispatchTracer, heuristic: HeuristicPolicy, inherited: RetraceContext | None
+        self, frame: Frame, recorder: DispatchTracer, heuristic: HeuristicPolicy, retrace: RetraceContext | None
     ) -> None:
-        """With `inherited`, the frame is complete as it is, and any other tensor is a constant."""
-        self._frame, self.recorder, self._heuristic, self._may_restart = frame, recorder, heuristic, inherited is None
-        self._objects = [*frame.objects, *(inherited.objects if inherited else ())]
+        """In a `retrace`, the frame is complete as it is, and any other tensor is a constant."""
+        self._frame, self.recorder, self._heuristic, self._may_restart = frame, recorder, heuristic, retrace is None
+        self._objects = [*frame.objects, *(retrace.objects if retrace else ())]
         self._memoized: list[tuple[Tensor, Value, str]] = []
-        self.log, self.sources = AccessLog(), GeneratorWatch()
-        self.observer = CallObserver(self.log, self, inherited.covers if inherited else None)
+        self.log, self.generators = AccessLog(), GeneratorWatch()
+        self.observer = CallObserver(self.log, self, retrace.covers if retrace else None)
         self.effects = EffectRecorder(self.observer.tracer, self.observer.stop)
         self.values: dict[int, Value] = {}
         """The program's input for each fake, by `id`. A host tensor has a symbol instead."""
@@ -77,8 +75,8 @@ class FakeState:
                 self.proxies[id(thing)] = FileProxy(thing, self.effects)
             elif category_of(thing) is Category.ITERATOR:
                 self.proxies[id(thing)] = IteratorProxy(thing, self.observer.stop)
-        if inherited is not None:
-            inherited.proxies.update(self.proxies)
+        if retrace is not None:
+            retrace.proxies.update(self.proxies)
         self._link()
         self.storages = {id(fake): recorder.memory.storage(fake) for fake in self.fakes}
         self.nodes = {id(fake): fake.grad_fn for fake in self.fakes}
@@ -88,7 +86,7 @@ class FakeState:
         self._patches, self._shown = contextlib.ExitStack(), contextlib.ExitStack()
 
     def _fake(self, position: int, hosts: Iterator[Symbol]) -> Tensor:
-        real, name = self._frame.tensors[position], source_name(self._frame.tensor_paths[position])
+        real, name = self._frame.tensors[position], source_name(self._frame.tensor_sources[position])
         is_host = self._frame.roles[position] is Role.HOST
         fake: Tensor = self.recorder.fake_like(real, on_host=is_host)
         vars(fake)[REAL_ID] = vars(real).get(REAL_ID, id(real))
@@ -104,7 +102,7 @@ class FakeState:
 
     def _link(self) -> None:
         leaves = [fake for fake in self.fakes if fake.requires_grad]
-        for real, fake, path in zip(self._frame.tensors, self.fakes, self._frame.tensor_paths, strict=True):
+        for real, fake, path in zip(self._frame.tensors, self.fakes, self._frame.tensor_sources, strict=True):
             if real.is_leaf:
                 fake.grad = self.proxies.get(id(real.grad))
             else:
@@ -112,13 +110,13 @@ class FakeState:
 
     def _replaced(self, saved: list[Contents]) -> list[Contents]:
         numbers = [*map(proxy, self.recorder.tape.inputs)]
-        return with_numbers([swapped(held, self.proxies) for held in saved], self._frame.number_sites, numbers)
+        return with_numbers([swapped(held, self.proxies) for held in saved], self._frame.number_sources, numbers)
 
     @contextlib.contextmanager
     def observed(self) -> Iterator[None]:
         """For the trace itself, while the `substitution` is in place."""
         observer, log = self.observer, self.log
-        for real, fake, path in zip(self._frame.tensors, self.fakes, self._frame.tensor_paths, strict=True):
+        for real, fake, path in zip(self._frame.tensors, self.fakes, self._frame.tensor_sources, strict=True):
             attributes = own_attributes(real)
             for name in attributes.keys() & vars(fake).keys():
                 raise Error(
@@ -135,8 +133,8 @@ class FakeState:
         observer.inspect(self._frame.arguments)
         for argument in self._frame.arguments.values():  # A function's `*args` is another tuple than the frame's.
             observer.inspect(argument if type(argument) is tuple else None)
-        with self._patches, self.sources.undisturbed(), self.effects.holding():
-            self._patches.enter_context(patched(torch, "is_inference_mode_enabled", self._is_inference))
+        with self._patches, self.effects.recording():
+            self._patches.enter_context(patched({Patch.IS_INFERENCE_MODE: self._is_inference}))
             yield
 
     def meet(self, value: Any, known: bool) -> None:
@@ -144,30 +142,30 @@ class FakeState:
         category = category_of(value)
         if category is Category.NAMESPACE:
             if issubclass(value, Tensor) and value.__new__ is Tensor.__new__ and value not in (Tensor, MaskedSelection):
-                self._patches.enter_context(patched(value, "__new__", construct))
-        elif not known or hasattr(type(value), "_stands_for"):
+                self._patches.enter_context(patched({Patch.NEW_SUBCLASS: new_subclass}, value))
+        elif not known or is_proxy(value):
             return
         elif category is Category.ARRAY or category is Category.GENERATOR:
-            self.sources.watch(value)
+            self.generators.watch(value)
         elif category is Category.TENSOR:
             if isinstance(value, FakeTensor) and value.fake_mode is self.recorder.fake_mode:
                 return
             if not isinstance(value, MaskedSelection) and (reason := unsupported_kind(value)):
                 self.observer.stop(Error(f"{user_line()}: this tensor is {reason}."))
-            self._start_again(value)
+            self._restart(value)
         elif category is Category.ITERATOR:
-            self._start_again(value)
+            self._restart(value)
             self.observer.stop(advancing_error())
         elif category is Category.FILE:
-            self._start_again(value)
+            self._restart(value)
             self.observer.stop(Error(f"{user_line()}: capture cannot tell what this does to the file. Pass it in."))
         elif issubclass(type(value), _PREPARED) and self._frame.object_position(value) is None:
             tables = (vars(value).get(table, True) for table in ("_parameters", "_buffers", "_modules"))
             if any(tables):
-                self._start_again(value)
+                self._restart(value)
 
-    def _start_again(self, value: Any) -> None:
-        """Unless that has been tried, and the walk cannot get to the value."""
+    def _restart(self, value: Any) -> None:
+        """Restarts the trace with a fake for the value, unless that has been tried and the flattener cannot reach it."""
         if self._may_restart and self._heuristic.tries(value, self.observer.frame):
             self._heuristic.learn(self.log, self.observer.callers())
             self.observer.stop(None)
@@ -177,13 +175,13 @@ class FakeState:
         self._shown = self._patches.enter_context(class_shown())
 
     def _is_inference(self, original: Callable[[], bool]) -> bool:
-        caller = author_of(module_of(sys._getframe(2).f_globals))
+        caller = author_of_frame(sys._getframe(2))
         return original() or (caller > Author.TORCH and self._frame.modes.is_inference)
 
     def memoized(self, result: Any) -> None:
         """A function under `functools.cache` has computed this, and eager code would never do so again."""
         if fakes := fakes_in(result):
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 self._memoized += [(fake, self.recorder.memory.base(fake), user_line()) for fake in fakes]
         else:
             self.observer.know(result)
@@ -191,9 +189,9 @@ class FakeState:
     def check(self, title: str) -> None:
         """After the trace, refuses what it has done that no call could repeat."""
         frame, memory = self._frame, self.recorder.memory
-        entries = list(zip(self.fakes, self._autograd, frame.tensor_paths, frame.roles, strict=True))
+        entries = list(zip(self.fakes, self._autograd, frame.tensor_sources, frame.roles, strict=True))
         state = {self.values[id(fake)] for fake, _, _, role in entries if role is Role.STATE}
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             for fake, before, path, role in entries:
                 if role is not Role.DATA and before and _autograd_of(fake) not in (before, None):
                     raise Error(
@@ -209,13 +207,13 @@ class FakeState:
                     )
 
     def require_among(self, fakes: Sequence[Tensor], title: str) -> None:
-        """A tensor that the step used has to be one that later calls can find."""
+        """Refuses a step that has used a tensor which later calls could not find."""
         kept = {*map(id, fakes)}
         for number in (number for number in self.recorder.touched if number not in kept and number in self.values):
             raise Error(f"Capture cannot tell how {title} gets to {self.values[number].name}. Pass it as an argument.")
 
     def for_builtin(self, function: Any, author: Author) -> Any:
-        """`type` and `id` would tell of the stand-in."""
+        """Replacements for `type` and `id`, which would otherwise describe the fake."""
         if function is type:
             return _type if author > Author.TORCH else None
         return _address if author is Author.USER else None
@@ -232,7 +230,7 @@ def _type(*args: Any, **options: Any) -> type:
     (thing,) = args
     if category_of(thing) is Category.TENSOR:
         return Tensor if isinstance(thing, MaskedSelection) else class_of(thing)
-    return type(vars(thing)["original"] if hasattr(type(thing), "_stands_for") else hint_of(thing))
+    return type(vars(thing)["original"] if is_proxy(thing) else hint_of(thing))
 
 
 def _address(thing: Any) -> int:

@@ -1,4 +1,4 @@
-"""A program's outputs are separate tensors. This gives them back the memory that they share in eager code."""
+"""A program's outputs are separate tensors. This restores the aliasing that they have in eager code."""
 
 from __future__ import annotations
 
@@ -11,14 +11,16 @@ from torch import Tensor
 
 from shardwright.capture.dispatch.functionalization import Functionalizer
 from shardwright.capture.introspection.sources import Role
+from shardwright.capture.introspection.tensors import copy_into
 from shardwright.ir import Shape, Strides
 from shardwright.ir.index import is_dense
+from shardwright.torch_internals import functorch_bindings, in_dual_level
 
 if TYPE_CHECKING:
     from shardwright.capture.captured import Output
 
 AliasOfSharded = Callable[[Tensor, Tensor, Shape, Strides, int], Tensor]
-"""Takes split state, and the values and the geometry of a view of it."""
+"""Makes an alias of sharded state, from that state and the values and geometry of the view."""
 _MOST_COMPARED = 1 << 22
 """Up to this many elements, it is worked out exactly whether two views overlap."""
 _VIEW_NODES = tuple(
@@ -52,7 +54,7 @@ class OutputAlias(NamedTuple):
 def find_aliases(
     fakes: Sequence[Tensor], outputs: Sequence[Output], inputs: Sequence[Tensor], memory: Functionalizer
 ) -> tuple[OutputAlias, ...]:
-    """State that the function creates keeps memory of its own, since it may be split."""
+    """The outputs that alias an input or each other. New state keeps memory of its own, since it may be sharded."""
     homes = {id(memory.storage(fake)): position for position, fake in enumerate(inputs) if memory.storage(fake)}
     groups: dict[int, list[int]] = defaultdict(list)
     for number, fake in enumerate(fakes):
@@ -107,9 +109,9 @@ def _is_plain_view(fake: Tensor, base: Tensor | None) -> bool:
 
 
 def restore_aliases(
-    views: Sequence[OutputAlias], inputs: Sequence[Tensor], outputs: Sequence[Tensor], of_split: AliasOfSharded | None
+    views: Sequence[OutputAlias], inputs: Sequence[Tensor], outputs: Sequence[Tensor], of_sharded: AliasOfSharded | None
 ) -> list[Tensor]:
-    """Under a transformation, tensors have no memory to share, and an output stays a copy."""
+    """Points the outputs at the memory that they alias. Under a transformation there is none, and they stay copies."""
     shared = list(outputs)
     buffers: dict[int, Tensor] = {}
     for view in views:
@@ -118,16 +120,15 @@ def restore_aliases(
             base = buffers.setdefault(view.base, torch.empty(view.span, dtype=torch.uint8, device=copy.device))
         else:
             base = (inputs if view.of_input else outputs)[view.base]
-        if of_split is not None and "shard" in vars(base) and "whole_strides" in vars(base):
-            shared[view.output] = of_split(base, copy, view.shape, view.strides, view.offset)
+        if of_sharded is not None and "shard" in vars(base) and "whole_strides" in vars(base):
+            shared[view.output] = of_sharded(base, copy, view.shape, view.strides, view.offset)
         elif view.is_base and "whole_strides" not in vars(base) and not base.is_meta:
             shared[view.output] = base
         elif all(map(_has_memory, (base, copy))) and base.device == copy.device:
             native = copy.requires_grad and base.requires_grad and not view.keeps_node
             alias = _alias(base if native else base.detach(), view, copy.dtype)
             if view.base < 0:
-                once = tuple(slice(None if stride else 1) for stride in view.strides)
-                alias[once].copy_(copy.detach()[once])
+                copy_into(alias, copy.detach())
             if copy.requires_grad and not native:
                 copy.data = alias
             else:
@@ -136,7 +137,7 @@ def restore_aliases(
 
 
 def _has_memory(tensor: Tensor) -> bool:
-    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch.autograd.forward_ad._current_level >= 0
+    wrapped = functorch_bindings.is_functorch_wrapped_tensor(tensor) or in_dual_level()
     return not (wrapped or tensor.is_meta or "whole_strides" in vars(tensor))
 
 

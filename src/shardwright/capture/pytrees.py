@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch.utils import _pytree as pytree
+from shardwright.torch_internals import pytree
 
 
 def children(thing: Any) -> list[tuple[Any, Any]] | None:

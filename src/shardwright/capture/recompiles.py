@@ -1,4 +1,4 @@
-"""Says what differs between a call and the captures that do not serve it, in the user's own names."""
+"""Says why a call needs a new capture: which guard failed, in the user's own names."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ _FIXED = (
 
 
 def recompile_reason(earlier: Sequence[Captured], call: Frame) -> RecompileReason:
-    """Compares with the capture that agrees for longest, and among those with the latest, which comes first."""
+    """Compares the call with the capture whose key agrees for longest. Among equals, the latest comes first."""
     frames = {spec: _AnnotatedFrame(call, spec) for spec in {captured.spec for captured in earlier}}
     nearest = max(earlier, key=lambda captured: _agreement(captured.key, frames[captured.spec].key))
     frame = frames[nearest.spec]
@@ -69,10 +69,10 @@ def _is_tensor(entry: Any) -> bool:
 
 
 class _AnnotatedFrame(Frame):
-    """Walks once more, and notes which stretch of the key each value wrote. Calls are spared that work."""
+    """Flattens once more, and notes which part of the key each value wrote. Ordinary calls are spared that work."""
 
     def __init__(self, frame: Frame, spec: GuardSpec) -> None:
-        self._stretches: list[tuple[range, Source]] = []
+        self._spans: list[tuple[range, Source]] = []
         self._start = 0
         super().__init__(
             frame.function, frame.arguments, frame.static, frame.failed_assumptions, SpecPolicy(spec), frame.modes
@@ -80,12 +80,12 @@ class _AnnotatedFrame(Frame):
 
     def path_at(self, position: int) -> Source:
         """Inner values end first."""
-        return next((path for stretch, path in self._stretches if position in stretch), "")
+        return next((path for span, path in self._spans if position in span), "")
 
     def _note(self, path: Source, visit: Callable[..., None], *args: Any, **options: Any) -> None:
         start = self._start + len(self._key)
         visit(*args, **options)
-        self._stretches.append((range(start, self._start + len(self._key)), path))
+        self._spans.append((range(start, self._start + len(self._key)), path))
 
     def _walk_arguments(self) -> None:
         super()._walk_arguments()

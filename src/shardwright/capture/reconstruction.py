@@ -1,4 +1,4 @@
-"""Turns the Python values that a traced function built into recipes that build them again for each call."""
+"""Makes a `Captured` of a finished trace: its program, and closures that rebuild its Python results and side effects."""
 
 import copy
 from collections.abc import Sequence
@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils import _pytree as pytree
 
 from shardwright.capture.autograd_boundary import AutogradInfo, gradient_targets
 from shardwright.capture.captured import Assignment, Captured, FlatCall, Output, Rebuild, ResultPath
@@ -21,7 +19,14 @@ from shardwright.capture.guards.access_log import Mutation, ScopeId, is_unchange
 from shardwright.capture.guards.frame import Frame
 from shardwright.capture.guards.policies import GuardSpec
 from shardwright.capture.introspection.callers import Author
-from shardwright.capture.introspection.objects import Category, author_of_class, category_of, parts_of, with_parts
+from shardwright.capture.introspection.objects import (
+    Category,
+    author_of_class,
+    category_of,
+    is_proxy,
+    parts_of,
+    with_parts,
+)
 from shardwright.capture.introspection.scopes import (
     Contents,
     GradientScope,
@@ -37,6 +42,7 @@ from shardwright.capture.output_aliasing import find_aliases
 from shardwright.capture.side_effects import SideEffect
 from shardwright.errors import Error
 from shardwright.ir import Boundary, Number, Program, Value, simplify
+from shardwright.torch_internals import FakeTensor, pytree
 
 
 def rebuild_number(number: Symbol | Number) -> Rebuild:
@@ -70,7 +76,7 @@ def _is_registered(thing: Any) -> bool:
 
 
 def value_at(address: ResultPath, result: Any, contents: Sequence[Contents]) -> Any:
-    """What another run of the function has left at an address, given its result and what its scopes hold."""
+    """What another run of the function has left at a path, given its result and what its scopes hold."""
     root, way = address
     thing = result if root is None else contents[root[0]][root[1]]
     for step in way:
@@ -79,7 +85,10 @@ def value_at(address: ResultPath, result: Any, contents: Sequence[Contents]) -> 
 
 
 class Reconstructor:
-    """Collects the program's outputs on the way. No recipe holds on to a fake tensor."""
+    """Turns the Python values that a trace built into closures that rebuild them for each call.
+
+    It collects the program's outputs on the way. No closure holds on to a fake tensor.
+    """
 
     def __init__(self, recorder: DispatchTracer, before: Frame, fakes: Sequence[torch.Tensor], after: Frame) -> None:
         self._recorder, self._before, self._after = recorder, before, after
@@ -97,7 +106,7 @@ class Reconstructor:
             return self._tensor(thing, address, within)
         if category is Category.NUMBER:
             return rebuild_number(symbol_of(thing))
-        if category is not Category.VALUE and hasattr(type(thing), "_stands_for"):
+        if category is not Category.VALUE and is_proxy(thing):
             thing = thing.original
             if thing is None:
                 raise Error("A file that a compiled function opens cannot outlive its call. Open it outside.")
@@ -177,23 +186,23 @@ class Reconstructor:
             role, device = role if state else Role.DATA, self._recorder.home_of(fake, state)
             self.outputs.append(Output(role, fake.stride(), device, fake.requires_grad, address))
             if state and region is not None:
-                self.created[output] = source_name(self._after.tensor_paths[region])
+                self.created[output] = source_name(self._after.tensor_sources[region])
         kind, names = class_of(fake), list(own_attributes(fake))
         if position is not None or id(fake) in within or (kind is torch.Tensor and not names):
             return lambda call: call.outputs[output]
         parts = self._parts(fake, address, within)
 
-        def dressed(call: FlatCall) -> torch.Tensor:
+        def with_attributes(call: FlatCall) -> torch.Tensor:
             tensor = call.outputs[output]
             tensor.__class__ = kind if type(tensor) is torch.Tensor else type(tensor)
             vars(tensor).update(zip(names, [part(call) for part in parts], strict=True))
             return tensor
 
-        return dressed
+        return with_attributes
 
 
 def _once(number: int, rebuild: Rebuild) -> Rebuild:
-    """An object that the function leaves in two places is one object."""
+    """An object that the function leaves in two places is rebuilt once for each call."""
 
     def build(call: FlatCall) -> Any:
         if number not in call.built:
@@ -223,20 +232,20 @@ def _is_traced(thing: Any, seen: set[int]) -> bool:
 
 
 _NOWHERE: ResultPath = ((-1, None), ())
-"""Of gradients and of optimizers' state, which only a function that trains leaves behind."""
+"""The path of gradients and optimizer state, which only a function that trains leaves behind."""
 
 
 class CapturedBuilder:
     def __init__(
         self, frame: Frame, fake_state: FakeState, function_tracer: FunctionTracer, title: str, repeated: bool
     ) -> None:
-        """The frame follows the capture's script, and holds the real tensors again."""
+        """The frame follows the capture's spec, and holds the real tensors again."""
         self.frame, self.fake_state, self.function_tracer = frame, fake_state, function_tracer
         self.recorder, self.title, self.repeated = fake_state.recorder, title, repeated
         self.fakes: list[torch.Tensor] = [fake_state.proxies[id(real)] for real in frame.tensors]
         self.regions: dict[ScopeId, Region] = {}
-        """Of each scope that the function may have changed."""
-        self.lasting = False
+        """The region of each scope that the function may have changed."""
+        self.creates_state = False
         """Whether the function leaves something behind that the next call will find."""
 
     def captured(
@@ -249,10 +258,10 @@ class CapturedBuilder:
         positions = sorted(range(len(self.fakes)), key=frame.ranks.__getitem__)
         inputs = {p: fake_state.values[id(self.fakes[p])] for p in positions if id(self.fakes[p]) in fake_state.values}
         for position, value in inputs.items():
-            value.name = source_name(frame.tensor_paths[position])
+            value.name = source_name(frame.tensor_sources[position])
         reconstructor = Reconstructor(recorder, frame, self.fakes, after)
         assignments = self._assignments(changes, reconstructor)
-        effects = tuple(_repeated(effect, reconstructor) for effect in fake_state.effects.held)
+        effects = tuple(_repeated(effect, reconstructor) for effect in fake_state.effects.recorded)
         rebuild = reconstructor.rebuild(result, (None, ()))
         host_updates = []
         for position, fake in enumerate(self.fakes):
@@ -315,10 +324,10 @@ class CapturedBuilder:
         )
 
     def _assignments(self, changes: Sequence[Mutation], reconstructor: Reconstructor) -> list[Assignment]:
-        """What the function did to the scopes."""
+        """Turns the trace's mutations into assignments that each call repeats, or refuses them."""
         frame, assignments = self.frame, []
         homes = {scope_id(scope): (n, path, region) for n, (scope, path, region) in enumerate(frame.scopes)}
-        for number, (fake, path, role) in enumerate(zip(self.fakes, frame.tensor_paths, frame.roles, strict=True)):
+        for number, (fake, path, role) in enumerate(zip(self.fakes, frame.tensor_sources, frame.roles, strict=True)):
             region = Region.ARGUMENT if role is Role.DATA else Region.MODULE
             homes[id(fake), GradientScope] = len(frame.scopes) + number, path, region
             if (attributes := homes.get((id(vars(frame.tensors[number])), Scope))) is not None:
@@ -347,7 +356,7 @@ class CapturedBuilder:
                     continue
                 if value is None or (key in old and _same_kind(old[key], value)):
                     continue
-                self.lasting = self.lasting or region is not Region.ARGUMENT
+                self.creates_state = self.creates_state or region is not Region.ARGUMENT
                 if (self.repeated and not on_tensor) or (isinstance(scope, ListScope) and key not in old):
                     raise Error(
                         f"{self.title} changes {source_name(path if grows else (path, key))} on every call, "

@@ -1,6 +1,9 @@
-"""Holds back what a step prints, logs, warns of and writes to files while it is traced, so that each call can do it."""
+"""A step's side effects on the world outside.
 
-import builtins
+What it prints, logs, warns of and writes to files is recorded, so that each call can repeat it. Advancing an iterator
+or a generator, or writing to an array, cannot be repeated, and is refused.
+"""
+
 import contextlib
 import io
 import logging
@@ -13,61 +16,58 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
+import torch
 
-from shardwright.capture.dispatch.origins import user_line
 from shardwright.capture.dispatch.schemas import map_leaves
 from shardwright.capture.dynamic.host_scalars import Symbol, hint_of, symbol_of
 from shardwright.capture.guards.bytecode import BytecodeTracer
-from shardwright.capture.introspection.callers import Author, author_of, module_of
+from shardwright.capture.introspection.callers import Author, author_of_frame, module_of, user_line
 from shardwright.capture.introspection.objects import Category, category_of
-from shardwright.capture.patches.table import patched
+from shardwright.capture.patches.table import Patch, patched
 from shardwright.errors import Error
 
 
 class SideEffect(NamedTuple):
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
-    """They may hold host numbers, and files that the step found."""
+    """They may hold host scalars, and proxies for files."""
 
-    def at_once(self) -> None:
-        """With the numbers of the call that is being traced."""
+    def run_now(self) -> None:
+        """Has the effect, with the scalars of the call that is being traced."""
         self.function(*map_leaves(lambda x: x.original if isinstance(x, FileProxy) else hint_of(x), self.arguments))
 
 
 class EffectRecorder:
     def __init__(self, tracer: BytecodeTracer, stop: Callable[[Error], NoReturn]) -> None:
-        self.held: list[SideEffect] = []
+        self.recorded: list[SideEffect] = []
         self._tracer, self.stop = tracer, stop
         self._thread: int | None = None
 
     @property
-    def are_held(self) -> bool:
-        """An import, or a function that memoizes its result, has its effects once in eager code too."""
+    def is_recording(self) -> bool:
+        """False in other threads, in imports and in cached functions, whose effects happen once in eager code too."""
         return threading.get_ident() == self._thread and not self._tracer.suspended
 
     @contextlib.contextmanager
-    def holding(self, reads: bool = False) -> Iterator[None]:
-        """With `reads`, the code may read files."""
-        self._may_read = reads
+    def recording(self, may_read_files: bool = False) -> Iterator[None]:
+        self._may_read_files = may_read_files
         self._stdout, self._filters, self._thread = sys.stdout, warnings.filters, threading.get_ident()
-        replacements = (
-            (builtins, "print", self._print),
-            (builtins, "open", self._open),
-            (io, "open", self._open),
-            (logging.Logger, "handle", self._log),
-            (warnings, "warn", self._warn),
-        )
+        replacements: dict[Patch, Callable[..., Any]] = {
+            Patch.PRINT: self._print,
+            Patch.OPEN: self._open,
+            Patch.IO_OPEN: self._open,
+            Patch.LOG: self._log,
+            Patch.WARN: self._warn,
+        }
         try:
-            with contextlib.ExitStack() as stack:
-                for owner, name, replacement in replacements:
-                    stack.enter_context(patched(owner, name, self._unless_passed(replacement)))
+            with patched({patch: self._while_recording(replacement) for patch, replacement in replacements.items()}):
                 yield
         finally:
             self._thread = None
 
-    def _unless_passed(self, replacement: Callable[..., Any]) -> Callable[..., Any]:
+    def _while_recording(self, replacement: Callable[..., Any]) -> Callable[..., Any]:
         def choose(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if self.are_held:
+            if self.is_recording:
                 return replacement(original, *args, **kwargs)
             if replacement == self._warn:
                 return self._warn_now(original, *args, **kwargs)
@@ -79,13 +79,15 @@ class EffectRecorder:
         target = sys.stdout if file is None else file
         if target is self._stdout or (isinstance(target, FileProxy) and target.original is not None):
             texts = [x if isinstance(symbol_of(x), Symbol) else str(x) for x in values]
-            self.held.append(SideEffect(_print_values, (texts, None if target is self._stdout else target, options)))
+            self.recorded.append(
+                SideEffect(_print_values, (texts, None if target is self._stdout else target, options))
+            )
         else:
             original(*values, file=file, **options)
 
     def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
         if isinstance(file, int) or "r" in mode or "+" in mode:
-            if self._may_read:
+            if self._may_read_files:
                 return original(file, mode, *args, **options)
             self.stop(
                 Error(
@@ -94,15 +96,15 @@ class EffectRecorder:
                 )
             )
         stream = FileProxy(None, self)
-        self.held.append(SideEffect(_write_file, ((os.fspath(file), mode, *args), options, stream.written)))
+        self.recorded.append(SideEffect(_write_file, ((os.fspath(file), mode, *args), options, stream.written)))
         return stream
 
     def _log(self, original: Callable[..., None], logger: logging.Logger, record: logging.LogRecord) -> None:
         if logger.name.partition(".")[0] == "torch":
             return self._tracer.untraced(original, logger, record)  # type: ignore[no-any-return]
         fields = vars(record) | {"msg": record.getMessage(), "args": (), "exc_info": None}
-        self.held.append(
-            SideEffect(_log_record, (logger.name, {k: x for k, x in fields.items() if k not in _OF_THE_MOMENT}))
+        self.recorded.append(
+            SideEffect(_log_record, (logger.name, {k: x for k, x in fields.items() if k not in _PER_CALL_FIELDS}))
         )
         return None
 
@@ -110,13 +112,13 @@ class EffectRecorder:
         self, original: Any, message: Any, category: Any = None, stacklevel: int = 1, *rest: Any, **options: Any
     ) -> None:
         frame = sys._getframe(_DEPTH)
-        if author_of(module_of(frame.f_globals)) <= Author.TORCH or warnings.filters is not self._filters:
+        if author_of_frame(frame) <= Author.TORCH or warnings.filters is not self._filters:
             return self._tracer.untraced(original, message, category, stacklevel + _DEPTH + 1)  # type: ignore[no-any-return]
         for _ in range(stacklevel - 1):
             frame = frame.f_back or frame
         category = type(message) if isinstance(message, Warning) else category or UserWarning
         where = frame.f_code.co_filename, frame.f_lineno, module_of(frame.f_globals)
-        self.held.append(SideEffect(_warn_at, (str(message), category, *where)))
+        self.recorded.append(SideEffect(_warn_at, (str(message), category, *where)))
         return None
 
     def _warn_now(self, original: Any, message: Any, category: Any = None, stacklevel: int = 1, **options: Any) -> None:
@@ -125,7 +127,7 @@ class EffectRecorder:
 
 _DEPTH = 3
 """How many of our frames lie between a call of `warnings.warn` and ours."""
-_OF_THE_MOMENT = ("created", "msecs", "relativeCreated", "thread", "threadName", "process", "processName", "taskName")
+_PER_CALL_FIELDS = ("created", "msecs", "relativeCreated", "thread", "threadName", "process", "processName", "taskName")
 _warned: dict[str, dict[Any, Any]] = {}
 
 
@@ -159,9 +161,9 @@ muting = _Muting()
 
 
 class FileProxy:
-    """Stands in for a file: an `original` that the step found, or one that it opens for writing."""
+    """Replaces a file during a trace: an `original` that the step found, or one that it opens for writing."""
 
-    _stands_for = Category.FILE
+    _proxy_for = Category.FILE
 
     def __init__(self, original: Any, effects: EffectRecorder) -> None:
         self.original, self._effects = original, effects
@@ -170,8 +172,8 @@ class FileProxy:
     def _do(self, method: str, *args: Any) -> None:
         if self.original is None:
             self.written += args
-        elif self._effects.are_held:
-            self._effects.held.append(SideEffect(_call_method, (self, method, *args)))
+        elif self._effects.is_recording:
+            self._effects.recorded.append(SideEffect(_call_method, (self, method, *args)))
         else:
             _call_method(self.original, method, *args)
 
@@ -202,7 +204,9 @@ class FileProxy:
         return self.__getattr__("__next__")()
 
     def __getattr__(self, name: str) -> Any:
-        if self.original is not None and (name in ("name", "mode", "encoding", "isatty") or not self._effects.are_held):
+        if self.original is not None and (
+            name in ("name", "mode", "encoding", "isatty") or not self._effects.is_recording
+        ):
             return getattr(self.original, name)
         if not hasattr(self.original or io.TextIOWrapper, name):
             raise AttributeError(name)
@@ -215,9 +219,9 @@ class FileProxy:
 
 
 class IteratorProxy:
-    """Stands in for an iterator during capture, since most cannot be wound back."""
+    """Replaces an iterator during a trace, since most cannot be wound back."""
 
-    _stands_for = Category.ITERATOR
+    _proxy_for = Category.ITERATOR
 
     def __init__(self, original: Any, stop: Callable[[Error], NoReturn]) -> None:
         self.original, self._stop = original, stop
@@ -242,23 +246,33 @@ def advancing_error() -> Error:
 
 
 class GeneratorWatch:
+    """Refuses a step that advances a generator of random numbers or writes to an array, and undoes that."""
+
     def __init__(self) -> None:
         self._watched: dict[int, tuple[Any, Any, str]] = {}
 
-    def watch(self, source: Any) -> None:
+    def watch(self, source: object, where: str | None = None) -> None:
         """For an array or a generator that the step is about to use."""
         if id(source) not in self._watched and not isinstance(source, random.SystemRandom):
-            self._watched[id(source)] = source, _state(source), user_line()
+            self._watched[id(source)] = source, _state(source), where or user_line()
 
     @contextlib.contextmanager
-    def undisturbed(self) -> Iterator[None]:
-        """Puts back the generators and arrays that the block changes, and then raises."""
-        try:
-            yield
-        finally:
-            changed = [entry for entry in self._watched.values() if not _same(entry[1], _state(entry[0]))]
-            for source, state, _ in reversed(changed):
-                _restore(source, state)
+    def isolated(self, function: str) -> Iterator[None]:
+        """The global generators are always watched. PyTorch's own may be drawn from, but not seeded."""
+        for generator in (random.random.__self__, np.random.random.__self__):  # type: ignore[attr-defined]
+            self.watch(generator, function)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(_CAPTURE_SEED)
+            try:
+                yield
+            finally:
+                changed = [entry for entry in self._watched.values() if not _same(entry[1], _state(entry[0]))]
+                for source, state, _ in reversed(changed):
+                    _restore(source, state)
+            if torch.default_generator.initial_seed() != _CAPTURE_SEED:
+                raise Error(
+                    f"{function} seeds PyTorch's generator. Call torch.manual_seed outside the compiled function."
+                )
         for source, _, line in changed:
             if category_of(source) is Category.ARRAY:
                 raise Error(
@@ -269,6 +283,9 @@ class GeneratorWatch:
                 "only once, so every call would get the same draw. Use torch.rand, or draw outside and pass the "
                 "number in."
             )
+
+
+_CAPTURE_SEED = 0x5AAD_0C0D_E5EE_D001
 
 
 def _state(source: Any) -> Any:

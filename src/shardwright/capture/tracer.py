@@ -1,4 +1,4 @@
-"""Runs a function once on fake tensors, in place of its real state, and puts everything back afterwards."""
+"""The tracer: runs a function once on fake tensors, in place of its real state, and puts everything back afterwards."""
 
 import contextlib
 import copy
@@ -18,7 +18,6 @@ from torch.amp.grad_scaler import GradScaler
 from shardwright.capture.captured import Captured
 from shardwright.capture.dispatch.dispatch_mode import DispatchTracer
 from shardwright.capture.dispatch.function_mode import FunctionTracer
-from shardwright.capture.dispatch.lowering import isolated_generators
 from shardwright.capture.dispatch.origins import Origins
 from shardwright.capture.dynamic.host_scalars import Symbol, Tape, symbol_of
 from shardwright.capture.fakification import FakeState, RetraceContext
@@ -37,13 +36,14 @@ from shardwright.capture.introspection.objects import (
 )
 from shardwright.capture.introspection.scopes import GradientScope
 from shardwright.capture.introspection.sources import Region, Role, source_name
-from shardwright.capture.introspection.tensors import fixed_modules, traceable_subclasses
-from shardwright.capture.patches.functions import traceable, traceable_math, traceable_scalers
-from shardwright.capture.patches.kernels import overridden
+from shardwright.capture.patches.functions import STATELESS_PATCHES, traceable_optimizers, traceable_scalers
+from shardwright.capture.patches.kernels import overridden_kernels
+from shardwright.capture.patches.table import patched
 from shardwright.capture.reconstruction import CapturedBuilder
 from shardwright.capture.side_effects import SideEffect
 from shardwright.errors import Error
 from shardwright.ir.passes import infrequent_gc
+from shardwright.torch_internals import DisableTorchFunction
 
 Invoke = Callable[[dict[str, Any]], Any]
 """Calls the function on arguments that are given by name."""
@@ -58,13 +58,13 @@ def is_capturing() -> bool:
 
 
 def read_structure(arguments: dict[str, Any]) -> None:
-    """For an `Invoke` that gives the function copies of its arguments' containers, whose reads would go unnoticed."""
+    """Guards the structure of the arguments, for an `Invoke` that gives the function copies of their containers."""
     _thread.observer.tracer.untraced(_thread.observer.read_structure, arguments)
 
 
 @contextlib.contextmanager
 def _capturing(modes: Modes) -> Iterator[None]:
-    with _ONE_AT_A_TIME, without_modes(), overridden(), torch.inference_mode(False), modes.applied():
+    with _ONE_AT_A_TIME, without_modes(), overridden_kernels(), torch.inference_mode(False), modes.applied():
         _thread.capturing = True
         try:
             # Autograd would differentiate CUDA tensors on a thread of its own, out of sight of the caller's stack.
@@ -80,7 +80,7 @@ class _TraceOptions:
     heuristic: HeuristicPolicy
     device: torch.device | None
     all_arguments: bool
-    inherited: RetraceContext | None
+    retrace: RetraceContext | None
     made: list[tuple[weakref.ref[torch.Tensor], str]]
 
 
@@ -91,13 +91,14 @@ def capture(
     heuristic: HeuristicPolicy | None = None,
     device: torch.device | None = None,
     all_arguments: bool = False,
-    inherited: RetraceContext | None = None,
+    retrace: RetraceContext | None = None,
 ) -> Captured:
-    """Nothing real is changed, whether this returns or raises. Afterwards the frame follows the capture's script.
+    """Captures a call. Nothing real is changed, whether this returns or raises.
 
-    The step is traced as if its tensors were on `device`. With `all_arguments`, those that it never reads count too.
+    Afterwards the frame follows the capture's spec. The step is traced as if its tensors were on `device`. With
+    `all_arguments`, those that it never reads become inputs too.
     """
-    options = _TraceOptions(invoke, heuristic or HeuristicPolicy(frame.function), device, all_arguments, inherited, [])
+    options = _TraceOptions(invoke, heuristic or HeuristicPolicy(frame.function), device, all_arguments, retrace, [])
     try:
         with _capturing(frame.modes):
             captured = _until_complete(frame, options)
@@ -118,9 +119,9 @@ def capture(
 
 
 def _until_complete(frame: Frame, options: _TraceOptions) -> Captured:
-    """A trace that comes upon a real tensor starts again, with a stand-in for that one too."""
+    """A trace that meets a real tensor restarts, with a fake for that one too."""
     while True:
-        if options.inherited is None:
+        if options.retrace is None:
             frame.follow(options.heuristic)
         try:
             return _Trace(frame, options).run()
@@ -143,8 +144,8 @@ class _Trace:
         origins = Origins({id(module): source_name(paths[id(vars(module))]) for module in modules})
         self.recorder = DispatchTracer(Tape(frame.host_inputs()), origins, frame.failed_assumptions, options.device)
         self.recorder.made = [] if repeated else options.made
-        with torch._C.DisableTorchFunction():
-            self.fake_state = FakeState(frame, self.recorder, options.heuristic, options.inherited)
+        with DisableTorchFunction():
+            self.fake_state = FakeState(frame, self.recorder, options.heuristic, options.retrace)
         self.function_tracer = FunctionTracer(self.recorder)
 
     def run(self) -> Captured:
@@ -161,7 +162,7 @@ class _Trace:
             try:
                 try:
                     result = self._invoke()
-                    with torch._C.DisableTorchFunction():
+                    with DisableTorchFunction():
                         after = self._frame_after()
                 finally:
                     changes = list(log.changes())
@@ -170,18 +171,18 @@ class _Trace:
             finally:
                 for change in reversed(changes):
                     change.revert()
-            spec, symbols = self._script()
-        if self.options.inherited is None:
+            spec, symbols = self._guard_spec()
+        if self.options.retrace is None:
             self.frame.follow(spec)
-        key = (Frame(len, {}, policy=spec, modes=Modes(())) if self.options.inherited else self.frame).key
+        key = (Frame(len, {}, policy=spec, modes=Modes(())) if self.options.retrace else self.frame).key
         if not key[1][-1]:
             raise Error(f"What {self.title} reads is changing while it is captured, perhaps in another thread.")
-        assembly = CapturedBuilder(self.frame, fake_state, self.function_tracer, self.title, self.repeated)
-        with torch._C.DisableTorchFunction():
-            captured = assembly.captured(key, spec, symbols, after, result, changes)
-        if not assembly.lasting or self.repeated or self.frame.failed_assumptions:
+        builder = CapturedBuilder(self.frame, fake_state, self.function_tracer, self.title, self.repeated)
+        with DisableTorchFunction():
+            captured = builder.captured(key, spec, symbols, after, result, changes)
+        if not builder.creates_state or self.repeated or self.frame.failed_assumptions:
             return captured
-        kept = [change for change in changes if assembly.regions[scope_id(change.scope)] is not Region.ARGUMENT]
+        kept = [change for change in changes if builder.regions[scope_id(change.scope)] is not Region.ARGUMENT]
         return dataclasses.replace(captured, steady=self._steady(kept))
 
     def _invoke(self) -> Any:
@@ -191,13 +192,11 @@ class _Trace:
             observer.know(scaler)
             observer.use(observer.attribute(scaler, "_per_optimizer_states").value)
         with (
-            explained(self.title, self.fake_state.effects.held),
-            isolated_generators(self.title),
-            traceable(frame.optimizers),
+            _explained(self.title, self.fake_state.effects.recorded),
+            self.fake_state.generators.isolated(self.title),
+            traceable_optimizers(frame.optimizers),
             traceable_scalers(frame.objects, self.title),
-            traceable_math(),
-            traceable_subclasses(),
-            fixed_modules(),
+            patched(STATELESS_PATCHES),
             keeping_weight_lists(frame.objects),
             self.fake_state.observed(),
         ):
@@ -221,8 +220,8 @@ class _Trace:
         return result
 
     def _frame_after(self) -> Frame:
-        """It tells what the new tensors are: buffers, gradients, optimizer state or just data."""
-        if self.options.inherited is not None:
+        """The frame after the trace tells what the new tensors are: buffers, gradients, optimizer state or just data."""
+        if self.options.retrace is not None:
             return self.frame
         self.options.heuristic.learn(self.fake_state.log)
         heuristic = copy.copy(self.options.heuristic)
@@ -231,7 +230,7 @@ class _Trace:
         return self.frame.again(heuristic) if self._copy_data_kept_as_state(after) else after
 
     def _copy_data_kept_as_state(self, after: Frame) -> bool:
-        """State gets split and overwritten, which must not happen to a tensor that is also the caller's."""
+        """Copies the caller's tensors that the step keeps as state, since state gets sharded and overwritten."""
         data = {id(x) for x, role in zip(self.fake_state.fakes, self.frame.roles, strict=True) if role is Role.DATA}
         data |= {id(x) for x, role in zip(after.tensors, after.roles, strict=True) if role is Role.DATA}
         homes = [scope for scope, _, region in after.walked if region in (Region.BUFFERS, Region.OPTIMIZER_STATE)]
@@ -249,31 +248,31 @@ class _Trace:
         return copied
 
     def _note_results(self, result: Any, changes: Sequence[Mutation]) -> None:
-        """What the function hands on is used, even if no instruction looked at it."""
+        """Guards what the function returns or stores, even if no instruction looked at it."""
         observer, heuristic = self.fake_state.observer, self.options.heuristic
         guessed = {scope_id(scope): scope.names for scope, _, _ in self.frame.walked}
         for scope, old, new, _ in changes:
             observer.use(new)
-            # A counter that the guess has missed may serve as an input.
+            # A counter that the heuristic has missed may serve as an input.
             names, counters = guessed.get(scope_id(scope), ()), [k for k, x in old.items() if type(x) in (int, float)]
             missed = names is not None and not {*counters} <= {*names}
-            real = self.options.inherited is None and id(scope.container) not in self.fake_state.log.transient
+            real = self.options.retrace is None and id(scope.container) not in self.fake_state.log.transient
             if missed and real and heuristic.tries(scope.container):
                 raise AbortTrace(None)
         observer.use(result)
-        observer.use([effect.arguments for effect in self.fake_state.effects.held])
+        observer.use([effect.arguments for effect in self.fake_state.effects.recorded])
         self.fake_state.log.used.update(self.recorder.touched)
 
-    def _script(self) -> tuple[GuardSpec, list[Symbol]]:
-        """Walks the state as the trace found it, by the journal. Also gives the symbols of the numbers on the way."""
+    def _guard_spec(self) -> tuple[GuardSpec, list[Symbol]]:
+        """Flattens the state as the trace found it, by the access log. Also returns the host scalars' symbols."""
         fake_state, frame = self.fake_state, self.frame
         fakes = {*map(id, fake_state.fakes)}
         recording = LogPolicy(fake_state.log, fakes, self.recorder.tape, self.function_tracer.accumulated)
-        if self.options.inherited is not None:
+        if self.options.retrace is not None:
             Frame(len, {}, policy=recording, modes=Modes(()))
             return recording.spec(), self.recorder.tape.inputs[: len(frame.numbers)]
         walked = frame.again(recording)
-        proxies = (walked.number_at(site) for site in walked.number_sites)
+        proxies = (walked.number_at(site) for site in walked.number_sources)
         return self.options.heuristic.share(recording.spec()), [*map(symbol_of, proxies)]
 
     def _steady(self, kept: list[Mutation]) -> Captured:
@@ -291,13 +290,16 @@ class _Trace:
                     change.revert()
 
 
-_OF_THE_TRACE = re.compile(r"Fake|\bSym(Int|Float|Bool)|\b_(Int|Float)\b|FileProxy|IteratorProxy|\bmeta\b|\bMeta\b")
-_NO_BAD_INPUT = (KeyError, AttributeError, NotImplementedError, TypeError, AssertionError, StopIteration)
+_MENTIONS_FAKES = re.compile(r"Fake|\bSym(Int|Float|Bool)|\b_(Int|Float)\b|FileProxy|IteratorProxy|\bmeta\b|\bMeta\b")
+_INTERNAL_ERRORS = (KeyError, AttributeError, NotImplementedError, TypeError, AssertionError, StopIteration)
 
 
 @contextlib.contextmanager
-def explained(title: str, effects: Sequence[SideEffect]) -> Iterator[None]:
-    """An exception that eager code would raise too stays as it is, and comes after what the step has printed."""
+def _explained(title: str, effects: Sequence[SideEffect]) -> Iterator[None]:
+    """Turns an exception that only a trace would raise into an error that names the user's line.
+
+    One that eager code would raise too stays as it is, and comes after what the step has printed.
+    """
     try:
         yield
     except Error:
@@ -307,9 +309,9 @@ def explained(title: str, effects: Sequence[SideEffect]) -> Iterator[None]:
         modules = [module_of(frame.f_globals) for frame, _ in frames]
         inside = is_infrastructure(modules[-1]) and not modules[-1].startswith(("torch._ops", "logging"))
         own = [entry for entry, module in zip(frames, modules, strict=True) if author_of(module) > Author.TORCH]
-        if not (_OF_THE_TRACE.search(str(error)) or (inside and isinstance(error, _NO_BAD_INPUT))):
+        if not (_MENTIONS_FAKES.search(str(error)) or (inside and isinstance(error, _INTERNAL_ERRORS))):
             for effect in effects:
-                effect.at_once()
+                effect.run_now()
             raise
         where = f"{own[-1][0].f_code.co_filename}:{own[-1][1]}" if own else title
         raise Error(

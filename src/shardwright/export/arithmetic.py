@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from shardwright.capture.dispatch.dispatch_mode import _HostCall
-from shardwright.capture.dynamic.host_scalars import Symbol, Tape, _second
+from shardwright.capture.dispatch.dispatch_mode import HostOp
+from shardwright.capture.dynamic.host_scalars import Symbol, Tape, second_operand
 from shardwright.export.library import overload_named, read_argument, write_argument
 from shardwright.export.values import look_up, read_dtype, read_plain, require, write_dtype, write_plain
 from shardwright.ir import Number
@@ -24,7 +24,7 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.not_,
-    "second": _second,
+    "second": second_operand,
     "min": min,
     "max": max,
     "float": float,
@@ -51,17 +51,17 @@ def write_tape(tape: Tape, inputs: Sequence[str]) -> tuple[list[dict[str, Any]],
     """The steps, and the name of each position on the tape."""
     steps: list[dict[str, Any]] = []
     names = list(inputs)
-    for position, entry in enumerate(tape._entries, len(inputs)):
+    for position, entry in enumerate(tape._operations, len(inputs)):
         function: Any = getattr(entry.function, "__wrapped__", entry.function)
         attributes: dict[str, Any] = {}
         if function is None:
             called, attributes = "constant", {"value": write_argument(entry.hint)}
         elif position in tape._guards:
             operand = entry.arguments[0]
-            hints: Sequence[Any] = tape.inputs if operand < len(inputs) else tape._entries
+            hints: Sequence[Any] = tape.inputs if operand < len(inputs) else tape._operations
             expected = hints[operand if operand < len(inputs) else operand - len(inputs)].hint
             called, attributes = "require", {"value": write_plain(expected)}
-        elif isinstance(function, _HostCall):
+        elif isinstance(function, HostOp):
             called = str(function.op)
             attributes["dtypes"] = [dtype and write_dtype(dtype) for dtype in function.dtypes]
             attributes["kwargs"] = {name: write_argument(value) for name, value in function.options}
@@ -95,7 +95,7 @@ def read_step(step: Step, tape: Tape, numbers: dict[str, Any]) -> None:
         dtypes = tuple(name and read_dtype(name) for name in attributes["dtypes"])
         options = typed(dict[str, Any], attributes["kwargs"], "kwargs")
         named = tuple((name, _on_host(value)) for name, value in options.items())
-        call = _HostCall(overload_named(step.function), dtypes, named, read_dtype(attributes["result"]))
+        call = HostOp(overload_named(step.function), dtypes, named, read_dtype(attributes["result"]))
         numbers[step.name] = tape.apply(call, *operands)
     else:
         numbers[step.name] = tape.apply(_bounded(look_up(FUNCTIONS, step.function, "a known function")), *operands)

@@ -172,7 +172,7 @@ class _Packer:
             name, new = names[len(frame.numbers) + hosts.index(host)], recipe(call)
             require(isinstance(new, NumberSlot), f"it sets {name} to a constant or from a tensor. Do that outside")
             self.counters[name] = new.position
-        paths = [path for _, path, _ in frame.scopes] + frame.tensor_paths
+        paths = [path for _, path, _ in frame.scopes] + frame.tensor_sources
         for assignment in self.captured.assignments:
             key, scope = assignment.key(call), assignment.scope
             old, new = frame.scope(scope).read().get(key), assignment.value(call) if assignment.value else None
@@ -223,7 +223,7 @@ def _numbers(frame: Frame) -> tuple[dict[str, Number], dict[tuple[int, Any], str
     """The tape's inputs by name. Also the names of those that are not within tuples, by where they lie."""
     numbers: dict[str, Number] = {}
     sites = {}
-    for name, number, site in itertools.zip_longest(frame.host_names(), frame.host_inputs(), frame.number_sites):
+    for name, number, site in itertools.zip_longest(frame.host_names(), frame.host_inputs(), frame.number_sources):
         ending = "".join(f".{position}" for position in site.within) if site else ""
         numbers[name := _unused(name + ending, numbers)] = number
         if site and not ending:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from shardwright.capture import Frame, Role
-from shardwright.capture.guards.frame import source_name
+from shardwright.capture.introspection.sources import source_name
 from shardwright.cluster.group import WORLD, as_bytes
 from shardwright.errors import Error
 from shardwright.runtime.dealing import local_rows
@@ -36,13 +36,13 @@ def digest(frame: Frame) -> int:
 def difference(frame: Frame) -> Error:
     """Collective. Names the first input in which the ranks differ."""
     writes.require_same_zeroing(frame.tensors)
-    tensors = {source_name(frame.tensor_paths[position]): text for position, text in _checksums(frame)}
+    tensors = {source_name(frame.tensor_sources[position]): text for position, text in _checksums(frame)}
     numbers: dict[str, str] = {}
     for name, number in zip(frame.host_names(), frame.host_inputs(), strict=True):
         numbers[name] = f"{numbers[name]}, {number!r}" if name in numbers else repr(number)
     state = {
         source_name(path): "split" if isinstance(tensor, ShardedTensor) else "whole"
-        for path, tensor, role in zip(frame.tensor_paths, frame.tensors, frame.roles, strict=True)
+        for path, tensor, role in zip(frame.tensor_sources, frame.tensors, frame.roles, strict=True)
         if role in (Role.STATE, Role.GRADIENT)
     }
     batches = (

@@ -7,9 +7,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd.utils import make_boxed_func
-from torch._ops import OpOverload
 
 from shardwright.capture.dispatch.schemas import leaves
 from shardwright.errors import Error
@@ -17,6 +14,7 @@ from shardwright.frontends.compiler import MOST_PROGRAMS
 from shardwright.frontends.function import CompiledFunction
 from shardwright.frontends.options import KernelArguments, KernelOptions, check_names, kernel_options
 from shardwright.ops.lowering import aten
+from shardwright.torch_internals import HigherOrderOperator, OpOverload, aot_autograd
 
 Run = Callable[..., Sequence[Any]]
 _VALUE_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -66,14 +64,14 @@ class _BySize:
 def differentiated(graph: fx.GraphModule, examples: Sequence[Any], compile_: Callable[[Run], Run]) -> Any:
     """A function that means what `graph` means, forward and backward. `compile_` gets each stretch of ATen ops."""
 
-    def compiler(module: fx.GraphModule, _: Sequence[Any]) -> Any:
+    def compiler(module: fx.GraphModule) -> fx.GraphModule:
         for nodes in _stretches(module.graph):
             _replace(module.graph, nodes, compile_)
         module.graph.lint()
         module.recompile()
-        return make_boxed_func(module)
+        return module
 
-    return aot_autograd(fw_compiler=compiler)(graph, examples)
+    return aot_autograd(compiler)(graph, examples)
 
 
 def _example(node: fx.Node) -> list[Any]:
@@ -100,7 +98,7 @@ def _is_light(node: fx.Node) -> bool:
 def _needs_values(node: fx.Node) -> bool:
     """Whether it is control flow, or reads values to give a number or a shape."""
     op = _producer(node)
-    if isinstance(op, torch._ops.HigherOrderOperator) or node.meta.get("unbacked_bindings"):
+    if isinstance(op, HigherOrderOperator) or node.meta.get("unbacked_bindings"):
         return True
     if not isinstance(op, OpOverload) or not _VALUE_DEPENDENT & set(op.tags):
         return False

@@ -11,7 +11,6 @@ import torch.distributed as dist
 
 from shardwright.capture import Captured, Frame
 from shardwright.capture.captured import FlatCall
-from shardwright.capture.guards.frame import Inputs
 from shardwright.capture.introspection import functorch
 from shardwright.cluster.group import WORLD, as_bytes, describe_failure
 from shardwright.errors import Error

@@ -11,7 +11,8 @@ from typing import Any, Unpack
 
 import torch
 
-from shardwright.capture import Frame, is_capturing
+from shardwright.capture import is_capturing
+from shardwright.capture.introspection.objects import is_number
 from shardwright.errors import Error
 from shardwright.export import read_folder
 from shardwright.export.naming import named_leaves
@@ -131,7 +132,7 @@ class Exported:
         numbers: dict[str, Number] = {}
         for name, example in stored.items():
             number, kind = given.get(name, self.numbers[name]), type(example)
-            fits = Frame.is_number(number) and isinstance(number, kind)
+            fits = is_number(number) and isinstance(number, kind)
             require(fits, f"{name} has to be of type {kind.__name__}, and not {_described(number)}")
             numbers[name] = kind(number)
         replayed = self._portable.tape.replay(list(numbers.values()))

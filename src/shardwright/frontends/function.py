@@ -36,6 +36,7 @@ from shardwright.plan import Plan
 from shardwright.profiling.chrome_trace import ChromeTrace
 from shardwright.profiling.timer import StepTimer
 from shardwright.runtime.input_checks import InputChecks
+from shardwright.torch_internals import DisableTorchFunctionSubclass, bindings, in_torch_func
 from shardwright.transform import Run, TransformCache
 
 P = ParamSpec("P")
@@ -201,8 +202,8 @@ class CompiledFunction(Generic[P, R]):
         return match
 
     def _run(self, match: Match, seed: Any, stopwatch: StepTimer | None, refusal: str | None) -> Any:
-        if match.entry.captured.has_subclasses and torch._C._is_torch_function_enabled():
-            with torch._C.DisableTorchFunctionSubclass():  # The program has what their overrides do.
+        if match.entry.captured.has_subclasses and bindings._is_torch_function_enabled():
+            with DisableTorchFunctionSubclass():  # The program has what their overrides do.
                 return self._run(match, seed, stopwatch, refusal)
         entry, frame, _, _ = match
         if refusal or not entry.has_graph or torch.is_inference_mode_enabled():
@@ -218,7 +219,7 @@ class CompiledFunction(Generic[P, R]):
             frame, entry, match, mark, failure = None, None, None, 0, None
             try:
                 frame = self._frame(batch.arguments if batch else self._arguments.by_name(args, kwargs), attempt)
-                match = None if functorch.in_torch_func() else self._find(frame)
+                match = None if in_torch_func() else self._find(frame)
                 if match is None and captured:
                     self._compiler.capture(frame)
                 if functorch.is_transformed(frame.tensors):
@@ -298,7 +299,7 @@ class _TransformCaches:
             with (
                 self._lock,
                 without_modes() if is_intercepted() else _AS_THEY_ARE,
-                torch._C.DisableTorchFunctionSubclass(),
+                DisableTorchFunctionSubclass(),
             ):
                 return entry.compute(given, numbers, seed)
 

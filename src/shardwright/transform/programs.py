@@ -15,6 +15,7 @@ from shardwright.capture import Captured, Frame, Output, Role
 from shardwright.capture.autograd_boundary import AutogradInfo
 from shardwright.capture.introspection import functorch
 from shardwright.capture.introspection.modes import settings
+from shardwright.capture.introspection.tensors import copy_into
 from shardwright.capture.tracer import Invoke
 from shardwright.errors import Error
 from shardwright.ir import Kind, Node, Number, Program, Value
@@ -65,19 +66,12 @@ class TransformedProgram:
         seed = draw_seed() if seed is None and captured.random else seed
         tensors = [operands[position] for position in captured.tensors]
         for position in written:
-            tensors[position] = _laid_out(tensors[position], captured.layouts[position][0])
+            copy = tensors[position].new_empty_strided(tensors[position].shape, captured.layouts[position][0])
+            tensors[position] = copy_into(copy, tensors[position].detach())
         replayed = cast(list[Any], captured.tape.replay(numbers))
         outputs = (run or self._run)([*tensors, *captured.constants], replayed, 0 if seed is None else int(seed))
         made = iter(outputs + [tensors[position] for position in written])
         return [next(made) if exists else None for exists in self.present]
-
-
-def _laid_out(tensor: Tensor, strides: Sequence[int]) -> Tensor:
-    """A copy, for any strides: where elements share their memory, they are equal."""
-    copy = tensor.new_empty_strided(tensor.shape, strides)
-    first = tuple(slice(None) if stride else slice(1) for stride in strides)
-    copy[first].copy_(tensor.detach()[first])
-    return copy
 
 
 def split_forward_backward(joint: Captured, operands: int, results: int) -> tuple[Captured, Captured]:

@@ -38,6 +38,7 @@ from shardwright.capture.reconstruction import value_at
 from shardwright.capture.tracer import Invoke, capture, describe_function
 from shardwright.errors import Error
 from shardwright.ir import Number
+from shardwright.torch_internals import current_autograd_node, in_torch_func
 from shardwright.transform import transforms
 from shardwright.transform.transforms import Results, Transform
 
@@ -45,7 +46,7 @@ from shardwright.transform.transforms import Results, Transform
 class Snapshot:
     def __init__(self, frame: Frame, stand_ins: Sequence[Tensor]) -> None:
         """It holds `stand_ins` in place of the frame's tensors, whose graphs would otherwise pile up."""
-        self._stand_ins, self._number_sites, self._polls = stand_ins, frame.number_sites, frame.polls
+        self._stand_ins, self._number_sources, self._polls = stand_ins, frame.number_sources, frame.polls
         self.function, self.failed_assumptions, self.modes = frame.function, frame.failed_assumptions, frame.modes
         self.objects = frame.objects
         twins = dict(zip(map(id, frame.tensors), stand_ins, strict=True))
@@ -73,7 +74,7 @@ class Snapshot:
     def restored(self, tensors: Sequence[Tensor], numbers: Sequence[Any], others: Mapping[int, Any]) -> Substitution:
         """`others` has the stand-ins for files and iterators."""
         twins = {**others, **dict(zip(map(id, self._stand_ins), tensors, strict=True))}
-        contents = with_numbers([swapped(held, twins) for held in self._contents], self._number_sites, numbers)
+        contents = with_numbers([swapped(held, twins) for held in self._contents], self._number_sources, numbers)
 
         def replace(saved: list[Contents]) -> list[Contents]:
             pairs = zip(saved, contents, strict=True)
@@ -117,7 +118,7 @@ class Retracer:
 
     def __init__(self, captured: Captured, frame: Frame, invoke: Invoke) -> None:
         self.captured, self._invoke, self.title = captured, invoke, describe_function(frame)
-        self.names = [source_name(path) for path in frame.tensor_paths]
+        self.names = [source_name(path) for path in frame.tensor_sources]
         self.written = [captured.tensors[position] for position in captured.program.updates.values()]
         tensors, reached = frame.tensors, frozenset[int]().union(*captured.graph.reaches)
         self._tracked = [position for position, x in enumerate(tensors) if x.requires_grad or position in reached]
@@ -149,13 +150,13 @@ class Retracer:
         names += [f"derivative {number}" for number in range(len(operands) - len(names))]
         positions = {scope_id(scope): position for position, scope in enumerate(snapshot.scopes)}
         reread: dict[tuple[int, Hashable], None] = {}
-        outer = torch._C._current_autograd_node()
+        outer = current_autograd_node()
 
         def covers(token: ScopeId, key: Hashable) -> bool:
             position = positions.get(token)
             if position is None or not ((keys := snapshot.scopes[position].names) is None or key in keys):
                 return False
-            if torch._C._current_autograd_node() is not outer:
+            if current_autograd_node() is not outer:
                 reread[position, key] = None
             return True
 
@@ -181,7 +182,7 @@ class Retracer:
             known = [*snapshot.objects, *(scope.container for scope in snapshot.scopes)]
             try:
                 captured = capture(
-                    frame, invoke, all_arguments=True, inherited=RetraceContext(known, covers, self._twins)
+                    frame, invoke, all_arguments=True, retrace=RetraceContext(known, covers, self._twins)
                 )
             finally:
                 self._twins.clear()
@@ -213,7 +214,7 @@ class Retracer:
     def _run(self, snapshot: Snapshot, tensors: list[Tensor], numbers: Any, stack: contextlib.ExitStack) -> Results:
         """The function's tensors require gradients as they did in the call, whatever is being differentiated now."""
         missing = [position for position in self._tracked if not tensors[position].requires_grad]
-        if not missing or (functorch.in_torch_func() and not self.captured.graph.differentiates):
+        if not missing or (in_torch_func() and not self.captured.graph.differentiates):
             return self._call(snapshot, list(tensors), numbers, stack)
         with functorch.reverse_mode() as (level, variable):
             tracked = [variable(x) if position in missing else x for position, x in enumerate(tensors)]

@@ -16,12 +16,14 @@ from shardwright.capture import Frame, Role
 from shardwright.capture.introspection.modes import Modes, without_modes
 from shardwright.capture.introspection.objects import is_number
 from shardwright.capture.introspection.sources import class_of, source_name, strides_of
+from shardwright.capture.introspection.tensors import copy_into
 from shardwright.cluster.group import WORLD
 from shardwright.errors import Error
 from shardwright.frontends.decorators import unwrap_module
 from shardwright.frontends.function import CompiledFunction, _is_disabled
 from shardwright.runtime.state.distribute import full_tensor
 from shardwright.runtime.state.tensor import ShardedTensor, make_sharded, placeholder
+from shardwright.torch_internals import DisableTorchFunctionSubclass
 from shardwright.verify.eager import SameDraws, on_copies, silently
 
 Values = Mapping[str, torch.Tensor]
@@ -189,7 +191,7 @@ def _compare(
     eager: Callable[[Callable[[int], torch.Tensor]], tuple[Values, set[torch.dtype]]],
 ) -> Verification:
     """What rounding can explain is measured: the plain function runs again, on inputs whose last digits are changed."""
-    positions = {source_name(path): position for position, path in enumerate(frame.tensor_paths)}
+    positions = {source_name(path): position for position, path in enumerate(frame.tensor_sources)}
     starts = {name: before[position] for name, position in positions.items()}
     expected, dtypes = eager(before.__getitem__)
     nudge, noise = max(map(nudge_for, dtypes or {torch.get_default_dtype()})), dict.fromkeys(expected, 0.0)
@@ -208,7 +210,7 @@ def _compare(
 
 def _bare(tensor: torch.Tensor) -> torch.Tensor:
     """Its values, without what its class overrides."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         return tensor.detach()
 
 
@@ -221,8 +223,7 @@ def _copy(real: torch.Tensor, values: torch.Tensor | None = None) -> torch.Tenso
         copy = placeholder(real.shape, real.dtype, real.device)
     else:
         copy = torch.empty_strided(real.shape, strides, dtype=real.dtype, device=real.device)
-        once = tuple(slice(None if stride else 1) for stride in strides)
-        copy[once].copy_((_bare(real) if values is None else values)[once])
+        copy_into(copy, _bare(real) if values is None else values)
     copy = copy.detach()
     copy.__class__ = class_of(real)
     if stays_split and isinstance(real, ShardedTensor):
@@ -237,7 +238,7 @@ def _outcome(frame: Frame, result: Any, without_batch: bool) -> dict[str, torch.
     for scope, path, _ in () if without_batch else frame.walked:
         found |= {source_name((path, key)): x for key, x in scope.read().items() if type(key) in (str, int)}
     for part in (after, returned):
-        named = zip(map(source_name, part.tensor_paths), part.tensors, part.roles, strict=True)
+        named = zip(map(source_name, part.tensor_sources), part.tensors, part.roles, strict=True)
         found |= {name: x for name, x, role in named if not (without_batch and part is after and role is Role.DATA)}
         found |= zip(part.host_names(), part.numbers, strict=False)
     values: dict[str, torch.Tensor] = {}

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, cast
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwright.capture.dispatch.dispatch_mode import DispatchTracer
 from shardwright.capture.dispatch.origins import Origins
@@ -19,6 +18,7 @@ from shardwright.capture.introspection.tensors import copy_autograd, own_attribu
 from shardwright.capture.side_effects import EffectRecorder, FileProxy, muting
 from shardwright.errors import Error
 from shardwright.ir import Program, interpret
+from shardwright.torch_internals import OpOverload, TorchDispatchMode
 
 
 @contextlib.contextmanager
@@ -63,7 +63,7 @@ def silently(frame: Frame, compiled: bool) -> Iterator[None]:
         else:
             scopes = [scope for scope, _, _ in frame.walked]
             stack.enter_context(Substitution(scopes, lambda saved: [swapped(held, files) for held in saved]))
-            stack.enter_context(effects.holding(reads=True))
+            stack.enter_context(effects.recording(may_read_files=True))
         yield
 
 
@@ -79,12 +79,12 @@ class SameDraws(TorchDispatchMode):
         self.dtypes: set[torch.dtype] = set()
         """The floating types in which the step has computed, apart from those of single numbers."""
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = self._draw(op, args, kwargs or {}) if _draws(op) else op(*args, **(kwargs or {}))
         self.dtypes |= {x.dtype for x in tensors_in(result) if x.is_floating_point() and x.numel() > 1}
         return result
 
-    def _draw(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _draw(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """Captures the one op, and interprets it."""
         recorder = self._recorder
         plain = {id(x): x.detach().requires_grad_(False) for x in tensors_in([args, kwargs])}
@@ -101,7 +101,7 @@ class SameDraws(TorchDispatchMode):
         return filled[0] if isinstance(fakes, torch.Tensor) else tuple(filled)
 
 
-def _draws(op: Any) -> bool:
+def _draws(op: OpOverload) -> bool:
     """A library's fused attention or recurrence counts as random even without dropout. With it, it keeps its own."""
     names = [argument.name for argument in op._schema.arguments] if schema_of(op).random else None
     return names is not None and not {"dropout_p", "dropout"} & set(names)

@@ -6,7 +6,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
-from torch._library.custom_ops import CustomOpDef
 
 from shardwright.capture.dispatch.schemas import leaves, map_leaves, tensors_in, type_of
 from shardwright.capture.dynamic.host_scalars import hint_of
@@ -14,10 +13,11 @@ from shardwright.errors import Error
 from shardwright.ir import Node, Value
 from shardwright.ops import custom, library
 from shardwright.ops.elementwise import COMBINE
+from shardwright.torch_internals import CustomOpDef, OpOverload, OpOverloadPacket
 
 
 def register_op(
-    op: Any,
+    op: CustomOpDef | OpOverload | OpOverloadPacket,
     signature: str,
     example: Sequence[Any] | Mapping[str, Any],
     *,
@@ -52,7 +52,7 @@ def register_op(
         custom.declare(node, options, declaration, operands)
 
 
-def options_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+def options_of(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
     """What may change the roles of a call's dimensions: any argument but a tensor or a float."""
 
     def option(leaf: Any) -> Any:
@@ -63,23 +63,23 @@ def options_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hasha
     return repr(map_leaves(option, _by_name(op, args, kwargs)))
 
 
-def _by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def _by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     arguments = enumerate(op._schema.arguments)
     return {a.name: args[at] if at < len(args) else kwargs.get(a.name, a.default_value) for at, a in arguments}
 
 
-def _overload(op: Any) -> Any:
+def _overload(op: object) -> OpOverload:
     overload = op._opoverload if isinstance(op, CustomOpDef) else op
-    if isinstance(op, torch._ops.OpOverloadPacket) and len(op.overloads()) == 1:
+    if isinstance(op, OpOverloadPacket) and len(op.overloads()) == 1:
         overload = getattr(op, op.overloads()[0])
-    if not isinstance(overload, torch._ops.OpOverload) or overload.namespace in ("aten", "shardwright"):
+    if not isinstance(overload, OpOverload) or overload.namespace in ("aten", "shardwright"):
         raise Error(f"register_op takes one overload of your own op, as torch.library.custom_op makes, not {op!r}.")
     if overload._schema.is_mutable or overload.is_view or torch.Tag.nondeterministic_seeded in overload.tags:
         raise Error(f"{overload} cannot be split, since it changes or aliases an argument, or draws random numbers.")
     return overload
 
 
-def _example_call(op: Any, example: Any) -> tuple[Node, Hashable, list[torch.Tensor]]:
+def _example_call(op: OpOverload, example: Any) -> tuple[Node, Hashable, list[torch.Tensor]]:
     if not isinstance(example, tuple | list | Mapping) or not tensors_in(example):
         raise Error(f"The example holds the arguments of {op}, as a tuple or by name, with at least one tensor.")
     args, kwargs = ((), example) if isinstance(example, Mapping) else (example, {})

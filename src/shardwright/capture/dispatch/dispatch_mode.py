@@ -1,4 +1,8 @@
-"""The dispatch mode that sees each ATen call on fake tensors, and admits its real tensors and numbers as inputs."""
+"""The dispatch mode. It sees each ATen call on fake tensors, and turns real tensors and numbers into inputs.
+
+Arithmetic on 0-d tensors whose value is known on the host, such as an optimizer's step counter, goes on the tape and
+not into the program, so that Python may read them and branch on them.
+"""
 
 import functools
 import weakref
@@ -7,18 +11,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from shardwright.capture.dispatch.fake_propagation import require_dense, run_fake, value_error
+from shardwright.capture.dispatch.fake_propagation import require_dense, run_fake
 from shardwright.capture.dispatch.functionalization import Functionalizer, FunctionalStorage
 from shardwright.capture.dispatch.lowering import AtenCall, Lowerer, RandomKeys, for_each_tensor
-from shardwright.capture.dispatch.origins import Origins, user_line
+from shardwright.capture.dispatch.origins import Origins
 from shardwright.capture.dispatch.schemas import leaves, map_leaves, schema_of, tensors_in, type_of
 from shardwright.capture.dispatch.selections import MaskedSelection
 from shardwright.capture.dynamic.branches import Branches
 from shardwright.capture.dynamic.host_scalars import Symbol, Tape, proxy, symbol_of
-from shardwright.capture.guards.native_code import COLLECTIVE
+from shardwright.capture.introspection.callers import user_line, value_error
 from shardwright.capture.introspection.sources import CPU, REAL_DEVICE, device_of, strides_of
 from shardwright.capture.introspection.tensors import REAL_ID, unsupported_kind
 from shardwright.errors import Error
@@ -26,7 +28,19 @@ from shardwright.ir import Node, Number, Type, Value, literal, stamp
 from shardwright.ir.program import next_serial
 from shardwright.ops.elementwise import cast
 from shardwright.ops.lowering import aten
+from shardwright.torch_internals import (
+    DisableTorchFunction,
+    FakeTensor,
+    FakeTensorMode,
+    OpOverload,
+    TorchDispatchMode,
+    disable_dispatch_modes,
+)
 
+COLLECTIVE = (
+    "this is a collective of your own, but a step is written for one device and the whole batch, and Shardwright adds "
+    "the communication. A loss or a metric is global already. Remove the collective, or move it out of the step."
+)
 _CROSSING = (aten.copy_, aten._to_copy)
 
 
@@ -48,11 +62,11 @@ class DispatchTracer(TorchDispatchMode):
         self.made: list[tuple[weakref.ref[torch.Tensor], str]] = []
         """Each result, with its line."""
         self.touched: dict[int, torch.Tensor] = {}
-        """The stand-ins that some op has been given."""
+        """The fakes of real tensors that some op has been given."""
         self.untraced: Callable[..., Any] = lambda function, *args: function(*args)
 
     def keep_symbols(self, inputs: list[Symbol], used: Collection[Symbol]) -> None:
-        """Any other symbol that was `used` has its value in the key."""
+        """Makes `inputs` the tape's only inputs. Any other symbol that was `used` is guarded, and so a constant."""
         dropped = set(self.tape.inputs).difference(inputs)
         constants = [symbol for symbol in self.tape.inputs if symbol in dropped and symbol in used]
         dropped.difference_update(constants)
@@ -62,27 +76,25 @@ class DispatchTracer(TorchDispatchMode):
             value.name = f"host number {symbol.position}"
 
     def home_of(self, fake: torch.Tensor, is_state: bool) -> torch.device:
-        """Where the caller gets a new tensor. If its model stays on the host, so does what comes of it."""
+        """The device on which the caller gets a new tensor. If its model stays on the host, so do its results."""
         if fake.device == self._device and self._left_on_host and (is_state or not self._any_on_device):
             vars(fake)[REAL_DEVICE] = CPU
         return device_of(fake)
 
     def fake_like(self, tensor: torch.Tensor, on_host: bool = False) -> Any:
-        """Unless it has to be `on_host`, it lies where the step will run."""
+        """A fake for a real tensor. It lies on the device where the step will run, unless it has to be `on_host`."""
         require_dense(tensor)
         shape, strides, dtype, home = tensor.shape, strides_of(tensor), tensor.dtype, device_of(tensor)
         device = self._device if self._device and home == CPU and not on_host else home
-        self._left_on_host, self._any_on_device = (
-            self._left_on_host or device != home,
-            self._any_on_device or home != CPU,
-        )
-        with _disable_current_modes(), self.fake_mode:
+        self._left_on_host |= device != home
+        self._any_on_device |= home != CPU
+        with disable_dispatch_modes(), self.fake_mode:
             fake = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         vars(fake).update({REAL_DEVICE: home} if device != home else {})
         return fake
 
     def host_value(self, number: Symbol | Number, dtype: torch.dtype | None = None) -> Value:
-        """A host number as a value: as a Python number, or as a tensor of `dtype`."""
+        """A host scalar as an IR value: a weakly typed number, or a tensor of `dtype`."""
         if not isinstance(number, Symbol):
             assert dtype is not None
             return literal(number, dtype)
@@ -99,11 +111,11 @@ class DispatchTracer(TorchDispatchMode):
             tensor.item = functools.partial(item, storage)  # type: ignore[method-assign]
         return storage
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with DisableTorchFunction():
             return self.untraced(self._dispatch, op, args, kwargs)
 
-    def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _dispatch(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         if op is torch.ops.prim.device.default or op.namespace == "profiler":
             return op(*args, **(kwargs or {}))
         if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
@@ -126,8 +138,10 @@ class DispatchTracer(TorchDispatchMode):
             return item(storage)
         return self._record(op, args, kwargs)
 
-    def _on_one_device(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        """Code that is written for a model on the host makes its tensors there, and mixes them with the model's."""
+    def _on_one_device(self, op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Moves operands to one device. Code for a model on the host makes its tensors there, and mixes them with the
+        model's.
+        """
         tensors = tensors_in([args, kwargs])
         if len({x.device for x in tensors if x.dim() or not x.is_cpu}) < 2:
             return args, kwargs
@@ -139,7 +153,7 @@ class DispatchTracer(TorchDispatchMode):
 
         return map_leaves(moved, args), map_leaves(moved, kwargs)
 
-    def _record(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def _record(self, op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in([args, kwargs])
         first = self.memory.storage(tensors[0]) if tensors else None
         origin, since = self.origins.current(first.owner if first else ""), next_serial()
@@ -201,15 +215,14 @@ class DispatchTracer(TorchDispatchMode):
             self.memory.bind(fake, value)
             self.constants.append((tensor, fake, value))
             return fake
-        with _disable_current_modes():
+        with disable_dispatch_modes():
             borrowed = not tensor.untyped_storage().resizable()
             if tensor.dim() == 0 and not tensor.is_complex():
                 storage = self.bind_host(fake, tensor.item())
             else:
                 storage, constant = self.memory.bind(fake, value), tensor.clone() if borrowed else tensor
-                self.constants.append(
-                    (constant, self.fake_like(constant, on_host=True), value)
-                )  # Writes must not reach it.
+                # It gets a fake of its own, so that the step's writes do not reach it.
+                self.constants.append((constant, self.fake_like(constant, on_host=True), value))
         storage.borrowed = borrowed
         return fake
 
@@ -223,10 +236,10 @@ _FACTORIES = {aten.scalar_tensor, aten.full, aten.zeros, aten.ones}
 
 
 @dataclass(frozen=True)
-class _HostCall:
-    """An op on tensors of one element, as a function of numbers. PyTorch does the arithmetic, so it rounds alike."""
+class HostOp:
+    """An op on 0-d tensors, as a function of numbers. PyTorch does the arithmetic, so it rounds as eager code does."""
 
-    op: Any
+    op: OpOverload
     dtypes: tuple[torch.dtype | None, ...]
     """For each argument, the dtype of the tensor that holds it, if one does."""
     options: tuple[tuple[str, Any], ...]
@@ -237,15 +250,17 @@ class _HostCall:
 
 
 @functools.lru_cache(maxsize=16)
-def _evaluate_on_host(call: _HostCall, numbers: tuple[Any, ...], _spelling: str) -> Number:
-    """All of an optimizer's counters do the same sums. The spelling tells 1 from 1.0, and 0.0 from -0.0."""
+def _evaluate_on_host(call: HostOp, numbers: tuple[Any, ...], _spelling: str) -> Number:
+    """Cached, since all of an optimizer's counters do the same sums. The `repr` tells 1 from 1.0, and 0.0 from -0.0."""
     pairs = zip(numbers, call.dtypes, strict=True)
     args = [torch.tensor(number, dtype=dtype, device="cpu") if dtype else number for number, dtype in pairs]
     result: Number = call.op(*args, **dict(call.options)).to(call.result).item()
     return result
 
 
-def on_host(tape: Tape, memory: Functionalizer, op: Any, args: Any, kwargs: Any, result: Any) -> Symbol | Number | None:
+def on_host(
+    tape: Tape, memory: Functionalizer, op: OpOverload, args: Any, kwargs: Any, result: Any
+) -> Symbol | Number | None:
     """The number that the call's result holds, if the host can work it out."""
     pure = schema_of(op).pure
     if not isinstance(result, torch.Tensor) or result.dim() or result.is_complex() or result.device.type != "cpu":
@@ -264,8 +279,8 @@ def on_host(tape: Tape, memory: Functionalizer, op: Any, args: Any, kwargs: Any,
         else:
             numbers.append(tuple(argument) if isinstance(argument, list) else argument)
     dtypes = tuple(x.dtype if isinstance(x, torch.Tensor) else None for x in args)
-    with _disable_current_modes():
-        return tape.apply(_HostCall(pure, dtypes, tuple(kwargs.items()), result.dtype), *numbers)
+    with disable_dispatch_modes():
+        return tape.apply(HostOp(pure, dtypes, tuple(kwargs.items()), result.dtype), *numbers)
 
 
 def item(storage: FunctionalStorage | None) -> Any:

@@ -1,27 +1,29 @@
-"""Runs an op on fake tensors, for its results' shapes, dtypes and strides, and says why if that cannot be done."""
+"""Fake tensor propagation: an op's result shapes, dtypes and strides, or an error that says why they are unknown."""
 
 import functools
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, cast
 
 import torch
-from torch._subclasses.fake_tensor import (
+
+from shardwright.capture.dispatch.schemas import leaves, map_leaves, tensors_in
+from shardwright.capture.dynamic.host_scalars import hint_of
+from shardwright.capture.introspection.callers import user_line, value_error
+from shardwright.capture.introspection.tensors import is_strided
+from shardwright.errors import Error
+from shardwright.ops.grouped import fake_grouped_mm
+from shardwright.torch_internals import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensor,
+    OpOverload,
     UnsupportedOperatorException,
+    disable_dispatch_modes,
+    no_dispatch,
 )
-from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import _disable_current_modes
 
-from shardwright.capture.dispatch.origins import user_line
-from shardwright.capture.dispatch.schemas import leaves, map_leaves, tensors_in
-from shardwright.capture.dynamic.host_scalars import hint_of
-from shardwright.errors import Error
-from shardwright.ops.grouped import fake_grouped_mm
-
-_FAKE_KERNELS = {torch.ops.aten._grouped_mm.default: fake_grouped_mm}
+_FAKE_KERNELS: dict[OpOverload, Callable[..., Any]] = {torch.ops.aten._grouped_mm.default: fake_grouped_mm}
 """In place of those of PyTorch's that refuse what the real op accepts."""
 _RELIABLE_STRIDES = (
     "convolution",
@@ -35,7 +37,7 @@ _RELIABLE_STRIDES = (
     "embedding_dense",
 )
 _UNRELIABLE_STRIDES = ("copysign", "div", "floor_divide", "pow", "native_dropout_backward")
-"""The elementwise ops whose fake kernels do not always follow their operands as the real ones do."""
+"""The elementwise ops whose fake kernels do not always give the strides that the real ones do."""
 _MOST_BYTES_TRIED = 64 << 20
 _strides: dict[Hashable, list[tuple[torch.Size, tuple[int, ...]]]] = {}
 _CACHE_SIZE = 1 << 14
@@ -43,7 +45,7 @@ _layouts: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype, torch.d
 """For calls that repeat, as they do in every layer: the layout of the result, or None if it is the first argument."""
 
 
-def run_fake(op: Any, args: Any, kwargs: Any) -> Any:
+def run_fake(op: OpOverload, args: Any, kwargs: Any) -> Any:
     tensors = tensors_in([args, kwargs])
     if not (tensors and _is_plain(op)) or any(x.is_conj() or x.is_neg() for x in tensors):
         return _run(op, args, kwargs)
@@ -63,8 +65,10 @@ def run_fake(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 @functools.cache
-def _is_plain(op: Any) -> bool:
-    """Whether the op gives one fresh tensor or overwrites its first argument, in a way that the layouts decide."""
+def _is_plain(op: OpOverload) -> bool:
+    """Whether the op returns one new tensor or overwrites its first argument, and its operands' layouts decide the
+    result's.
+    """
     schema = op._schema
     single = len(schema.returns) == 1 and str(schema.returns[0].type) == "Tensor"
     regular = torch.Tag.pointwise in op.tags or op.overloadpacket.__name__ in ("mm", "bmm", "addmm", "_to_copy", "sum")
@@ -79,7 +83,7 @@ def _described(argument: Any) -> Hashable:
     return tuple(map(_described, argument)) if isinstance(argument, list) else repr(hint_of(argument))
 
 
-def _run(op: Any, args: Any, kwargs: Any) -> Any:
+def _run(op: OpOverload, args: Any, kwargs: Any) -> Any:
     try:
         result = _FAKE_KERNELS.get(op, op)(*map_leaves(hint_of, args), **map_leaves(hint_of, kwargs))
     except DataDependentOutputException:
@@ -103,7 +107,7 @@ def _run(op: Any, args: Any, kwargs: Any) -> Any:
     return result
 
 
-def _with_eager_strides(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
+def _with_eager_strides(op: OpOverload, args: Any, kwargs: Any, result: Any) -> Any:
     """PyTorch's fake kernels give eager's strides for contiguous operands. For others, this asks the real op."""
     tensors, results = tensors_in([args, kwargs]), tensors_in(result)
     if not _may_differ_in_strides(op) or all(x.is_contiguous() for x in tensors) or not all(x.is_cpu for x in tensors):
@@ -126,14 +130,14 @@ def _with_eager_strides(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
     return type(result)(map(laid_out, result)) if type(result) in (tuple, list) else laid_out(result)
 
 
-def _try_on_zeros(op: Any, args: Any, kwargs: Any) -> list[tuple[torch.Size, tuple[int, ...]]]:
+def _try_on_zeros(op: OpOverload, args: Any, kwargs: Any) -> list[tuple[torch.Size, tuple[int, ...]]]:
     def zeros(x: Any) -> Any:
         if not isinstance(x, torch.Tensor):
             return hint_of(x)
         memory = torch.zeros(x.untyped_storage().nbytes() // x.itemsize, dtype=x.dtype, device="cpu")
         return memory.as_strided(x.shape, x.stride())
 
-    with _disable_current_modes(), warnings.catch_warnings(action="ignore"):
+    with disable_dispatch_modes(), warnings.catch_warnings(action="ignore"):
         try:
             return [
                 (x.shape, x.stride()) for x in tensors_in(op(*map_leaves(zeros, args), **map_leaves(zeros, kwargs)))
@@ -143,7 +147,7 @@ def _try_on_zeros(op: Any, args: Any, kwargs: Any) -> list[tuple[torch.Size, tup
 
 
 @functools.cache
-def _may_differ_in_strides(op: Any) -> bool:
+def _may_differ_in_strides(op: OpOverload) -> bool:
     name = op.overloadpacket.__name__
     if op.namespace != "aten" or op.is_view or op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags:
         return False
@@ -151,17 +155,8 @@ def _may_differ_in_strides(op: Any) -> bool:
 
 
 def require_dense(tensor: torch.Tensor) -> None:
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+    if not is_strided(tensor):
         raise Error(
             f"{user_line()}: only dense tensors can be captured, not sparse, nested or quantized ones. "
             "If this is an embedding's gradient, pass sparse=False."
         )
-
-
-def value_error() -> Error:
-    return Error(
-        f"{user_line()}: this reads a tensor's value in Python (a branch on it, item(), float() or tolist()), but "
-        "values are not known while the step is captured. Choose with torch.where, or return the value and use it "
-        "outside the compiled function. To skip a bad update, write `if torch.isfinite(x).all(): optimizer.step()`: "
-        "a branch on isfinite, isnan or isinf is followed."
-    )

@@ -1,7 +1,7 @@
-"""Makes mutation functional: knows which value each traced tensor holds at present.
+"""Functionalization: turns mutation and views into values, by tracking which value each fake tensor holds at present.
 
-A storage holds one value, its base. Any other tensor on that storage is a chain of views of the base. Writing to
-it gives the storage a new base, and a view of an older base is taken again when it is next read.
+A storage holds one value, its base. Any other tensor on that storage is a chain of views of the base. Writing to it
+gives the storage a new base, and a view of an older base is replayed when it is next read.
 """
 
 import functools
@@ -9,10 +9,9 @@ import math
 from dataclasses import dataclass, field
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
-from shardwright.capture.dispatch.origins import user_line
 from shardwright.capture.dynamic.host_scalars import Symbol
+from shardwright.capture.introspection.callers import user_line
 from shardwright.errors import Error
 from shardwright.ir import Node, Number, Strides, Type, Value
 from shardwright.ir.index import is_dense, memory_order
@@ -21,6 +20,7 @@ from shardwright.ops.elementwise import neg
 from shardwright.ops.lowering import aten
 from shardwright.ops.strided import Strided, StridedWrite
 from shardwright.ops.views import Broadcast, View, full, overwrite, permute, reshape, take_slice
+from shardwright.torch_internals import disable_dispatch_modes
 
 _Geometry = tuple[tuple[int, ...], Strides, int, torch.dtype]
 _INVERSES = {
@@ -125,18 +125,19 @@ class Functionalizer:
 
 
 def _resolved(value: Value, tensor: torch.Tensor) -> Value:
-    """Carries out what `tensor` has pending. Doing so twice gives `value` again."""
+    """Applies the tensor's pending conjugation or negation. Doing so twice gives `value` again."""
     if tensor.is_conj():
         value = library.call(aten.conj_physical.default, [value], {}, [value.type]).result
     return neg(value) if tensor.is_neg() else value
 
 
 def _repeated(geometry: _Geometry) -> list[int]:
-    """The dimensions along which all elements are one and the same."""
+    """The expanded dimensions, along which all elements share their memory."""
     return [dim for dim, (size, stride) in enumerate(zip(*geometry[:2], strict=True)) if size > 1 and stride == 0]
 
 
 def _chain(view: Value, base: Value) -> list[Node]:
+    """The view nodes that lead from `view` back to `base`."""
     chain = []
     while view is not base:
         assert view.node is not None
@@ -177,7 +178,7 @@ def _is_dense(geometry: _Geometry) -> bool:
 
 
 def _reach(geometry: _Geometry) -> int:
-    """The position of the last element."""
+    """The storage offset of the last element."""
     return geometry[2] + sum((size - 1) * stride for size, stride in zip(geometry[0], geometry[1], strict=True))
 
 
@@ -187,7 +188,7 @@ def _lies_within(view: _Geometry, base: _Geometry) -> bool:
         return False
     if _is_dense(base):
         return True
-    with _disable_current_modes():
+    with disable_dispatch_modes():
         held = torch.zeros(_reach(base) + 1, dtype=torch.bool, device="cpu")
         held.as_strided(*base[:3]).fill_(True)
         return int(held.sum()) == math.prod(base[0]) and bool(held.as_strided(*view[:3]).all())

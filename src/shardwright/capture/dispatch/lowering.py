@@ -1,24 +1,18 @@
-"""Turns one call of a PyTorch op into values: by a lowering, by a decomposition, or as a call of PyTorch itself."""
+"""Lowers one ATen call into IR: by a lowering rule, by a decomposition, or as a call of PyTorch itself."""
 
-import contextlib
 import functools
-import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from torch._decomp import core_aten_decompositions
-from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from shardwright.capture.dispatch.custom_ops import options_of
 from shardwright.capture.dispatch.fake_propagation import run_fake
 from shardwright.capture.dispatch.functionalization import Functionalizer
-from shardwright.capture.dispatch.origins import user_line
 from shardwright.capture.dispatch.schemas import leaves, schema_of, tensors_in, type_of
 from shardwright.capture.dynamic.host_scalars import Symbol
+from shardwright.capture.introspection.callers import user_line
 from shardwright.errors import Error
 from shardwright.ir import Node, Type, Value
 from shardwright.ir.index import dense_strides, memory_order
@@ -27,6 +21,13 @@ from shardwright.ops import custom, library
 from shardwright.ops.elementwise import add, cast
 from shardwright.ops.lowering import Updating, aten, lowering_for
 from shardwright.ops.views import Reshape, full
+from shardwright.torch_internals import (
+    DispatchKey,
+    OpOverload,
+    core_aten_decompositions,
+    disable_dispatch_modes,
+    no_dispatch,
+)
 
 _COMPARISONS = {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.logical_not}
 _COMPARISONS |= {aten.logical_and, aten.logical_or, aten.logical_xor}
@@ -35,10 +36,10 @@ _ACCUMULATIONS = {aten.sum, aten.nansum, aten.mean, aten.prod, aten.cumsum, aten
 
 
 class RandomKeys:
-    """The key of the n-th draw is the step's seed plus n.
+    """Gives each random op its key: the step's seed plus the number of the draw.
 
-    A draw is recognised by a ticket from PyTorch's real generator. So code that rewinds that generator to draw the
-    same numbers again, as activation checkpointing does, gets the same key again.
+    A draw is recognised by a ticket from PyTorch's real generator. So code that rewinds that generator to draw the same
+    numbers again, as activation checkpointing does, gets the same key again.
     """
 
     def __init__(self) -> None:
@@ -50,16 +51,16 @@ class RandomKeys:
         return bool(self._numbers)
 
     def next_key(self) -> Value:
-        with _disable_current_modes():
+        with disable_dispatch_modes():
             ticket = int(torch.randint(1 << 62, (), device="cpu"))
         return add(self.seed, self._numbers.setdefault(ticket, len(self._numbers)))
 
 
 @dataclass(frozen=True)
 class AtenCall:
-    """The arguments twice over: as fake tensors and symbols, and as the values that those held before the call."""
+    """`args` and `kwargs` hold fakes and symbols. `positional` and `named` hold their IR values before the call."""
 
-    op: Any
+    op: OpOverload
     args: list[Any]
     kwargs: dict[str, Any]
     positional: list[Any]
@@ -144,7 +145,7 @@ class Lowerer:
 
 
 def _without_targets(call: AtenCall, targets: Sequence[torch.Tensor]) -> AtenCall:
-    """The call of the pure variant."""
+    """The same call of the op's functional variant."""
     pure, dropped = schema_of(call.op).pure, {name for _, name in schema_of(call.op).targets}
     kwargs, named = ({k: x for k, x in given.items() if k not in dropped} for given in (call.kwargs, call.named))
     if dropped & call.kwargs.keys() and (pure.overloadpacket in _ACCUMULATIONS or not tensors_in(call.args)):
@@ -174,7 +175,7 @@ def _is_native(leaf: Any) -> bool:
 
 
 def _fitted(value: Value, tensor: torch.Tensor) -> Value:
-    """What a lowering computed, as the contents of `tensor`."""
+    """Casts what a lowering computed to the type of `tensor`."""
     if tensor.numel() == 0 and value.type != type_of(tensor):
         return full(tensor.shape, 0, tensor.dtype)
     assert value.shape == tensor.shape, f"{value} was recorded in place of {type_of(tensor)}"
@@ -182,7 +183,7 @@ def _fitted(value: Value, tensor: torch.Tensor) -> Value:
     return Reshape()(value.type, value) if value.weak else value  # In a tensor, a number is promoted like a tensor.
 
 
-_CPU = torch._C.DispatchKey.CPU
+_CPU = DispatchKey.CPU
 _DECOMPOSED = """
     aminmax binary_cross_entropy_backward binary_cross_entropy_with_logits elu_backward
     eye glu glu_backward hardshrink hardsigmoid hardswish hardswish_backward hardtanh_backward
@@ -225,12 +226,12 @@ def _table() -> dict[Any, Callable[..., Any]]:
     }
 
 
-def decomposition_for(op: Any) -> Callable[..., Any] | None:
-    """The rewriting of a pure op, if it has one.
+def decomposition_for(op: OpOverload) -> Callable[..., Any] | None:
+    """The decomposition of a functional op, if it has one.
 
-    Autograd takes composite ops apart, but not those that another rewriting calls, nor any in inference mode.
+    Autograd decomposes composite ops, but not those that another decomposition calls, nor any in inference mode.
     """
-    composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    composite = op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
     return _table().get(op) or (op.decompose if composite and not op.has_kernel_for_dispatch_key(_CPU) else None)
 
 
@@ -253,8 +254,8 @@ _FOR_ONE_TENSOR: dict[str, Callable[..., Any]] = {
 }
 
 
-def for_each_tensor(op: Any, args: Any, kwargs: Any) -> Any:
-    """Carries out a `_foreach_` op one tensor at a time. Returns `NotImplemented` for one that has no such form."""
+def for_each_tensor(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Runs a `_foreach_` op one tensor at a time. Returns `NotImplemented` for one that has no such form."""
     name = op.overloadpacket.__name__.removeprefix("_foreach_")
     function = _FOR_ONE_TENSOR.get(name) or getattr(torch.Tensor, name, None)
     if function is None or "out" in kwargs:
@@ -268,26 +269,3 @@ def for_each_tensor(op: Any, args: Any, kwargs: Any) -> Any:
         function(*(x[position] if isinstance(x, list) else x for x in args), **kwargs) for position in range(*lengths)
     ]
     return results if op._schema.returns else None
-
-
-_MARK = 0x5AAD_0C0D_E5EE_D001
-
-
-@contextlib.contextmanager
-def isolated_generators(function: str) -> Iterator[None]:
-    """Restores all generators afterwards, and raises if the code used one that a later call would not."""
-    saved = torch.get_rng_state(), random.getstate(), np.random.get_state()
-    torch.default_generator.manual_seed(_MARK)
-    try:
-        yield
-        if torch.default_generator.initial_seed() != _MARK:
-            raise Error(f"{function} seeds PyTorch's generator. Call torch.manual_seed outside the compiled function.")
-        if random.getstate() != saved[1] or not all(map(np.array_equal, np.random.get_state(), saved[2])):
-            raise Error(
-                f"{function} draws from Python's or NumPy's generator, but its Python runs only once, so every call "
-                "would get the same draw. Use torch.rand, or draw outside and pass the number in."
-            )
-    finally:
-        torch.set_rng_state(saved[0])
-        random.setstate(saved[1])
-        np.random.set_state(saved[2])

@@ -12,9 +12,9 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 import shardwright.errors
 from shardwright.ir import Origin, Phase
+from shardwright.torch_internals import bindings, current_autograd_node
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_PYTHON = os.path.dirname(os.__file__) + os.sep
 _INTERNAL = (_TORCH, os.path.dirname(shardwright.errors.__file__) + os.sep, contextlib.__file__)
 _OPTIMIZER = (os.path.join(_TORCH, "optim"), os.path.join(_TORCH, "nn", "utils", "clip_grad"))
 
@@ -26,26 +26,13 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def user_line() -> str:
-    """The innermost line outside PyTorch and, if that is in a library, the user's line that led there."""
-    lines = [
-        f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        for frame in _callers()
-        if not frame.f_code.co_filename.startswith(_INTERNAL)
-    ]
-    own = next(
-        (line for line in lines if "site-packages" not in line and not line.startswith((_PYTHON, "<frozen"))), lines[0]
-    )
-    return own if own == lines[0] else f"{lines[0]}, reached from {own}"
-
-
 class Origins:
     def __init__(self, module_names: Mapping[int, str]) -> None:
         self._names = module_names
         self._modules = [""]
         self._forward: dict[int, Origin] = {}
         self._backward_ran = False
-        self._outer = torch._C._current_autograd_node()
+        self._outer = current_autograd_node()
         """A derivative of a compiled function is captured in the middle of the caller's backward pass."""
 
     @contextlib.contextmanager
@@ -61,7 +48,7 @@ class Origins:
 
     def current(self, owner: str) -> Origin:
         """An op of the optimizer belongs to `owner`, the module whose tensor it works on."""
-        node = torch._C._current_autograd_node()
+        node = current_autograd_node()
         if node is not None and node is not self._outer:
             self._backward_ran = True
             forward = self._forward.get(node._sequence_nr(), Origin(owner))
@@ -79,5 +66,5 @@ class Origins:
             return Origin(owner, line, Phase.OPTIMIZER)
         origin = Origin(self._modules[-1], line, Phase.FORWARD)
         # Autograd numbers its node before the op runs.
-        self._forward.setdefault(torch._C._autograd._get_sequence_nr() - 1, origin)
+        self._forward.setdefault(bindings._autograd._get_sequence_nr() - 1, origin)
         return origin

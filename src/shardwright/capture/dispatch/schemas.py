@@ -1,4 +1,4 @@
-"""Walks the arguments and results of a PyTorch op, which nest only in lists, tuples and dictionaries."""
+"""An op's arguments, and what its schema says: which it overwrites, which are data, and its functional variant."""
 
 import functools
 from collections.abc import Callable
@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx.node import map_aggregate
 
 from shardwright.ir import Type
 from shardwright.ops.lowering import aten
+from shardwright.torch_internals import OpOverload
 
 
 def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
-    if isinstance(nest, dict):
-        return {name: map_leaves(function, item) for name, item in nest.items()}
-    return [map_leaves(function, item) for item in nest] if isinstance(nest, list | tuple) else function(nest)
+    """`tree_map` for an op's arguments. FX's version is in C++, and capture calls it many times for each op."""
+    return map_aggregate(nest, function)
 
 
 def leaves(nest: Any) -> list[Any]:
@@ -41,7 +42,7 @@ class OpSchema:
     targets: tuple[tuple[int, str], ...]
     """The position and name of each argument to which an in-place or `out=` op writes the results of `pure`."""
     pure: Any
-    """The overload that returns those results. It is the op itself if there are no targets."""
+    """The functional overload that returns those results. It is the op itself if there are no targets."""
     updated: tuple[tuple[int, str], ...]
     """The arguments that even `pure` overwrites, such as running statistics."""
     numeric: frozenset[int | str]
@@ -50,7 +51,7 @@ class OpSchema:
 
 
 @functools.cache
-def schema_of(op: Any) -> OpSchema:
+def schema_of(op: OpOverload) -> OpSchema:
     arguments = list(enumerate(op._schema.arguments))
     pure = (_pure_variant(op) if op._schema.is_mutable else None) or op
     updated = _written(pure)
@@ -64,16 +65,16 @@ def schema_of(op: Any) -> OpSchema:
     )
 
 
-def _written(op: Any) -> tuple[tuple[int, str], ...]:
+def _written(op: OpOverload) -> tuple[tuple[int, str], ...]:
     arguments = enumerate(op._schema.arguments)
     return tuple((position, a.name) for position, a in arguments if a.alias_info and a.alias_info.is_write)
 
 
-def _inputs(op: Any) -> list[str]:
+def _inputs(op: OpOverload) -> list[str]:
     return [str(argument.type) for argument in op._schema.arguments if not argument.is_out]
 
 
-def _pure_variant(op: Any) -> Any:
+def _pure_variant(op: OpOverload) -> Any:
     """Only PyTorch's own ops are known to follow its naming, so that `add_` computes what `add` does."""
     name = op.overloadpacket.__name__
     packet = getattr(aten, _RENAMED.get(name, name.removesuffix("_")), None) if op.namespace == "aten" else None

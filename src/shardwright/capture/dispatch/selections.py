@@ -18,11 +18,12 @@ import torch
 from torch import Tensor
 
 from shardwright.capture.dispatch.functionalization import Functionalizer
-from shardwright.capture.dispatch.origins import user_line
+from shardwright.capture.introspection.callers import user_line
 from shardwright.errors import Error
 from shardwright.ir.passes import equivalent
 from shardwright.ops.elementwise import identity
 from shardwright.ops.lowering import aten
+from shardwright.torch_internals import OpOverload, OpOverloadPacket, assert_async, bindings, make_wrapper_subclass
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +52,7 @@ class MaskedSelection(Tensor):
     """Whether eager code would have another tensor on the same memory."""
 
     def __new__(cls, rows: Tensor, axis: int, mask: _Mask) -> MaskedSelection:
-        self = Tensor._make_wrapper_subclass(cls, rows.shape, dtype=rows.dtype, device=rows.device)
+        self = make_wrapper_subclass(cls, rows.shape, dtype=rows.dtype, device=rows.device)
         vars(self).update(rows=rows, axis=axis, mask=mask, shared=False)
         return self
 
@@ -74,14 +75,14 @@ class MaskedSelection(Tensor):
         if not all(first.mask.matches(other.mask) for other in others):
             raise first.mask.refusal(f"combined with a selection by another mask at {user_line()}")
         # Forward derivatives are off inside an `autograd.Function`, which would take no notice of the rows' graph.
-        hidden = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        hidden = not (bindings._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
         result = NotImplemented if hidden or call.kwargs.get("out") is not None else _handle(call, first)
         if result is NotImplemented:
             raise first.mask.refusal(f"given to {'an autograd.Function' if hidden else name} at {user_line()}")
         return result
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise _FunctionCall(op, "", tuple(args), kwargs or {}).selections()[0].mask.refusal(f"given to {op}")
 
 
@@ -97,7 +98,7 @@ class Selector:
         return mask
 
     def index(self, original: Callable[..., Any], x: Tensor, index: Any) -> Any:
-        """Stands in for `x[index]`."""
+        """Replaces `x[index]`."""
         found = None if isinstance(x, MaskedSelection) else _find_mask(x, index)
         if found is None:
             return original(x, index)
@@ -113,7 +114,7 @@ class Selector:
         return self.index(Tensor.__getitem__, *(x.flatten() for x in torch.broadcast_tensors(*operands)))
 
     def check(self) -> None:
-        """No selection may outlive the step."""
+        """Refuses a selection that outlives the step."""
         if self._masks:
             gc.collect()
         for mask in self._masks:
@@ -164,13 +165,15 @@ class _FunctionCall:
         named = (self.kwargs[name] for name in names if name in self.kwargs)
         return self.args[position] if position < len(self.args) else next(named, default)
 
-    def on(self, convert: Callable[[MaskedSelection], Tensor], plain: Callable[[Tensor], Tensor] = lambda x: x) -> Any:
+    def apply(
+        self, convert: Callable[[MaskedSelection], Tensor], plain: Callable[[Tensor], Tensor] = lambda x: x
+    ) -> Any:
         def given(x: Any) -> Any:
             return convert(x) if isinstance(x, MaskedSelection) else plain(x) if isinstance(x, Tensor) else x
 
         return self.function(*map(given, self.args), **{name: given(x) for name, x in self.kwargs.items()})
 
-    def but(self, **kwargs: Any) -> _FunctionCall:
+    def with_kwargs(self, **kwargs: Any) -> _FunctionCall:
         return _FunctionCall(self.function, self.name, self.args, self.kwargs | kwargs)
 
 
@@ -198,8 +201,8 @@ _DIM_POSITIONS = {
 
 def _handle(call: _FunctionCall, first: MaskedSelection) -> Any:
     name, leads = call.name, bool(call.args) and call.args[0] is first
-    if name in _METADATA or (name == "size" and call.argument(1, "dim") is not None and _spares(call, first, 1)):
-        return call.on(lambda x: x.rows)
+    if name in _METADATA or (name == "size" and call.argument(1, "dim") is not None and _keeps_rows(call, first, 1)):
+        return call.apply(lambda x: x.rows)
     if name == "__setitem__":
         return _assign(*call.args)
     if (pure := _out_of_place(call)) is not None:
@@ -214,7 +217,7 @@ def _handle(call: _FunctionCall, first: MaskedSelection) -> Any:
         return _pointwise(call, first)
     if name in _CONVERSIONS or (name in _VIEWS and name not in _DIM_POSITIONS):
         result = _rearranged(call, first) if leads else NotImplemented
-    elif name in _DIM_POSITIONS and not _spares(call, first, _DIM_POSITIONS[name]):
+    elif name in _DIM_POSITIONS and not _keeps_rows(call, first, _DIM_POSITIONS[name]):
         return _reduced(call, first) if leads else NotImplemented
     elif name in _DIM_POSITIONS or (leads and _works_on_rows(call, first)):
         result = _by_rows(call, first)
@@ -228,7 +231,7 @@ def _handle(call: _FunctionCall, first: MaskedSelection) -> Any:
 def _out_of_place(call: _FunctionCall) -> _FunctionCall | None:
     """If the call overwrites its first argument, the one that returns the result instead."""
     if call.kwargs.get("inplace"):
-        return call.but(inplace=False)
+        return call.with_kwargs(inplace=False)
     augmented = call.name in {f"__i{name}__" for name in _OPERATORS}
     if not (augmented or (call.name.endswith("_") and not call.name.endswith("__"))):
         return None
@@ -240,7 +243,7 @@ def _out_of_place(call: _FunctionCall) -> _FunctionCall | None:
 @functools.cache
 def _is_pointwise(name: str) -> bool:
     packet = None if name.endswith("_") else getattr(aten, name, None)
-    overloads = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else []
+    overloads = packet.overloads() if isinstance(packet, OpOverloadPacket) else []
     return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads)
 
 
@@ -258,14 +261,14 @@ def _pointwise(call: _FunctionCall, first: MaskedSelection) -> Any:
         """An operand that is broadcast gets its gradient from the selected rows alone."""
         return torch.where(first.kept, x.to(torch.result_type(x, first.rows)), 1) if x.requires_grad else x
 
-    rows = call.on(lambda x: x.filled(1), spread)
+    rows = call.apply(lambda x: x.filled(1), spread)
     return MaskedSelection(rows, rows.dim() + from_end, first.mask) if isinstance(rows, Tensor) else NotImplemented
 
 
 def _rearranged(call: _FunctionCall, first: MaskedSelection) -> Any:
     name, given = call.name, call.args[1:]
     if name in _CONVERSIONS:
-        rows = call.on(lambda x: x.rows)
+        rows = call.apply(lambda x: x.rows)
         return MaskedSelection(rows, first.axis, first.mask) if rows.device == first.rows.device else NotImplemented
     if name == "__getitem__":
         parts = given[0] if isinstance(given[0], tuple) else given
@@ -277,7 +280,7 @@ def _rearranged(call: _FunctionCall, first: MaskedSelection) -> Any:
     sizes = given[0] if given and isinstance(given[0], Sequence) else given
     if first.axis or not (name == "flatten" or (sizes and sizes[0] == -1)):
         return NotImplemented
-    rows, flags = call.on(lambda x: x.rows.contiguous()), first.mask.flags
+    rows, flags = call.apply(lambda x: x.rows.contiguous()), first.mask.flags
     repeats, left = divmod(len(rows), len(flags) or 1)
     if left:
         return NotImplemented
@@ -294,7 +297,7 @@ def _dims(call: _FunctionCall, first: MaskedSelection, position: int) -> list[in
     return [int(dim) % rank for dim in (dims if isinstance(dims, Sequence) else [dims])]
 
 
-def _spares(call: _FunctionCall, first: MaskedSelection, position: int) -> bool:
+def _keeps_rows(call: _FunctionCall, first: MaskedSelection, position: int) -> bool:
     """Whether the call works only on dimensions behind the selected one."""
     return min(_dims(call, first, position)) > first.axis
 
@@ -315,7 +318,7 @@ def _by_rows(call: _FunctionCall, first: MaskedSelection) -> Any:
     alike = all((x.axis, x.rows.dim()) == (first.axis, first.rows.dim()) for x in call.selections())
     if not alike or (call.name in _DIM_POSITIONS and len(call.tensors()) > len(call.selections())):
         return NotImplemented
-    rows = call.on(lambda x: x.rows if call.name in _VIEWS else x.filled(x.rows.is_floating_point()))
+    rows = call.apply(lambda x: x.rows if call.name in _VIEWS else x.filled(x.rows.is_floating_point()))
     if isinstance(rows, Tensor):
         return MaskedSelection(rows, first.axis, first.mask)
     return type(rows)([MaskedSelection(part, first.axis, first.mask) for part in rows])
@@ -326,16 +329,16 @@ def _reduced(call: _FunctionCall, first: MaskedSelection) -> Any:
     if first.axis not in dims:
         return NotImplemented
     if name in _NEUTRAL:
-        return call.on(lambda x: x.filled(_NEUTRAL[name]))
+        return call.apply(lambda x: x.filled(_NEUTRAL[name]))
     if name in _NORMS:
         order = call.argument(1, "p", "ord")
-        return call.on(lambda x: x.filled(0)) if order in (None, "fro") or order >= 0 else NotImplemented
+        return call.apply(lambda x: x.filled(0)) if order in (None, "fro") or order >= 0 else NotImplemented
     if name in _EXTREMES and (name.startswith("a") or call.argument(1, "dim", "axis") is None):
-        torch._assert_async(first.mask.flags.any(), f"{name}() of a masked selection that has no elements")
-        return call.on(lambda x: x.filled(identity(name.removeprefix("a"), dtype)))
+        assert_async(first.mask.flags.any(), f"{name}() of a masked selection that has no elements")
+        return call.apply(lambda x: x.filled(identity(name.removeprefix("a"), dtype)))
     if name not in ("mean", "var", "std"):
         return NotImplemented
-    like = call.on(lambda x: x.rows)
+    like = call.apply(lambda x: x.rows)
     rows = first.filled(0).to(torch.promote_types(like.dtype, torch.float32))
     count = first.mask.flags.sum() * math.prod(rows.shape[dim] for dim in dims if dim != first.axis)
     result = rows.sum(dims, keepdim=True) / count
@@ -357,13 +360,13 @@ def _loss(call: _FunctionCall, first: MaskedSelection) -> Any:
         return NotImplemented
     if call.name not in _CLASS_LOSSES:
         weighted = call.kwargs.get("weight") is not None and not call.name.startswith("binary")
-        losses = NotImplemented if weighted else _pointwise(call.but(reduction="none"), first)
+        losses = NotImplemented if weighted else _pointwise(call.with_kwargs(reduction="none"), first)
     elif not all(isinstance(x, MaskedSelection) and x.axis == 0 for x in (scores, target)) or scores.rows.dim() < 2:
         return NotImplemented
     elif target.rows.is_floating_point():
-        losses = MaskedSelection(call.but(reduction="none").on(lambda x: x.filled(0)), 0, first.mask)
+        losses = MaskedSelection(call.with_kwargs(reduction="none").apply(lambda x: x.filled(0)), 0, first.mask)
     else:  # The loss can ignore rows by itself, and knows what its mean divides by.
-        result = call.on(lambda x: x.filled(call.kwargs["ignore_index"] if x is target else 0))
+        result = call.apply(lambda x: x.filled(call.kwargs["ignore_index"] if x is target else 0))
         return MaskedSelection(result, 0, first.mask) if reduction == "none" else result
     if losses is NotImplemented or reduction == "none":
         return losses

@@ -1,18 +1,16 @@
 """Branches on whether values are finite, which is how a step skips a bad update.
 
 Capture takes the side on which all is finite, and leaves an `Assume` in the program. If that fails, no state has been
-written yet, and the call starts again with a program that was captured with this branch as a *surprise*. So both
-sides may hold any Python, and the usual one pays for nothing but the test.
+written yet, and the call starts again with a program that was captured for the other side. So both sides may hold any
+Python, and the usual one pays only for the test.
 """
 
 import math
 from collections.abc import Collection
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
-from shardwright.capture.dispatch.fake_propagation import value_error
-from shardwright.capture.dispatch.origins import user_line
+from shardwright.capture.introspection.callers import user_line, value_error
 from shardwright.errors import Error
 from shardwright.ir import Kind, Node, Number, Origin, Program, Type, Value, stamp
 from shardwright.ir.passes import equivalent
@@ -22,16 +20,17 @@ from shardwright.ops.checks import Assume
 from shardwright.ops.library import Aten
 from shardwright.ops.reductions import Reduce, count
 from shardwright.ops.views import reshape
+from shardwright.torch_internals import disable_dispatch_modes
 
 
 class Branches:
     def __init__(self, failed_assumptions: Collection[int], effects: list[Node]) -> None:
-        """`failed_assumptions` numbers the branches, in the order in which they are met, that go the unusual way."""
+        """`failed_assumptions` has the numbers of the branches that go the unusual way, counted as they are met."""
         self._failed_assumptions, self._effects = failed_assumptions, effects
         self._decided: list[tuple[Value, bool]] = []
 
     def decide(self, condition: Value, origin: Origin) -> bool:
-        """What Python gets for a tensor of one truth value."""
+        """The result of `bool()` on a traced tensor."""
         for earlier, outcome in self._decided:
             if equivalent(earlier, condition):
                 return outcome
@@ -56,7 +55,7 @@ class Branches:
 
 
 def behind_assumptions(program: Program) -> Program:
-    """Makes whatever can raise wait for the assumptions before it. On the wrong side, it would raise in vain."""
+    """Makes each op that can raise depend on the assumptions before it, so that it cannot raise on the wrong side."""
     if not any(isinstance(node.op, Assume) for node in program.nodes):
         return program
     new: dict[Value, Value] = {}
@@ -109,13 +108,13 @@ def _finite_answer(node: Node) -> bool | None:
 
 
 def _uniform(node: Node, elements: list[Number]) -> Number | None:
-    """Every element of the result, given the one that fills each operand."""
+    """The constant that fills the node's result, if each operand is filled with one of the `elements`."""
     if isinstance(node.op, Reduce):
         return elements[0] * count(node.operands[0], node.op.dims) if node.op.reduction == "sum" else elements[0]
     if node.op.kind in (Kind.VIEW, Kind.CONCATENATION):
         return elements[0] if len(set(elements)) == 1 else None
     if not isinstance(node.op, e.Elementwise | e.Cast):
         return None
-    with _disable_current_modes():
+    with disable_dispatch_modes():
         operands = [torch.tensor(n, dtype=x.dtype, device="cpu") for n, x in zip(elements, node.operands, strict=True)]
         return node.op.evaluate(operands, [Type((), node.result.dtype)], torch.device("cpu")).item()

@@ -1,8 +1,8 @@
-"""Host numbers: hyperparameters, step counters and numeric arguments, which change without a new capture.
+"""Host scalars: hyperparameters, step counters and numeric arguments, which change without a new capture.
 
-During capture they are proxies that write their arithmetic to a tape. Each call replays the tape in Python, so
-the numbers that reach the kernels are the very ones that eager code would compute. Whatever needs a proxy's value
-(a branch, a shape) gets it, and leaves a guard on the tape.
+During capture they are proxies that write their arithmetic to a tape. Each call replays the tape in Python, so the
+numbers that reach the kernels are the very ones that eager code would compute. Whatever needs a proxy's value (a
+branch, a shape) gets it, and leaves a guard on the tape.
 """
 
 from __future__ import annotations
@@ -28,11 +28,11 @@ class _Operation:
 
 
 class Tape:
-    """Numbers are known by their position: first the inputs, then one for each entry."""
+    """A straight-line program on scalars. Each has a position: first the inputs, then one for each operation."""
 
     def __init__(self, inputs: Sequence[Number]) -> None:
         self.inputs = [Symbol(self, position, hint) for position, hint in enumerate(inputs)]
-        self._entries: list[_Operation] = []
+        self._operations: list[_Operation] = []
         self._guards: set[int] = set()
         self._known: dict[Hashable, Symbol] = {}
 
@@ -49,23 +49,23 @@ class Tape:
 
     def _append(self, key: Hashable, entry: _Operation) -> Symbol:
         if key not in self._known:
-            self._known[key] = Symbol(self, len(self.inputs) + len(self._entries), entry.hint)
-            self._entries.append(entry)
+            self._known[key] = Symbol(self, len(self.inputs) + len(self._operations), entry.hint)
+            self._operations.append(entry)
         return self._known[key]
 
     def keep(self, inputs: Sequence[Symbol], constants: Sequence[Symbol]) -> None:
         """Makes these the only inputs, in this order, and those constants. Nothing may depend on any other input."""
         first, kept = len(self.inputs), [*inputs, *constants]
         renumbered = {symbol.position: position for position, symbol in enumerate(kept)}
-        renumbered |= {first + number: len(kept) + number for number in range(len(self._entries))}
+        renumbered |= {first + number: len(kept) + number for number in range(len(self._operations))}
         for symbol in (*kept, *self._known.values()):
             symbol.position = renumbered[symbol.position]
-        entries = [replace(x, arguments=tuple(renumbered[at] for at in x.arguments)) for x in self._entries]
-        self._entries = [_Operation(None, (), symbol.hint) for symbol in constants] + entries
+        entries = [replace(x, arguments=tuple(renumbered[at] for at in x.arguments)) for x in self._operations]
+        self._operations = [_Operation(None, (), symbol.hint) for symbol in constants] + entries
         self.inputs, self._guards, self._known = list(inputs), {renumbered[at] for at in self._guards}, {}
 
     def guard(self, symbol: Symbol) -> Any:
-        """The symbol's value, which every later call must share."""
+        """Returns the symbol's value, and adds a guard that every later call has the same."""
         fixed = self.apply(_same, symbol)
         assert isinstance(fixed, Symbol)
         self._guards.add(fixed.position)
@@ -74,7 +74,7 @@ class Tape:
     def fingerprint(self) -> str:
         """Equal, in any process, for tapes that do the same arithmetic on the same constants."""
         lines = [str(len(self.inputs))]
-        for position, entry in enumerate(self._entries, len(self.inputs)):
+        for position, entry in enumerate(self._operations, len(self.inputs)):
             fixed = entry.function is None or position in self._guards
             name = getattr(entry.function, "__qualname__", entry.function)
             lines.append(f"{name} {entry.arguments} {entry.hint if fixed else ''!r}")
@@ -83,19 +83,19 @@ class Tape:
     def replay(self, inputs: Sequence[Number]) -> list[Any] | None:
         """Every number on the tape, or None if these inputs take another path through the function."""
         numbers = self._follow(inputs)
-        return numbers if len(numbers) == len(self.inputs) + len(self._entries) else None
+        return numbers if len(numbers) == len(self.inputs) + len(self._operations) else None
 
     def culprits(self, inputs: Sequence[Number]) -> list[int]:
-        """For inputs that take another path, the positions of those that have changed and decide so."""
+        """For inputs that fail a guard, the positions of the changed inputs on which that guard depends."""
         behind = {len(self._follow(inputs))}
-        for position, entry in reversed(list(enumerate(self._entries, len(self.inputs)))):
+        for position, entry in reversed(list(enumerate(self._operations, len(self.inputs)))):
             behind.update(entry.arguments if position in behind else ())
         return [at for at, symbol in enumerate(self.inputs) if at in behind and symbol.hint != inputs[at]]
 
     def _follow(self, inputs: Sequence[Number]) -> list[Any]:
-        """The numbers on the tape, as far as these inputs take the same path."""
+        """The numbers on the tape, up to the first guard that these inputs fail."""
         numbers: list[Any] = list(inputs)
-        for entry in self._entries:
+        for entry in self._operations:
             try:
                 number = entry.function(*[numbers[i] for i in entry.arguments]) if entry.function else entry.hint
             except (ArithmeticError, ValueError):
@@ -129,7 +129,7 @@ _NATIVE_GUARDS = {"bool_", "int_", "maybe_as_int", "expect_true", "statically_kn
 
 
 class Symbol:
-    """A number on the tape. It also answers what PyTorch's C++ asks of the node inside a symbolic number."""
+    """A scalar on the tape. It also serves as the `SymNode` that PyTorch's C++ expects inside a symbolic number."""
 
     def __init__(self, tape: Tape, position: int, hint: Any) -> None:
         self.tape = tape
@@ -142,7 +142,7 @@ class Symbol:
         if name in _NATIVE_METHODS:
             return lambda *others: self.tape.apply(_NATIVE_METHODS[name], self, *others)
         if name.startswith("wrap_"):
-            return lambda number: self.tape.apply(_second, self, number)
+            return lambda number: self.tape.apply(second_operand, self, number)
         if name.startswith("is_"):
             return lambda: type(self.hint).__name__ == name.removeprefix("is_")
         raise AttributeError(name)
@@ -159,7 +159,7 @@ class Symbol:
     str = _graph_repr
 
 
-def _second(_: Any, number: Number) -> Number:
+def second_operand(_: Any, number: Number) -> Number:
     return number
 
 

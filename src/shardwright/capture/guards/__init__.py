@@ -1,9 +1,15 @@
-"""What a captured program depends on besides its inputs, derived from the Python that ran while it was captured.
+"""Guards: what a captured program depends on besides its inputs, derived from the Python that ran during capture.
 
-bytecode   follows the operands of each instruction that runs
-observer   says what a call reads, `lookup` what an attribute or an item does, and `reader` writes both down
-journal    has the containers, keys and values that were read, as they were before
-outside    tells the functions that reach past Python's objects: the clock, files, extensions
-reads      says which of those a `Frame` visits, and keeps that as a script for later calls
-cache      spares a later call the walk, if nothing that it would visit has changed
+During capture:
+
+    bytecode      follows the operands of each instruction that runs
+    calls         works out what a call reads, and `attributes` what `a.b` and `a[b]` do
+    recorder      writes those reads into the `access_log`, with the old values
+    native_code   refuses compiled code that may reach the clock, a file or state of its own
+
+On each call:
+
+    frame         the call's tensors, its host scalars and its guard key, which `flatten` collects
+    policies      which values the flattener visits: those in the access log, kept as a `GuardSpec`
+    cache         skips the flattening if nothing that it would visit has changed
 """

@@ -1,4 +1,4 @@
-"""What one trace has read of the state that existed before it, and what that state was, so that it can be put back."""
+"""The access log of a trace: what it read of the state that existed before it, and that state's old values."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from shardwright.capture.introspection.sources import Source
 from shardwright.capture.patches.table import unpatched
 
 ScopeId = tuple[int, type]
-"""Tells a scope from all others, for as long as its container lives."""
+"""Identifies a scope, for as long as its container lives."""
 
 
 def scope_id(scope: Scope) -> ScopeId:
@@ -28,6 +28,8 @@ class Query(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class ScopeAccess:
+    """The keys of one scope that were read, and what the scope held before the trace."""
+
     scope: Scope
     path: Source | None
     """A namespace's name. Any other scope is named by the way that leads to it."""
@@ -47,7 +49,7 @@ class ScopeAccess:
 
 
 class Mutation(NamedTuple):
-    """`old` and `new` have only the keys that differ, and lack those that are absent."""
+    """A change that the trace made to a scope. `old` and `new` have only the keys that differ and are present."""
 
     scope: Scope
     old: Contents
@@ -78,11 +80,11 @@ class AccessLog:
         self.addressed: dict[int, Any] = {}
         """The objects whose `id` was read."""
         self.transient: set[int] = set()
-        """The containers that belong to stand-ins, and end with the trace."""
+        """The containers that belong to fakes, and end with the trace."""
         self.queries: dict[Query, None] = {}
 
     def record(self, scope: Scope, path: Source | None = None) -> ScopeAccess:
-        """A namespace is large, and imports change it, so each of its keys is noted when it is first read."""
+        """The entry for a scope. A namespace is large, and imports change it, so its keys are copied as they are read."""
         token = scope_id(scope)
         if token not in self.records:
             self.records[token] = ScopeAccess(

@@ -38,6 +38,7 @@ from shardwright.capture.introspection.objects import (
 from shardwright.capture.introspection.scopes import MISSING, ClassScope, Scope, attributes_of
 from shardwright.capture.introspection.sources import Identity, class_of
 from shardwright.capture.introspection.tensors import is_internal
+from shardwright.torch_internals import DisableTorchFunction
 
 NOTHING = Operand(UNKNOWN)
 BY_NAME = (getattr, hasattr, setattr, delattr)
@@ -65,7 +66,7 @@ class AttributeResolver(AccessRecorder):
         for each in owner if any(each is super for each in owner) else ():
             self._member(each if isinstance(each, type) else seen_class(each), name, past_overrides=True)
         found = [self._attribute(each, name, False).value for each in self._within(owner, {})]
-        return Operand(self.derived([owner, *found, *[getattr] * (name in _REFLECTIVE_METHODS)]))
+        return Operand(self.abstract([owner, *found, *[getattr] * (name in _REFLECTIVE_METHODS)]))
 
     def _attribute(self, owner: Any, name: str, certain: bool = True) -> Operand:
         category, kind = category_of(owner), seen_class(owner)
@@ -74,7 +75,7 @@ class AttributeResolver(AccessRecorder):
             if issubclass(kind, enum.Enum):  # Its members are for ever, but what they hold need not be.
                 self._member(kind, name)
                 self.know(vars(owner))
-                return Operand(self.derived(self._read_all(Scope(vars(owner)))))
+                return Operand(self.abstract(self._read_all(Scope(vars(owner)))))
             if kind is str and name in ("format", "format_map") and "." in owner:
                 self._reflected.update(re.findall(r"\.(\w+)", owner))
                 return Operand(AbstractValue([operator.attrgetter]))
@@ -111,8 +112,8 @@ class AttributeResolver(AccessRecorder):
             tables: Iterable[Any] = (vars(owner).get(table, {}) for table in _MEMBER_TABLES)
             return Operand(next((table[name] for table in tables if name in table), UNKNOWN))
         if fallback is not MISSING and type(fallback) is not types.FunctionType:
-            return Operand(self.derived([owner]) if category is not CONTAINER else self.item(owner, name).value)
-        return Operand(self.derived([owner] * (category is COMPOSITE)), getattr(fallback, "__code__", None))
+            return Operand(self.abstract([owner]) if category is not CONTAINER else self.item(owner, name).value)
+        return Operand(self.abstract([owner] * (category is COMPOSITE)), getattr(fallback, "__code__", None))
 
     def _in_namespace(self, owner: Any, name: str) -> Any:
         if issubclass(type(owner), type):
@@ -138,12 +139,12 @@ class AttributeResolver(AccessRecorder):
         if name == "__dict__":
             return Operand(attributes)
         if name == "grad" and type(member) is not property:
-            with torch._C.DisableTorchFunction():
-                return Operand(self.derived([tensor.grad if tensor.is_leaf else None]))
+            with DisableTorchFunction():
+                return Operand(self.abstract([tensor.grad if tensor.is_leaf else None]))
         return (
             Operand(AbstractValue([tensor]))
             if callable(member) or member is MISSING
-            else Operand(self.derived([member]))
+            else Operand(self.abstract([member]))
         )
 
     def _bound(self, member: Any, owner: Any, kind: type) -> Operand:
@@ -156,7 +157,7 @@ class AttributeResolver(AccessRecorder):
         if described is types.FunctionType or category_of(member) is Category.LRU_CACHE:
             return Operand(member if owner is None else types.MethodType(member, owner))
         if described is property and owner is not None:
-            return Operand(self.derived([member, owner]), getattr(member.fget, "__code__", None))
+            return Operand(self.abstract([member, owner]), getattr(member.fget, "__code__", None))
         if described in _GETTERS or described in _NATIVE_METHODS:
             with contextlib.suppress(Exception):
                 value = member.__get__(owner, kind)
@@ -166,7 +167,7 @@ class AttributeResolver(AccessRecorder):
         getter = self._member(described, "__get__")
         if getter is MISSING:
             return Operand(member)
-        return Operand(self.derived([member, owner]), getattr(getter, "__code__", None))
+        return Operand(self.abstract([member, owner]), getattr(getter, "__code__", None))
 
     def _read_whole(self, owner: Any, name: str, value: Any) -> None:
         """For an attribute that C code keeps, such as a partial's `args` or a function's `__defaults__`."""
@@ -187,7 +188,7 @@ class AttributeResolver(AccessRecorder):
         method = self._member(kind, "__getitem__") if is_mutable_class(kind) and category is not TENSOR else None
         if category is not CONTAINER and category is not COMPOSITE:
             self.use(AbstractValue([container, key]))
-            return Operand(self.derived([container]), getattr(method, "__code__", None))
+            return Operand(self.abstract([container]), getattr(method, "__code__", None))
         value = MISSING
         if issubclass(kind, dict) and type(key) in (str, int, bool, bytes, type(None)):
             known = id(container) in self.known or (id(container), Scope) in self.log.records
@@ -201,9 +202,9 @@ class AttributeResolver(AccessRecorder):
             elif kind in (dict, defaultdict) and category_of(key) is TENSOR:
                 value = dict.get(container, key, MISSING)
             else:
-                return Operand(self.derived([container]), getattr(method, "__code__", None))
+                return Operand(self.abstract([container]), getattr(method, "__code__", None))
         if type(method) is types.FunctionType:
-            return Operand(self.derived([value]), method.__code__)
+            return Operand(self.abstract([value]), method.__code__)
         return NOTHING if value is MISSING else Operand(value)
 
     def _reflect_on(self, operands: Sequence[Any], given: Sequence[Any], unpacked: bool) -> list[Any]:
@@ -231,7 +232,7 @@ class AttributeResolver(AccessRecorder):
             return []
         seen[id(owner)] = owner
         if names is not None:
-            found = self.derived([self._attribute(owner, name, False).value for name in sorted(names)])
+            found = self.abstract([self._attribute(owner, name, False).value for name in sorted(names)])
             return [*found, *(value for each in found for value in self._reflect(each, names, seen, depth - 1))]
         kind = owner if issubclass(type(owner), type) else seen_class(owner)
         bases = [base for base in kind.__mro__ if author_of_class(base) > Author.TORCH]

@@ -1,8 +1,9 @@
 """Tells a listener what running Python code does with which objects: `a.b`, `a[b]`, `f(a)`, or anything else.
 
-CPython runs the code, and reports each instruction to `sys.settrace`, but not its operands. So the top of each frame's
-stack is mirrored here, for the few instructions that only move references about. After any other instruction, all
-that was on the stack counts as used. An unknown instruction therefore costs precision, and never loses a read.
+CPython runs the code, and reports each instruction to `sys.settrace`, but not its operands. So a shadow stack follows
+the top of each frame's stack, through the few instructions that only move references about. After any other
+instruction, all that was on the stack counts as used. An unknown instruction therefore costs precision, and never loses
+a read.
 """
 
 from __future__ import annotations
@@ -57,8 +58,8 @@ class Listener(Protocol):
         """Only for a frame that suspended the tracer."""
 
     def global_name(self, name: str) -> Any: ...
-    def stand_in(self, function: Any) -> Any:
-        """What to call in place of a global, or None."""
+    def replacement(self, function: Any) -> Any:
+        """What to call in place of a global function, or None."""
 
     def imported(self, name: str) -> None: ...
     def attribute(self, owner: Any, name: str) -> Operand: ...
@@ -73,7 +74,7 @@ class Listener(Protocol):
     def use(self, value: Any) -> None:
         """Code that cannot be followed gets the value."""
 
-    def derived(self, values: Iterable[Any], stored: bool = False) -> AbstractValue:
+    def abstract(self, values: Iterable[Any], stored: bool = False) -> AbstractValue:
         """Plain values are used and left out, unless they are only `stored` in a new container."""
 
 
@@ -152,7 +153,7 @@ class _ShadowStack:
         self.steps, self.offset = _instructions_of(frame.f_code), -2
         self.stack: list[Any] = []
         self.below: dict[int, Any] = {}
-        """What has dropped out of the mirror, and so may lie below it."""
+        """What has been flushed from the shadow stack, and so may lie below it."""
         self.pending: tuple[int, CodeType | None] | Callable[[], object] | None = None
         """Where on the stack the last instruction's result lies and which code gives it, or what to do after it."""
         self.iterable: Any = UNKNOWN
@@ -182,9 +183,9 @@ class _ShadowStack:
         if callable(pending):
             pending()
         elif self.returned and pending is not None:
-            self.stack[pending[0]] = self.listener.derived([self.stack[pending[0]], *self.returned])
+            self.stack[pending[0]] = self.listener.abstract([self.stack[pending[0]], *self.returned])
         elif self.returned:
-            self.below.update((id(value), value) for value in self.listener.derived(self.returned))
+            self.below.update((id(value), value) for value in self.listener.abstract(self.returned))
         self.returned.clear()
 
     def _return(self, frame: FrameType, result: Any) -> None:
@@ -218,7 +219,7 @@ class _ShadowStack:
     def flush(self, *_: Any) -> None:
         for value in self.stack:
             self.listener.use(value)
-        self.below.update((id(value), value) for value in self.listener.derived(self.stack))
+        self.below.update((id(value), value) for value in self.listener.abstract(self.stack))
         self.stack.clear()
 
     def constant(self, frame: FrameType, value: Any, effect: int) -> None:
@@ -244,8 +245,8 @@ class _ShadowStack:
     def global_function(self, frame: FrameType, name: str, effect: int) -> None:
         """A built-in function can be shadowed by a global, for this one instruction."""
         self.global_name(frame, name, effect)
-        if name not in frame.f_globals and (stand_in := self.listener.stand_in(self.stack[-1])) is not None:
-            frame.f_globals[name] = stand_in
+        if name not in frame.f_globals and (replacement := self.listener.replacement(self.stack[-1])) is not None:
+            frame.f_globals[name] = replacement
             self.pending = functools.partial(frame.f_globals.pop, name)
 
     def name(self, frame: FrameType, name: str, effect: int) -> None:
@@ -276,7 +277,7 @@ class _ShadowStack:
         self.give(result)
 
     def super_attribute(self, frame: FrameType, name: str, effect: int) -> None:
-        self.stack.append(self.listener.derived([super, *self.take(3)]))
+        self.stack.append(self.listener.abstract([super, *self.take(3)]))
         self.attribute(frame, name, effect + 2)
 
     def store_attribute(self, frame: FrameType, name: str, effect: int) -> None:
@@ -300,8 +301,8 @@ class _ShadowStack:
 
     def call(self, frame: FrameType, count: int, effect: int, unpacked: bool = False) -> None:
         first, second, *arguments = self.take(count)
-        if first is not _NULL and second is not _NULL:  # A method and its object, or the mirror has lost track.
-            first = self.listener.derived([first, second])
+        if first is not _NULL and second is not _NULL:  # A method and its object, or the shadow stack has lost track.
+            first = self.listener.abstract([first, second])
         self.give(self.listener.call(second if first is _NULL else first, arguments, unpacked))
 
     def call_unpacked(self, frame: FrameType, _: Any, effect: int) -> None:
@@ -311,7 +312,7 @@ class _ShadowStack:
         operands = self.take(1 - effect)
         for operand in operands:
             self.listener.use(operand)
-        self.give(Operand(self.listener.derived(operands)))
+        self.give(Operand(self.listener.abstract(operands)))
 
     def consume(self, frame: FrameType, _: Any, effect: int) -> None:
         for operand in self.take(-effect):
@@ -330,13 +331,13 @@ class _ShadowStack:
         self.stack.append(UNKNOWN)
 
     def build(self, frame: FrameType, _: Any, effect: int) -> None:
-        self.stack.append(self.listener.derived(self.take(1 - effect)))
+        self.stack.append(self.listener.abstract(self.take(1 - effect)))
 
     def build_keyed(self, frame: FrameType, _: Any, effect: int) -> None:
         operands = self.take(1 - effect)
         for key in operands[::2]:
             self.listener.use(key)
-        self.stack.append(self.listener.derived(operands))
+        self.stack.append(self.listener.abstract(operands))
 
     def extend(self, frame: FrameType, depth: int, effect: int) -> None:
         self.listener.inspect(source := self.pop())
@@ -348,21 +349,21 @@ class _ShadowStack:
         if effect == -2:
             self.listener.use(items[0])
         if depth <= len(self.stack):
-            self.stack[-depth] = self.listener.derived([self.stack[-depth], *items], stored=True)
+            self.stack[-depth] = self.listener.abstract([self.stack[-depth], *items], stored=True)
         else:
-            self.below.update((id(value), value) for value in self.listener.derived(items, stored=True))
+            self.below.update((id(value), value) for value in self.listener.abstract(items, stored=True))
 
     def unpack(self, frame: FrameType, _: Any, effect: int) -> None:
         source = self.pop()
         is_item = any(source is each for each in self.loops.values())
         self.listener.read_structure(source) if is_item else self.listener.inspect(source)
-        self.stack += [source if is_item else self.listener.derived([source])] * (effect + 1)
+        self.stack += [source if is_item else self.listener.abstract([source])] * (effect + 1)
 
     def iterate(self, frame: FrameType, exit_: int, effect: int) -> None:
-        """The mirror is emptied, since it cannot know whether the loop goes on."""
+        """The shadow stack is flushed, since it cannot know whether the loop goes on."""
         if self.stack:
             top = self.stack.pop()
-            self.loops[frame.f_lasti] = self.listener.derived([self.iterable if top is UNKNOWN else top])
+            self.loops[frame.f_lasti] = self.listener.abstract([self.iterable if top is UNKNOWN else top])
         self.flush()
         offset = frame.f_lasti
         self.pending = lambda: self._enter_loop(frame, offset, exit_)

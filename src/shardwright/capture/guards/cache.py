@@ -1,7 +1,7 @@
-"""Spares a call the walk over its modules, optimizers and globals, where they hold what they held at an earlier one.
+"""The guard cache: skips the flattening of modules, optimizers and globals that hold what they held before.
 
-Whether they do is asked in bulk, of compiled code: each dictionary has a version, the garbage collector lists what any
-other container holds, and Dynamo's `TensorGuards` compares tensors. Only a container that fails such a test is read.
+Compiled code checks that in bulk: each dictionary has a version, the garbage collector lists what any other container
+holds, and Dynamo's `TensorGuards` compares tensors. Only a container that fails such a check is read.
 """
 
 from __future__ import annotations
@@ -11,89 +11,76 @@ import gc
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import repeat
-from typing import Any, Protocol
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from shardwright.capture.guards.access_log import is_unchanged
+from shardwright.capture.guards.flatten import Flattener
 from shardwright.capture.introspection.objects import Category, category_of
-from shardwright.capture.introspection.scopes import ClassScope, Contents, ContextScope, ListScope, LocalScope, Scope
-from shardwright.capture.introspection.sources import NumberSource, Region, Role, Source
-from shardwright.capture.introspection.tensors import hooks_of, own_attributes, use_count
-from shardwright.ir import Number
+from shardwright.capture.introspection.scopes import (
+    ClassScope,
+    Contents,
+    ContextScope,
+    ListScope,
+    LocalScope,
+    Scope,
+    are_identical,
+)
+from shardwright.capture.introspection.sources import NumberSource, Role, Source
+from shardwright.capture.introspection.tensors import hooks_of, own_attributes
+from shardwright.torch_internals import bindings, use_count
 
-_guards: Any = torch._C._dynamo.guards
+_guards: Any = bindings._dynamo.guards
 _version_of = _guards.dict_version
 _gradient_of, _gradient_dtype_of = operator.attrgetter("grad"), operator.attrgetter("grad_dtype")
 _attributes_of = operator.attrgetter("__dict__")
 _HOOK_GETTERS = operator.attrgetter("_backward_hooks"), operator.attrgetter("_post_accumulate_grad_hooks")
-_LISTS: tuple[str, ...] = (
-    "tensors",
-    "tensor_paths",
-    "roles",
-    "ranks",
-    "numbers",
-    "number_sites",
-    "objects",
-    "optimizer_positions",
-)
-_LISTS += ("walked", "hook_tables")
-_MOST_WALKS = 4
+_LISTS = ("tensors", "tensor_sources", "roles", "ranks", "numbers", "number_sources", "objects", "optimizer_positions")
+_LISTS += ("walked", "hook_tables")  # type: ignore[assignment]
+"""The flattener's lists that a cached result extends."""
+_MOST_ENTRIES = 4
 """A loop may alternate between a few states, as between training and evaluation."""
 
 
-class Walked(Protocol):
-    """The part of a `Frame` that the cache fills."""
-
-    tensors: list[Tensor]
-    roles: list[Role]
-    tensor_paths: list[Source]
-    number_sites: list[NumberSource]
-    numbers: list[Number]
-    objects: list[Any]
-    walked: list[tuple[Scope, Source, Region]]
-    hook_tables: list[tuple[dict[Any, Any], Source]]
-    watched_tables: list[dict[Any, Any]]
-    anchors: dict[int, Iterable[str]]
-    polls: list[tuple[Callable[..., Any], tuple[Any, ...], Any]]
-    shared: set[int]
-    cached: CachedGuards | None
-
-
 class GuardCache:
-    """It keeps no model alive: a walk is dropped with the object that it starts from, and at any full collection."""
+    """The cached results for one `GuardSpec`.
+
+    It keeps no model alive: an entry is dropped with the objects that it starts from, and at any full collection.
+    """
 
     def __init__(self, accumulates: bool) -> None:
-        self.walks: list[CachedGuards] = []
+        self.entries: list[CachedGuards] = []
         self._keys: collections.deque[tuple[Any, ...]] = collections.deque(maxlen=64)
         self._accumulates, self._misses = accumulates, 0
         _caches.add(self)
 
-    def complete(self, frame: Walked, roots: Sequence[Any], context: Any, walk: Callable[[], tuple[Any, ...]]) -> Any:
-        """Adds all that lies behind the arguments' own containers to the frame. Returns the key of that part."""
+    def complete(
+        self, frame: Flattener, roots: Sequence[object], context: object, walk: Callable[[], tuple[Any, ...]]
+    ) -> tuple[tuple[Any, ...], CachedGuards | None]:
+        """Adds all that lies behind the arguments' own containers. Returns that part's key, and the entry if it hit."""
         counts = [len(getattr(frame, name)) for name in _LISTS]
         start = context, counts, [(id(root), id(vars(root))) for root in roots]
-        for cached in self.walks:
+        for cached in self.entries:
             if cached.start == start and cached.is_apart_from(frame) and cached.refresh():
                 cached.extend(frame)
                 self._misses = 0
-                return cached.key
+                return cached.key, cached
         frame.shared, polls = set(), len(frame.polls)
         key = walk()
         # Equal keys are made one object, so that they compare at once.
         known = next((known for known in self._keys if known == key), None)
         self._keys += [key] * (known is None)
         self._misses += 1
-        if self._misses <= _MOST_WALKS or not self._misses & (self._misses - 1):  # Some states never come back.
+        if self._misses <= _MOST_ENTRIES or not self._misses & (self._misses - 1):  # Some states never come back.
             cached = CachedGuards(frame, start, known or key, dict(zip(_LISTS, counts, strict=True)), polls, roots)
             if cached.is_sound:
                 cached.accumulates = self._accumulates
                 cached.finalizers = [weakref.ref(root, _dropping(self)) for root in roots]
-                self.walks = [cached, *self.walks][:_MOST_WALKS]
-        return known or key
+                self.entries = [cached, *self.entries][:_MOST_ENTRIES]
+        return known or key, None
 
 
 _caches: weakref.WeakSet[GuardCache] = weakref.WeakSet()
@@ -104,29 +91,37 @@ def _dropping(cache: GuardCache) -> Callable[[Any], None]:
 
     def drop(finalizer: Any) -> None:
         if (owner := reference()) is not None:
-            owner.walks = [walk for walk in owner.walks if not any(each is finalizer for each in walk.finalizers)]
+            owner.entries = [x for x in owner.entries if not any(each is finalizer for each in x.finalizers)]
 
     return drop
 
 
 def _before_collection(phase: str, details: dict[str, int]) -> None:
     for cache in list(_caches) if phase == "start" and details["generation"] == 2 else ():
-        cache.walks = []
+        cache.entries = []
 
 
 gc.callbacks.append(_before_collection)
 
 
 class CachedGuards:
+    """One result of flattening, with the checks that show whether it still holds."""
+
     def __init__(
-        self, frame: Walked, start: Any, key: tuple[Any, ...], counts: dict[str, int], polls: int, roots: Sequence[Any]
+        self,
+        frame: Flattener,
+        start: Any,
+        key: tuple[Any, ...],
+        counts: dict[str, int],
+        polls: int,
+        roots: Sequence[Any],
     ) -> None:
         self.start, self.key, self.accumulates = start, key, True
         self.finalizers: list[Any] = []
         self._lists = {name: getattr(frame, name)[count:] for name, count in counts.items()}
         self._polls, self._shared = frame.polls[polls:], frame.shared
         self._tensors: list[Any] = self._lists["tensors"]
-        self._numbers = {site: slot for slot, site in enumerate(self._lists["number_sites"])}
+        self._numbers = {source: slot for slot, source in enumerate(self._lists["number_sources"])}
         first, own = counts["walked"], [*frame.objects[: counts["objects"]], *frame.tensors[: counts["tensors"]]]
         rooted = {*map(id, roots)}
         self._links = [(n, x) for n, x in enumerate(own) if id(x) in frame.shared and id(x) not in rooted]
@@ -139,13 +134,13 @@ class CachedGuards:
         """The slots whose tensors came later. They had no attributes, and no scope watches for any."""
         outside = {id(scope.container) for scope, _, _ in frame.walked[:first]} - {*map(id, own)}
         self.is_sound = outside.isdisjoint(frame.shared)
-        self.stands_alone = not (roots or self._links or first > 1)
+        self.is_independent = not (roots or self._links or first > 1)
         """Whether the arguments are only plain tensors and values, which are reached in no other way."""
         self.objects = self._lists["objects"]
         self._watch_scopes(frame, first)
         self._watch_tensors()
 
-    def _watch_scopes(self, frame: Walked, first: int) -> None:
+    def _watch_scopes(self, frame: Flattener, first: int) -> None:
         scopes = [(position, scope) for position, (scope, _, _) in enumerate(self._lists["walked"], first)]
         for index, (position, scope) in enumerate(scopes):
             if position in frame.anchors and scope.names is not None:
@@ -180,7 +175,7 @@ class CachedGuards:
     def _watch_tensors(self) -> None:
         tensors, roles = self._tensors, self._lists["roles"]
         owners = [x for x, role in zip(tensors, roles, strict=True) if role is Role.DATA or role is Role.STATE]
-        paths = dict(zip(map(id, tensors), self._lists["tensor_paths"], strict=True))
+        paths = dict(zip(map(id, tensors), self._lists["tensor_sources"], strict=True))
         self._owners = [x for x in owners if x.is_leaf and not _is_optimizer_state(paths[id(x)])]
         gradients = list(map(_gradient_of, self._owners))
         self._has_gradient = [x is not None for x in gradients]
@@ -197,7 +192,7 @@ class CachedGuards:
             del self._slots[id(tensors[slot])]
             tensors[slot] = None
 
-    def is_apart_from(self, frame: Walked) -> bool:
+    def is_apart_from(self, frame: Flattener) -> bool:
         """Whether the arguments' own containers share with this part just what they did before."""
         own = [*frame.objects, *frame.tensors]
         containers = (scope.container for scope, _, _ in frame.walked)
@@ -207,7 +202,9 @@ class CachedGuards:
         return linked and ids.isdisjoint(self._inside) and ids.isdisjoint(map(id, gradients))
 
     def refresh(self) -> bool:
-        """Whether a walk would give the same key. If so, the lists have the numbers and tensors that it would give."""
+        """Whether flattening would give the same key. If so, the lists now have the numbers and tensors that it would
+        give.
+        """
         if any(self._empty) or list(map(type, self._lists["objects"])) != self._classes:
             return False
         if not all(map(operator.is_, map(_attributes_of, self._instances), self._attributes)):
@@ -220,7 +217,7 @@ class CachedGuards:
             self._versions = versions
         if self._containers:
             referents, lengths = gc.get_referents(*self._containers), list(map(len, self._sized))
-            if lengths != self._lengths or not _are_identical(referents, self._referents):
+            if lengths != self._lengths or not are_identical(referents, self._referents):
                 self._lengths = [-1]  # The lists may change even if this fails, and no longer go with the referents.
                 if not all(self._reread(*entry) for entry in self._listed):
                     return False
@@ -245,18 +242,20 @@ class CachedGuards:
                 held[key] = value
         return True
 
-    def _replaces(self, old: Any, new: Any, site: NumberSource, updates: list[Callable[[], None]]) -> bool:
-        """Whether the key stays as it is, as when a hyperparameter or a running total has a new value."""
+    def _replaces(self, old: Any, new: Any, source: NumberSource, updates: list[Callable[[], None]]) -> bool:
+        """Whether `new` leaves the key as it is, as a new value of a hyperparameter or a running total does."""
         if new is old:
             return True
         if type(new) is not type(old):
             return False
         if type(new) is tuple and len(new) == len(old):
             pairs = enumerate(zip(old, new, strict=True))
-            return all(self._replaces(a, b, site._replace(within=(*site.within, n)), updates) for n, (a, b) in pairs)
-        if site in self._numbers:
+            return all(
+                self._replaces(a, b, source._replace(within=(*source.within, n)), updates) for n, (a, b) in pairs
+            )
+        if source in self._numbers:
             number = float(new) if isinstance(new, float) else int(new)
-            updates.append(lambda: self._lists["numbers"].__setitem__(self._numbers[site], number))
+            updates.append(lambda: self._lists["numbers"].__setitem__(self._numbers[source], number))
             return True
         if id(old) in self._slots and id(old) not in self._shared and id(new) not in self._inside:
             updates.append(lambda: self._replace_tensor(old, new))
@@ -299,18 +298,13 @@ class CachedGuards:
             tensors[slot] = gradient
         return tensors
 
-    def extend(self, frame: Walked) -> None:
-        frame.cached = self
+    def extend(self, frame: Flattener) -> None:
         frame.polls += self._polls
         for name, items in self._lists.items():
             getattr(frame, name).extend(self.tensors() if name == "tensors" else items)
 
 
-def _are_identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    return len(first) == len(second) and all(map(operator.is_, first, second))
-
-
 def _is_optimizer_state(path: Source) -> bool:
-    """No step asks for the gradient of such a tensor, and they are most of all."""
+    """Such tensors are the majority, and no step asks for their gradients, so those need no check."""
     parent = path[0] if isinstance(path, tuple) else ""
     return isinstance(parent, tuple) and type(parent[1]) is tuple

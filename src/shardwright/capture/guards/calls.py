@@ -1,4 +1,4 @@
-"""Decides which frames of a trace to follow, and what each call reads: of its function, and of its arguments."""
+"""Decides which frames of a trace to follow, and what each call reads of its function and of its arguments."""
 
 from __future__ import annotations
 
@@ -17,13 +17,12 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from shardwright.capture.dispatch.origins import user_line
 from shardwright.capture.guards import native_code
 from shardwright.capture.guards.access_log import AccessLog, Query
 from shardwright.capture.guards.attributes import BY_NAME, NOTHING, AttributeResolver, seen_class
 from shardwright.capture.guards.bytecode import UNKNOWN, AbstractValue, BytecodeTracer, FrameAction, Operand
 from shardwright.capture.guards.recorder import Covered, TraceHooks
-from shardwright.capture.introspection.callers import Author, author_of, module_of
+from shardwright.capture.introspection.callers import Author, author_of, author_of_frame, module_of, user_line
 from shardwright.capture.introspection.objects import (
     FUNCTION,
     INSTANCE,
@@ -34,7 +33,7 @@ from shardwright.capture.introspection.objects import (
     Category,
     cached_results,
     category_of,
-    holds_fakes,
+    fakes_in,
     is_infrastructure,
     parts_of,
 )
@@ -45,7 +44,7 @@ _FOLLOW, _SKIP, _PYTHON, _TORCH = FrameAction.FOLLOW, FrameAction.SKIP, Author.P
 _UNWATCHED = ("importlib.", "zipimport.", "linecache.", "traceback.", "warnings.", "_py_warnings.")
 """What these read does not change while a program runs, and what they change is their own caches."""
 _PASSING = ("inspect.", "typing.", "abc.", "enum.", "re.")
-"""So with these, but they may call back."""
+"""The same holds for these, but they may call back."""
 _KEYED_METHODS = {"get", "pop", "setdefault", "__getitem__", "__contains__"}
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _ENVIRON: Any = type(os.environ)
@@ -69,7 +68,7 @@ class CallObserver(AttributeResolver):
         self.tracer = BytecodeTracer(self)
         self.caches: dict[int, Any] = {}
         self._codes: dict[int, tuple[types.CodeType, FrameAction | None, Author]] = {}
-        self._explained: set[int] = set()
+        self._entered: set[int] = set()
         """The code that has run, and that of the functions which it makes."""
         self._outlines: set[tuple[Any, ...]] = set()
         self._expected: types.CodeType | None = None
@@ -77,7 +76,7 @@ class CallObserver(AttributeResolver):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """A collection would run other code's finalizers in the middle of the step's."""
+        """Turns the garbage collector off too, since it would run other code's finalizers in the middle of the step's."""
         collecting = gc.isenabled()
         gc.disable()
         try:
@@ -112,14 +111,14 @@ class CallObserver(AttributeResolver):
             return _SKIP
         if author is _TORCH and self._repeats(frame):
             return _SKIP
-        if id(code) not in self._explained:
-            self._explain(code, author)
+        if id(code) not in self._entered:
+            self._find_function(code, author)
         for function in self._functions.pop(id(code), ()):
             self._read_function(function)
         return _FOLLOW
 
     def _classify(self, frame: types.FrameType) -> tuple[FrameAction | None, Author]:
-        """None for code that is looked at each time."""
+        """The action for a frame's code, or None for code whose arguments are looked at in each call."""
         code, module = frame.f_code, module_of(frame.f_globals)
         if reason := native_code.call_refusal_reason(module, code.co_name):
             self.stop(Error(f"{user_line()}: {reason}"))
@@ -175,14 +174,14 @@ class CallObserver(AttributeResolver):
             self._memoized = None
             self._hooks.memoized(result)
 
-    def _explain(self, code: types.CodeType, author: Author) -> None:
-        """A function that compiled code holds, such as a callback, is called without having been read."""
+    def _find_function(self, code: types.CodeType, author: Author) -> None:
+        """Makes a function known that compiled code calls, such as a callback, and that was never read."""
         if author > Author.TORCH and id(code) not in self._functions and code.co_flags & inspect.CO_NEWLOCALS:
             for function in _functions_with(code):
                 self.know(function)
         pending = [code]
         while pending:
-            self._explained.add(id(code := pending.pop()))
+            self._entered.add(id(code := pending.pop()))
             pending += [constant for constant in code.co_consts if type(constant) is types.CodeType]
 
     def global_name(self, name: str) -> Any:
@@ -191,11 +190,11 @@ class CallObserver(AttributeResolver):
         value = self._read_module(self.frame.f_builtins, name) if value is MISSING else value
         return UNKNOWN if value is MISSING else value
 
-    def stand_in(self, function: Any) -> Any:
+    def replacement(self, function: Any) -> Any:
         assert self.frame is not None
         if function is not type and function is not id:
             return None
-        return self._hooks.for_builtin(function, author_of(module_of(self.frame.f_globals)))
+        return self._hooks.for_builtin(function, author_of_frame(self.frame))
 
     def imported(self, name: str) -> None:
         if name in sys.modules and author_of(name) > Author.TORCH:
@@ -211,13 +210,13 @@ class CallObserver(AttributeResolver):
             if not unpacked and (result := self._call_builtin(function, arguments)) is not None:
                 return result
         elif len(function) == 2 and function[0] is getattr and len(arguments) == 1 and type(arguments[0]) is str:
-            return Operand(self.derived([self._attribute(function[1], arguments[0]).value]))
-        operands = self.derived([function, *arguments])
+            return Operand(self.abstract([self._attribute(function[1], arguments[0]).value]))
+        operands = self.abstract([function, *arguments])
         self.use(operands)
         found = self._reflect_on(operands, [function, *arguments], unpacked)
-        for memo in (each for each in self._within_methods(function) if category_of(each) is Category.LRU_CACHE):
-            found += self._call_memo(memo, operands)
-        return Operand(self.derived([*(x for x in operands if not _is_spent(x)), *found]))
+        for cache in (each for each in self._within_methods(function) if category_of(each) is Category.LRU_CACHE):
+            found += self._call_cached(cache, operands)
+        return Operand(self.abstract([*(x for x in operands if not _is_spent(x)), *found]))
 
     def _within_methods(self, function: Any) -> Sequence[Any]:
         candidates = function if type(function) is AbstractValue else [function]
@@ -232,12 +231,8 @@ class CallObserver(AttributeResolver):
                 self._meet(function.__self__)
             return code
         if kind is types.FunctionType:
-            follows = _action_for(module_of(function.__globals__)) is FrameAction.FOLLOW
-            return (
-                function.__code__
-                if follows and (id(function.__code__) not in _SPECIAL or function.__code__ is _CALL_MODULE)
-                else None
-            )
+            code, follows = function.__code__, _action_for(module_of(function.__globals__)) is FrameAction.FOLLOW
+            return code if follows and (id(code) not in _SPECIAL or code is _CALL_MODULE) else None
         if issubclass(kind, functools.partial) and kind.__call__ is functools.partial.__call__:
             self.inspect(function)
             self.inspect(function.keywords)
@@ -249,11 +244,11 @@ class CallObserver(AttributeResolver):
         return None
 
     def _call_builtin(self, function: Any, arguments: Sequence[Any]) -> Operand | None:
-        """For those that read less than all of their arguments."""
+        """For the built-in functions that read less than all of their arguments. None for any other."""
         if function is super and self.frame is not None:
             code = self.frame.f_code
             implied = [self.frame.f_locals.get(code.co_varnames[0])] if code.co_argcount and not arguments else []
-            return Operand(self.derived([super, *arguments, *implied]))
+            return Operand(self.abstract([super, *arguments, *implied]))
         if not arguments:
             if native_code.is_query(function) and category_of(function()) in (VALUE, NUMBER):
                 self._ask(Query(f"torch.{function.__name__}()", function))
@@ -262,29 +257,23 @@ class CallObserver(AttributeResolver):
             self._ask(Query(f"torch.{getter.__name__}()", getter))
         elif function is isinstance or function is callable or (function is type and len(arguments) == 1):
             self.use(AbstractValue(arguments[1:]))
-            exact = function is type and type(arguments[0]) is not AbstractValue
-            return Operand(
-                seen_class(arguments[0])
-                if exact
-                else self.derived([*map(seen_class, self._within(arguments[:1], {}))])
-                if function is type
-                else UNKNOWN
-            )
+            if function is not type:
+                return NOTHING
+            if type(arguments[0]) is not AbstractValue:
+                return Operand(seen_class(arguments[0]))
+            return Operand(self.abstract(map(seen_class, self._within(arguments[:1], {}))))
         elif function is len and len(arguments) == 1:
             self.inspect(arguments[0])
             return NOTHING
         elif function is id and self._author() is Author.USER:
-            self.log.addressed.update((id(each), each) for each in self.derived(arguments))
+            self.log.addressed.update((id(each), each) for each in self.abstract(arguments))
         elif any(function is each for each in BY_NAME) and len(arguments) > 1 and type(arguments[1]) is str:
             result = self.attribute(arguments[0], arguments[1])
             self.use(AbstractValue(arguments[1:]))
             if function is not getattr:
                 return NOTHING
-            return (
-                result
-                if len(arguments) == 2 or type(result.value) is not AbstractValue
-                else Operand(self.derived([result.value, arguments[2]]))
-            )
+            is_exact = len(arguments) == 2 or type(result.value) is not AbstractValue
+            return result if is_exact else Operand(self.abstract([result.value, arguments[2]]))
         if function is vars and len(arguments) == 1:
             return self.attribute(arguments[0], "__dict__")
         if function is globals and self.frame is not None:
@@ -302,19 +291,19 @@ class CallObserver(AttributeResolver):
             return None
         value = self.item(container, arguments[0]).value
         self.use(AbstractValue(arguments[1:]))
-        return Operand(self.derived([value, *arguments[1:]]) if type(value) is AbstractValue else value)
+        return Operand(self.abstract([value, *arguments[1:]]) if type(value) is AbstractValue else value)
 
-    def _call_memo(self, memo: Any, operands: Sequence[Any]) -> list[Any]:
-        """Eager code computes a memoized result once too, so what that reads and does is left alone."""
-        self._memoized = getattr(memo.__wrapped__, "__code__", None)
-        author = author_of(str(getattr(memo, "__module__", None)))
-        fresh, self.caches[id(memo)] = id(memo) not in self.caches, memo
+    def _call_cached(self, cache: Any, operands: Sequence[Any]) -> list[Any]:
+        """Eager code computes a cached result only once too, so what that reads and does is not logged."""
+        self._memoized = getattr(cache.__wrapped__, "__code__", None)
+        author = author_of(str(getattr(cache, "__module__", None)))
+        fresh, self.caches[id(cache)] = id(cache) not in self.caches, cache
         if author <= Author.TORCH:
             return []
         if author is Author.USER and fresh:
-            self._ask(Query(f"the cache of {memo.__name__}", CacheGuard(memo)))
+            self._ask(Query(f"the cache of {cache.__name__}", CacheGuard(cache)))
         self.log.addressed.update((id(each), each) for each in operands if category_of(each) is INSTANCE)
-        held = [x for x in cached_results(memo) if not holds_fakes(x)] if author is Author.USER else []
+        held = [x for x in cached_results(cache) if not fakes_in(x)] if author is Author.USER else []
         for value in held:
             self.know(value)
         return held
@@ -337,7 +326,7 @@ _stateless: dict[int, types.CodeType] = {}
 
 
 def _functions_with(code: types.CodeType) -> list[types.FunctionType]:
-    """It takes a search of the heap, so no code is sought twice in vain."""
+    """The functions that have this code. It takes a search of the heap, so a fruitless one is not repeated."""
     if id(code) in _stateless:
         return []
     functions = [thing for thing in gc.get_referrers(code) if type(thing) is types.FunctionType]

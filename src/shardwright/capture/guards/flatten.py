@@ -1,7 +1,7 @@
-"""The walk that fills a `Frame`.
+"""Flattens a call into its tensors, its host scalars and its guard key.
 
 It starts at the arguments, the function and PyTorch's modes. It always enters modules and optimizers, and everything
-else as far as its `VisitPolicy` say. The arguments' own containers come first, since they are new in each call.
+else as far as its `VisitPolicy` says. The arguments' own containers come first, since they are new in each call.
 """
 
 from __future__ import annotations
@@ -40,6 +40,7 @@ from shardwright.capture.introspection.objects import (
     category_of,
     is_stateless,
     parts_of,
+    unproxied,
     wrapped_by,
 )
 from shardwright.capture.introspection.scopes import (
@@ -107,12 +108,12 @@ class Flattener:
         self._policy = policy
         self.optimizer_positions: list[int] = []
         self.tensors: list[Tensor] = []
-        self.tensor_paths: list[Source] = []
+        self.tensor_sources: list[Source] = []
         self.roles: list[Role] = []
         self.ranks: list[int] = []
         """Sorting the tensors by these gives the order of the arguments that lead to them."""
         self.numbers: list[Number] = []
-        self.number_sites: list[NumberSource] = []
+        self.number_sources: list[NumberSource] = []
         self.objects: list[Any] = []
         self.walked: list[tuple[Scope, Source, Region]] = []
         self.hook_tables: list[tuple[dict[Any, Any], Source]] = []
@@ -161,6 +162,7 @@ class Flattener:
         return token in self._visited
 
     def _poll(self, path: Source, function: Callable[..., Any], *arguments: Any) -> None:
+        """Adds a function's result to the key. The cache calls it again for each call."""
         self.polls.append((function, arguments, answer := function(*arguments)))
         self._key.append((answer, type(answer)))
 
@@ -176,14 +178,14 @@ class Flattener:
             use = self._policy.use_of(value, region) if site is not None and region in _VARYING else _CONSTANT
             if use is _INPUT and site is not None:
                 self.numbers.append(number := float(number) if isinstance(number, float) else int(number))
-                self.number_sites.append(NumberSource(*site))
+                self.number_sources.append(NumberSource(*site))
             key.append(_described(number) if use is _CONSTANT else type(number))
         elif category is COMPOSITE:
             self._visit_composite(value, path, region, site)
         elif category is NAMESPACE or (category is FUNCTION and is_stateless(value) and wrapped_by(value) is None):
             key.append(Identity(value))
         else:
-            value = vars(value)["original"] if hasattr(type(value), "_stands_for") else value
+            value = unproxied(value)
             if id(value) in self._seen:
                 key += "again", self._seen[id(value)]
                 self.shared.add(id(value))
@@ -216,7 +218,7 @@ class Flattener:
             self._visit_scope(Scope(vars(value)), value, path, region)
 
     def _order(self, member: Any) -> tuple[int, str]:
-        """For a set, whose own order goes by addresses."""
+        """A stable order for the members of a set, whose own order goes by addresses."""
         known = self._tensor_positions.get(id(member), self._seen.get(id(member), -1))
         return known, repr(member) if category_of(member) in (VALUE, NUMBER) else ""
 
@@ -328,7 +330,7 @@ class Flattener:
         self._visited.update({(id(table), Scope): -1 for table, _ in tables})
 
     def _visit_hooks(self, tables: Iterable[dict[int, Any]], path: Source, names: Iterable[str] | None = None) -> None:
-        """Their keys are serial numbers, which tell nothing."""
+        """The tables' keys are serial numbers, so they are left out of the guard key."""
         self._note_tables(
             [(table, (path, name)) for table, name in zip(tables, names or repeat("hooks"), strict=False)]
         )
@@ -366,7 +368,7 @@ class Flattener:
         if region is _OPTIMIZER and role is _DATA and _fits_host(tensor):
             role = _HOST
         self.tensors.append(tensor)
-        self.tensor_paths.append(path)
+        self.tensor_sources.append(path)
         self.roles.append(role)
         self.ranks.append(2 * count + 1 if self._rank < 0 else self._rank)
         attributes = vars(tensor)
@@ -414,7 +416,7 @@ class Flattener:
                 self._visit_item(parameter, state, scope)
                 continue
             key.append(owner)
-            position = self._enter(Scope(state), own := (where, (self.tensor_paths[owner],)), _OPTIMIZER_STATE)
+            position = self._enter(Scope(state), own := (where, (self.tensor_sources[owner],)), _OPTIMIZER_STATE)
             for name, value in state.items():
                 if isinstance(value, Tensor):
                     key.append(name)
@@ -425,7 +427,7 @@ class Flattener:
 
 
 def _described(value: Any) -> tuple[Any, type]:
-    """Equality would not tell 0.0 from -0.0, nor NaN from any other."""
+    """A value's entry in the key. Plain equality would not tell 0.0 from -0.0, and would fail for NaN."""
     kind = type(value)
     if kind in _COMPARABLE or kind is types.CodeType:
         return value, kind

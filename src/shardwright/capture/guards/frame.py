@@ -1,7 +1,6 @@
-"""The Python state that one call depends on: its tensors, its host numbers, and a key for everything else.
+"""The frame of a call: its tensors, its host scalars, and a guard key for everything else that it depends on.
 
-Two calls with equal keys run the same Python, so the key is the guard on a captured program. What lies behind the
-arguments' own containers is usually as it was at the last call, and then comes from a cache.
+Two calls with equal keys run the same Python, so the key is the guard on a captured program.
 """
 
 from __future__ import annotations
@@ -21,15 +20,10 @@ from shardwright.capture.guards.cache import CachedGuards, GuardCache
 from shardwright.capture.guards.flatten import Flattener
 from shardwright.capture.guards.policies import GuardSpec, HeuristicPolicy, SpecPolicy, VisitPolicy
 from shardwright.capture.introspection.modes import Modes, is_intercepted, settings
-from shardwright.capture.introspection.objects import is_number
-from shardwright.capture.introspection.scopes import (
-    GradientScope,
-    Scope,
-)
+from shardwright.capture.introspection.scopes import GradientScope, Scope
 from shardwright.capture.introspection.sources import Key, NumberSource, Region, Role, Source, source_name
 from shardwright.ir import Number
-
-__all__ = ["Frame", "Role", "source_name"]
+from shardwright.torch_internals import DisableTorchFunction
 
 _HOST = Role.HOST
 
@@ -44,20 +38,20 @@ class Frame(Flattener):
         policy: VisitPolicy | GuardSpec | None = None,
         modes: Modes | None = None,
     ) -> None:
-        """Without `reads`, it visits what the function is likely to use."""
+        """Without a `policy`, it visits what the function is likely to use."""
         self.function, self.arguments, self.static = function, arguments, frozenset(static)
         self.failed_assumptions, self.modes = failed_assumptions, modes or Modes.current()
-        """The surprises are the branches on finiteness that are known to go the unusual way in this call."""
+        """The failed assumptions are the branches on finiteness that go the unusual way in this call."""
         self.follow(policy or HeuristicPolicy(function))
 
     def again(self, policy: VisitPolicy | GuardSpec | None = None) -> Frame:
-        """Another walk for the same call, over the state as it is now."""
+        """Flattens the same call again, over the state as it is now."""
         return Frame(
             self.function, self.arguments, self.static, self.failed_assumptions, policy or self.spec, self.modes
         )
 
     def following(self, specs: Iterable[GuardSpec]) -> Iterator[None]:
-        """Follows each of the scripts in turn, starting with the one that it follows already."""
+        """Follows each of the specs in turn, starting with the one that it follows already."""
         current, others = self.spec, dict.fromkeys(specs)
         if current in others:
             yield
@@ -67,14 +61,14 @@ class Frame(Flattener):
                 yield
 
     def follow(self, policy: VisitPolicy | GuardSpec) -> None:
-        """Walks anew. A capture's positions are those of a frame that follows its script."""
+        """Flattens anew. The positions in a `Captured` are those of a frame that follows its spec."""
         self.spec = policy if isinstance(policy, GuardSpec) else None
         for derived in ("scopes", "_tensor_index", "_object_index"):
             vars(self).pop(derived, None)
         self._begin(SpecPolicy(policy) if isinstance(policy, GuardSpec) else policy)
         self.cached: CachedGuards | None = None
         self._key += *self.modes.settings, self.failed_assumptions
-        with torch._C.DisableTorchFunction():  # Split state answers for its metadata, but slowly.
+        with DisableTorchFunction():  # Sharded state answers for its metadata, but slowly.
             self._walk_arguments()
             own, deferred, self._key = tuple(self._key), list(self._deferred or ()), []
             if self.spec is None:
@@ -84,7 +78,8 @@ class Frame(Flattener):
                 self.spec.cache = self.spec.cache or GuardCache(self.spec.accumulates)
                 context = self._policy.position, [each[1:] for each in deferred]  # type: ignore[attr-defined]
                 rest = functools.partial(self._walk_rest, deferred)
-                self.key = own, self.spec.cache.complete(self, [each.thing for each in deferred], context, rest)
+                key, self.cached = self.spec.cache.complete(self, [each.thing for each in deferred], context, rest)
+                self.key = own, key
 
     @functools.cached_property
     def scopes(self) -> list[tuple[Scope, Source, Region]]:
@@ -101,8 +96,6 @@ class Frame(Flattener):
     def optimizers(self) -> list[Optimizer]:
         return [self.objects[position] for position in self.optimizer_positions]
 
-    is_number = staticmethod(is_number)
-
     @functools.cached_property
     def _tensor_index(self) -> dict[int, int]:
         return {id(tensor): position for position, tensor in enumerate(self.tensors)}
@@ -117,8 +110,8 @@ class Frame(Flattener):
     def object_position(self, thing: Any) -> int | None:
         return self._object_index.get(id(thing))
 
-    def number_at(self, site: NumberSource) -> Any:
-        return functools.reduce(tuple.__getitem__, site.within, self.walked[site.scope][0].get(site.key))
+    def number_at(self, source: NumberSource) -> Any:
+        return functools.reduce(tuple.__getitem__, source.within, self.walked[source.scope][0].get(source.key))
 
     def host_inputs(self) -> list[Number]:
         """The numbers, and then the values of the host tensors."""
@@ -129,9 +122,9 @@ class Frame(Flattener):
 
     def host_names(self) -> list[str]:
         """What the user calls each of the `host_inputs`."""
-        names = [source_name((self.walked[site.scope][1], site.key)) for site in self.number_sites]
+        names = [source_name((self.walked[source.scope][1], source.key)) for source in self.number_sources]
         return names + [
-            source_name(path) for path, role in zip(self.tensor_paths, self.roles, strict=True) if role is _HOST
+            source_name(path) for path, role in zip(self.tensor_sources, self.roles, strict=True) if role is _HOST
         ]
 
 
@@ -140,8 +133,8 @@ _CONSTANT_TYPES = {type(None), bool, int, float, complex, str, bytes, torch.dtyp
 
 
 @dataclass(slots=True)
-class Inputs:
-    """Stands for a frame in the recipes of a function that changes nothing."""
+class FastInputs:
+    """Replaces a `Frame` on the fast path, for a function that has no side effects."""
 
     tensors: list[Tensor]
     numbers: list[Number]
@@ -149,14 +142,19 @@ class Inputs:
 
 
 class FastPath:
+    """Checks that a call has the key of the previous one, without building a frame.
+
+    It serves functions whose arguments are plain tensors and numbers, for which flattening is one loop.
+    """
+
     def __init__(self, frame: Frame, cached: CachedGuards) -> None:
-        """The frame has to be simple. None of its arguments is kept."""
+        """It keeps none of the frame's arguments alive."""
         self._settings, self._cached = frame.modes.settings, weakref.ref(cached)
-        self._varying = {site.key for site in frame.number_sites if not site.scope}
+        self._varying = {source.key for source in frame.number_sources if not source.scope}
         self._signatures = [(name, self._signature(name, value)) for name, value in frame.arguments.items()]
 
-    def inputs_of(self, arguments: dict[str, Any]) -> Inputs | None:
-        """None unless the call has the key of the first."""
+    def inputs_of(self, arguments: dict[str, Any]) -> FastInputs | None:
+        """None unless the call has the same key."""
         cached = self._cached()
         if cached is None or settings() != self._settings or is_intercepted():
             return None
@@ -172,10 +170,10 @@ class FastPath:
         if signatures != self._signatures or not cached.refresh():
             return None
         tensors += cached.tensors()
-        return Inputs(tensors, numbers, cached.objects) if len({*map(id, tensors)}) == len(tensors) else None
+        return FastInputs(tensors, numbers, cached.objects) if len({*map(id, tensors)}) == len(tensors) else None
 
     def _signature(self, name: str, value: Any) -> Any:
-        """For a number that is an input, its type."""
+        """What has to be equal in another call. For a number that is an input, that is only its type."""
         kind = type(value)
         if kind in _TENSORS:
             return _layout(value)
@@ -194,11 +192,11 @@ def fast_path_for(frame: Frame) -> FastPath | None:
     expected = [*given, *frame.cached.tensors()]
     if [*map(id, expected)] != [*map(id, frame.tensors)] or not all(map(_layout, frame.tensors)):
         return None
-    return FastPath(frame, frame.cached) if frame.cached.stands_alone else None
+    return FastPath(frame, frame.cached) if frame.cached.is_independent else None
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...] | None:
-    """None if the tensor leads on to more: a gradient, a hook, a shard or a pending negation."""
+    """None if the tensor has more to guard: a gradient, a hook, a shard or a pending negation."""
     kind = type(tensor)
     if kind not in _TENSORS or tensor.is_neg() or tensor.layout is not torch.strided:
         return None

@@ -1,6 +1,6 @@
-"""Tells the compiled code that only computes from that which may reach the clock, a file or state of its own.
+"""Refuses compiled code that may reach the clock, a file or state of its own.
 
-Nothing can be seen of what compiled code does. So all of it is refused that is not known to be harmless.
+Nothing can be seen of what compiled code does, so all of it is refused that is not known only to compute.
 """
 
 import contextlib
@@ -9,7 +9,8 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-import torch
+from shardwright.capture.dispatch.dispatch_mode import COLLECTIVE
+from shardwright.torch_internals import bindings
 
 _HARMLESS = {
     *("builtins", "math", "cmath", "operator", "itertools", "functools", "collections", "abc", "sre", "re", "struct"),
@@ -30,22 +31,10 @@ _HARMFUL_CALLS = {
     "posix.putenv": ("changes the environment", "Do that outside"),
 }
 _UNKNOWN = "is compiled code, of which capture cannot tell what it reads or changes", "Call it outside"
-COLLECTIVE = (
-    "this is a collective of your own, but a step is written for one device and the whole batch, and Shardwright adds "
-    "the communication. A loss or a metric is global already. Remove the collective, or move it out of the step."
+_COLLECTIVES = (
+    *("all_", "_all_", "reduce", "_reduce_s", "broadcast", "gather", "scatter", "barrier", "monitored_barrier"),
+    *("send", "recv", "isend", "irecv", "batch_isend"),
 )
-_COLLECTIVES: tuple[str, ...] = (
-    "all_",
-    "_all_",
-    "reduce",
-    "_reduce_s",
-    "broadcast",
-    "gather",
-    "scatter",
-    "barrier",
-    "monitored_barrier",
-)
-_COLLECTIVES += ("send", "recv", "isend", "irecv", "batch_isend")
 _LOGGING = (
     "this is Lightning's self.log, which keeps its values in the Trainer on every step, but the Python of a compiled "
     "function runs only once. Return the value from the compiled function, and call self.log outside."
@@ -58,10 +47,7 @@ _REFUSED_CALLS = {
     "torch.distributed.distributed_c10d": (_COLLECTIVES, COLLECTIVE),
     "torch.nn.parallel.distributed": (("forward",), _WRAPPED),
     "logging": (("setLevel", "addHandler", "removeHandler", "basicConfig"), "this sets up logging. Do that outside."),
-    "torch.random": (
-        ("initial_seed", "seed"),
-        "a step has a generator of its own. Ask for the seed outside.",
-    ),
+    "torch.random": (("initial_seed", "seed"), "a step has a generator of its own. Ask for the seed outside."),
     "threading": (("start", "_newname"), "this starts a thread, of which a capture sees nothing. Do that outside."),
     "lightning.pytorch.core.module": (("log",), _LOGGING),
     "pytorch_lightning.core.module": (("log",), _LOGGING),
@@ -72,7 +58,7 @@ _TRACED_QUERIES = ("get_autocast", "get_default_dtype", "_get_tracing_state", "_
 
 
 def refusal_reason(thing: Any) -> str | None:
-    """For a built-in function, a class or an object that is not written in Python: why a step may not use it."""
+    """Why a step may not use a built-in function, or a class or object that is not written in Python. None if it may."""
     if type(thing) is types.BuiltinFunctionType:
         owner = thing.__self__
         holder = owner if isinstance(owner, type) else type(owner)
@@ -95,7 +81,7 @@ def _refusal_reason(module: str, name: str) -> str | None:
 
 
 def call_refusal_reason(module: str, name: str) -> str | None:
-    """For a function that is written in Python, and would fail in a way that hides the cause."""
+    """The same for a function that is written in Python, and would fail in a way that hides the cause."""
     names, reason = _REFUSED_CALLS.get(module, ((), None))
     return reason if name.startswith(names) and name not in ("logger", "loggers") else None
 
@@ -106,7 +92,7 @@ def getter_for(function: Any) -> Any:
     if not name.startswith(("_set_", "set_")) or function.__module__ not in ("torch", "torch._C"):
         return None
     setting = name.partition("set_")[2]
-    getters: Iterable[Any] = (getattr(torch._C, f"{verb}_{setting}", None) for verb in ("_get", "get", "is"))
+    getters: Iterable[Any] = (getattr(bindings, f"{verb}_{setting}", None) for verb in ("_get", "get", "is"))
     for getter in filter(is_query, getters):
         with contextlib.suppress(TypeError):  # It may need arguments.
             return getter if isinstance(getter(), bool | int | str) else None

@@ -1,4 +1,8 @@
-"""Says which parts of what a call can reach its `Frame` visits: by a guess, by a capture's journal, or by a script."""
+"""Policies that say which of the values in a call's reach are flattened and guarded.
+
+Before a trace, a heuristic picks the values that get fakes. After it, the access log says what was really read. Those
+decisions are kept as a `GuardSpec`, which each later call replays.
+"""
 
 from __future__ import annotations
 
@@ -11,24 +15,25 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from torch._subclasses.fake_tensor import FakeTensor
-
 from shardwright.capture.dynamic.host_scalars import Symbol, Tape, symbol_of
 from shardwright.capture.guards.access_log import AccessLog, Query, ScopeAccess, ScopeId, scope_id
-from shardwright.capture.introspection.callers import Author, author_of, module_of, names_in
+from shardwright.capture.introspection.callers import Author, author_of, author_of_frame, module_of, names_in
 from shardwright.capture.introspection.objects import Category, category_of, leaves_of
 from shardwright.capture.introspection.scopes import Scope
 from shardwright.capture.introspection.sources import Region, Source
 from shardwright.capture.introspection.tensors import REAL_ID, unsupported_kind
+from shardwright.torch_internals import FakeTensor
 
 Names = Collection[Hashable] | None
 """Keys of a scope, or None for all that it holds."""
 _SMALL, _LARGE = 64, 4096
-"""A guess enters a container of up to the first size unasked, and of up to the second if the code names it."""
+"""The heuristic enters a container of up to the first size unasked, and of up to the second if the code names it."""
 _MOST_TRIES = 64
 
 
 class Use(enum.Enum):
+    """How much of a value the guards depend on."""
+
     NONE = enum.auto()
     """Only the value's type counts."""
     INPUT = enum.auto()
@@ -59,12 +64,12 @@ class VisitPolicy(Protocol):
     def queries(self) -> Sequence[Query]: ...
 
     def is_complete(self) -> bool:
-        """Whether the walk has asked all that it was expected to."""
+        """Whether the flattener has asked all that it was expected to."""
         return True
 
 
 class HeuristicPolicy(VisitPolicy):
-    """What to replace by stand-ins before a trace. Too much costs time, and too little starts the trace again."""
+    """Guesses what to replace by fakes before a trace. Too much costs time, and too little restarts the trace."""
 
     accumulates = True
 
@@ -84,7 +89,7 @@ class HeuristicPolicy(VisitPolicy):
         self._globals.setdefault(id(namespace), namespace)
 
     def tries(self, thing: Any, frame: types.FrameType | None = None) -> bool:
-        """Whether no trace has yet started again for this object's sake, at the instruction that `frame` is at."""
+        """Whether the trace may restart for this object. It does so once for each instruction that meets it."""
         is_fake = isinstance(thing, FakeTensor)
         address = vars(thing).get(REAL_ID, len(self._records)) if is_fake else id(thing)
         token = address, frame and (id(frame.f_code), frame.f_lasti, frame.f_back and frame.f_back.f_lasti)
@@ -93,7 +98,7 @@ class HeuristicPolicy(VisitPolicy):
         return fresh
 
     def share(self, spec: GuardSpec) -> GuardSpec:
-        """Captures that differ only in what they found, as for other sizes, have one script, and so one walk a call."""
+        """Captures that read the same values, as for other sizes, share one spec, so a call is flattened only once."""
         spec = next((known for known in self._specs if known.is_like(spec)), spec)
         self._specs.add(spec)
         return spec
@@ -104,7 +109,7 @@ class HeuristicPolicy(VisitPolicy):
         self._tried.clear()
 
     def learn(self, log: AccessLog, running: Iterable[types.FrameType] = ()) -> None:
-        """What one object was asked for, its like will be too."""
+        """Adds what a trace has read. An attribute that was read of one object is expected of all others too."""
         for token, record in log.records.items():
             if record.is_read and token[0] not in log.transient and not _is_of_pytorch(record):
                 earlier = self._records.get(token, record)
@@ -113,7 +118,7 @@ class HeuristicPolicy(VisitPolicy):
                 )
                 self._names.update(key for key in record.keys if type(key) is str and not record.namespace)
         for frame in running:
-            if author_of(module_of(frame.f_globals)) is Author.USER:
+            if author_of_frame(frame) is Author.USER:
                 self._expect(frame.f_code, frame.f_globals)
 
     def select(self, scope: Scope, owner: Any, region: Region) -> Names:
@@ -153,7 +158,7 @@ class HeuristicPolicy(VisitPolicy):
 
 
 def _is_of_pytorch(record: ScopeAccess) -> bool:
-    """Whether all that was read is PyTorch's or Python's own, and so needs no stand-in."""
+    """Whether all that was read is PyTorch's or Python's own, and so needs no fake."""
     files = any(category_of(value) is Category.FILE for value in record.before.values()) if record.namespace else False
     return not (record.whole or files) and record.volatile >= record.keys.keys()
 
@@ -174,7 +179,7 @@ def _is_flat(value: Any) -> bool:
 
 @dataclass(eq=False)
 class GuardSpec:
-    """The answers that one walk got, in order. A walk that has the same key up to some point asks the same next."""
+    """The decisions of one flattening, in order. A call whose key is the same so far needs the same one next."""
 
     answers: tuple[Any, ...]
     roots: tuple[tuple[Root, ...], tuple[Root, ...]]
@@ -195,7 +200,7 @@ class SpecPolicy(VisitPolicy):
         self.spec, self.accumulates, self.position = spec, spec.accumulates, 0
 
     def _next(self, question: Any, default: Any) -> Any:
-        """After a question that the script does not expect, the key differs already, and nothing more is visited."""
+        """After a question that the spec does not expect, the key differs already, and nothing more is visited."""
         answers, position = self.spec.answers, self.position
         if position >= len(answers) or answers[position] is not question:
             self.position = len(answers) + 1
@@ -220,7 +225,7 @@ class SpecPolicy(VisitPolicy):
 
 
 class LogPolicy(VisitPolicy):
-    """Answers by a journal, for a walk over the state as the trace found it: with its stand-ins in place."""
+    """Decides by an access log, over the state as the trace found it, with its fakes in place."""
 
     def __init__(self, log: AccessLog, fakes: Collection[int], tape: Tape, accumulates: bool) -> None:
         self._log, self._fakes, self._tape, self.accumulates = log, fakes, tape, accumulates
@@ -258,7 +263,7 @@ class LogPolicy(VisitPolicy):
         return varying if needed or category in (Category.INSTANCE, Category.CONTAINER) else Use.NONE
 
     def roots(self, visited: Callable[[ScopeId], bool], namespaces: bool) -> Iterator[Root]:
-        """What was read, but by no way that the walk knows, is taken to be the same object in every call."""
+        """A scope that was read, but that no visited value leads to, is taken to be the same object in every call."""
         for token, record in self._log.records.items():
             if token[0] in self._log.transient:
                 continue

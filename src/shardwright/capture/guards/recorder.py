@@ -1,7 +1,7 @@
-"""Writes the journal of a trace: which keys of which containers the running code reads or writes.
+"""Writes the access log: which keys of which containers the running code reads or writes.
 
-An object is *known* if it existed before the trace, that is, if a read of a known object led to it. Only those get
-records. The record is made before the instruction runs, so it also holds what has to be put back.
+An object is *known* if it existed before the trace, that is, if a read of a known object led to it. Only those are
+logged. The entry is made before the instruction runs, so it also holds what has to be put back.
 """
 
 from __future__ import annotations
@@ -10,17 +10,15 @@ import enum
 import gc
 import types
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NoReturn, Protocol
 
 import torch
-from torch.utils import _pytree as pytree
 
-from shardwright.capture.dispatch.origins import user_line
 from shardwright.capture.guards import native_code
 from shardwright.capture.guards.access_log import AccessLog, Query, ScopeAccess, ScopeId, scope_id
 from shardwright.capture.guards.bytecode import UNKNOWN, AbstractValue
-from shardwright.capture.introspection.callers import Author, author_of, module_of
+from shardwright.capture.introspection.callers import Author, author_of, author_of_frame, callers, module_of, user_line
 from shardwright.capture.introspection.objects import (
     COMPOSITE,
     CONTAINER,
@@ -50,9 +48,10 @@ from shardwright.capture.introspection.scopes import (
 )
 from shardwright.capture.patches.table import unpatched
 from shardwright.errors import Error
+from shardwright.torch_internals import TensorBase, pytree
 
 Covered = Callable[[ScopeId, Hashable], bool]
-_OPERATORS = [name for name in vars(torch._C.TensorBase) if name.startswith("__") and name.endswith("__")]
+_OPERATORS = [name for name in vars(TensorBase) if name.startswith("__") and name.endswith("__")]
 """`Tensor` inherits these, so a patch would add them."""
 _BOOKKEEPING = {"__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__slotnames__", "__slots__"}
 
@@ -62,14 +61,14 @@ class AbortTrace(BaseException):
 
     def __init__(self, error: Error | None) -> None:
         self.error = error
-        """Without one, the trace has to start again, with more stand-ins."""
+        """Without one, the trace restarts, with more fakes."""
 
 
 class TraceHooks(Protocol):
-    """What the observer asks of the trace, about the objects that must not be used as they are."""
+    """What the tracer does about the objects that the step must not use as they are."""
 
     def meet(self, value: Any, known: bool) -> None:
-        """May raise `AbortTrace`."""
+        """The step is about to use the value. This may raise `AbortTrace`."""
 
     def show_class(self) -> None:
         """A tensor's `__class__` is about to be read."""
@@ -99,15 +98,12 @@ class AccessRecorder:
         self.abort = self.abort or AbortTrace(error)
         raise self.abort
 
-    def callers(self) -> Iterator[types.FrameType]:
-        frame = self.frame
-        while frame is not None:
-            yield frame
-            frame = frame.f_back
+    def callers(self) -> Iterable[types.FrameType]:
+        return callers(self.frame) if self.frame else ()
 
     def _author(self) -> Author:
-        """Of the running code. The standard library acts for whoever called it."""
-        authors = (author_of(module_of(frame.f_globals)) for frame in self.callers())
+        """Who wrote the running code. The standard library acts for whoever called it."""
+        authors = map(author_of_frame, self.callers())
         return next((author for author in authors if author is not Author.PYTHON), Author.USER)
 
     def _ask(self, query: Query) -> None:
@@ -128,7 +124,7 @@ class AccessRecorder:
                 self.know(part)
 
     def _read(self, record: ScopeAccess, key: Hashable) -> Any:
-        """The value that is there now."""
+        """Logs a read of one key, and returns its present value."""
         value = unpatched(record.scope.get(key))
         if key not in record.keys:
             if self._covered(scope_id(record.scope), key):
@@ -141,7 +137,7 @@ class AccessRecorder:
         return value
 
     def _read_all(self, scope: Scope) -> Iterable[Any]:
-        """The keys and values that are there now."""
+        """Logs a read of a whole scope, and returns its present keys and values."""
         contents = scope.everything()
         if self._covered(scope_id(scope), MISSING):
             before = contents
@@ -163,13 +159,13 @@ class AccessRecorder:
         self.inspect(function.__kwdefaults__)
 
     def _read_namespace(self, scope: Scope, path: str, key: str, author: Author) -> Any:
-        """Of PyTorch's and Python's own globals, their own code is followed only to functions and plain values."""
+        """When PyTorch or Python reads its own globals, only functions and plain values are logged."""
         if author is Author.SHARDWRIGHT:
             return scope.get(key)
         record = self.log.record(scope, path)
         if key in record.keys:
             return unpatched(scope.get(key))
-        if author <= Author.TORCH and self.frame and author_of(module_of(self.frame.f_globals)) <= Author.TORCH:
+        if author <= Author.TORCH and self.frame and author_of_frame(self.frame) <= Author.TORCH:
             value = scope.get(key)
             if not (callable(value) or category_of(value) in (VALUE, NUMBER, COMPOSITE, NAMESPACE, Category.FILE)):
                 return value
@@ -187,7 +183,7 @@ class AccessRecorder:
         return value
 
     def _member(self, kind: type, name: str, past_overrides: bool = False) -> Any:
-        """What the class and its bases hold under a name."""
+        """Logs and returns what a class and its bases hold under a name."""
         if kind not in self._classes:
             self._classes[kind] = set()
             for base in (base for base in kind.__mro__ if is_mutable_class(base)):
@@ -209,7 +205,7 @@ class AccessRecorder:
         return unpatched(found)
 
     def _own(self, owner: Any, name: str) -> Any:
-        """What an object holds under a name, in its dictionary or in a slot."""
+        """Logs and returns what an object holds under a name, in its dictionary or in a slot."""
         found = MISSING
         for scope in attributes_of(owner):
             if id(scope.container) not in self.known:
@@ -289,7 +285,7 @@ class AccessRecorder:
         return list(seen.values())
 
     def _within_shallow(self, values: Iterable[Any]) -> None:
-        """An operand that is not known exactly may be any container within these."""
+        """Inspects an abstract value, which may be any container within these."""
         pending, seen = list(values), set()
         while pending:
             value = pending.pop()
@@ -350,7 +346,7 @@ class AccessRecorder:
         if reason is not None and self._author() > Author.TORCH:
             self.stop(Error(f"{user_line()}: {reason}"))
 
-    def derived(self, values: Iterable[Any], stored: bool = False) -> AbstractValue:
+    def abstract(self, values: Iterable[Any], stored: bool = False) -> AbstractValue:
         kept: dict[int, Any] = {}
         for value in values:
             if type(value) is AbstractValue:

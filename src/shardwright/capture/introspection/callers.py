@@ -1,20 +1,22 @@
-"""What can be told from Python code without running it: the names that it uses, and whose code it is."""
+"""Tells whose code is running: the user's, a library's, PyTorch's or Python's. Also finds the line to blame."""
 
 import enum
 import functools
 import os
+import site
 import sys
-import sysconfig
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from shardwright.errors import Error
+
 _STANDARD_LIBRARY = os.path.dirname(types.__file__) + os.sep
-_INSTALLED = (sysconfig.get_path("purelib") + os.sep, sysconfig.get_path("platlib") + os.sep)
+_INSTALLED = tuple(os.path.join(folder, "") for folder in (*site.getsitepackages(), site.getusersitepackages()))
 
 
 class Author(enum.IntEnum):
-    """Up to `TORCH`, what code keeps in its own modules and classes is its own affair: caches, counters, registries."""
+    """Who wrote a module. What PyTorch and Python keep in their own globals (caches, registries) is not guarded."""
 
     SHARDWRIGHT = enum.auto()
     PYTHON = enum.auto()
@@ -31,7 +33,7 @@ def author_of(module_name: str) -> Author:
     if module_name == "__main__" or module_name not in sys.modules:
         return Author.PYTHON if package in sys.stdlib_module_names else Author.USER
     file = getattr(sys.modules[module_name], "__file__", None) or ""
-    if file.startswith(_INSTALLED) or "-packages" in file:
+    if file.startswith(_INSTALLED):
         return Author.LIBRARY
     is_standard = package in sys.stdlib_module_names and (not file or file.startswith(_STANDARD_LIBRARY))
     return Author.PYTHON if is_standard else Author.USER
@@ -43,11 +45,6 @@ def module_of(namespace: Mapping[str, Any]) -> str:
     return name if type(name) is str else "__main__"
 
 
-def is_library(module_name: str) -> bool:
-    """Whether the module is built in or installed, and so not the user's own."""
-    return author_of(module_name) is not Author.USER
-
-
 @functools.lru_cache(maxsize=4096)
 def names_in(code: types.CodeType) -> frozenset[str]:
     """The globals and attributes that the code mentions, in its nested functions too."""
@@ -55,13 +52,31 @@ def names_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*nested)
 
 
-def slots_of(thing: object) -> dict[str, Any]:
-    """The descriptors that the object's class declares in `__slots__`, by their mangled names."""
-    kind: type = type(thing)
-    return _declared_slots(kind)
+def author_of_frame(frame: types.FrameType) -> Author:
+    return author_of(module_of(frame.f_globals))
 
 
-@functools.lru_cache(maxsize=4096)
-def _declared_slots(kind: type) -> dict[str, Any]:
-    members = (item for base in kind.__mro__[::-1] if "__slots__" in vars(base) for item in vars(base).items())
-    return {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
+def callers(frame: types.FrameType | None = None) -> Iterator[types.FrameType]:
+    """The stack from a frame outwards. By default, from the calling one."""
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def user_line() -> str:
+    """The innermost line outside PyTorch and, if that is in a library, the user's line that led there."""
+    frames = [frame for frame in callers() if author_of_frame(frame) > Author.TORCH] or [*callers()][-1:]
+    own = next((frame for frame in frames if author_of_frame(frame) is Author.USER), frames[0])
+    innermost, outer = (f"{frame.f_code.co_filename}:{frame.f_lineno}" for frame in (frames[0], own))
+    return outer if own is frames[0] else f"{innermost}, reached from {outer}"
+
+
+def value_error() -> Error:
+    """The error for a step that needs a tensor's value in Python."""
+    return Error(
+        f"{user_line()}: this reads a tensor's value in Python (a branch on it, item(), float() or tolist()), but "
+        "values are not known while the step is captured. Choose with torch.where, or return the value and use it "
+        "outside the compiled function. To skip a bad update, write `if torch.isfinite(x).all(): optimizer.step()`: "
+        "a branch on isfinite, isnan or isinf is followed."
+    )

@@ -1,7 +1,7 @@
-"""The transformations that are in force around a call: PyTorch's stack of them, behind one small interface.
+"""The stack of functorch transformations around a call, behind one small interface.
 
-Each of `torch.func`'s transformations is a *level*, which wraps the tensors that it concerns. Below them all lies
-plain autograd, with forward mode's dual tensors, and the older batching that `is_grads_batched` still uses.
+Each of `torch.func`'s transformations is a *level*, which wraps the tensors that it concerns. Below them all lies plain
+autograd, with forward mode's dual tensors, and the legacy vmap that `is_grads_batched` still uses.
 """
 
 import contextlib
@@ -11,25 +11,33 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
-from torch._functorch import eager_transforms, pyfunctorch
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch._functorch.vmap import vmap_increment_nesting
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode, track_tensor_tree
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
 from shardwright.errors import Error
+from shardwright.torch_internals import (
+    SingleLevelFunction,
+    add_legacy_batch_dim,
+    bindings,
+    disable_dispatch_modes,
+    eager_transforms,
+    enable_single_level_autograd_function,
+    functorch_bindings,
+    in_dual_level,
+    in_torch_func,
+    pyfunctorch,
+    pytree,
+    remove_legacy_batch_dim,
+    set_forward_grad_enabled,
+    vmap_increment_nesting,
+)
 
 Backward = Callable[[Sequence[Tensor | None], Sequence[bool]], Sequence[Tensor | None]]
 """Takes the results' gradients, and which operands need one. Gives the operands' gradients."""
 
 T = TypeVar("T")
 
-_C: Any = torch._C
 _thread = threading.local()
-in_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 
 class GradLevel:
@@ -39,10 +47,10 @@ class GradLevel:
         self.number, self.lowered = number, lowered
 
     def unwrap(self, tensor: Tensor) -> Tensor:
-        return _functorch._unwrap_for_grad(tensor, self.number) if self.number else tensor
+        return functorch_bindings._unwrap_for_grad(tensor, self.number) if self.number else tensor
 
     def wrap(self, tensor: Tensor) -> Tensor:
-        return _functorch._wrap_for_grad(tensor, self.number) if self.number else tensor
+        return functorch_bindings._wrap_for_grad(tensor, self.number) if self.number else tensor
 
 
 class VmapLevel:
@@ -53,36 +61,36 @@ class VmapLevel:
 
     def unwrap(self, tensor: Tensor) -> tuple[Tensor, int | None]:
         """Also gives the dimension that holds the batch, if one does."""
-        return _functorch._unwrap_batched(tensor, self.number)
+        return functorch_bindings._unwrap_batched(tensor, self.number)
 
     def wrap(self, tensor: Tensor, dim: int = 0) -> Tensor:
-        return _functorch._add_batch_dim(tensor, dim, self.number)
+        return functorch_bindings._add_batch_dim(tensor, dim, self.number)
 
 
 class _LegacyVmapLevel(VmapLevel):
-    """It can be told only from its tensors, and not from a stack."""
+    """The legacy vmap keeps no stack, so its level is found from a batched tensor."""
 
     def __init__(self, batched: Tensor) -> None:
-        _C._vmapmode_increment_nesting()
-        self._depth = _C._vmapmode_decrement_nesting()
-        size = len(torch._remove_batch_dim(batched, self._depth, 1, 0))
+        bindings._vmapmode_increment_nesting()
+        self._depth = bindings._vmapmode_decrement_nesting()
+        size = len(remove_legacy_batch_dim(batched, self._depth, 1, 0))
         super().__init__(0, size, "same", self._lowered)
 
     @contextlib.contextmanager
     def _lowered(self) -> Iterator[None]:
-        _C._vmapmode_decrement_nesting()
+        bindings._vmapmode_decrement_nesting()
         try:
             yield
         finally:
-            _C._vmapmode_increment_nesting()
+            bindings._vmapmode_increment_nesting()
 
     def unwrap(self, tensor: Tensor) -> tuple[Tensor, int | None]:
-        if not _functorch.is_legacy_batchedtensor(tensor):
+        if not functorch_bindings.is_legacy_batchedtensor(tensor):
             return tensor, None
-        return torch._remove_batch_dim(tensor, self._depth, self.size, 0), 0
+        return remove_legacy_batch_dim(tensor, self._depth, self.size, 0), 0
 
     def wrap(self, tensor: Tensor, dim: int = 0) -> Tensor:
-        return torch._add_batch_dim(tensor, dim, self._depth)
+        return add_legacy_batch_dim(tensor, dim, self._depth)
 
 
 def innermost_level() -> GradLevel | VmapLevel:
@@ -97,25 +105,25 @@ def innermost_level() -> GradLevel | VmapLevel:
 
 
 def legacy_vmap_level(tensors: Sequence[Tensor]) -> VmapLevel | None:
-    return next((_LegacyVmapLevel(x) for x in tensors if _functorch.is_legacy_batchedtensor(x)), None)
+    return next((_LegacyVmapLevel(x) for x in tensors if functorch_bindings.is_legacy_batchedtensor(x)), None)
 
 
 def is_transformed(tensors: Sequence[Tensor]) -> bool:
-    """Whether more than plain reverse mode has to learn what is done with these tensors."""
+    """Whether a call on these tensors is under any transformation but plain reverse mode."""
     return in_torch_func() or bool(tangents_of(tensors)) or in_make_fx()
 
 
 def may_be_transformed() -> bool:
-    return in_torch_func() or forward_ad._current_level >= 0 or in_make_fx()
+    return in_torch_func() or in_dual_level() or in_make_fx()
 
 
 def in_make_fx() -> bool:
-    """Whether `make_fx` is writing down each op, as it does for `torch.func.linearize`."""
-    return bool(torch._C._len_torch_dispatch_stack()) and get_proxy_mode() is not None
+    """Whether `make_fx` is tracing, as it does for `torch.func.linearize`."""
+    return bool(bindings._len_torch_dispatch_stack()) and get_proxy_mode() is not None
 
 
 def record_call(function: Callable[..., T], args: tuple[Any, ...], compute: Callable[[], T]) -> T:
-    """Has `make_fx` write down a call of `function`, whose result is `compute()`. It cannot see into a kernel."""
+    """Adds a call of `function` to the graph of `make_fx`, which cannot see into kernels. `compute` gives its result."""
     tracer = cast(Any, get_proxy_mode()).tracer
     with disable_proxy_modes_tracing():
         result = compute()
@@ -124,10 +132,10 @@ def record_call(function: Callable[..., T], args: tuple[Any, ...], compute: Call
 
 
 def tangents_of(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
-    """By position, at the innermost level."""
-    if forward_ad._current_level < 0:
+    """The tangent of each dual tensor at the innermost level, by the tensor's position."""
+    if not in_dual_level():
         return {}
-    plain = ((n, x) for n, x in enumerate(tensors) if not _functorch.is_legacy_batchedtensor(x))
+    plain = ((n, x) for n, x in enumerate(tensors) if not functorch_bindings.is_legacy_batchedtensor(x))
     pairs = ((position, forward_ad.unpack_dual(x).tangent) for position, x in plain)
     return {position: tangent for position, tangent in pairs if tangent is not None}
 
@@ -138,13 +146,13 @@ def without_tangent(tensor: Tensor) -> Tensor:
 
 def unwrap_dead(tensor: Tensor) -> Tensor:
     """Without the wrappers of levels that have ended, as that of `vjp` has when its result is called."""
-    while (inner := _functorch.unwrap_if_dead(tensor)) is not tensor:
+    while (inner := functorch_bindings.unwrap_if_dead(tensor)) is not tensor:
         tensor = inner
     return tensor
 
 
 def unwrap_all(tensor: Tensor) -> Tensor:
-    return torch.func.debug_unwrap(tensor) if _functorch.is_functorch_wrapped_tensor(tensor) else tensor
+    return torch.func.debug_unwrap(tensor) if functorch_bindings.is_functorch_wrapped_tensor(tensor) else tensor
 
 
 def version_of(tensor: Tensor) -> int:
@@ -154,7 +162,7 @@ def version_of(tensor: Tensor) -> int:
 
 
 def materialize(tensor: Tensor) -> Tensor:
-    """Autograd also deals in sparse gradients, in zeros that have no memory, and in pending signs."""
+    """A dense tensor in memory, for autograd's sparse gradients, zero tensors and pending negations."""
     if tensor.layout is not torch.strided:
         return tensor.to_dense()
     return tensor.clone() if tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj() else tensor
@@ -162,7 +170,7 @@ def materialize(tensor: Tensor) -> Tensor:
 
 def has_saved_tensors_hooks() -> bool:
     """Whether something, such as activation checkpointing, decides what becomes of the tensors that autograd saves."""
-    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return bindings._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def with_backward(results: Sequence[Tensor], operands: Sequence[Tensor], backward: Backward) -> Sequence[Tensor]:
@@ -171,7 +179,7 @@ def with_backward(results: Sequence[Tensor], operands: Sequence[Tensor], backwar
         return cast(Sequence[Tensor], _CompiledBackward.apply(list(results), backward, *operands))  # type: ignore[attr-defined]
 
 
-class _CompiledBackward(torch.autograd.function._SingleLevelFunction):
+class _CompiledBackward(SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, results: list[Tensor], backward: Backward, *_: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
@@ -187,31 +195,31 @@ class _CompiledBackward(torch.autograd.function._SingleLevelFunction):
                 "needs. Pass retain_graph=True the first time."
             )
         results = differentiate(gradients, [_is_needed(node) for node, _ in ctx.next_functions])
-        if not _C._autograd._get_current_graph_task_keep_graph():
+        if not bindings._autograd._get_current_graph_task_keep_graph():
             ctx.differentiate = None
         return None, None, *results
 
 
 def _is_needed(node: Any) -> bool:
     try:
-        return node is not None and bool(_C._will_engine_execute_node(node))
+        return node is not None and bool(bindings._will_engine_execute_node(node))
     except RuntimeError:  # It does not answer for a leaf whose gradient `autograd.grad` asks for.
         return True
 
 
 @contextlib.contextmanager
 def untransformed() -> Iterator[None]:
-    """Sets aside all that would see, wrap or keep the tensors of the block."""
+    """Suspends every transformation, dispatch mode and saved-tensors hook."""
     hooks = []
     try:
         while has_saved_tensors_hooks():
-            hooks.append(_C._autograd._top_saved_tensors_default_hooks(True))
-            _C._autograd._pop_saved_tensors_default_hooks()
-        with outside_torch_func(), _disable_current_modes(), forward_ad._set_fwd_grad_enabled(True):
+            hooks.append(bindings._autograd._top_saved_tensors_default_hooks(True))
+            bindings._autograd._pop_saved_tensors_default_hooks()
+        with outside_torch_func(), disable_dispatch_modes(), set_forward_grad_enabled(True):
             yield
     finally:
         for pack, unpack in reversed(hooks):
-            _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+            bindings._autograd._push_saved_tensors_default_hooks(pack, unpack)
 
 
 def outside_torch_func() -> contextlib.AbstractContextManager[Any]:
@@ -227,7 +235,7 @@ def batching(size: int, randomness: str) -> Iterator[VmapLevel]:
 @contextlib.contextmanager
 def forward_mode() -> Iterator[GradLevel]:
     """Unlike `torch.func.jvp`, it can begin while the caller has dual tensors of its own."""
-    duals: Any = forward_ad.dual_level() if forward_ad._current_level < 0 else contextlib.nullcontext()
+    duals: Any = forward_ad.dual_level() if not in_dual_level() else contextlib.nullcontext()
     with eager_transforms.jvp_increment_nesting() as number, duals:
         yield GradLevel(number)
 
@@ -249,6 +257,7 @@ def reverse_mode() -> Iterator[tuple[GradLevel, Callable[[Tensor], Tensor]]]:
 
 @contextlib.contextmanager
 def higher_order() -> Iterator[None]:
+    """Within the block, derivatives of any order may be needed."""
     before, _thread.any_derivative = getattr(_thread, "any_derivative", False), True
     try:
         yield
@@ -257,5 +266,5 @@ def higher_order() -> Iterator[None]:
 
 
 def needs_higher_order() -> bool:
-    """Whether an op that is kept whole, with one reverse derivative and no batching rule, has to be taken apart."""
+    """Whether ops that have only a first reverse derivative, and no batching rule, have to be decomposed."""
     return in_torch_func() or getattr(_thread, "any_derivative", False)

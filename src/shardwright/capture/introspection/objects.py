@@ -25,9 +25,9 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from shardwright.capture.introspection.callers import Author, author_of, module_of
+from shardwright.torch_internals import FakeTensor
 
 
 class Category(enum.Enum):
@@ -38,9 +38,9 @@ class Category(enum.Enum):
     COMPOSITE = enum.auto()
     """Immutable, but holds other objects: a tuple, a bound method, a weak reference."""
     CONTAINER = enum.auto()
-    """Has scopes that C code reads too."""
+    """A dict, list, set or the like, whose contents C code reads too."""
     INSTANCE = enum.auto()
-    """Has scopes that only attribute access reads."""
+    """An object whose state is in its attributes."""
     FUNCTION = enum.auto()
     NAMESPACE = enum.auto()
     """A class or a Python module."""
@@ -99,8 +99,8 @@ def category_of(value: Any) -> Category:
 
 
 def _categorize(kind: type) -> Category:
-    if "_stands_for" in vars(kind):
-        return vars(kind)["_stands_for"]  # type: ignore[no-any-return]
+    if "_proxy_for" in vars(kind):
+        return vars(kind)["_proxy_for"]  # type: ignore[no-any-return]
     for bases, category in _CATEGORIES:
         if issubclass(kind, bases):
             return category
@@ -119,7 +119,7 @@ _MACHINERY = (
 
 
 def is_infrastructure(module_name: Any) -> bool:
-    """Whether the module's code only passes calls on, so that neither it nor its objects are looked into."""
+    """Whether a module's code only passes calls on, so that neither it nor its objects are guarded."""
     return f"{module_name}.".startswith(_MACHINERY)
 
 
@@ -129,6 +129,15 @@ def is_mutable_class(kind: type) -> bool:
 
 def author_of_class(kind: type) -> Author:
     return author_of(str(kind.__module__))
+
+
+def is_proxy(value: object) -> bool:
+    """Whether the value replaces a file or an iterator during a trace. Its class declares which, as `_proxy_for`."""
+    return hasattr(type(value), "_proxy_for")
+
+
+def unproxied(value: object) -> Any:
+    return vars(value)["original"] if hasattr(type(value), "_proxy_for") else value
 
 
 def is_number(value: Any) -> bool:
@@ -187,7 +196,7 @@ def leaves_of(value: Any) -> list[Any]:
 
 
 def is_stateless(function: types.FunctionType) -> bool:
-    """Whether a function is one of PyTorch's or Python's that holds nothing of the user's, or is not followed."""
+    """Whether a function needs no guard but its identity: one of PyTorch's or Python's with no closure, or of ours."""
     module = module_of(function.__globals__)
     return is_infrastructure(module) or (author_of(module) <= Author.TORCH and function.__closure__ is None)
 
@@ -206,6 +215,7 @@ _WEIGHT_LISTS = ("_flat_weights", "_flat_weight_refs")
 
 
 def fakes_in(*things: Any) -> list[FakeTensor]:
+    """The fake tensors in the things, or a few containers deep within them."""
     found, held = [], list(things)
     for _ in range(_SEARCH_DEPTH):
         kinds = {*map(type, held)}
@@ -216,26 +226,23 @@ def fakes_in(*things: Any) -> list[FakeTensor]:
     return found
 
 
-def holds_fakes(thing: Any) -> bool:
-    return bool(fakes_in(thing))
-
-
 def all_caches() -> list[Any]:
+    """Every function under `functools.lru_cache`."""
     return [thing for thing in gc.get_referrers(LRU_CACHE) if type(thing) is LRU_CACHE]
 
 
 def clear_fake_caches(caches: Iterable[Any]) -> None:
-    """A memo only saves time, so it may be emptied. The program then computes what it held on each call."""
-    for memo in caches:
-        if fakes_in(*gc.get_referents(memo)):
-            memo.cache_clear()
+    """Empties the caches that hold fakes, such as a model's index tables. The program computes those itself."""
+    for cache in caches:
+        if fakes_in(*gc.get_referents(cache)):
+            cache.cache_clear()
 
 
-def cached_results(memo: Any) -> list[Any]:
-    """What a memo holds. With a size limit, that includes the keys."""
-    own = {*map(id, (type(memo), memo.__wrapped__, vars(memo), type(memo.cache_info())))}
-    held = [thing for thing in gc.get_referents(memo) if id(thing) not in own]
-    if memo.cache_info().maxsize is not None:
+def cached_results(cache: Any) -> list[Any]:
+    """What an `lru_cache` holds. With a size limit, that includes the keys."""
+    own = {*map(id, (type(cache), cache.__wrapped__, vars(cache), type(cache.cache_info())))}
+    held = [thing for thing in gc.get_referents(cache) if id(thing) not in own]
+    if cache.cache_info().maxsize is not None:
         return [thing for thing in held if type(thing) not in (object, type) and not _is_index(thing)]
     return [result for thing in held if type(thing) is dict for result in thing.values()]
 
@@ -245,21 +252,21 @@ def _is_index(thing: Any) -> bool:
 
 
 class CacheGuard:
-    """Answers whether a memo has kept what it held when that was first asked."""
+    """A guard that an `lru_cache` still has the results that it had when the guard was first called."""
 
-    def __init__(self, memo: Any) -> None:
-        self._memo = memo
+    def __init__(self, cache: Any) -> None:
+        self._cache = cache
         self._held: list[Any] | None = None
 
     def __call__(self) -> bool:
-        now = cached_results(self._memo)
+        now = cached_results(self._cache)
         self._held = now if self._held is None else self._held
         return {*map(id, self._held)} <= {*map(id, now)}
 
 
 @contextlib.contextmanager
 def keeping_weight_lists(objects: Iterable[object]) -> Iterator[None]:
-    """A layer makes them anew whenever it finds other weights in its place, as it does under `functional_call`."""
+    """Restores the weight lists of recurrent layers, which a layer rebuilds when it finds fakes in their place."""
     layers = [vars(thing) for thing in objects if isinstance(thing, torch.nn.RNNBase)]
     saved = [{name: layer[name] for name in _WEIGHT_LISTS} for layer in layers]
     yield

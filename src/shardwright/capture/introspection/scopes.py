@@ -1,6 +1,7 @@
 """Scopes: the mutable containers through which a function reaches its state, behind one interface.
 
-They are read and written past whatever a subclass overrides, so no user's code runs.
+They are read and written past whatever a subclass overrides, so none of the user's code runs. A `Substitution` puts
+fakes and symbols into them for the length of a trace.
 """
 
 import collections
@@ -12,16 +13,16 @@ import operator
 import threading
 import types
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from shardwright.capture.introspection.callers import slots_of
-from shardwright.capture.introspection.objects import Category, category_of, map_parts, with_parts
+from shardwright.capture.introspection.objects import Category, category_of, map_parts, unproxied, with_parts
 from shardwright.capture.introspection.sources import NumberSource
+from shardwright.torch_internals import DisableTorchFunction
 
 Contents = dict[Any, Any]
-MISSING: Any = type("Missing", (), {"_stands_for": Category.VALUE, "__repr__": lambda _: "absent"})()
+MISSING: Any = type("Missing", (), {"_proxy_for": Category.VALUE, "__repr__": lambda _: "absent"})()
 
 
 class Scope:
@@ -40,6 +41,7 @@ class Scope:
         return {name: value for name in self.names if (value := self.get(name)) is not MISSING}
 
     def everything(self) -> Contents:
+        """All the contents, whatever the `names`."""
         return dict(self._base().items(self.container))
 
     def get(self, name: Hashable) -> Any:
@@ -85,7 +87,7 @@ class ClassScope(Scope):
 
 
 class _Attributes(Scope):
-    """A scope that is no dictionary."""
+    """The base of the scopes that are not dictionaries."""
 
     __slots__ = ()
 
@@ -99,15 +101,25 @@ class _Attributes(Scope):
         object.__delattr__(self.container, key)
 
 
+@functools.lru_cache(maxsize=4096)
+def _slots_of(kind: Any) -> dict[str, types.MemberDescriptorType]:
+    """The descriptors that a class and its bases declare in `__slots__`, by their mangled names."""
+    members = (item for base in kind.__mro__[::-1] if "__slots__" in vars(base) for item in vars(base).items())
+    return {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
+
+
 class SlotScope(_Attributes):
     __slots__ = ()
 
+    def _slots(self) -> dict[str, types.MemberDescriptorType]:
+        return _slots_of(cast(Hashable, type(self.container)))
+
     def everything(self) -> Contents:
-        return {name: value for name in slots_of(self.container) if (value := self.get(name)) is not MISSING}
+        return {name: value for name in self._slots() if (value := self.get(name)) is not MISSING}
 
     def get(self, name: Any) -> Any:
         try:
-            return slots_of(self.container)[name].__get__(self.container)
+            return self._slots()[name].__get__(self.container)
         except (KeyError, AttributeError):
             return MISSING
 
@@ -222,11 +234,11 @@ class GradientScope(_Attributes):
 
     def everything(self) -> Contents:
         tensor = self.container
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             return {"requires_grad": tensor.requires_grad, "grad": tensor.grad} if tensor.is_leaf else {}
 
     def write(self, contents: Contents) -> None:
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             if not (contents and self.container.is_leaf):
                 return
             if self.container.requires_grad != contents["requires_grad"]:
@@ -257,7 +269,7 @@ def attributes_of(value: Any) -> list[Scope]:
     kind = type(value)
     if issubclass(kind, type):
         return [ClassScope(value)]
-    scopes: list[Scope] = [SlotScope(value)] if slots_of(value) else []
+    scopes: list[Scope] = [SlotScope(value)] if _slots_of(cast(Hashable, kind)) else []
     if issubclass(kind, threading.local):
         return [*scopes, LocalScope(value)]
     if kind.__dictoffset__ and kind is not collections.OrderedDict and category_of(value) is not Category.VALUE:
@@ -267,19 +279,22 @@ def attributes_of(value: Any) -> list[Scope]:
 
 
 def swapped(contents: Contents, proxies: Mapping[int, Any]) -> Contents:
-    """`proxies` goes by `id`. Keys are swapped too, and what lies in tuples, bound methods and weak references."""
+    """The contents with each of the `proxies`, which go by `id`, in place of its original.
+
+    That includes keys, and what lies in tuples, bound methods and weak references.
+    """
     if not contents:
         return {}
     twin = proxies.get
 
     def swap(value: Any) -> Any:
-        return twin(id(vars(value)["original"] if hasattr(type(value), "_stands_for") else value), value)
+        return twin(id(unproxied(value)), value)
 
     return {twin(id(key), key): map_parts(swap, value) for key, value in contents.items()}
 
 
 def with_numbers(contents: Sequence[Contents], sites: Sequence[NumberSource], numbers: Sequence[Any]) -> list[Contents]:
-    """`sites` is the frame's `number_sites`."""
+    """The contents of a frame's scopes, with other numbers at its `number_sources`."""
     changed = list(contents)
     for scope in {site.scope for site in sites}:
         changed[scope] = dict(changed[scope])
@@ -297,12 +312,16 @@ def _with_item(value: Any, within: Sequence[int], item: Any) -> Any:
 
 
 class Substitution:
-    """Other contents for some scopes, which can be put in and taken out again."""
+    """A context manager that gives some scopes other contents."""
 
     def __init__(self, scopes: Sequence[Scope], replace: Callable[[list[Contents]], Sequence[Contents]]) -> None:
         saved = [scope.read() for scope in scopes]
         entries = zip(scopes, saved, replace(saved), strict=True)
-        self._entries = [(scope, old, new) for scope, old, new in entries if not _are_identical(old, new)]
+        self._entries = [
+            (scope, old, new)
+            for scope, old, new in entries
+            if not (are_identical(old, new) and are_identical(old.values(), new.values()))
+        ]
 
     def __enter__(self) -> None:
         for scope, old, new in self._entries:
@@ -313,13 +332,12 @@ class Substitution:
             _exchange(scope, new, old)
 
 
-def _are_identical(old: Contents, new: Contents) -> bool:
-    same_keys = len(old) == len(new) and all(map(operator.is_, old, new))
-    return same_keys and all(map(operator.is_, old.values(), new.values()))
+def are_identical(first: Collection[object], second: Collection[object]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
 def _exchange(scope: Scope, gone: Contents, come: Contents) -> None:
-    """What another thread has meanwhile put under any other key stays."""
+    """Changes only the keys that differ, so what another thread has put under any other key stays."""
     if scope.names is None or not scope.keyed:
         scope.write(come)
     else:

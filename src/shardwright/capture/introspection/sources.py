@@ -1,26 +1,26 @@
-"""The parts of a frame's key, and the paths by which a frame reaches its values."""
+"""Sources, which say how a value is reached from a call's arguments, and the entries of a guard key."""
 
 import enum
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from shardwright.ir import Strides
+from shardwright.torch_internals import FakeTensor
 
 Source = tuple[Any, Any] | str
-"""A root's name, or a parent's path and a key. It is spelled out only when someone needs to read it."""
+"""A root's name, or a parent's source and a key. It becomes text only when someone needs to read it."""
 
 Key = tuple[tuple[Any, ...], tuple[Any, ...]]
-"""The entries for the arguments' own containers, and those for all else."""
+"""The guard key of a call: the entries for the arguments' own containers, and those for everything else."""
 
 TENSOR_FIELDS = ("role", "shape", "strides", "dtype", "device", "requires_grad", "is_leaf", "class")
 """A tensor's entry in a key is a tuple of these. A plain value's is the value and its type."""
 
 CPU = torch.device("cpu")
 REAL_DEVICE = "_shardwright_home"
-"""On a fake that is traced on another device, the device of the real tensor."""
+"""The attribute under which a fake that is traced on another device has the device of its real tensor."""
 _TRANSPARENT = {"_modules", "_parameters", "_buffers", ""}
 
 
@@ -36,7 +36,7 @@ class Role(enum.Enum):
 
 
 class Region(enum.Enum):
-    """How the walk got to a value, which decides what its numbers and tensors are."""
+    """Where a value was found, which decides whether its numbers may vary and whether its tensors are state."""
 
     ARGUMENT = enum.auto()
     AMBIENT = enum.auto()
@@ -47,7 +47,7 @@ class Region(enum.Enum):
 
 
 class NumberSource(NamedTuple):
-    """Where a host number lies."""
+    """Where a host scalar lies: in which of the frame's scopes, and under which key."""
 
     scope: int
     key: Hashable
@@ -84,12 +84,12 @@ def source_name(path: Source) -> str:
 
 
 def strides_of(tensor: torch.Tensor) -> Strides:
-    """The strides that the tensor has when whole."""
+    """The strides of the tensor, or of the whole tensor if it is sharded."""
     return tuple(vars(tensor).get("whole_strides") or tensor.stride())
 
 
 def class_of(tensor: torch.Tensor) -> type:
-    """The class that the user gave the tensor, even if it is split or a fake stands for it."""
+    """The class that the user gave the tensor, even if it is sharded or fake."""
     kind = type(tensor)
     if kind is FakeTensor:
         return torch.nn.Parameter if vars(tensor).get("_is_param") else torch.Tensor
@@ -97,5 +97,5 @@ def class_of(tensor: torch.Tensor) -> type:
 
 
 def device_of(tensor: torch.Tensor) -> torch.device:
-    """Where the user keeps the tensor, or the one that it stands for."""
+    """Where the user keeps the tensor, or the real tensor behind a fake."""
     return vars(tensor).get(REAL_DEVICE) or (CPU if tensor.is_cpu or tensor.is_meta else tensor.device)

@@ -1,23 +1,27 @@
-"""Makes the optimizers of `torch.optim` traceable."""
+"""Replacements that make optimizers, `GradScaler`, `math`, tensor subclasses and `linearize` traceable."""
 
 import contextlib
 import copy
-import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.amp.grad_scaler import GradScaler
+from torch.fx.experimental.const_fold import split_const_subgraphs
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import Module
 from torch.optim import LBFGS, Adafactor, Optimizer, SparseAdam
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shardwright.capture.dispatch.origins import user_line
 from shardwright.capture.dynamic.host_scalars import Symbol, proxy, symbol_of
-from shardwright.capture.patches.table import patched
+from shardwright.capture.introspection.callers import user_line
+from shardwright.capture.introspection.sources import class_of
+from shardwright.capture.introspection.tensors import REAL_ID, has_plain_dispatch, with_class
+from shardwright.capture.patches.table import Patch, patched
 from shardwright.errors import Error
+from shardwright.torch_internals import DisableTorchFunction, FakeTensor, pytree
 
 _FUSING: tuple[str, ...] = ("foreach", "fused", "capturable")
 _UNSCALES = "_step_supports_amp_scaling"
@@ -30,7 +34,8 @@ _REFUSED = {
 
 
 @contextlib.contextmanager
-def traceable(optimizers: Sequence[Optimizer]) -> Iterator[None]:
+def traceable_optimizers(optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    """Refuses optimizers that cannot be captured, and makes the others work one tensor at a time."""
     thread = threading.get_ident()
 
     def require_known(optimizer: Optimizer, *_: Any) -> None:
@@ -58,7 +63,7 @@ def traceable(optimizers: Sequence[Optimizer]) -> Iterator[None]:
 
     with (
         register_optimizer_step_pre_hook(before_step),
-        patched(Optimizer, "zero_grad", zero_grad),
+        patched({Patch.ZERO_GRAD: zero_grad}),
         _one_tensor_at_a_time(optimizers),
     ):
         yield
@@ -85,15 +90,11 @@ def _one_tensor_at_a_time(optimizers: Sequence[Optimizer]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def traceable_scalers(objects: Sequence[Any], function: str) -> Iterator[None]:
+    """Keeps each scaler's per-optimizer state as it was, and refuses a step that ends in mid-update."""
     scalers = [thing for thing in objects if isinstance(thing, GradScaler) and thing.is_enabled()]
     stages = [_stages(scaler) for scaler in scalers]
     idle = {id(scaler): scaler._per_optimizer_states for scaler in scalers if not scaler._per_optimizer_states}
-    with (
-        contextlib.ExitStack() as stack,
-        patched(torch, "_amp_foreach_non_finite_check_and_unscale_", _unscale),
-        patched(torch, "_amp_update_scale_", _update_scale),
-        patched(GradScaler, "_maybe_opt_step", _step_if_finite),
-    ):
+    with contextlib.ExitStack() as stack:
         for scaler in (scaler for scaler in scalers if id(scaler) in idle):  # `update` throws this table away.
             stack.callback(setattr, scaler, "_per_optimizer_states", idle[id(scaler)])
             scaler._per_optimizer_states = copy.copy(idle[id(scaler)])
@@ -136,23 +137,77 @@ def _update_scale(
     streak.copy_(torch.where(overflowed | due, 0, streak + 1))
 
 
-_FORMULAS = ("sqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "pow", "cos", "sin", "tanh")
-_TESTS = ("isfinite", "isnan", "isinf")
-
-
-@contextlib.contextmanager
-def traceable_math() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for name in _FORMULAS + _TESTS:
-            stack.enter_context(patched(math, name, _traced))
-        yield
-
-
-def _traced(original: Callable[..., Any], *args: Any) -> Any:
+def _math(original: Callable[..., Any], *args: Any) -> Any:
     operands = [symbol_of(argument) for argument in args]
     symbol = next((operand for operand in operands if isinstance(operand, Symbol)), None)
     if symbol is not None and all(isinstance(operand, Symbol | int | float) for operand in operands):
         return proxy(symbol.tape.apply(original, *operands))
-    if original.__name__ in _TESTS and len(args) == 1 and isinstance(args[0], torch.Tensor):
+    if original.__name__ in ("isfinite", "isnan", "isinf") and len(args) == 1 and isinstance(args[0], torch.Tensor):
         return bool(getattr(torch, original.__name__)(args[0]))
     return original(*args)
+
+
+def _as_subclass(_: object, tensor: Tensor, cls: type) -> Tensor:
+    with DisableTorchFunction():
+        return with_class(torch.ops.aten.alias.default(tensor), getattr(cls, "whole_class", cls))
+
+
+def _make_subclass(
+    original: Callable[..., Tensor], cls: type[Tensor], data: Tensor, *args: Any, **options: Any
+) -> Tensor:
+    if cls is FakeTensor or not isinstance(data, FakeTensor) or not has_plain_dispatch(cls):
+        return original(cls, data, *args, **options)
+    with DisableTorchFunction():
+        return with_class(data.detach().requires_grad_(bool(args[0] if args else options.get("require_grad"))), cls)
+
+
+def class_shown() -> contextlib.ExitStack:
+    """Makes a fake's `__class__` that of the real tensor, until it has been read once or the result is closed."""
+    stack = contextlib.ExitStack()
+
+    def attribute(original: Callable[..., Any], tensor: Tensor, name: str) -> Any:
+        if name != "__class__":
+            return original(tensor, name)
+        stack.close()
+        return class_of(tensor)
+
+    stack.enter_context(patched({Patch.GET_CLASS: attribute}))
+    return stack
+
+
+def new_subclass(original: Callable[..., Tensor], cls: type, *args: Any, **options: Any) -> Tensor:
+    """Replaces the `__new__` that a subclass inherits from `Tensor`."""
+    return with_class(original(Tensor, *args, **options), cls)
+
+
+def _convert_module(
+    original: Callable[..., Module], module: Module, convert: Callable[[Tensor], Tensor], recurse: bool = True
+) -> Module:
+    """`module.to()` and its like may be called, as long as they change nothing."""
+    tensors = [*module.parameters(recurse), *module.buffers(recurse)]
+    if not any(isinstance(x, FakeTensor) and REAL_ID in vars(x) for x in tensors):
+        return original(module, convert, recurse)
+    if any(convert(x) is not x for x in tensors):
+        raise Error(f"{user_line()}: this moves or casts a module's own tensors. Do that before the call.")
+    return module
+
+
+def _linearize_step(_: object, step: object) -> Callable[[Any], Any]:
+    """`linearize` traces a function to fold its constants. Just calling it does as well, since repeats are merged."""
+    replacements: dict[object, Callable[[Any], Any]] = {
+        make_fx: lambda function: lambda _: function,
+        split_const_subgraphs: lambda function: lambda *tangents: pytree.tree_leaves(function(tangents)),
+    }
+    return replacements[step]
+
+
+STATELESS_PATCHES: dict[Patch, Callable[..., Any]] = {
+    Patch.MATH: _math,
+    Patch.LINEARIZE: _linearize_step,
+    Patch.AS_SUBCLASS: _as_subclass,
+    Patch.MAKE_SUBCLASS: _make_subclass,
+    Patch.CONVERT_MODULE: _convert_module,
+    Patch.UNSCALE: _unscale,
+    Patch.UPDATE_SCALE: _update_scale,
+    Patch.SCALER_STEP: _step_if_finite,
+}

@@ -1,26 +1,20 @@
-"""Catches ops above autograd, before PyTorch picks a decomposition that depends on the device or drops a check."""
+"""Our kernels for the ATen ops that `table.KernelOverride` lists. They run above autograd, on fake tensors."""
 
 import contextlib
 import functools
+import itertools
 import math
-import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from shardwright.capture.introspection.functorch import needs_higher_order, unwrap_all
+from shardwright.capture.patches.table import KernelOverride
+from shardwright.torch_internals import FakeTensor, OpOverload, disable_dispatch_modes, scoped_library, zero_tensor
 
 aten = torch.ops.aten
-_VIEWS = """
-    alias.default as_strided.default detach.default diagonal.default expand.default permute.default select.int
-    slice.Tensor squeeze.default squeeze.dim squeeze.dims t.default transpose.int unsqueeze.default view.default
-    _reshape_alias.default
-""".split()  # noqa: SIM905
-_CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
@@ -102,9 +96,10 @@ def _plain_attention(
     return (_dropout(weights, dropout, True) @ value).to(dtype)
 
 
-def _recurrent(cell: str, x: torch.Tensor, initial: Any, weights: Sequence[torch.Tensor], *options: Any) -> Any:
+def _recurrent(op: OpOverload, x: torch.Tensor, initial: Any, weights: Sequence[torch.Tensor], *options: Any) -> Any:
     if needs_higher_order():
-        return getattr(aten, cell).input.decompose(x, initial, weights, *options)
+        return op.decompose(x, initial, weights, *options)
+    cell = op.overloadpacket.__name__
     biased, layers, dropout, training, bidirectional, batch_first = options
     states, kind = initial if cell == "lstm" else [initial], x.device.type
     if torch.is_autocast_enabled(kind) and x.dtype != torch.float64:
@@ -122,47 +117,44 @@ def _recurrent(cell: str, x: torch.Tensor, initial: Any, weights: Sequence[torch
 
 
 def _one_hot(labels: torch.Tensor, num_classes: int = -1) -> Any:
-    """PyTorch's version for fake tensors gives zeros for a label that is out of range. Gathering raises."""
+    """Written with a gather, which raises for a label that is out of range."""
     if num_classes < 1 or labels.dtype != torch.int64:
         return aten.one_hot.default.decompose(labels, num_classes)
     classes = torch.arange(num_classes, device=labels.device)
     return (classes.gather(0, labels.flatten()).view(*labels.shape, 1) == classes).long()
 
 
-def _view_of_zeros(op: Any, zeros: torch.Tensor, *args: Any) -> Any:
-    """Forward mode's absent tangents are zeros that absorb even infinity. A fake one would forget that in a view."""
-    with _disable_current_modes():
+def _view_of_zeros(op: OpOverload, zeros: torch.Tensor, *args: Any) -> Any:
+    with disable_dispatch_modes():
         shape = op(torch.empty_strided(zeros.shape, zeros.stride(), device="meta"), *args).shape
-    return torch._efficientzerotensor(shape, dtype=zeros.dtype, device=zeros.device)
+    return zero_tensor(shape, dtype=zeros.dtype, device=zeros.device)
 
 
-def _for_fakes(op: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
-    """The override is process-wide, so real tensors, as in a data loader's thread, keep PyTorch's own version."""
+def _kernel(op: OpOverload, replacement: Callable[..., Any]) -> Callable[..., Any]:
+    """An override is process-wide, so real tensors, as in a data loader's thread, keep PyTorch's own version."""
+    if replacement in (_view_of_zeros, _recurrent):
+        replacement = functools.partial(replacement, op)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         traced = any(isinstance(unwrap_all(x), FakeTensor) for x in args if isinstance(x, torch.Tensor))
         return (replacement if traced else op.decompose)(*args, **kwargs)
 
-    return kernel
+    return replacement if op in KernelOverride.VIEW_OF_ZEROS.ops else kernel
 
 
 @contextlib.contextmanager
-def overridden() -> Iterator[None]:
-    replacements: dict[Any, Callable[..., Any]] = {
-        aten.dropout.default: _dropout,
-        aten.dropout_.default: _dropout_in_place,
-        aten.scaled_dot_product_attention.default: _attention,
-        aten.one_hot.default: _one_hot,
-        **{getattr(aten, cell).input: functools.partial(_recurrent, cell) for cell in _CELLS},
+def overridden_kernels() -> Iterator[None]:
+    replacements: dict[KernelOverride, Callable[..., Any]] = {
+        KernelOverride.DROPOUT: _dropout,
+        KernelOverride.DROPOUT_IN_PLACE: _dropout_in_place,
+        KernelOverride.ATTENTION: _attention,
+        KernelOverride.RECURRENCE: _recurrent,
+        KernelOverride.ONE_HOT: _one_hot,
+        KernelOverride.VIEW_OF_ZEROS: _view_of_zeros,
     }
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            for op, replacement in replacements.items():
-                for key in ("AutogradCPU", "AutogradCUDA"):
-                    library.impl(op, _for_fakes(op, replacement), key)
-            for view in (operator.attrgetter(name)(aten) for name in _VIEWS):
-                library.impl(view, functools.partial(_view_of_zeros, view), "ZeroTensor")
-            attention = aten.scaled_dot_product_attention.default  # `vmap` would decompose it before autograd sees it.
-            library.impl(attention, _for_fakes(attention, _attention), "FuncTorchDynamicLayerFrontMode")
+    with scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):
+            for override, replacement in replacements.items():
+                for op, key in itertools.product(override.ops, override.keys):
+                    library.impl(op, _kernel(op, replacement), key)
         yield

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
+
+from shardwright.torch_internals import pytree
 
 
 def leaves(value: Any, name: str = "") -> dict[str, Any]:

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from shardwright.capture.introspection.tensors import copy_into
 from shardwright.errors import Error
 from shardwright.ir import Shape, Strides
 from shardwright.runtime.state.tensor import (
@@ -20,7 +19,6 @@ from shardwright.runtime.state.tensor import (
     ShardedTensor,
     SharedStorage,
     StorageView,
-    copy_into,
     drop_data,
     extent,
     make_sharded,
@@ -29,6 +27,14 @@ from shardwright.runtime.state.tensor import (
     placeholder,
     refusal_for,
     restore_data,
+)
+from shardwright.torch_internals import (
+    DisableTorchFunction,
+    DisableTorchFunctionSubclass,
+    OpOverload,
+    TorchDispatchMode,
+    bindings,
+    pytree,
 )
 
 _RAW = {
@@ -64,14 +70,14 @@ class Alias(DatalessTensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(function), kwargs or {}
         if name in METADATA:
-            with torch.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
         in_place = function.__name__ == "__set__" or (name.endswith("_") and not name.endswith("__"))
         if name in _RAW or (in_place and args and isinstance(args[0], Alias)):
             raise refusal_for((args, kwargs))
         return _on_copies(function, args, kwargs)
 
-    def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _dispatch(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         if op.overloadpacket.__name__ in (*_RAW, "alias", "_has_compatible_shallow_copy_type"):
             raise self._refusal()
         return _on_copies(op, args, kwargs)
@@ -221,18 +227,22 @@ def _on_copies(function: Any, args: Any, kwargs: Any) -> Any:
         compact = result if values is link.copy else result.clone()
         return _with_copy(link.bases[0], compact, dataclasses.replace(home, start=start))
 
-    args, kwargs = tree_map_only(Alias, lend, (args, kwargs))
+    args, kwargs = pytree.tree_map_only(Alias, lend, (args, kwargs))
     if not lent:  # It lies in something that cannot be looked into.
         raise refusal_for(())
     with _ReadOnly(lent):
         results = function(*args, **kwargs)
     is_nested = isinstance(results, tuple | list) and results and isinstance(results[0], torch.Tensor)
-    return tree_map_only(torch.Tensor, adopt, results) if is_nested or isinstance(results, torch.Tensor) else results
+    return (
+        pytree.tree_map_only(torch.Tensor, adopt, results)
+        if is_nested or isinstance(results, torch.Tensor)
+        else results
+    )
 
 
 def _storage_of(tensor: torch.Tensor) -> int:
-    with torch._C.DisableTorchFunction():
-        return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else 0
+    with DisableTorchFunction():
+        return tensor.untyped_storage()._cdata if bindings._has_storage(tensor) else 0
 
 
 class _ReadOnly(TorchDispatchMode):
@@ -240,12 +250,12 @@ class _ReadOnly(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._lent = lent
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | (kwargs or {})
         for argument in op._schema.arguments:
             is_statistic = argument.name in ("running_mean", "running_var") and given.get("training")
             if is_statistic or (argument.alias_info and argument.alias_info.is_write):
-                for tensor in tree_leaves(given.get(argument.name)):
+                for tensor in pytree.tree_leaves(given.get(argument.name)):
                     if isinstance(tensor, torch.Tensor) and _storage_of(tensor) in self._lent:
                         raise self._lent[_storage_of(tensor)][0]._refusal()
         return op(*args, **(kwargs or {}))

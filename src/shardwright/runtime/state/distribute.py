@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, cast
 import torch
 import torch.distributed as dist
 
+from shardwright.capture.introspection.tensors import copy_into
 from shardwright.cluster import Cluster, Mesh, format_bytes, parse_bytes
 from shardwright.cluster.group import WORLD, as_bytes
 from shardwright.cluster.memory import fair_parts, memory_pools
@@ -23,12 +24,12 @@ from shardwright.runtime.state.tensor import (
     ShardedTensor,
     SharedStorage,
     StorageView,
-    copy_into,
     make_sharded,
     restore_data,
 )
 from shardwright.sharding.boxes import SLAB_BYTES, Index, Runs, held_runs, slabs, whole, within
 from shardwright.sharding.placement import Box, Partial, Placement, Shares, extents, local_shape
+from shardwright.torch_internals import DisableTorchFunction
 
 
 class StateSpec(NamedTuple):
@@ -47,7 +48,7 @@ def shard_state(
     """
     if all(isinstance(x, ShardedTensor) and x.shard.binds(by.trains) and not x.shard.zeroed for x in tensors):
         return
-    with torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
+    with torch.inference_mode(False), torch.no_grad(), DisableTorchFunction():
         homes = _seal_aliases(tensors, seats)
         writes.apply_zeroing(tensors)
         moving = [n for n, x in enumerate(tensors) if not (isinstance(x, ShardedTensor) and x.shard.binds(by.trains))]
@@ -166,7 +167,7 @@ def gather(*state: Any) -> None:
                 f"sw.gather needs {format_bytes(need)} more on rank {rank}, which has {format_bytes(int(room))} free. "
                 "Nothing was changed. Gather the model without its optimizer, or one module at a time."
             )
-    with torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
+    with torch.inference_mode(False), torch.no_grad(), DisableTorchFunction():
         for tensor in hollow:
             _make_whole(tensor)
     trim_heap()

@@ -18,6 +18,13 @@ import torch
 
 from shardwright.errors import Error
 from shardwright.runtime.state.tensor import SharedStorage, Span, extent, is_dataless, overlaps
+from shardwright.torch_internals import (
+    DisableTorchFunction,
+    bindings,
+    functorch_bindings,
+    is_functional_tensor,
+    storage_use_count,
+)
 
 
 @dataclass
@@ -35,7 +42,7 @@ class StorageUsers:
     def unknown(self) -> int:
         """How many more there are. Autograd's saved views have no Python object, and are guarded by their versions."""
         known = len(self.state) + len(self.aliases) + len(self.neighbours)
-        return int(torch._C._storage_Use_Count(self.storage._cdata)) - 1 - known
+        return storage_use_count(self.storage) - known
 
 
 def storage_users(state: Sequence[torch.Tensor], names: Mapping[int, str], gradients: Set[int]) -> list[StorageUsers]:
@@ -43,7 +50,7 @@ def storage_users(state: Sequence[torch.Tensor], names: Mapping[int, str], gradi
 
     `names` and `gradients` go by `id`. A gradient is held by its parameter too.
     """
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         groups, obstacle = _survey(state, gradients)
         if obstacle is not None:
             groups = []
@@ -90,9 +97,9 @@ def _tensors() -> list[torch.Tensor]:
 def _has_memory(tensor: Any) -> bool:
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or is_dataless(tensor):
         return False
-    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor)
+    is_wrapped = functorch_bindings.is_functorch_wrapped_tensor(tensor) or is_functional_tensor(tensor)
     is_dense = tensor.layout is torch.strided and not tensor.is_nested
-    return is_dense and not (is_wrapped or tensor.is_meta or tensor._is_zerotensor()) and torch._C._has_storage(tensor)
+    return is_dense and not (is_wrapped or tensor.is_meta or tensor._is_zerotensor()) and bindings._has_storage(tensor)
 
 
 def _assign(heap: Sequence[torch.Tensor], groups: Mapping[int, StorageUsers]) -> None:

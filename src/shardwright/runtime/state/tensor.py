@@ -10,12 +10,20 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from shardwright.cluster import Mesh
 from shardwright.errors import Error
 from shardwright.ir import Shape, Strides
 from shardwright.sharding.placement import Placement
+from shardwright.torch_internals import (
+    DisableTorchFunction,
+    DisableTorchFunctionSubclass,
+    OpOverload,
+    bindings,
+    make_wrapper_subclass,
+    neg_view,
+    pytree,
+)
 
 Span = tuple[int, int]
 """A first byte, and the one after the last."""
@@ -28,13 +36,6 @@ def extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
 
 def overlaps(first: Span, second: Span) -> bool:
     return max(first[0], second[0]) < min(first[1], second[1])
-
-
-def copy_into(target: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """`copy_`, also to a tensor that is expanded."""
-    once = tuple(slice(None if stride else 1) for stride in target.stride())
-    target[once].copy_(values[once])
-    return target
 
 
 class SharedStorage:
@@ -114,7 +115,7 @@ class StorageView:
         view = torch.empty(0, dtype=self.dtype, device=self.memory.device)
         view.set_(self.memory.allocated(), self.start // self.dtype.itemsize, self.shape, self.strides)
         view = view.conj() if self.is_conj else view
-        return torch._neg_view(view) if self.is_neg else view
+        return neg_view(view) if self.is_neg else view
 
 
 ADVICE = (
@@ -132,8 +133,7 @@ METADATA = {
 
 _KEY = "DeferredInit"
 """PyTorch reserves it for tensors whose data comes later, and has no use of its own for it. It outranks autograd."""
-_C: Any = torch._C
-_KEYS = _C.DispatchKeySet(_C._dispatch_key_parse(_KEY))
+_KEYS = bindings.DispatchKeySet(bindings._dispatch_key_parse(_KEY))
 
 
 class DatalessTensor(torch.Tensor):
@@ -143,7 +143,7 @@ class DatalessTensor(torch.Tensor):
     def _refusal(self) -> Error:
         raise NotImplementedError
 
-    def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _dispatch(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """An op has reached the dispatcher with this as its first sealed argument."""
         raise self._refusal()
 
@@ -155,7 +155,7 @@ def name_of(function: Any) -> str:
 
 
 def _first_dataless(arguments: Any) -> DatalessTensor | None:
-    return next((x for x in tree_leaves(arguments) if isinstance(x, DatalessTensor)), None)
+    return next((x for x in pytree.tree_leaves(arguments) if isinstance(x, DatalessTensor)), None)
 
 
 def refusal_for(arguments: Any) -> Error:
@@ -166,12 +166,12 @@ def refusal_for(arguments: Any) -> Error:
 
 def is_dataless(tensor: torch.Tensor) -> bool:
     """Also true of what was taken from a sealed tensor behind its class's back."""
-    return bool((_C._dispatch_keys(tensor) & _KEYS).raw_repr())
+    return bool((bindings._dispatch_keys(tensor) & _KEYS).raw_repr())
 
 
 def drop_data(tensor: torch.Tensor, kind: type[DatalessTensor], strides: Strides) -> None:
     """Lets go of the tensor's memory. It stays the same object, to Python and to autograd."""
-    with _C.DisableTorchFunction(), _C._ExcludeDispatchKeyGuard(_KEYS):
+    with DisableTorchFunction(), bindings._ExcludeDispatchKeyGuard(_KEYS):
         tensor.data = _nothing(tensor.shape, tensor.dtype, tensor.device)
     vars(tensor)["whole_strides"] = strides
     tensor.__class__ = _dataless_class(kind, type(tensor))
@@ -180,7 +180,7 @@ def drop_data(tensor: torch.Tensor, kind: type[DatalessTensor], strides: Strides
 def restore_data(tensor: DatalessTensor, values: torch.Tensor) -> None:
     tensor.__class__ = tensor.whole_class
     del tensor.whole_strides
-    with _C.DisableTorchFunction(), _C._ExcludeDispatchKeyGuard(_KEYS):
+    with DisableTorchFunction(), bindings._ExcludeDispatchKeyGuard(_KEYS):
         tensor.data = values
 
 
@@ -200,20 +200,18 @@ class _KeyBearer(torch.Tensor):
 
 @functools.lru_cache(maxsize=4096)
 def _nothing(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    with torch.inference_mode(False), _C._ExcludeDispatchKeyGuard(_KEYS):
+    with torch.inference_mode(False), bindings._ExcludeDispatchKeyGuard(_KEYS):
         tensor, storage = torch.empty(0, dtype=dtype, device=device), torch.UntypedStorage(0, device=device)
-        tensor.data = torch.Tensor._make_wrapper_subclass(
-            _KeyBearer, (0,), dtype=dtype, device=device, _extra_dispatch_keys=_KEYS
-        )
+        tensor.data = make_wrapper_subclass(_KeyBearer, (0,), dtype=dtype, device=device, _extra_dispatch_keys=_KEYS)
         tensor.set_(storage, 0, shape, [0] * len(shape))
     storage.resize_(0)
-    _C._set_throw_on_mutable_data_ptr(tensor)  # For what goes around the dispatcher too, as `to_dlpack` does.
+    bindings._set_throw_on_mutable_data_ptr(tensor)  # For what goes around the dispatcher too, as `to_dlpack` does.
     return tensor
 
 
-def _kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     if op is torch.ops.aten.view_as.default:  # PyTorch's way to a leaf's gradient accumulator. The view is sealed too.
-        with _C._ExcludeDispatchKeyGuard(_KEYS):
+        with bindings._ExcludeDispatchKeyGuard(_KEYS):
             return op(*args, **kwargs)
     if (first := _first_dataless((args, kwargs))) is None:
         raise refusal_for(())
@@ -265,7 +263,7 @@ class ShardedTensor(DatalessTensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = name_of(function)
         if name in METADATA:
-            with torch.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 return function(*args, **(kwargs or {}))
         if name not in ("zero_", "_foreach_zero_") or not args:
             raise refusal_for((args, kwargs))

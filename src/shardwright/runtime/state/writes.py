@@ -9,6 +9,7 @@ from shardwright.cluster.group import WORLD, as_bytes
 from shardwright.errors import Error
 from shardwright.runtime.state.tensor import ShardedTensor
 from shardwright.sharding.boxes import SLAB_BYTES, slabs, whole, within
+from shardwright.torch_internals import bindings
 
 _GATHERED = "_shardwright_gathered"
 """On a storage, where no copy or pickle takes it along: the checksums of its tensors, as they were gathered."""
@@ -18,7 +19,7 @@ def note_writes(tensors: Sequence[ShardedTensor]) -> None:
     """Copies of their values, and graphs that have saved them, are out of date."""
     for tensor in tensors:
         tensor.shard.version += 1
-    torch._C._increment_version(tensors)
+    bindings._increment_version(tensors)
 
 
 def conditions(tensors: Iterable[torch.Tensor]) -> bytes:

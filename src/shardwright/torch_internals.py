@@ -1,0 +1,62 @@
+"""PyTorch's private API, which no other module imports. A release that moves any of it shows here, at import.
+
+The private attributes of tensors and ops, such as `_version` and `_schema`, are read where they are needed.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C import DisableTorchFunction, DisableTorchFunctionSubclass, DispatchKey, TensorBase
+from torch._C import _functorch as functorch_bindings
+from torch._decomp import core_aten_decompositions
+from torch._functorch import eager_transforms, pyfunctorch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._functorch.vmap import vmap_increment_nesting
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction as SingleLevelFunction
+from torch.library import _scoped_library as scoped_library
+from torch.overrides import _get_current_function_mode_stack as function_modes
+from torch.utils import _pytree as pytree
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as disable_dispatch_modes
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_modes
+
+bindings: Any = torch._C
+"""The extension module, for the stacks of modes and hooks, dispatch keys and Dynamo's guards."""
+
+in_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
+current_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
+use_count: Callable[[torch.Tensor], int] = bindings.TensorBase._use_count
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+add_legacy_batch_dim, remove_legacy_batch_dim = torch._add_batch_dim, torch._remove_batch_dim
+neg_view, zero_tensor, assert_async = torch._neg_view, torch._efficientzerotensor, torch._assert_async
+is_functional_tensor, set_forward_grad_enabled = torch._is_functional_tensor, forward_ad._set_fwd_grad_enabled
+
+
+def in_dual_level() -> bool:
+    """Whether forward-mode differentiation is active."""
+    return forward_ad._current_level >= 0
+
+
+def storage_use_count(storage: torch.UntypedStorage) -> int:
+    """The number of tensors that lie in the storage."""
+    return int(bindings._storage_Use_Count(storage._cdata)) - 1
+
+
+def aot_autograd(compiler: Callable[[torch.fx.GraphModule], torch.fx.GraphModule]) -> Callable[..., Any]:
+    """A Dynamo back end that hands each forward and backward graph to `compiler`. Importing Dynamo takes seconds."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch._aot_autograd.utils import make_boxed_func
+
+    return aot_autograd(fw_compiler=lambda module, _: make_boxed_func(compiler(module)))
