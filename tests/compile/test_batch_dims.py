@@ -9,21 +9,21 @@ from torch import nn
 import shardwright as sw
 from shardwright.capture import Frame, capture
 from shardwright.frontends.batch import joining
-from shardwright.frontends.batch.containers import Substitutes, leaves
+from shardwright.frontends.batch.containers import Substitutes, named_leaves
 from shardwright.frontends.batch.dimensions import infer_batch_dims
 
 
 def found(function, model, make, given=None, earlier=None):
     """The dimensions for three ranks, of which each passes `make(rank)`, and the number of captures that it took."""
     everyone, captures = [make(rank) for rank in range(3)], {}
-    tensors = [{name: x for name, x in leaves(own).items() if torch.is_tensor(x)} for own in everyone]
+    tensors = [{name: x for name, x in named_leaves(own).items() if torch.is_tensor(x)} for own in everyone]
     passed = joining._passed([[(name, x.dtype, tuple(x.shape)) for name, x in own.items()] for own in tensors])
     unequal = [name for name, x in tensors[0].items() if not all(torch.equal(x, own[name]) for own in tensors)]
     maker = joining.BatchJoiner(joining.BatchOptions("local"), "step", (), bool)
     batch = joining.Batch({"model": model, **everyone[0]}, {}, Substitutes(), passed)
 
     def once(frame):
-        shapes = tuple(x.shape for x in leaves(frame.arguments).values() if torch.is_tensor(x))
+        shapes = tuple(x.shape for x in named_leaves(frame.arguments).values() if torch.is_tensor(x))
         if captures.setdefault(shapes, None) is None:
             captures[shapes] = capture(frame, lambda named: function(**named), all_arguments=True)
         frame.follow(captures[shapes].script)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import shardwright as sw
-from shardwright.frontends.speeds import WINDOW
+from shardwright.profiling.speeds import WINDOW
 from shardwright.profiling.timer import StepTimer
 from shardwright.schedule.actions import CollectiveAction
 from tests.compile.test_ranks import message_of, parallelize, set_up, train_step

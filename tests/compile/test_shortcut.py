@@ -12,7 +12,7 @@ def warmed(function, *args):
     compiled = sw.jit(function, tune=0)
     for _ in range(3):
         compiled(*args)
-    assert compiled._shortcut is not None
+    assert compiled._fast_path is not None
     return compiled
 
 

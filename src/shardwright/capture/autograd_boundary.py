@@ -27,7 +27,7 @@ class AutogradInfo:
 def attach_external_graph(fake: Tensor, name: str, leaves: Sequence[Tensor]) -> None:
     """Gives `fake` the graph of a tensor that was computed before the call, perhaps from any of the `leaves`."""
     with torch.enable_grad():
-        cast(Any, _ExternalGraph).apply([fake], name, _GRADIENT_SOURCE, *leaves)
+        cast(Any, _ExternalGraph).apply([fake], name, GRADIENT_SOURCE, *leaves)
 
 
 class _ExternalGraph(torch.autograd.Function):
@@ -44,7 +44,8 @@ class _ExternalGraph(torch.autograd.Function):
         )
 
 
-_GRADIENT_SOURCE = torch.zeros((), device="cpu", requires_grad=True)
+GRADIENT_SOURCE = torch.zeros((), device="cpu", requires_grad=True)
+"""An operand that makes an autograd node's results require a gradient."""
 
 
 def gradient_targets(

@@ -1,4 +1,8 @@
-"""A captured function: its program, and the Python work around it that each call repeats."""
+"""A captured function: its program, and the Python work around it that each call repeats.
+
+A call's arguments travel one way. A `Frame` collects them with their guard key, `flatten` picks the program's inputs,
+the runtime runs the program, and `unflatten` builds the function's results from its outputs.
+"""
 
 from __future__ import annotations
 
@@ -16,16 +20,18 @@ from shardwright.capture.introspection.sources import Key, Role, source_name
 from shardwright.capture.output_aliasing import AliasOfSharded, OutputAlias, restore_aliases
 from shardwright.capture.side_effects import muting
 from shardwright.errors import Error
-from shardwright.ir import Boundary, Program, Strides
+from shardwright.ir import Boundary, Number, Program, Strides
 from shardwright.torch_internals import storage_use_count
 
 ResultPath = tuple[tuple[int, Hashable] | None, tuple[int, ...]]
-"""A scope and a key there, or None for the function's result. Then the children that lead on from it."""
+"""Where the function leaves a value: a scope and a key there, or None for its result, and then the
+children on the way.
+"""
 
 
 @dataclass(frozen=True)
 class Output:
-    """How eager PyTorch would hand over a tensor that the program makes."""
+    """The layout in which eager PyTorch would return a tensor that the program makes."""
 
     role: Role
     strides: Strides
@@ -37,12 +43,16 @@ class Output:
 
 @dataclass(slots=True)
 class FlatCall:
-    """All that a recipe can draw on. `outputs` has the program's outputs that are not updates."""
+    """One call of a captured function, as its program sees it."""
 
     frame: Frame
-    numbers: Sequence[Any]
-    outputs: Sequence[torch.Tensor]
-    built: dict[int, Any] = field(default_factory=dict)
+    tensors: list[torch.Tensor]
+    """The program's tensor inputs: the caller's, and then the constants."""
+    numbers: Sequence[Number]
+    """Every host scalar on the tape."""
+    outputs: Sequence[torch.Tensor] = ()
+    """Once the program has run, those of its outputs that are not updates."""
+    built: dict[int, object] = field(default_factory=dict)
 
 
 Rebuild = Callable[[FlatCall], Any]
@@ -95,8 +105,14 @@ class Captured:
     def is_for(self, frame: Frame) -> bool:
         return frame.spec is self.spec and frame.key == self.key
 
-    def prepare(self, frame: Frame) -> None:
-        """The program overwrites a rebound tensor in place, so that first has to part from its aliases."""
+    def flatten(self, frame: Frame) -> FlatCall | None:
+        """The program's inputs, for a frame that has its key. None if a host scalar fails its guard."""
+        if (numbers := self.tape.replay(frame.host_inputs())) is None:
+            return None
+        return FlatCall(frame, [*map(frame.tensors.__getitem__, self.tensors), *self.constants], numbers)
+
+    def unshare_rebound(self, frame: Frame) -> None:
+        """The program overwrites a rebound tensor in place, so that first has to get memory of its own."""
         for position, written in self.rebound:
             tensor = frame.tensors[position]
             if _has_aliases(tensor):
@@ -109,11 +125,11 @@ class Captured:
                 with torch.inference_mode(False):
                     tensor.data = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.detach())
 
-    def finish(self, call: FlatCall, of_sharded: AliasOfSharded | None = None) -> Any:
-        """Repeats the function's changes to Python state, and builds what it returns."""
-        if self.views:
-            given = [*(call.frame.tensors[position] for position in self.tensors), *self.constants]
-            call.outputs = restore_aliases(self.views, given, call.outputs, of_sharded)
+    def unflatten(
+        self, call: FlatCall, outputs: Sequence[torch.Tensor], of_sharded: AliasOfSharded | None = None
+    ) -> Any:
+        """Repeats the function's changes to Python state and its side effects, and builds what it returns."""
+        call.outputs = restore_aliases(self.views, call.tensors, outputs, of_sharded) if self.views else outputs
         result = self.result(call)
         for position, rebuild in self.host_updates:
             call.frame.tensors[position].fill_(rebuild(call))

@@ -165,7 +165,7 @@ class FakeState:
                 self._restart(value)
 
     def _restart(self, value: Any) -> None:
-        """Restarts the trace with a fake for the value, unless that has been tried and the flattener cannot reach it."""
+        """Restarts the trace with a fake for the value, unless that has been tried in vain."""
         if self._may_restart and self._heuristic.tries(value, self.observer.frame):
             self._heuristic.learn(self.log, self.observer.callers())
             self.observer.stop(None)

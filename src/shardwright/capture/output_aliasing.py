@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +15,6 @@ from shardwright.capture.introspection.tensors import copy_into
 from shardwright.ir import Shape, Strides
 from shardwright.ir.index import is_dense
 from shardwright.torch_internals import functorch_bindings, in_dual_level
-
-if TYPE_CHECKING:
-    from shardwright.capture.captured import Output
 
 AliasOfSharded = Callable[[Tensor, Tensor, Shape, Strides, int], Tensor]
 """Makes an alias of sharded state, from that state and the values and geometry of the view."""
@@ -52,7 +49,7 @@ class OutputAlias(NamedTuple):
 
 
 def find_aliases(
-    fakes: Sequence[Tensor], outputs: Sequence[Output], inputs: Sequence[Tensor], memory: Functionalizer
+    fakes: Sequence[Tensor], roles: Sequence[Role], inputs: Sequence[Tensor], memory: Functionalizer
 ) -> tuple[OutputAlias, ...]:
     """The outputs that alias an input or each other. New state keeps memory of its own, since it may be sharded."""
     homes = {id(memory.storage(fake)): position for position, fake in enumerate(inputs) if memory.storage(fake)}
@@ -62,7 +59,7 @@ def find_aliases(
             groups[id(memory.storage(fake))].append(number)
     views = []
     for home, members in groups.items():
-        members.sort(key=lambda number: outputs[number].role is Role.DATA)
+        members.sort(key=lambda number: roles[number] is Role.DATA)
         whole = next((number for number in members if _fills(fakes[number])), None)
         if home in homes:
             of_input, position, base = True, homes[home], inputs[homes[home]]
@@ -74,7 +71,7 @@ def find_aliases(
             continue
         for number in members:
             fake, start = fakes[number], 0 if base is None else int(base.storage_offset()) * base.itemsize
-            if outputs[number].role is Role.DATA and (of_input or number != whole):
+            if roles[number] is Role.DATA and (of_input or number != whole):
                 geometry = tuple(fake.shape), fake.stride(), int(fake.storage_offset()) * fake.itemsize - start
                 keeps_node = fake.requires_grad and not _is_plain_view(fake, base)
                 span = fake.untyped_storage().nbytes()

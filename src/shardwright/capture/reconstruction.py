@@ -1,4 +1,4 @@
-"""Makes a `Captured` of a finished trace: its program, and closures that rebuild its Python results and side effects."""
+"""Makes a `Captured` of a finished trace: its program, and closures that rebuild its results and side effects."""
 
 import copy
 from collections.abc import Sequence
@@ -259,23 +259,21 @@ class CapturedBuilder:
         inputs = {p: fake_state.values[id(self.fakes[p])] for p in positions if id(self.fakes[p]) in fake_state.values}
         for position, value in inputs.items():
             value.name = source_name(frame.tensor_sources[position])
-        reconstructor = Reconstructor(recorder, frame, self.fakes, after)
-        assignments = self._assignments(changes, reconstructor)
-        effects = tuple(_repeated(effect, reconstructor) for effect in fake_state.effects.recorded)
-        rebuild = reconstructor.rebuild(result, (None, ()))
+        results = Reconstructor(recorder, frame, self.fakes, after)
+        assignments = self._assignments(changes, results)
+        effects = tuple(_repeated(effect, results) for effect in fake_state.effects.recorded)
+        rebuild = results.rebuild(result, (None, ()))
         host_updates = []
         for position, fake in enumerate(self.fakes):
             storage = recorder.memory.storage(fake)
             if position not in inputs and storage is not None and storage.host not in hosts:
                 update = (
-                    reconstructor.rebuild(fake.detach(), _NOWHERE)
-                    if storage.host is None
-                    else rebuild_number(storage.host)
+                    results.rebuild(fake.detach(), _NOWHERE) if storage.host is None else rebuild_number(storage.host)
                 )
                 host_updates.append((position, update))
         held = [(self.fakes[position], value) for position, value in inputs.items()]
         held += [(fake, value) for _, fake, value in recorder.constants]
-        outputs, updates = list(reconstructor.values), {}
+        outputs, updates = list(results.values), {}
         for position, (fake, value) in enumerate(held):
             final = recorder.memory.read(fake) if recorder.memory.storage(fake) else value
             if final.type != value.type:
@@ -289,11 +287,7 @@ class CapturedBuilder:
         reals = [frame.tensors[position] for position in inputs] + [real for real, _, _ in recorder.constants]
         roles = [frame.roles[position] for position in inputs]
         gradients = [value.name for value, role in zip(values, roles, strict=False) if role is Role.GRADIENT]
-        gradients += [
-            name
-            for output, name in reconstructor.created.items()
-            if reconstructor.outputs[output].role is Role.GRADIENT
-        ]
+        gradients += [name for output, name in results.created.items() if results.outputs[output].role is Role.GRADIENT]
         state = frozenset(position for position, role in enumerate(roles) if role is not Role.DATA)
         program = behind_assumptions(simplify(Program.of(values, outputs, updates, recorder.effects)))
         storages = [(position, fake_state.storages[id(self.fakes[position])]) for position in inputs]
@@ -301,15 +295,17 @@ class CapturedBuilder:
             key=key,
             spec=spec,
             program=program,
-            boundary=Boundary(state, reconstructor.created, frozenset(gradients)),
+            boundary=Boundary(state, results.created, frozenset(gradients)),
             tape=recorder.tape,
             tensors=tuple(inputs),
             constants=tuple(real for real, _, _ in recorder.constants),
             layouts=tuple((strides_of(x), device_of(x)) for x in reals),
             numbers=tuple(symbol.position for symbol, _ in recorder.host_inputs),
             random=recorder.draws.any,
-            outputs=tuple(reconstructor.outputs),
-            views=find_aliases(reconstructor.fakes, reconstructor.outputs, [fake for fake, _ in held], recorder.memory),
+            outputs=tuple(results.outputs),
+            views=find_aliases(
+                results.fakes, [output.role for output in results.outputs], [fake for fake, _ in held], recorder.memory
+            ),
             host_updates=tuple(host_updates),
             assignments=tuple(assignments),
             effects=effects,
@@ -320,10 +316,10 @@ class CapturedBuilder:
                 if storage and recorder.memory.storage(self.fakes[position]) is not storage
             ),
             has_subclasses=any(class_of(x) not in (torch.Tensor, torch.nn.Parameter) for x in reals),
-            graph=self._graph(reconstructor, program, inputs, bool(host_updates), changes),
+            graph=self._graph(results, program, inputs, bool(host_updates), changes),
         )
 
-    def _assignments(self, changes: Sequence[Mutation], reconstructor: Reconstructor) -> list[Assignment]:
+    def _assignments(self, changes: Sequence[Mutation], results: Reconstructor) -> list[Assignment]:
         """Turns the trace's mutations into assignments that each call repeats, or refuses them."""
         frame, assignments = self.frame, []
         homes = {scope_id(scope): (n, path, region) for n, (scope, path, region) in enumerate(frame.scopes)}
@@ -345,12 +341,12 @@ class CapturedBuilder:
             on_tensor, grows = isinstance(scope, GradientScope), isinstance(scope, ListScope | SetScope)
             if not on_tensor:
                 assignments += [
-                    Assignment(position, reconstructor.rebuild(key, _NOWHERE), None) for key in old if key not in new
+                    Assignment(position, results.rebuild(key, _NOWHERE), None) for key in old if key not in new
                 ]
             for key, value in new.items():
                 address = _NOWHERE if on_tensor or isinstance(key, torch.Tensor) else ((position, key), ())
                 assignments.append(
-                    Assignment(position, reconstructor.rebuild(key, _NOWHERE), reconstructor.rebuild(value, address))
+                    Assignment(position, results.rebuild(key, _NOWHERE), results.rebuild(value, address))
                 )
                 if region is Region.ARGUMENT and not grows:
                     continue
@@ -367,7 +363,7 @@ class CapturedBuilder:
 
     def _graph(
         self,
-        reconstructor: Reconstructor,
+        results: Reconstructor,
         program: Program,
         inputs: dict[int, Value],
         steps_optimizer: bool,
@@ -385,24 +381,24 @@ class CapturedBuilder:
                 self.function_tracer.accumulated
                 or steps_optimizer
                 or (differentiates and any(x.is_leaf and x.requires_grad for x in written))
-                or any(output.address[0] == _NOWHERE[0] for output in reconstructor.outputs)
+                or any(output.address[0] == _NOWHERE[0] for output in results.outputs)
             ):
                 return AutogradInfo(refusal="trains, by calling backward() or updating its parameters")
             read = {position for position, value in inputs.items() if program.users[value]}
             entries = {position: (fake, self.fake_state.nodes[id(fake)]) for position, fake in enumerate(self.fakes)}
-            reaches = gradient_targets([*reconstructor.fakes, *written], entries, read)
+            reaches = gradient_targets([*results.fakes, *written], entries, read)
         finally:
             for change in flags:
                 change.revert()
         if reaches is None:
             return AutogradInfo(refusal="hands out a new tensor that requires a gradient")
-        for number, x in enumerate(written, len(reconstructor.fakes)):
+        for number, x in enumerate(written, len(results.fakes)):
             reaches[number] = frozenset() if x.is_leaf else reaches[number]
         return AutogradInfo(tuple(reaches), differentiates)
 
 
-def _repeated(effect: SideEffect, reconstructor: Reconstructor) -> Rebuild:
-    function, arguments = effect.function, reconstructor.rebuild(effect.arguments, _NOWHERE)
+def _repeated(effect: SideEffect, results: Reconstructor) -> Rebuild:
+    function, arguments = effect.function, results.rebuild(effect.arguments, _NOWHERE)
     return lambda call: function(*arguments(call))
 
 

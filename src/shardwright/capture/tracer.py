@@ -220,7 +220,7 @@ class _Trace:
         return result
 
     def _frame_after(self) -> Frame:
-        """The frame after the trace tells what the new tensors are: buffers, gradients, optimizer state or just data."""
+        """This frame tells what the new tensors are: buffers, gradients, optimizer state or just data."""
         if self.options.retrace is not None:
             return self.frame
         self.options.heuristic.learn(self.fake_state.log)

@@ -83,14 +83,16 @@ def _on_first_rank(call: str, get_contents: Callable[[], dict[str, Any]]) -> dic
     contents, split = WORLD.run_and_gather(look)
     for rank in (rank for rank, keys in enumerate(split) if keys != split[0]):
         raise Error(f"{call} was given another model on rank {rank} than on rank 0.")
-    settle_zeroing([contents[key] for key in split[0]])
+    settle_zeroing([contents[key] for key in split[0]], WORLD)
     copies: dict[int, Any] = {}
     with torch.no_grad():
         for value in {id(value): value for value in contents.values()}.values():
             if isinstance(value, ShardedTensor) and is_first:
                 copies[id(value)] = full_tensor(value, CPU)
             elif isinstance(value, ShardedTensor):
-                collections.deque(slabs_of(value, value.shard.name), maxlen=0)  # It takes part, and keeps nothing.
+                collections.deque(
+                    slabs_of(value, value.shard.name, WORLD), maxlen=0
+                )  # It takes part, and keeps nothing.
             elif is_first:
                 is_tensor = isinstance(value, torch.Tensor)
                 copies[id(value)] = value.detach().to(CPU, copy=True) if is_tensor else copy.deepcopy(value)

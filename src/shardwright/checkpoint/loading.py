@@ -26,7 +26,7 @@ def load(path: str | os.PathLike[str], /, **state: Any) -> dict[str, Any]:
     """
     join()
     WORLD.handshake("sw.load", [])
-    shares = distribute.shares_by_memory() if WORLD.size > 1 else None
+    shares = distribute.shares_by_memory(WORLD) if WORLD.size > 1 else None
 
     def prepare() -> tuple[Changes, Any]:
         folder = local_path(path)

@@ -42,7 +42,7 @@ def save(path: str | os.PathLike[str], /, **state: Any) -> None:
         looked, outlines = WORLD.run_and_gather(lambda: _look_at(path, state))
         target, snapshot = looked
         _require_alike([outline for outline, _ in outlines])
-        settle_zeroing([snapshot.tensors[key] for key in sorted(snapshot.tensors)])
+        settle_zeroing([snapshot.tensors[key] for key in sorted(snapshot.tensors)], WORLD)
 
         def begin() -> Draft:
             with _explained(target):
@@ -181,7 +181,7 @@ def _my_boxes(tensor: ShardedTensor, turn: int) -> Iterable[tuple[Box, torch.Ten
     shard, (rank, size), shape = tensor.shard, (WORLD.rank, WORLD.size), tuple(tensor.shape)
     is_partial = any(isinstance(entry, Partial) for entry in shard.placement)
     if is_partial or any(split.outer > _MOST_BOXES for split in splits(shard.placement)):
-        return (slab for slab in slabs_of(tensor, shard.name) if turn % size == rank)
+        return (slab for slab in slabs_of(tensor, tensor.shard.name, WORLD) if turn % size == rank)
     if rank not in shard.mesh.ranks:
         return []
     at = shard.mesh.coordinates(rank)

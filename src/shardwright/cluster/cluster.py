@@ -46,9 +46,7 @@ class Cluster:
         `device` is what this rank computes on: by default `cuda:LOCAL_RANK` if there is one, and otherwise the CPU.
         With a `group`, only its members call this, and the devices are numbered by their ranks within it.
         """
-        if group is not None and not isinstance(group, dist.ProcessGroup):
-            raise Error(f"group must be a process group that this rank is a member of, but is {group!r}")
-        return cls(*measure(device, Group(group)))
+        return cls(*measure(device, Group.of(group)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a cluster file, atomically. Loading it gives an equal cluster."""

@@ -35,6 +35,13 @@ class Group:
 
     handle: dist.ProcessGroup | None = None
 
+    @staticmethod
+    def of(handle: object) -> Group:
+        """For the `group=` that a user has passed."""
+        if handle is not None and not isinstance(handle, dist.ProcessGroup):
+            raise Error(f"group must be a process group that this rank is a member of, but is {handle!r}")
+        return Group(None if handle is dist.group.WORLD else handle)
+
     @property
     def process_group(self) -> dist.ProcessGroup | None:
         return self.handle or (dist.group.WORLD if dist.is_available() else None)
@@ -76,7 +83,7 @@ class Group:
     def all_gather(self, item: T) -> list[T]:
         items = [item] * self.size
         if len(items) > 1:
-            with self.communicating("while comparing notes"):
+            with self.communicating("while exchanging results"):
                 dist.all_gather_object(items, item, self.handle)
         return items
 

@@ -89,7 +89,8 @@ class _Packer:
         self.made = {id(stand_in): value for stand_in, value in zip(made, program.outputs, strict=False)}
         tape = captured.tape.replay(list(self.numbers.values()))
         require(tape is not None, STALE)
-        self.call = FlatCall(frame, [NumberSlot(position) for position in range(len(tape or ()))], made)
+        slots: list[Any] = [NumberSlot(position) for position in range(len(tape or ()))]
+        self.call = FlatCall(frame, [], slots, made)
 
     def _take(self, argument: str, value: Any) -> bool:
         """Whether the argument is one that the export takes too. Modules and optimizers are not."""

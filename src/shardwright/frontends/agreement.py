@@ -7,9 +7,9 @@ import torch
 
 from shardwright.capture import Frame, Role
 from shardwright.capture.introspection.sources import source_name
-from shardwright.cluster.group import WORLD, as_bytes
+from shardwright.cluster.group import Group, as_bytes
 from shardwright.errors import Error
-from shardwright.runtime.dealing import local_rows
+from shardwright.runtime.rows import local_rows
 from shardwright.runtime.state import writes
 from shardwright.runtime.state.aliases import Alias
 from shardwright.runtime.state.tensor import ShardedTensor
@@ -23,9 +23,9 @@ def checksum(tensor: torch.Tensor) -> str:
 
 
 def _checksums(frame: Frame) -> Iterator[tuple[int, str]]:
-    stand_ins = local_rows(frame.tensors)
+    proxies = local_rows(frame.tensors)
     for position, (tensor, role) in enumerate(zip(frame.tensors, frame.roles, strict=True)):
-        if role is Role.DATA and not (tensor.is_meta or isinstance(tensor, Alias)) and position not in stand_ins:
+        if role is Role.DATA and not (tensor.is_meta or isinstance(tensor, Alias)) and position not in proxies:
             yield position, checksum(tensor)
 
 
@@ -33,9 +33,9 @@ def digest(frame: Frame) -> int:
     return zlib.crc32(repr((list(_checksums(frame)), frame.host_inputs())).encode() + writes.conditions(frame.tensors))
 
 
-def difference(frame: Frame) -> Error:
+def difference(frame: Frame, group: Group) -> Error:
     """Collective. Names the first input in which the ranks differ."""
-    writes.require_same_zeroing(frame.tensors)
+    writes.require_same_zeroing(frame.tensors, group)
     tensors = {source_name(frame.tensor_sources[position]): text for position, text in _checksums(frame)}
     numbers: dict[str, str] = {}
     for name, number in zip(frame.host_names(), frame.host_inputs(), strict=True):
@@ -54,14 +54,14 @@ def difference(frame: Frame) -> Error:
         "Every rank has to pass the same numbers and hyperparameters.",
         "Every rank needs the same state.",
     ]
-    everyone = WORLD.all_gather([tensors, numbers, state])
-    for kind, way_out in enumerate(advice):
+    everyone = group.all_gather([tensors, numbers, state])
+    for kind, remedy in enumerate(advice):
         for rank, theirs in enumerate(everyone):
             first, other = everyone[0][kind], theirs[kind]
             for name in {**first, **other}:
                 if first.get(name) != other.get(name):
                     return Error(
                         f"The ranks were given different inputs: {name} is {first.get(name, 'absent')} on rank 0, "
-                        f"but {other.get(name, 'absent')} on rank {rank}. {way_out}"
+                        f"but {other.get(name, 'absent')} on rank {rank}. {remedy}"
                     )
     return Error("The ranks were given the same inputs in different orders.")

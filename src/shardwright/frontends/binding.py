@@ -1,31 +1,35 @@
-"""A call's arguments as one dictionary by name, and back."""
+"""Binds a call's arguments to their names, and calls the function with arguments that are given by name."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter, Signature
 from typing import Any
 
 import torch
 
+Args = Sequence[object]
+Kwargs = Mapping[str, object]
+
 _EXTRA = "**"
 """Marks an extra keyword that has the name of a positional parameter."""
 _BY_POSITION = "*"
-"""The key under which a relayed call lists the arguments that came by position."""
+"""The key under which a forwarded call lists the arguments that came by position."""
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _STATEFUL = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
 
 
 class ArgumentBinder:
-    """A decorator's wrapper and a module's hooks *relay* a call: they can tell positions from keywords, and may add
-    arguments. So they get the call as it was made, and the signature behind them only lends its names."""
+    """A decorator's wrapper and a module's hooks forward a call: they can tell positions from keywords, and may add
+    arguments. So they get the call as it was made, and the signature behind them only lends its names.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         own = _signature(function, follow_wrapped=False)
         inner = inspect.unwrap(function)
-        behind = _signature(inner.forward if isinstance(inner, torch.nn.Module) else function, follow_wrapped=True)
-        self._relays = _outline(own) != _outline(behind)
-        self._signature = behind if self._relays else own
+        innermost = _signature(inner.forward if isinstance(inner, torch.nn.Module) else function, follow_wrapped=True)
+        self._forwards = _outline(own) != _outline(innermost)
+        self._signature = innermost if self._forwards else own
         parameters = self._signature.parameters.values()
         self._positional = [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]
         self._rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "*args")
@@ -35,9 +39,9 @@ class ArgumentBinder:
         parameters = self._signature.parameters
         return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
-    def by_name(self, args: Any, kwargs: Any) -> dict[str, Any]:
+    def by_name(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
         """Defaults are included, since a default may be a tensor or a number like any other."""
-        if self._relays:
+        if self._forwards:
             return self._as_given(args, kwargs)
         if self._all_positional and not kwargs and len(args) == len(self._positional):
             return dict(zip(self._positional, args, strict=True))
@@ -50,7 +54,7 @@ class ArgumentBinder:
                 named[name] = parameter.default
         return named
 
-    def _as_given(self, args: Any, kwargs: Any) -> dict[str, Any]:
+    def _as_given(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
         named = dict(zip(self._positional, args, strict=False))
         if len(args) > len(named):
             named[self._rest] = tuple(args[len(named) :])
@@ -65,15 +69,15 @@ class ArgumentBinder:
         """The positional arguments and the keywords, both by name. Extra positional ones are `args.0` and so on."""
         keywords = dict(named)
         positional: dict[str, Any] = {}
-        for name in keywords.pop(_BY_POSITION).split() if self._relays else [*self._positional, self._rest]:
+        for name in keywords.pop(_BY_POSITION).split() if self._forwards else [*self._positional, self._rest]:
             if name == self._rest:
                 positional |= {f"{name}.{position}": item for position, item in enumerate(keywords.pop(name, ()))}
             else:
                 positional[name] = keywords.pop(name)
         return positional, keywords
 
-    def invoke(self, named: dict[str, Any], stand_in: Callable[..., Any] | None = None) -> Any:
-        (positional, keywords), function = self.spread(named), stand_in or self._function
+    def invoke(self, named: dict[str, Any], instead: Callable[..., Any] | None = None) -> Any:
+        (positional, keywords), function = self.spread(named), instead or self._function
         return function(*positional.values(), **{name.removeprefix(_EXTRA): x for name, x in keywords.items()})
 
 

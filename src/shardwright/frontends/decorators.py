@@ -1,14 +1,4 @@
-"""The two decorators.
-
-A call goes through these stages, each a package of its own:
-
-    capture      the function, as one `Program`
-    plan         how to split it over the cluster
-    partition    this rank's share, with its collectives
-    fuse         loop nests and library calls
-    backends     machine code for the loop nests
-    runtime      memory, messages and the split state
-"""
+"""`sw.jit` and `sw.parallelize`, and what they return: an object that stands wherever the function or module stood."""
 
 from __future__ import annotations
 
@@ -23,14 +13,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar, Unpack, cast, overload
 
 import torch
+import torch.distributed as dist
 
 from shardwright.cluster import Cluster
+from shardwright.cluster.group import Group
 from shardwright.errors import Error
 from shardwright.frontends.batch.joining import BatchOptions
 from shardwright.frontends.function import CompiledFunction
 from shardwright.frontends.lowered import Lowered
 from shardwright.frontends.options import KernelArguments, check_names, device_named, kernel_options, names_in
-from shardwright.frontends.planning import Planning
+from shardwright.frontends.planning import PlanCache
 from shardwright.plan import Plan, Request
 from shardwright.plan.request import Pin
 
@@ -56,6 +48,7 @@ class ParallelizeOptions(JitOptions, total=False):
     pin: Mapping[str, Pin]
     strategy: Literal["auto", "data", "zero"]
     time_limit: float
+    group: dist.ProcessGroup | None
 
 
 @overload
@@ -106,6 +99,7 @@ def parallelize(fn: Any = None, **options: Any) -> Any:
         pin: Maps parameters' names, or patterns of them, to the dimension to split, or to None for none.
         strategy: "data" or "zero" for plain data parallelism or ZeRO. With "auto", the planner is free.
         time_limit: The seconds after which planning settles for the best plan so far.
+        group: The process group to run on, whose members alone call the function. By default, all ranks.
     """
     check_names("sw.parallelize", options, ParallelizeOptions)
     decorator = functools.partial(parallelize, **options)
@@ -116,7 +110,8 @@ def parallelize(fn: Any = None, **options: Any) -> Any:
     if options.get("plan") is not None and set(steering) - {"memory"}:
         raise Error(f"A given plan has settled {', '.join(steering)} already. Pass one or the other.")
     request = Request(**{name: options[name] for name in (*steering, "time_limit") if name in options})
-    planning = Planning(_loaded(Cluster, options, "cluster"), request, _loaded(Plan, options, "plan"))
+    group = Group.of(options.get("group"))
+    planning = PlanCache(_loaded(Cluster, options, "cluster"), request, _loaded(Plan, options, "plan"), group)
     static, device = names_in(options, "static_argnames"), device_named(options.get("device"))
     return decorate(fn, decorator, static, planning, device, kernel_options(options), batch)
 
@@ -130,7 +125,7 @@ def _loaded(kind: Any, options: Mapping[str, Any], name: str) -> Any:
 
 class Decorated(CompiledFunction[P, R]):
     _decorator: Callable[[Any], Any]
-    """With its options. A copy is made by it, and so compiles afresh."""
+    """The decorator, with its options. It makes copies, which therefore compile afresh."""
 
     def __repr__(self) -> str:
         return f"<compiled {self._compiler.name}>"
@@ -201,21 +196,21 @@ class CompiledMethod(functools.partial[R], Generic[P, R]):
 
 
 def decorate(function: Any, decorator: Callable[[Any], Any], *settings: Any) -> Any:
-    """`settings` are those of `CompiledFunction`."""
+    """`settings` are the further arguments of `CompiledFunction`."""
     if isinstance(function, _CompiledModule):
         function = function._compiled._function
     compiled: Decorated[..., Any] = Decorated(function, *settings)
     compiled._decorator = decorator
     if not isinstance(function, torch.nn.Module):
         return compiled
-    twin: Any = object.__new__(_compiled_class(type(function)))
-    object.__setattr__(twin, "__dict__", vars(function))
-    object.__setattr__(twin, "_compiled", compiled)
-    return twin
+    module: Any = object.__new__(_compiled_class(type(function)))
+    object.__setattr__(module, "__dict__", vars(function))
+    object.__setattr__(module, "_compiled", compiled)
+    return module
 
 
 def unwrap_module(compiled: Any) -> Any:
-    """The `CompiledFunction` that a compiled module calls. Anything else is returned as it is."""
+    """The function that a compiled module calls. Anything else is returned as it is."""
     return compiled._compiled if isinstance(compiled, _CompiledModule) else compiled
 
 

@@ -1,4 +1,4 @@
-"""A compiled function: finds the program for each call, in agreement with the other ranks."""
+"""A compiled function: flattens each call, finds or compiles the program whose guards it passes, and runs that."""
 
 from __future__ import annotations
 
@@ -9,39 +9,42 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Generic, ParamSpec, TypeVar, cast
+from typing import Any, Generic, NoReturn, ParamSpec, TypeVar, cast
 
 import torch
 
 from shardwright import transform
 from shardwright.capture import Captured, Frame, is_capturing
+from shardwright.capture.autograd_boundary import GRADIENT_SOURCE
+from shardwright.capture.captured import FlatCall
 from shardwright.capture.guards.frame import FastPath, fast_path_for
 from shardwright.capture.introspection import functorch
-from shardwright.capture.introspection.modes import Modes, is_intercepted, without_modes
+from shardwright.capture.introspection.modes import Modes, without_modes
 from shardwright.capture.tracer import Invoke
 from shardwright.cluster import join
 from shardwright.cluster.group import WORLD
 from shardwright.errors import Error
 from shardwright.frontends import agreement
 from shardwright.frontends.batch.joining import SAME_BATCH, Batch, BatchJoiner, BatchOptions
-from shardwright.frontends.binding import ArgumentBinder
+from shardwright.frontends.binding import Args, ArgumentBinder, Kwargs
 from shardwright.frontends.compiler import MOST_PROGRAMS, Compiler
-from shardwright.frontends.entry import CacheEntry, Match
 from shardwright.frontends.lowered import Lowered
 from shardwright.frontends.options import KernelOptions
-from shardwright.frontends.planning import Planning
-from shardwright.frontends.speeds import SpeedMonitor, slowed
+from shardwright.frontends.planning import PlanCache
 from shardwright.ops.checks import AssumptionFailed
 from shardwright.plan import Plan
 from shardwright.profiling.chrome_trace import ChromeTrace
+from shardwright.profiling.speeds import SpeedMonitor, slowed
 from shardwright.profiling.timer import StepTimer
 from shardwright.runtime.input_checks import InputChecks
+from shardwright.runtime.runner import Runner
+from shardwright.runtime.state.aliases import alias_of_sharded
+from shardwright.runtime.state.tensor import ShardedTensor, guard_optimizer
 from shardwright.torch_internals import DisableTorchFunctionSubclass, bindings, in_torch_func
 from shardwright.transform import Run, TransformCache
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_AS_THEY_ARE = contextlib.nullcontext()
 
 
 @dataclasses.dataclass
@@ -49,10 +52,10 @@ class _Attempt:
     """What a call keeps when a branch goes the unusual way, and it starts again."""
 
     failed_assumptions: tuple[int, ...] = ()
-    seed: Any = None
+    seed: transform.Seed | None = None
     modes: Modes | None = None
 
-    def seed_for(self, captured: Captured | None) -> Any:
+    def seed_for(self, captured: Captured | None) -> transform.Seed | None:
         """None if the program draws nothing."""
         if captured is None or not captured.random:
             return None
@@ -66,7 +69,7 @@ class CompiledFunction(Generic[P, R]):
         self,
         function: Callable[P, R],
         static: Sequence[str],
-        planning: Planning | None,
+        planning: PlanCache | None,
         device: torch.device | None,
         options: KernelOptions,
         batch: BatchOptions = SAME_BATCH,
@@ -74,39 +77,40 @@ class CompiledFunction(Generic[P, R]):
         if not callable(function):
             raise Error(f"Only a function can be compiled, not {function!r}. Give options by keyword.")
         functools.update_wrapper(self, function, updated=())
-        self._function, self._static, self._arguments = function, static, ArgumentBinder(function)
+        self._function, self._static, self._binder = function, static, ArgumentBinder(function)
         name = getattr(function, "__qualname__", type(function).__name__)
-        for argument in (argument for argument in static if not self._arguments.accepts(argument)):
+        for argument in (argument for argument in static if not self._binder.accepts(argument)):
             raise Error(f"static_argnames has {argument!r}, but {name} has no such argument.")
-        self._batches = BatchJoiner(batch, name, static, self._arguments.accepts)
-        self._compiler = Compiler(name, self._batches.on_copies(self._arguments.invoke), planning, device, options)
-        self._entries: list[CacheEntry] = []
+        self._batches = BatchJoiner(batch, name, static, self._binder.accepts, planning.group if planning else WORLD)
+        self._compiler = Compiler(name, self._batches.on_copies(self._binder.invoke), planning, device, options)
+        self._entries: list[Runner] = []
         self._lock = threading.RLock()
-        self._families = _TransformCaches(self._compiler, self._arguments.invoke, self._lock)
-        self._batch, self._speeds = batch.mode, SpeedMonitor(name)
-        self._latest: CacheEntry | None = None
-        self._previous: CacheEntry | None = None
-        self._shortcut: FastPath | None = None
-        """To the frames that the previous call's program serves."""
-        self._recording: ChromeTrace | None = None
+        self._transforms = _TransformCaches(self._compiler, self._binder.invoke, self._lock)
+        self._batch_mode, self._speeds = batch.mode, SpeedMonitor(name, self._compiler.group)
+        self._latest: Runner | None = None
+        self._previous: Runner | None = None
+        self._fast_path: FastPath | None = None
+        """For calls that the previous call's program serves."""
+        self._trace: ChromeTrace | None = None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if is_capturing() or _is_disabled():
+        if is_capturing() or is_disabled():
             return self._function(*args, **kwargs)
         with self._lock:
-            if (shortcut := self._shortcut) and (known := shortcut.inputs_of(self._arguments.by_name(args, kwargs))):
-                entry: Any = self._previous
-                numbers = entry.captured.tape.replay(known.numbers)
-                if numbers is not None and not (self._recording or functorch.is_transformed(known.tensors)):
-                    return entry.evaluate(known, numbers)  # type: ignore[no-any-return]
+            if self._fast_path and (inputs := self._fast_path.inputs_of(self._binder.by_name(args, kwargs))):
+                runner: Runner = self._previous  # type: ignore[assignment]
+                call = runner.captured.flatten(inputs)  # type: ignore[arg-type]
+                if call and not (self._trace or functorch.is_transformed(inputs.tensors)):
+                    call.outputs = runner.run_pure(call.tensors, call.numbers)
+                    return runner.captured.result(call)  # type: ignore[no-any-return]
             attempt = _Attempt(modes=Modes.current())
-            with without_modes() if is_intercepted() else _AS_THEY_ARE:
-                call = self._call_together if self._joins_others() else self._call_alone
+            with without_modes():
+                run = self._call_distributed if self._is_distributed() else self._call_local
                 while True:
                     try:
-                        return cast(R, call(args, kwargs, attempt))
-                    except AssumptionFailed as surprise:
-                        attempt.failed_assumptions += (surprise.branch,)
+                        return cast(R, run(args, kwargs, attempt))
+                    except AssumptionFailed as failed:
+                        attempt.failed_assumptions += (failed.branch,)
 
     def lower(self, *args: P.args, **kwargs: P.kwargs) -> Lowered:
         """Captures and plans the steady step, without running or changing anything.
@@ -115,9 +119,11 @@ class CompiledFunction(Generic[P, R]):
         """
         modes = Modes.current()
         with self._lock, without_modes():
-            collects = self._batch != "same" and self._joins_others()
+            collects = self._batch_mode != "same" and self._is_distributed()
             arguments = (
-                self._whole(args, kwargs, None, modes).arguments if collects else self._arguments.by_name(args, kwargs)
+                self._global_batch(args, kwargs, None, modes).arguments
+                if collects
+                else self._binder.by_name(args, kwargs)
             )
             return self._compiler.lower(self._frame(arguments, _Attempt(modes=modes)))
 
@@ -127,37 +133,39 @@ class CompiledFunction(Generic[P, R]):
         The next step moves the state. Returns the new plan, or None where there are no other ranks.
         """
         planning = self._compiler.planning
-        if planning is None or _is_disabled() or not self._joins_others():
+        if planning is None or is_disabled() or not self._is_distributed():
             return None
         with self._lock:
             name = self._compiler.name
-            WORLD.handshake(f"{name}.rebalance", [])
+            self._compiler.group.handshake(f"{name}.rebalance", [])
             if self._latest is None or self._latest.target.plan is None:
                 raise Error(f"rebalance() goes by the steps that have run, and {name} has run none since its plan.")
             cluster = slowed(self._latest.target.plan.cluster, self._speeds.slowdowns())
             plan = planning.start_over(name, self._latest.captured, cluster)
-            self._entries, self._latest, self._speeds = [], None, SpeedMonitor(name)
+            self._entries, self._latest, self._speeds = [], None, SpeedMonitor(name, self._compiler.group)
             return plan
 
     @contextlib.contextmanager
     def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
         """Writes the calls made inside the block as a Chrome trace, beside the plan's prediction. Use on all ranks."""
-        recording = self._recording = ChromeTrace(WORLD)
+        recording = self._trace = ChromeTrace(self._compiler.group)
         try:
             yield
         finally:
-            self._recording = None
+            self._trace = None
         recording.write(Path(path))
 
-    def _joins_others(self) -> bool:
+    def _is_distributed(self) -> bool:
         if self._compiler.planning is None:
             return False
         join()
-        return WORLD.size > 1
+        return self._compiler.group.size > 1
 
-    def _whole(self, args: Any, kwargs: Any, batch: Batch | None = None, modes: Modes | None = None) -> Batch:
-        batch = batch or self._batches.of(self._arguments.by_name(args, kwargs))
-        return self._batches.settled(
+    def _global_batch(
+        self, args: Args, kwargs: Kwargs, batch: Batch | None = None, modes: Modes | None = None
+    ) -> Batch:
+        batch = batch or self._batches.of(self._binder.by_name(args, kwargs))
+        return self._batches.verified(
             batch, lambda named: self._frame(named, _Attempt(modes=modes)), self._compiler.capture
         )
 
@@ -165,108 +173,132 @@ class CompiledFunction(Generic[P, R]):
         spec = self._previous.captured.spec if self._previous else None
         return Frame(self._function, arguments, self._static, attempt.failed_assumptions, spec, attempt.modes)
 
-    def _find(self, frame: Frame) -> Match | None:
-        """Leaves the frame following the script of the program that it finds."""
-        entries = self._entries[::-1]
-        for _ in frame.following(entry.captured.spec for entry in entries):
-            for entry in entries:
-                if entry.captured.is_for(frame) and (match := entry.match(frame)):
-                    return match
+    def _find(self, frame: Frame) -> tuple[Runner, FlatCall] | None:
+        """Checks the guards of each program, latest first. The frame then follows the spec of the one that passes."""
+        runners = self._entries[::-1]
+        for _ in frame.following(runner.captured.spec for runner in runners):
+            for runner in runners:
+                if runner.captured.is_for(frame) and (call := _checked_inputs(runner, frame)):
+                    return runner, call
         return None
 
-    def _remember(self, entry: CacheEntry) -> None:
-        entry.number = self._entries[-1].number + 1 if self._entries else 0
-        self._entries = [*self._entries, entry][-MOST_PROGRAMS:]
+    def _remember(self, runner: Runner) -> None:
+        runner.number = self._entries[-1].number + 1 if self._entries else 0
+        self._entries = [*self._entries, runner][-MOST_PROGRAMS:]
 
-    def _call_alone(self, args: Any, kwargs: Any, attempt: _Attempt) -> Any:
-        frame = self._frame(self._arguments.by_name(args, kwargs), attempt)
+    def _call_local(self, args: Args, kwargs: Kwargs, attempt: _Attempt) -> object:
+        frame = self._frame(self._binder.by_name(args, kwargs), attempt)
         if functorch.may_be_transformed():
             self._compiler.capture(frame)  # Only that tells which tensors to look at.
         if functorch.is_transformed(frame.tensors):
-            family = self._families.transformed(frame)
-            return transform.call(family, frame, attempt.seed_for(family.original.captured))
-        match = self._serve(frame)
-        entry = match.entry
-        stopwatch = self._recording.timer(entry.traced) if self._recording else None
-        return self._run(match, attempt.seed_for(entry.captured), stopwatch, entry.refusal)
+            cache = self._transforms.transformed(frame)
+            return transform.call(cache, frame, attempt.seed_for(cache.original.captured))
+        if (found := self._find(frame)) is None:
+            self._remember(runner := self._compiler.compile_local(frame))
+            found = runner, cast(FlatCall, _checked_inputs(runner, frame))
+        runner, call = found
+        is_repeated, self._previous = runner is self._previous, runner
+        is_simple = is_repeated and runner.is_pure and self._compiler.planning is None
+        self._fast_path = fast_path_for(frame) if is_simple else None
+        timer = self._trace.timer(runner.traced) if self._trace else None
+        return self._run(runner, call, attempt.seed_for(runner.captured), timer, runner.refusal)
 
-    def _serve(self, frame: Frame) -> Match:
-        """Compiles, if no program serves the call. A pure one that serves twice in a row gets the shortcut."""
-        match = self._find(frame)
-        if match is None:
-            self._remember(entry := self._compiler.alone(frame))
-            match = cast(Match, entry.match(frame))
-        repeated, self._previous = match.entry is self._previous, match.entry
-        qualifies = repeated and match.entry.is_pure and self._compiler.planning is None
-        self._shortcut = fast_path_for(frame) if qualifies else None
-        return match
-
-    def _run(self, match: Match, seed: Any, stopwatch: StepTimer | None, refusal: str | None) -> Any:
-        if match.entry.captured.has_subclasses and bindings._is_torch_function_enabled():
+    def _run(
+        self, runner: Runner, call: FlatCall, seed: transform.Seed | None, timer: StepTimer | None, refusal: str | None
+    ) -> object:
+        """With a `refusal`, results that have a graph in eager code raise that when they get a gradient."""
+        captured = runner.captured
+        if captured.has_subclasses and bindings._is_torch_function_enabled():
             with DisableTorchFunctionSubclass():  # The program has what their overrides do.
-                return self._run(match, seed, stopwatch, refusal)
-        entry, frame, _, _ = match
-        if refusal or not entry.has_graph or torch.is_inference_mode_enabled():
-            return entry.run(match, seed or 0, stopwatch, refusal)
-        family, run = self._families.of(entry.captured, frame), functools.partial(entry.compute, stopwatch=stopwatch)
-        return transform.call(family, frame, seed, run, adapts=entry.target.plan is None and stopwatch is None)
+                return self._run(runner, call, seed, timer, refusal)
+        if runner.has_graph and not (refusal or torch.is_inference_mode_enabled()):
+            cache, run = self._transforms.of(captured, call.frame), functools.partial(runner, timer=timer)
+            return transform.call(cache, call.frame, seed, run, adapts=runner.target.plan is None and timer is None)
+        try:
+            outputs = runner(call.tensors, call.numbers, int(seed or 0), timer)
+        finally:  # A step that fails may have sharded the state already.
+            for optimizer in call.frame.optimizers if runner.shards_state else ():
+                guard_optimizer(optimizer)
+        for output, tensor in zip(captured.outputs, outputs, strict=True) if refusal else ():
+            if output.requires_grad and not isinstance(tensor, ShardedTensor):
+                functorch.with_backward([tensor], [GRADIENT_SOURCE], functools.partial(_refuse_gradient, refusal))
+        return captured.unflatten(call, outputs, alias_of_sharded)
 
-    def _call_together(self, args: Any, kwargs: Any, attempt: _Attempt) -> Any:
-        """One exchange decides for all ranks whether to run, to compile first or to raise."""
-        seed, captured, compiled = None, False, False
-        batch = None if self._batch == "same" else self._batches.of(self._arguments.by_name(args, kwargs))
+    def _call_distributed(self, args: Args, kwargs: Kwargs, attempt: _Attempt) -> object:
+        """One handshake decides for all ranks whether to run, to compile first or to raise."""
+        compiler, group, seed, captured, compiled = self._compiler, self._compiler.group, None, False, False
+        batch = None if self._batch_mode == "same" else self._batches.of(self._binder.by_name(args, kwargs))
         while True:
-            frame, entry, match, mark, failure = None, None, None, 0, None
+            frame, found, digest, failure = None, None, 0, None
             try:
-                frame = self._frame(batch.arguments if batch else self._arguments.by_name(args, kwargs), attempt)
-                match = None if in_torch_func() else self._find(frame)
-                if match is None and captured:
-                    self._compiler.capture(frame)
+                frame = self._frame(batch.arguments if batch else self._binder.by_name(args, kwargs), attempt)
+                found = None if in_torch_func() else self._find(frame)
+                if found is None and captured:
+                    compiler.capture(frame)
                 if functorch.is_transformed(frame.tensors):
                     raise Error(
-                        f"{self._compiler.name} is split over the ranks, so it cannot be transformed from outside. "
+                        f"{compiler.name} is split over the ranks, so it cannot be transformed from outside. "
                         "Transform the plain function, and give the result to sw.parallelize."
                     )
-                mark = agreement.digest(frame)
-                entry = match.entry if match else None
-                if entry is None and compiled:
-                    raise Error(f"What {self._compiler.name} can see changes between calls even when nothing runs.")
-                seed = attempt.seed_for(entry.captured if entry else None)
+                digest = agreement.digest(frame)
+                if found is None and compiled:
+                    raise Error(f"What {compiler.name} can see changes between calls even when nothing runs.")
+                seed = attempt.seed_for(found[0].captured if found else None)
             except Exception as error:
                 failure = error
-            answers = WORLD.handshake(self._compiler.name, [mark, entry.number if entry else -1, seed or 0], failure)
+            status = [digest, found[0].number if found else -1]
+            answers = group.handshake(compiler.name, [*status, int(seed or 0)], failure)
             assert frame is not None
-            if match is not None and entry is not None and all(row[:2] == [mark, entry.number] for row in answers):
+            if found and all(row[:2] == status for row in answers):
                 break
-            if batch and not batch.settled:
-                WORLD.compare_devices(self._compiler.device_for(frame))
-                batch = self._whole(args, kwargs, batch, attempt.modes)
-                continue
-            if not captured:
-                self._compiler.agree_on_capture(frame)
+            if batch and not batch.verified:
+                group.compare_devices(compiler.device_for(frame))
+                batch = self._global_batch(args, kwargs, batch, attempt.modes)
+            elif not captured:
+                compiler.agree_on_capture(frame)
                 captured = True
-                continue
-            if any(answer[0] != mark for answer in answers):
-                raise agreement.difference(frame)
-            self._remember(self._compiler.together(frame))
-            compiled = True
-        recording, self._previous = self._recording, entry
-        stopwatch = recording.timer(entry.traced) if recording else StepTimer(entry.target.device, entry.stretches)
-        refusal = entry.refusal or (f"takes batch={self._batch!r}" if batch else None)
-        result = self._run(match, answers[0][2] if entry.captured.random else None, stopwatch, refusal)
+            elif any(row[0] != digest for row in answers):
+                raise agreement.difference(frame, group)
+            else:
+                self._remember(compiler.compile_distributed(frame))
+                compiled = True
+        runner, call = found
+        trace, self._previous = self._trace, runner
+        timer = trace.timer(runner.traced) if trace else StepTimer(runner.target.device, runner.segments)
+        refusal = runner.refusal or (f"takes batch={self._batch_mode!r}" if batch else None)
+        result = self._run(runner, call, answers[0][2] if runner.captured.random else None, timer, refusal)
         if batch:
-            batch.pass_back(match, result)
-        if not attempt.failed_assumptions and (self._latest is None or entry.trains or not self._latest.trains):
-            self._latest = entry
-        self._speeds.note(entry, stopwatch)
+            batch.pass_back(runner.captured, call, result, group.rank)
+        if not attempt.failed_assumptions and (self._latest is None or runner.trains or not self._latest.trains):
+            self._latest = runner
+        self._speeds.note(
+            timer if runner.local and not trace else None, runner.segments, cast(Plan, runner.target.plan)
+        )
         return result
 
 
-def _is_disabled() -> bool:
+def _checked_inputs(runner: Runner, frame: Frame) -> FlatCall | None:
+    """For a frame with the program's key. None if the call fails the remaining guards."""
+    if (call := runner.captured.flatten(frame)) is None or not runner.accepts(call.tensors):
+        return None
+    runner.captured.unshare_rebound(frame)
+    runner.check(call.tensors)
+    return call
+
+
+def _refuse_gradient(refusal: str | None, *_: object) -> NoReturn:
+    raise Error(
+        f"backward() cannot go through the result of a compiled function that {refusal}. Call it inside the function."
+    )
+
+
+def is_disabled() -> bool:
     return os.environ.get("SHARDWRIGHT_DISABLE", "0") not in ("", "0")
 
 
 class _TransformCaches:
+    """The transformed programs of each capture. They always run in one process."""
+
     def __init__(self, compiler: Compiler, invoke: Invoke, lock: threading.RLock) -> None:
         """The `lock` guards the arena, which a backward pass shares with the function's calls."""
         self._compiler, self._invoke, self._lock = compiler, invoke, lock
@@ -274,8 +306,8 @@ class _TransformCaches:
 
     def of(self, captured: Captured, frame: Frame) -> TransformCache:
         if captured not in self._known:
-            family = TransformCache(captured, frame, self._invoke, self._build)
-            self._known[captured] = family, InputChecks(captured.program, (), False)
+            cache = TransformCache(captured, frame, self._invoke, self._build)
+            self._known[captured] = cache, InputChecks(captured.program, (), False)
             if len(self._known) > MOST_PROGRAMS:
                 del self._known[next(iter(self._known))]
         return self._known[captured][0]
@@ -286,21 +318,21 @@ class _TransformCaches:
         refusal = "assigns to a tensor's .data" if captured.rebound else captured.graph.refusal
         if refusal is not None:
             raise Error(f"{self._compiler.name} cannot be transformed from outside, since it {refusal}.")
-        family = self.of(captured, frame)
+        cache = self.of(captured, frame)
         self._known[captured][1].check([functorch.unwrap_all(frame.tensors[position]) for position in captured.tensors])
-        return family
+        return cache
 
     def _build(self, captured: Captured) -> Run:
         with self._lock, functorch.untransformed():
-            entry = self._compiler.here(captured)
+            runner = self._compiler.build_local(captured)
 
         def run(given: list[torch.Tensor], numbers: Sequence[Any], seed: int) -> list[torch.Tensor]:
-            entry.admission.check(given)
+            runner.check(given)
             with (
                 self._lock,
-                without_modes() if is_intercepted() else _AS_THEY_ARE,
+                without_modes(),
                 DisableTorchFunctionSubclass(),
             ):
-                return entry.compute(given, numbers, seed)
+                return runner(given, numbers, seed)
 
         return run

@@ -12,12 +12,13 @@ from shardwright.export.values import require
 from shardwright.frontends.binding import ArgumentBinder
 from shardwright.frontends.faults import stage
 from shardwright.frontends.options import KernelOptions
-from shardwright.frontends.pipeline import Local, Target, localize
+from shardwright.frontends.pipeline import localize
 from shardwright.fuse.printer import format_kernel
 from shardwright.ir import Program
 from shardwright.plan import Plan
 from shardwright.profiling.profile import Profile, profile
 from shardwright.runtime import Arena, Executable
+from shardwright.runtime.runner import LocalProgram, Target
 from shardwright.schedule.printer import buffer_names, format_schedule
 
 
@@ -48,7 +49,7 @@ class Lowered:
         return self._target.plan
 
     @cached_property
-    def _local(self) -> Local:
+    def _local(self) -> LocalProgram:
         return localize(self._name, self._captured, self._target, self._options, measures=False)
 
     @cached_property

@@ -3,25 +3,20 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 
 from shardwright import cache
-from shardwright.backends import Backend, Budget, Choices, backend_for, tune
+from shardwright.backends import Backend, Budget, backend_for, tune
 from shardwright.capture import Captured
-from shardwright.cluster.group import Group
 from shardwright.frontends.faults import stage
 from shardwright.frontends.options import KernelOptions
 from shardwright.fuse import Call, Kernel, fuse
 from shardwright.fuse.storage import is_generated
 from shardwright.ir import Kind, Node, Program, Strides
 from shardwright.ir.index import dense_strides
-from shardwright.plan import Plan
 from shardwright.plan.plan import carry_out
-from shardwright.profiling.chrome_trace import TracedProgram
-from shardwright.runtime.state.tensor import Owner
-from shardwright.schedule.actions import Schedule
+from shardwright.runtime.runner import LocalProgram, Target
 from shardwright.schedule.buffers import schedule
 from shardwright.schedule.ordering import order_for_memory
 from shardwright.sharding.partition import partition
@@ -31,34 +26,9 @@ _SPARE_BYTES = 128 << 20
 """The scratch memory that tuning may take, unless the arena, which is not allocated yet, is larger."""
 
 
-@dataclass(frozen=True)
-class Target:
-    """Where a program runs. With a `plan`, state is stored as contiguous shards, and `rank` counts within `group`."""
-
-    group: Group
-    device: torch.device
-    plan: Plan | None = None
-    rank: int = 0
-    broadcast_replicas: bool = False
-    claim: Owner | None = None
-    """On the state, if it is to be split."""
-
-    @property
-    def splits_state(self) -> bool:
-        return self.claim is not None
-
-
-@dataclass(frozen=True)
-class Local:
-    """One rank's share of a captured function."""
-
-    program: Program
-    schedule: Schedule
-    backend: Backend | None
-    choices: Choices
-
-
-def localize(name: str, captured: Captured, target: Target, options: KernelOptions, measures: bool = True) -> Local:
+def localize(
+    name: str, captured: Captured, target: Target, options: KernelOptions, measures: bool = True
+) -> LocalProgram:
     """`name` is the function's. Without `measures`, nothing is run, and only what the cache holds is tuned."""
     device = target.device
     with stage("partitioning", name):
@@ -76,14 +46,7 @@ def localize(name: str, captured: Captured, target: Target, options: KernelOptio
         )
     with stage("building", name):
         budget = Budget(options.tune, max(scheduled.arena_bytes, _SPARE_BYTES), measures)
-        return Local(program, scheduled, backend, tune(fused.steps, backend, device, budget))
-
-
-def traced_program(captured: Captured, target: Target, local: Local | None) -> TracedProgram:
-    built = (local.schedule, local.choices.routes) if local else (None, {})
-    return TracedProgram(
-        captured.program, captured.boundary, target.plan, target.broadcast_replicas, target.device, *built
-    )
+        return LocalProgram(program, scheduled, backend, tune(fused.steps, backend, device, budget))
 
 
 def _share(captured: Captured, target: Target) -> Program:
@@ -132,7 +95,7 @@ def _without_gaps(shape: Sequence[int], strides: Strides) -> Strides:
     return strides if all(a == b or size == 1 for a, b, size in zip(strides, dense, shape, strict=True)) else dense
 
 
-def arithmetic_digest(local: Local, device: torch.device, axis: int) -> str:
+def arithmetic_digest(local: LocalProgram, device: torch.device, axis: int) -> str:
     """Equal on two ranks if what they both compute along `axis` is sure to round alike."""
     machine = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
     parts = []

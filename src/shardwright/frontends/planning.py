@@ -1,4 +1,4 @@
-"""Finds the plan for each program of one parallelized function, so that all of them agree on where state lies."""
+"""Finds the plan for each program of one parallelized function, so that all of them agree on the state's placements."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,7 @@ from rich.console import Console
 
 from shardwright.capture import Captured, Frame
 from shardwright.cluster import Cluster, Mesh, format_bytes, format_seconds
-from shardwright.cluster.group import WORLD
+from shardwright.cluster.group import Group
 from shardwright.errors import Error
 from shardwright.frontends.faults import stage
 from shardwright.ir import Phase
@@ -32,65 +32,70 @@ _BY_THE_FIRST_STEP = "Later calls alone would fit, but not together with the fir
 
 
 @functools.cache
-def measured(device: torch.device, ranks: int) -> Cluster:
-    """Collective. The ranks are measured once in a process."""
-    return Cluster.measure(device=device)
+def measured_cluster(device: torch.device, group: Group, ranks: int) -> Cluster:
+    """Collective. A group's ranks are measured once in a process."""
+    return Cluster.measure(device=device, group=group.handle)
 
 
 def trains(captured: Captured) -> bool:
     return any(node.origin.phase is Phase.BACKWARD for node in captured.program.nodes)
 
 
-def shards_of(captured: Captured, frame: Frame) -> dict[str, Shard]:
-    """The state that the program has to take as it lies."""
+def shards_of(group: Group, captured: Captured, frame: Frame) -> dict[str, Shard]:
+    """The state that the program has to take in its present placement."""
     given = zip(captured.program.inputs, (frame.tensors[position] for position in captured.tensors), strict=False)
-    training = trains(captured)
-    return {value.name: x.shard for value, x in given if isinstance(x, ShardedTensor) and x.shard.binds(training)}
+    shards, training = {value.name: x.shard for value, x in given if isinstance(x, ShardedTensor)}, trains(captured)
+    for name in (name for name, shard in shards.items() if shard.group != group):
+        raise Error(f"{name} is split over another process group. Call sw.gather on that group's ranks first.")
+    return {name: shard for name, shard in shards.items() if shard.is_pinned(training)}
 
 
-class Planning:
+class PlanCache:
     """The steady training step is planned freely. Every other program then takes the state as that plan places it."""
 
-    def __init__(self, cluster: Cluster | None, request: Request, given: Plan | None) -> None:
+    def __init__(self, cluster: Cluster | None, request: Request, given: Plan | None, group: Group) -> None:
         self.cluster = given.cluster if given else cluster
-        self.request, self.given = request, given
+        self.request, self.given, self.group = request, given, group
         self.plans: list[Plan] = [given] if given else []
         self._training = {given.decisions.program} if given else set()
         """The fingerprints of the programs that train."""
         self._outlines: dict[str, int] = {}
-        self._claims = [Owner(False), Owner(True)]
+        self._owners = [Owner(False), Owner(True)]
         distribute.budgets.add(self)
         if given and cluster and len(cluster) != len(given.cluster):
             raise Error(f"The plan is for {len(given.cluster)} ranks, but the cluster has {len(cluster)}.")
 
     def cluster_for(self, device: torch.device) -> Cluster:
         """Collective, if no cluster was given."""
-        return self.cluster or measured(device, WORLD.size)
+        return self.cluster or measured_cluster(device, self.group, self.group.size)
 
-    def claim_for(self, captured: Captured) -> Owner:
-        return self._claims[trains(captured)]
+    def owner_for(self, captured: Captured) -> Owner:
+        return self._owners[trains(captured)]
 
     def start_over(self, name: str, captured: Captured, cluster: Cluster) -> Plan:
-        """Collective. Plans for a changed cluster, and lets go of the state. If no plan fits, nothing changes."""
-        fresh = Planning(cluster, self.request, None)
-        plan = fresh.by_first_rank(lambda: fresh.plan(name, captured.steady or captured, {}, cluster)[0])
-        for claim in self._claims:
-            claim.withdrawn = True
+        """Collective. Plans for a changed cluster, and unpins the state. If no plan fits, nothing changes."""
+        fresh = PlanCache(cluster, self.request, None, self.group)
+        plan = fresh.plan_on_first_rank(name, captured.steady or captured, {}, cluster)
+        for owner in self._owners:
+            owner.withdrawn = True
         vars(self).update(vars(fresh))
         return plan
 
     def check_ranks(self) -> None:
-        if self.cluster is not None and len(self.cluster) != WORLD.size:
+        if self.cluster is not None and len(self.cluster) != self.group.size:
             what = "plan" if self.given else "cluster"
             raise Error(
-                f"The {what} describes {len(self.cluster)} devices, but the number of ranks is {WORLD.size}. "
+                f"The {what} describes {len(self.cluster)} devices, but the number of ranks is {self.group.size}. "
                 f"Start one rank for each device with torchrun, or leave the {what} out to have the ranks measured."
             )
 
-    def by_first_rank(self, decide: Callable[[], Plan]) -> Plan:
+    def _on_first_rank(self, decide: Callable[[], Plan]) -> Plan:
         """Collective. Rank 0 decides, and the others take over its plans, whatever they may have found themselves."""
-        plan, self.plans = WORLD.run_on_first(lambda: (decide(), self.plans))
+        plan, self.plans = self.group.run_on_first(lambda: (decide(), self.plans))
         return plan
+
+    def plan_on_first_rank(self, name: str, captured: Captured, shards: Mapping[str, Shard], cluster: Cluster) -> Plan:
+        return self._on_first_rank(lambda: self.plan(name, captured, shards, cluster)[0])
 
     def plan(self, name: str, captured: Captured, shards: Mapping[str, Shard], cluster: Cluster) -> tuple[Plan, Plan]:
         """The plans for this call and for the steady step. Unless both fit, neither is kept."""
@@ -100,21 +105,21 @@ class Planning:
         with stage("planning", name):
             if self.given is not None:
                 _check_fit(self.given, steady)
-            home = self._home(steady, shards)
-            if home is None and shards:
+            base = self._base_plan(steady, shards)
+            if base is None and shards:
                 _check_requests(self.request, self.given, steady, shards)
             try:
-                return self._plan_both(captured, shards, cluster, home)
+                return self._plan_both(captured, shards, cluster, base)
             except DoesNotFit as error:
-                if home is None and not shards:
+                if base is None and not shards:
                     raise
-                raise error.because(_BY_A_PLAN if home and home is self.given else _BY_A_CALL) from None
+                raise error.because(_BY_A_PLAN if base and base is self.given else _BY_A_CALL) from None
 
     def _plan_both(
-        self, captured: Captured, shards: Mapping[str, Shard], cluster: Cluster, home: Plan | None
+        self, captured: Captured, shards: Mapping[str, Shard], cluster: Cluster, base: Plan | None
     ) -> tuple[Plan, Plan]:
         steady, before = captured.steady or captured, list(self.plans)
-        later = self._plan_one(steady, shards, cluster, home)
+        later = self._plan_one(steady, shards, cluster, base)
         if steady is captured:
             return later, later
         try:
@@ -123,7 +128,7 @@ class Planning:
             ), later
         except DoesNotFit:
             self.plans = list(before)
-            if home is not None or shards:
+            if base is not None or shards:
                 raise
         try:  # The first step is the larger, so it has the choice of where the state lies.
             first = self._plan_one(captured, shards, cluster, None)
@@ -160,9 +165,9 @@ class Planning:
             self.plans.remove(plan)
             return tighter
 
-        return self.by_first_rank(decide)
+        return self._on_first_rank(decide)
 
-    def _home(self, captured: Captured, shards: Mapping[str, Shard]) -> Plan | None:
+    def _base_plan(self, captured: Captured, shards: Mapping[str, Shard]) -> Plan | None:
         """The first plan that was made for this state."""
         types, training = state_types(captured.program, captured.boundary), trains(captured)
         placed = {name: shard.placement for name, shard in shards.items()}
@@ -179,11 +184,11 @@ class Planning:
         captured: Captured,
         shards: Mapping[str, Shard],
         cluster: Cluster,
-        home: Plan | None,
+        base: Plan | None,
         steady: SteadyStep | None = None,
     ) -> Plan:
         placed = {name: shard.placement for name, shard in shards.items()}
-        pinned = _pinned_by(home, placed) if home else None
+        pinned = _pinned_by(base, placed) if base else None
         if pinned is None and shards:
             pinned = Pinned(next(iter(shards.values())).mesh, placed)
         identity = fingerprint(captured.program, captured.boundary)
@@ -212,7 +217,7 @@ class Planning:
         if pinned is not None and pinned.shares:  # An earlier plan has heeded these.
             request = dataclasses.replace(request, pin={}, shares=None)
         del self.plans[_MOST_PLANS // 2 : -_MOST_PLANS // 2]
-        with _showing_progress(request) as watched:
+        with _showing_progress(request, self.group.rank) as watched:
             self.plans.append(make_plan(captured.program, captured.boundary, cluster, watched, pinned, steady))
         return self.plans[-1]
 
@@ -263,9 +268,9 @@ def _check_fit(plan: Plan, captured: Captured) -> None:
 
 
 @contextlib.contextmanager
-def _showing_progress(request: Request) -> Iterator[Request]:
+def _showing_progress(request: Request, rank: int) -> Iterator[Request]:
     """On a terminal, shows where the solver stands."""
-    if not sys.stderr.isatty() or WORLD.rank:
+    if not sys.stderr.isatty() or rank:
         yield request
         return
     with Console(stderr=True).status("Planning") as status:

@@ -1,6 +1,6 @@
 """Refuses the tensors of a call that a compiled program would get wrong, before anything is changed.
 
-A steady call has the classes and layouts of the one before it, so all its tensors are first looked at in bulk.
+A steady call has the classes and layouts of the one before it, so all its tensors are first checked in bulk.
 """
 
 import operator
@@ -19,15 +19,15 @@ from shardwright.runtime.state.aliases import Alias
 from shardwright.runtime.state.tensor import ADVICE, DatalessTensor, ShardedTensor, extent
 
 _FEW = 8
-"""So many tensors are looked at one by one sooner than in bulk."""
+"""Up to this many tensors are quicker to check one by one than in bulk."""
 _is_valid, _is_meta = operator.attrgetter("shard.valid"), operator.attrgetter("is_meta")
 
 
 class _Checked(NamedTuple):
-    """A call that has passed. The lists have positions."""
+    """A call that has passed. The lists hold positions."""
 
     classes: list[type]
-    hollow: list[int]
+    sharded: list[int]
     plain: list[int]
     exclusive: list[int]
     """The plain tensors that may be refused for sharing memory."""
@@ -52,14 +52,14 @@ class InputChecks:
         rebound = dict(captured.rebound) if captured else {}
         inputs = enumerate(captured.tensors if captured else ())
         self._rebound = [(n, rebound[at]) for n, at in inputs if at in rebound and n in self._split]
-        self._admitted: _Checked | None = None
+        self._checked: _Checked | None = None
 
     def check(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Also parts split state whose data the program replaces from its aliases."""
+        """Also unlinks the aliases of sharded state whose data the program replaces."""
         if len(tensors) <= _FEW:
             self._check_each(tensors)
-        elif not self._is_as_admitted(tensors):
-            self._admitted = self._summary(tensors, self._check_each(tensors))
+        elif not self._is_as_before(tensors):
+            self._checked = self._summary(tensors, self._check_each(tensors))
         for position, written in self._rebound:
             if isinstance(tensor := tensors[position], ShardedTensor):
                 if written and aliases.has_aliases(tensor):
@@ -69,11 +69,11 @@ class InputChecks:
                     )
                 aliases.unlink_aliases(tensor)
 
-    def _is_as_admitted(self, tensors: Sequence[torch.Tensor]) -> bool:
-        if self._admitted is None:
+    def _is_as_before(self, tensors: Sequence[torch.Tensor]) -> bool:
+        if self._checked is None:
             return False
-        (classes, hollow, plain, exclusive, extents), at = self._admitted, tensors.__getitem__
-        if list(map(type, tensors)) != classes or not all(map(_is_valid, map(at, hollow))):
+        (classes, sharded, plain, exclusive, extents), at = self._checked, tensors.__getitem__
+        if list(map(type, tensors)) != classes or not all(map(_is_valid, map(at, sharded))):
             return False
         if any(map(_is_meta, map(at, plain))) or any(map(torch.Tensor.is_neg, map(at, plain))):
             return False
@@ -86,10 +86,10 @@ class InputChecks:
         return not ((starts + extents)[order[:-1]] > starts[order[1:]]).any()
 
     def _summary(self, tensors: Sequence[torch.Tensor], exclusive: list[int]) -> _Checked:
-        hollow = [position for position, tensor in enumerate(tensors) if isinstance(tensor, ShardedTensor)]
+        sharded = [position for position, tensor in enumerate(tensors) if isinstance(tensor, ShardedTensor)]
         plain = [position for position, tensor in enumerate(tensors) if not isinstance(tensor, DatalessTensor)]
         extents = np.array([_extent(tensors[position]) for position in exclusive], dtype=np.int64)
-        return _Checked(list(map(type, tensors)), hollow, plain, exclusive, extents)
+        return _Checked(list(map(type, tensors)), sharded, plain, exclusive, extents)
 
     def _check_each(self, tensors: Sequence[torch.Tensor]) -> list[int]:
         """Gives the positions of the plain tensors that may be refused for sharing memory."""

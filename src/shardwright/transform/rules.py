@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from shardwright.capture import Frame
-from shardwright.capture.captured import FlatCall
 from shardwright.capture.introspection import functorch
 from shardwright.capture.introspection.functorch import GradLevel, VmapLevel
 from shardwright.errors import Error
@@ -182,4 +181,6 @@ def call(family: TransformCache, frame: Frame, seed: Seed | None, run: Run | Non
     for position, contents in zip(original.written, results[len(outputs) :], strict=True):
         with torch.set_grad_enabled(differentiating and not is_variable(tensors[position])):
             tensors[position].copy_(contents)
-    return captured.finish(FlatCall(frame, cast(list[Any], captured.tape.replay(numbers)), outputs))
+    flat = captured.flatten(frame)
+    assert flat is not None
+    return captured.unflatten(flat, outputs)

@@ -1,4 +1,4 @@
-"""How far a compiled step is from the eager one, beside how far rounding alone could take it."""
+"""`sw.verify`: runs one step both ways, on copies, and compares the difference with what rounding alone could cause."""
 
 import contextlib
 import dataclasses
@@ -17,10 +17,10 @@ from shardwright.capture.introspection.modes import Modes, without_modes
 from shardwright.capture.introspection.objects import is_number
 from shardwright.capture.introspection.sources import class_of, source_name, strides_of
 from shardwright.capture.introspection.tensors import copy_into
-from shardwright.cluster.group import WORLD
 from shardwright.errors import Error
+from shardwright.frontends.binding import Args, Kwargs
 from shardwright.frontends.decorators import unwrap_module
-from shardwright.frontends.function import CompiledFunction, _is_disabled
+from shardwright.frontends.function import CompiledFunction, is_disabled
 from shardwright.runtime.state.distribute import full_tensor
 from shardwright.runtime.state.tensor import ShardedTensor, make_sharded, placeholder
 from shardwright.torch_internals import DisableTorchFunctionSubclass
@@ -56,12 +56,12 @@ class Verification:
         return "\n".join([f"The compiled step {verdict} {count} values.", "  difference   allowed  worst", *rows])
 
 
-def nudge_for(dtype: torch.dtype) -> float:
+def perturbation_for(dtype: torch.dtype) -> float:
     """The last seventh of the digits: 11 units in the last place of a float32, and 2 of a bfloat16."""
     return float(torch.finfo(dtype).eps ** (6 / 7))
 
 
-def nudged(values: torch.Tensor, amount: float, seed: int) -> torch.Tensor:
+def perturbed(values: torch.Tensor, amount: float, seed: int) -> torch.Tensor:
     """No value passes a whole number, so masks, labels and probabilities stay what they are."""
     if not values.is_floating_point():
         return values.clone()
@@ -83,8 +83,8 @@ def distance(first: torch.Tensor, second: torch.Tensor) -> float:
     return math.inf if math.isnan(norm) else norm
 
 
-def judge(ours: Values, eager: Values, before: Values, noise: Mapping[str, float], nudge: float) -> Verification:
-    """`noise` is how far each of eager's changes moves when all inputs are nudged, at most by `nudge` of their size."""
+def judge(ours: Values, eager: Values, before: Values, noise: Mapping[str, float], perturbation: float) -> Verification:
+    """`noise` is how far each of eager's changes moves when all inputs are perturbed by that share of their size."""
     differences = []
     for name in {**eager, **ours}:
         if name not in ours or name not in eager:
@@ -96,7 +96,7 @@ def judge(ours: Values, eager: Values, before: Values, noise: Mapping[str, float
             last_place = torch.finfo(eager[name].dtype).eps * _size(exact) if is_rounded else 0.0
             moved = _size(delta(eager[name], before.get(name)))
             spread = noise.get(name, 0.0) if math.isfinite(noise.get(name, 0.0)) else 0.0
-            allowed = _MARGIN * (spread + nudge * moved * is_rounded) + 2 * last_place
+            allowed = _MARGIN * (spread + perturbation * moved * is_rounded) + 2 * last_place
             scale = moved or _size(exact) or 1.0
             differences.append(Difference(name, distance(exact, delta(ours[name], None)) / scale, allowed / scale))
     return Verification(tuple(sorted(differences, key=lambda each: -each.found / (each.allowed or math.ulp(0)))))
@@ -108,7 +108,7 @@ def _size(values: torch.Tensor) -> float:
 
 T = TypeVar("T")
 
-_NUDGES = ((0, 1), (0, -1), (1, 1), (1, -1))
+_PERTURBATIONS = ((0, 1), (0, -1), (1, 1), (1, -1))
 """Seeds and signs. A value that rounding could take across a ReLU's corner crosses it under one of two signs."""
 
 
@@ -122,39 +122,41 @@ def verify(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verificati
     step = unwrap_module(step)
     if not isinstance(step, CompiledFunction):
         raise Error(f"sw.verify takes a function under sw.jit or sw.parallelize, and then its arguments, not {step!r}.")
-    if _is_disabled():
+    if is_disabled():
         raise Error("SHARDWRIGHT_DISABLE is set, so there is no compiled step to verify.")
     modes = Modes.current()
     with without_modes():
         return _verify(step, args, kwargs, modes)
 
 
-def _verify(step: CompiledFunction[..., Any], args: Any, kwargs: Any, modes: Modes) -> Verification:
-    is_joint = step._joins_others()
-    is_first = not is_joint or WORLD.rank == 0
-    if is_joint:
-        WORLD.handshake(f"sw.verify of {step._compiler.name}", [])
+def _verify(step: CompiledFunction[..., Any], args: Args, kwargs: Kwargs, modes: Modes) -> Verification:
+    is_distributed, group = step._is_distributed(), step._compiler.group
+    is_first = not is_distributed or group.rank == 0
+    if is_distributed:
+        group.handshake(f"sw.verify of {step._compiler.name}", [])
 
-    def agreed(work: Callable[[], T], tell: bool = False) -> T:
-        if not is_joint:
+    def on_all_ranks(work: Callable[[], T], from_first: bool = False) -> T:
+        if not is_distributed:
             return work()
-        return WORLD.run_and_gather(lambda: (None, work()))[1][0] if tell else WORLD.run(work)
+        return group.run_and_gather(lambda: (None, work()))[1][0] if from_first else group.run(work)
 
     def wholes(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Only the first rank keeps them."""
         return [
             whole
             for x in tensors
-            for whole in [full_tensor(x) if isinstance(x, ShardedTensor) else _bare(x)]
+            for whole in [full_tensor(x) if isinstance(x, ShardedTensor) else _plain_values(x)]
             if is_first
         ]
 
-    collects = is_joint and step._batch != "same"
-    arguments = step._arguments.by_name(args, kwargs)
-    frame = own = agreed(lambda: Frame(step._function, arguments, step._static, modes=modes))
+    collects = is_distributed and step._batch_mode != "same"
+    arguments = step._binder.by_name(args, kwargs)
+    frame = own = on_all_ranks(lambda: Frame(step._function, arguments, step._static, modes=modes))
     if collects:
-        frame = Frame(own.function, step._whole(args, kwargs, None, modes).collected(), own.static, modes=modes)
-    captured = agreed(lambda: step._compiler.capture(frame))
+        frame = Frame(
+            own.function, step._global_batch(args, kwargs, None, modes).gathered(group), own.static, modes=modes
+        )
+    captured = on_all_ranks(lambda: step._compiler.capture(frame))
     own.follow(captured.spec)
     hidden = [(x, x.clone()) for x in captured.constants]
 
@@ -168,9 +170,9 @@ def _verify(step: CompiledFunction[..., Any], args: Any, kwargs: Any, modes: Mod
                 tensor.data = values.clone()
 
     with contextlib.ExitStack() as stack:
-        agreed(lambda: stack.enter_context(trial(own, lambda position: _copy(own.tensors[position]))))
+        on_all_ranks(lambda: stack.enter_context(trial(own, lambda position: _copy(own.tensors[position]))))
         with silently(own, compiled=True), modes.intercepting():
-            result = step._arguments.invoke(own.arguments, step)
+            result = step._binder.invoke(own.arguments, step)
         compiled = _outcome(own, result, collects)
     before, ours = wholes(frame.tensors), dict(zip(compiled, wholes(list(compiled.values())), strict=is_first))
     del compiled, result
@@ -178,10 +180,10 @@ def _verify(step: CompiledFunction[..., Any], args: Any, kwargs: Any, modes: Mod
     def eager(start: Callable[[int], torch.Tensor]) -> tuple[Values, set[torch.dtype]]:
         with trial(frame, lambda position: _copy(frame.tensors[position], start(position))), _plain(captured.random):
             with silently(frame, compiled=False), SameDraws() as draws, modes.intercepting():
-                result = step._arguments.invoke(frame.arguments)
+                result = step._binder.invoke(frame.arguments)
             return _outcome(frame, result, collects), draws.dtypes
 
-    return agreed(lambda: _compare(frame, before, ours, eager) if is_first else Verification(()), tell=True)
+    return on_all_ranks(lambda: _compare(frame, before, ours, eager) if is_first else Verification(()), from_first=True)
 
 
 def _compare(
@@ -194,21 +196,24 @@ def _compare(
     positions = {source_name(path): position for position, path in enumerate(frame.tensor_sources)}
     starts = {name: before[position] for name, position in positions.items()}
     expected, dtypes = eager(before.__getitem__)
-    nudge, noise = max(map(nudge_for, dtypes or {torch.get_default_dtype()})), dict.fromkeys(expected, 0.0)
+    perturbation, noise = (
+        max(map(perturbation_for, dtypes or {torch.get_default_dtype()})),
+        dict.fromkeys(expected, 0.0),
+    )
 
     def start(seed: int, sign: int, position: int) -> torch.Tensor:
-        amount = 0.0 if frame.roles[position] is Role.HOST else sign * nudge
-        return nudged(before[position], amount, 2 * position + seed)
+        amount = 0.0 if frame.roles[position] is Role.HOST else sign * perturbation
+        return perturbed(before[position], amount, 2 * position + seed)
 
-    for seed, sign in _NUDGES:
+    for seed, sign in _PERTURBATIONS:
         for name, values in eager(functools.partial(start, seed, sign))[0].items():
             if name in expected and values.shape == expected[name].shape:
                 moved = delta(values, start(seed, sign, positions[name]) if name in positions else None)
                 noise[name] = max(noise[name], distance(moved, delta(expected[name], starts.get(name))))
-    return judge(ours, expected, starts, noise, nudge)
+    return judge(ours, expected, starts, noise, perturbation)
 
 
-def _bare(tensor: torch.Tensor) -> torch.Tensor:
+def _plain_values(tensor: torch.Tensor) -> torch.Tensor:
     """Its values, without what its class overrides."""
     with DisableTorchFunctionSubclass():
         return tensor.detach()
@@ -223,7 +228,7 @@ def _copy(real: torch.Tensor, values: torch.Tensor | None = None) -> torch.Tenso
         copy = placeholder(real.shape, real.dtype, real.device)
     else:
         copy = torch.empty_strided(real.shape, strides, dtype=real.dtype, device=real.device)
-        copy_into(copy, _bare(real) if values is None else values)
+        copy_into(copy, _plain_values(real) if values is None else values)
     copy = copy.detach()
     copy.__class__ = class_of(real)
     if stays_split and isinstance(real, ShardedTensor):
@@ -249,7 +254,7 @@ def _outcome(frame: Frame, result: Any, without_batch: bool) -> dict[str, torch.
         elif isinstance(x, torch.Tensor) and (id(x) not in seen or after.position(x) is None):
             kind = class_of(x)
             label = name if kind in (torch.Tensor, torch.nn.Parameter) else f"{name} (a {kind.__name__})"
-            values[label] = x if isinstance(x, ShardedTensor) else _bare(x)
+            values[label] = x if isinstance(x, ShardedTensor) else _plain_values(x)
             seen.update([id(x)] * (returned.position(x) is None))
     return values
 

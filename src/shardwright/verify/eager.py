@@ -24,22 +24,22 @@ from shardwright.torch_internals import OpOverload, TorchDispatchMode
 @contextlib.contextmanager
 def on_copies(frame: Frame, copy_of: Callable[[int], torch.Tensor]) -> Iterator[None]:
     """Within the block, each of the frame's tensors has a copy in its place. All that it can see is put back after."""
-    twins, accumulators = {}, []
+    proxies, accumulators = {}, []
     for position, real in enumerate(frame.tensors):
-        twins[id(real)] = copy = copy_of(position)
+        proxies[id(real)] = copy = copy_of(position)
         if real.is_leaf:
             accumulators.append(copy_autograd(real, copy))
         else:
             with torch.enable_grad():
-                twins[id(real)] = copy.requires_grad_().view_as(copy)
+                proxies[id(real)] = copy.requires_grad_().view_as(copy)
     for real in frame.tensors:
-        vars(twins[id(real)]).update(swapped(own_attributes(real), twins))
+        vars(proxies[id(real)]).update(swapped(own_attributes(real), proxies))
         if real.is_leaf:
-            twins[id(real)].grad = twins.get(id(real.grad))
+            proxies[id(real)].grad = proxies.get(id(real.grad))
     saved = [(scope, scope.read()) for scope, _, _ in frame.scopes]
     try:
         for scope, contents in saved:
-            scope.write(swapped(contents, twins))
+            scope.write(swapped(contents, proxies))
         with torch.random.fork_rng(devices=[]):
             yield
     finally:

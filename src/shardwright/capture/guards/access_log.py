@@ -84,7 +84,7 @@ class AccessLog:
         self.queries: dict[Query, None] = {}
 
     def record(self, scope: Scope, path: Source | None = None) -> ScopeAccess:
-        """The entry for a scope. A namespace is large, and imports change it, so its keys are copied as they are read."""
+        """A namespace is large, and imports change it, so its keys are copied as they are read."""
         token = scope_id(scope)
         if token not in self.records:
             self.records[token] = ScopeAccess(

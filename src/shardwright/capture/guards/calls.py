@@ -76,7 +76,7 @@ class CallObserver(AttributeResolver):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Turns the garbage collector off too, since it would run other code's finalizers in the middle of the step's."""
+        """Also turns the garbage collector off, which would run other code's finalizers in the middle of the step."""
         collecting = gc.isenabled()
         gc.disable()
         try:

@@ -140,6 +140,9 @@ class FastInputs:
     numbers: list[Number]
     objects: list[Any]
 
+    def host_inputs(self) -> list[Number]:
+        return self.numbers
+
 
 class FastPath:
     """Checks that a call has the key of the previous one, without building a frame.

@@ -58,7 +58,7 @@ _TRACED_QUERIES = ("get_autocast", "get_default_dtype", "_get_tracing_state", "_
 
 
 def refusal_reason(thing: Any) -> str | None:
-    """Why a step may not use a built-in function, or a class or object that is not written in Python. None if it may."""
+    """Why a step may not use a built-in function, or a class or object that is not written in Python."""
     if type(thing) is types.BuiltinFunctionType:
         owner = thing.__self__
         holder = owner if isinstance(owner, type) else type(owner)

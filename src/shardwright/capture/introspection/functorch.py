@@ -123,7 +123,7 @@ def in_make_fx() -> bool:
 
 
 def record_call(function: Callable[..., T], args: tuple[Any, ...], compute: Callable[[], T]) -> T:
-    """Adds a call of `function` to the graph of `make_fx`, which cannot see into kernels. `compute` gives its result."""
+    """Adds a call of `function` to the graph of `make_fx`, which cannot see into kernels."""
     tracer = cast(Any, get_proxy_mode()).tracer
     with disable_proxy_modes_tracing():
         result = compute()

@@ -1,4 +1,4 @@
-"""The leaves of a call's arguments, by names such as `batch.input_ids`."""
+"""The containers around a batch's tensors: naming their leaves, replacing those, and passing changes back."""
 
 import copy
 import dataclasses
@@ -12,9 +12,10 @@ import torch
 from shardwright.torch_internals import pytree
 
 
-def leaves(value: Any, name: str = "") -> dict[str, Any]:
+def named_leaves(value: Any, name: str = "") -> dict[str, Any]:
+    """The leaves by names such as `batch.input_ids`."""
     found: dict[str, Any] = {}
-    mapped(found.setdefault, value, name)
+    map_named(found.setdefault, value, name)
     return found
 
 
@@ -22,11 +23,11 @@ def outline(value: Any) -> list[Any]:
     """Equal for two values that differ only in their leaves."""
     found: list[Any] = []
     names: dict[str, Any] = {}
-    mapped(names.setdefault, value, "", lambda container, _: found.append((type(container), len(names))))
+    map_named(names.setdefault, value, "", lambda container, _: found.append((type(container), len(names))))
     return [*found, *names]
 
 
-def mapped(
+def map_named(
     function: Callable[[str, Any], Any], value: Any, name: str = "", note: Callable[[Any, Any], None] = lambda *_: None
 ) -> Any:
     """Like `tree_map`, but also enters dataclasses and `UserDict`s such as `BatchEncoding`.
@@ -36,7 +37,7 @@ def mapped(
     is_record = dataclasses.is_dataclass(value) and not isinstance(value, type) and hasattr(value, "__dict__")
     if (is_record or isinstance(value, UserDict)) and type(value) not in pytree.SUPPORTED_NODES:
         old = vars(value) if is_record else value.data
-        new, rebuilt = mapped(function, old, name, note), value
+        new, rebuilt = map_named(function, old, name, note), value
         if new is not old:
             rebuilt = copy.copy(value)
             vars(rebuilt).update(new if is_record else {"data": new})
@@ -48,7 +49,7 @@ def mapped(
     keys = [*map(str, value if isinstance(value, Mapping) else getattr(value, "_fields", ()))]
     keys = keys if len(set(keys)) == len(children) else [*map(str, range(len(children)))]
     items = [
-        mapped(function, child, f"{name}.{key}" if name else key, note)
+        map_named(function, child, f"{name}.{key}" if name else key, note)
         for key, child in zip(keys, children, strict=True)
     ]
     rebuilt = value if all(map(operator.is_, items, children)) else pytree.tree_unflatten(items, spec)
@@ -60,7 +61,10 @@ _ABSENT = object()
 
 
 class Substitutes:
-    """A container that holds a substitute is a copy, so the step stores in the copy and pops from it."""
+    """Tracks the tensors that replace the caller's, and the copies of containers that hold them.
+
+    The step stores in those copies and pops from them, and `pass_back` repeats that in the originals.
+    """
 
     def __init__(self) -> None:
         self._pairs: dict[int, tuple[Any, Any]] = {}
@@ -68,7 +72,7 @@ class Substitutes:
         self._tables: list[tuple[Any, Any, Any]] = []
         """The items or attributes of an original, those of its substitute, and what the latter were at first."""
 
-    def mapped(self, function: Callable[[str, Any], Any], value: Any, name: str) -> Any:
+    def map_named(self, function: Callable[[str, Any], Any], value: Any, name: str) -> Any:
         """`value` with the leaves that `function` gives."""
 
         def substitute(name: str, leaf: Any) -> Any:
@@ -77,7 +81,7 @@ class Substitutes:
                 self._pairs[id(new)] = leaf, new
             return new
 
-        return mapped(substitute, value, name, self._note)
+        return map_named(substitute, value, name, self._note)
 
     def original(self, thing: Any) -> Any:
         return self._pairs[id(thing)][0] if id(thing) in self._pairs else thing
@@ -88,7 +92,7 @@ class Substitutes:
         def restored(thing: Any) -> Any:
             if id(thing) in self._pairs:
                 return self.original(thing)
-            return mapped(lambda _, leaf: self.original(leaf) if id(leaf) in self._pairs else stored(leaf), thing)
+            return map_named(lambda _, leaf: self.original(leaf) if id(leaf) in self._pairs else stored(leaf), thing)
 
         for original, substitute, before in self._tables:
             if isinstance(substitute, dict):

@@ -30,7 +30,7 @@ class LocalShapes:
         """The first dimension in which the ranks' sizes differ."""
         return next((dim for dim, sizes in enumerate(zip(*self.shapes, strict=False)) if len(set(sizes)) > 1), None)
 
-    def odd_rank(self, dim: int | None) -> int | None:
+    def mismatched_rank(self, dim: int | None) -> int | None:
         """The first rank whose shape keeps the tensor from being joined along `dim`, or if None, shared."""
         rest = [[size for other, size in enumerate(shape) if other != dim] for shape in self.shapes]
         fits = [
@@ -40,7 +40,7 @@ class LocalShapes:
         return None if all(fits) else fits.index(False)
 
     def require(self, dim: int | None) -> None:
-        rank = self.odd_rank(dim)
+        rank = self.mismatched_rank(dim)
         if rank is not None:
             first, other = (list(self.shapes[number]) for number in (0, rank))
             rule = "all ranks share it" if dim is None else f"only dimension {dim}, its rows, may differ"
@@ -50,7 +50,7 @@ class LocalShapes:
             )
 
 
-class Traced(NamedTuple):
+class BatchTrace(NamedTuple):
     program: Program
     batch: Mapping[str, Value]
     """The input that each tensor of the batch is."""
@@ -58,18 +58,18 @@ class Traced(NamedTuple):
     """The inputs that are tensors of the caller's too, such as weights."""
 
 
-Trace = Callable[[Dims | None], Traced]
+TraceBatch = Callable[[Dims | None], BatchTrace]
 """Captures the step on the batch joined along some dimensions, or with None, on the largest of the ranks' own."""
 
 
 def first_guess(passed: Sequence[LocalShapes], known: Dims) -> Dims:
     """What is `known`, where the shapes allow it."""
     guess = {x.name: known.get(x.name, 0) for x in passed}
-    return guess | {x.name: x.uneven or 0 for x in passed if x.odd_rank(guess[x.name]) is not None}
+    return guess | {x.name: x.uneven or 0 for x in passed if x.mismatched_rank(guess[x.name]) is not None}
 
 
 def infer_batch_dims(
-    passed: Sequence[LocalShapes], unequal: Collection[str], given: Dims, earlier: Dims, trace: Trace
+    passed: Sequence[LocalShapes], unequal: Collection[str], given: Dims, earlier: Dims, trace: TraceBatch
 ) -> Dims:
     """The `unequal` tensors differ among the ranks. Some dimensions are `given`, and `earlier` calls had some."""
     for name in (name for name in unequal if name in given and given[name] is None):
@@ -81,39 +81,39 @@ def infer_batch_dims(
     attempts = [guess, *[fewer] * (fewer != guess)]
     # Most batches are joined along dimension 0, and take one capture. One that is not tells more as it was passed.
     for attempt in [None, *attempts] if any(given.values()) and not earlier else attempts:
-        if traced := _tried(trace, attempt):
+        if traced := _try_trace(trace, attempt):
             break
     inference = _Inference(passed, unequal, given, earlier, trace, traced or trace(None))
     dims = inference.run()
     try:
         whole = traced if traced and dims == attempt else trace(dims)
     except Exception as error:
-        raise _question(
+        raise _ask_for_dims(
             f"the step fails on the batch as the program seems to want it joined ({error})", dims
         ) from error
     _refuse_own_indices(inference.dimensions if whole is traced else _dimensions_of(whole), whole, dims, given)
     return dims
 
 
-def _tried(trace: Trace, dims: Dims | None) -> Traced | None:
+def _try_trace(trace: TraceBatch, dims: Dims | None) -> BatchTrace | None:
     """None if the step does not run on these shapes, whatever it raises."""
     with contextlib.suppress(Exception):
         return trace(dims)
     return None
 
 
-def _dimensions_of(traced: Traced) -> DimensionTracer:
+def _dimensions_of(traced: BatchTrace) -> DimensionTracer:
     return DimensionTracer(traced.program, set(traced.batch.values()), traced.others)
 
 
-def _question(problem: str, example: Mapping[str, object]) -> Error:
+def _ask_for_dims(problem: str, example: Mapping[str, object]) -> Error:
     return Error(
         f"With batch='local', {problem}. Give sw.parallelize each tensor's batch dimension, or None for one that all "
         f"ranks share, as in batch_dims={dict(example)}."
     )
 
 
-def _refuse_own_indices(dimensions: DimensionTracer, traced: Traced, dims: Dims, given: Dims) -> None:
+def _refuse_own_indices(dimensions: DimensionTracer, traced: BatchTrace, dims: Dims, given: Dims) -> None:
     for name, value in traced.batch.items():
         dim = dims[name]
         if dim is None or value.shape[dim] < 2:
@@ -134,8 +134,8 @@ class _Inference:
         unequal: Collection[str],
         given: Dims,
         earlier: Dims,
-        trace: Trace,
-        traced: Traced,
+        trace: TraceBatch,
+        traced: BatchTrace,
     ) -> None:
         self.passed = {x.name: x for x in passed}
         self.unequal = {*unequal, *(name for name in self.passed if earlier.get(name) is not None)}
@@ -146,7 +146,7 @@ class _Inference:
         self.dims = dict(given)
         self.rows: dict[str, TracedDimension] = {}
         """The loops over rows, each under the name of the tensor that it was found from."""
-        self.rivals: list[tuple[str, TracedDimension, Dims, TracedDimension | None]] = []
+        self.alternatives: list[tuple[str, TracedDimension, Dims, TracedDimension | None]] = []
         """For a tensor and its loop, other dimensions that the program does not rule out, and their loop if any."""
 
     def run(self) -> Dims:
@@ -156,19 +156,19 @@ class _Inference:
         self.find_rows([name for name in self.values if name in self.unequal])
         if all(dim is None for dim in self.dims.values()):
             self.find_rows(self.outermost())
-        doubtful = [name for name in self.values if name not in self.dims and self.may_be_rows(name)]
-        self.dims |= {name: None for name in self.values if name not in self.dims and name not in doubtful}
+        ambiguous = [name for name in self.values if name not in self.dims and self.may_be_rows(name)]
+        self.dims |= {name: None for name in self.values if name not in self.dims and name not in ambiguous}
         for name in self.passed:
             if name not in self.dims and name not in self.values:
                 self.dims[name] = self.by_sizes(name)
-        for name in doubtful:
-            if name not in self.dims and _tried(self.trace, dict.fromkeys(doubtful) | self.dims):
+        for name in ambiguous:
+            if name not in self.dims and _try_trace(self.trace, dict.fromkeys(ambiguous) | self.dims):
                 problem = (
                     f"{name} is the same on all ranks, and the step runs whether that is shared or is each one's rows"
                 )
-                raise _question(problem, {name: None})
+                raise _ask_for_dims(problem, {name: None})
             self.find_rows([name])
-        self.rule_out_rivals()
+        self.rule_out_alternatives()
         return {name: self.dims[name] for name in self.passed}
 
     def candidates(self, name: str) -> dict[int, TracedDimension]:
@@ -209,22 +209,24 @@ class _Inference:
     def choose(self, name: str) -> TracedDimension:
         candidates = self.candidates(name)
         if not candidates:
-            raise _question(f"{name} differs among the ranks, but has no dimension that is sure to be rows", {name: 0})
+            raise _ask_for_dims(
+                f"{name} differs among the ranks, but has no dimension that is sure to be rows", {name: 0}
+            )
         (dim, loop), *others = candidates.items()
-        rivals: list[tuple[Dims, TracedDimension | None]] = []
-        for other, rival in others:
-            beaten = rival.is_within(loop) or (rival.numbered and not loop.numbered)
-            if loop.is_within(rival) or (loop.numbered and not beaten):
+        alternatives: list[tuple[Dims, TracedDimension | None]] = []
+        for other, alternative in others:
+            ruled_out = alternative.is_within(loop) or (alternative.numbered and not loop.numbered)
+            if loop.is_within(alternative) or (loop.numbered and not ruled_out):
                 self.ask(name, dim, other)
-            rivals += [] if beaten else [({**self.reached(rival)}, rival)]
+            alternatives += [] if ruled_out else [({**self.reached(alternative)}, alternative)]
         for each, own in self.reached(loop).items():  # Rows are expected first, so any other place has to be plain.
-            for other, rival in self.candidates(each).items() if own else ():
-                if other != own and loop.is_within(rival):
+            for other, alternative in self.candidates(each).items() if own else ():
+                if other != own and loop.is_within(alternative):
                     self.ask(each, own, other)
         for each, rows in self.rows.items():
             if loop.is_beside(rows) and not (loop.is_within(rows) and rows.is_within(loop)):
                 self.ask_which(each, name)
-        self.rivals += [(name, loop, *rival) for rival in [*rivals, *self.single_rows(loop)]]
+        self.alternatives += [(name, loop, *alternative) for alternative in [*alternatives, *self.single_rows(loop)]]
         return loop
 
     def single_rows(self, loop: TracedDimension) -> Iterator[tuple[Dims, None]]:
@@ -237,10 +239,10 @@ class _Inference:
         """Unless an earlier call has shown that the first is right."""
         if self.earlier.get(name) != dims[0]:
             either = " or ".join(map(str, sorted(dims)))
-            raise _question(f"the rows of {name} could be its dimension {either}", {name: dims[0]})
+            raise _ask_for_dims(f"the rows of {name} could be its dimension {either}", {name: dims[0]})
 
     def ask_which(self, first: str, second: str) -> None:
-        raise _question(
+        raise _ask_for_dims(
             f"the step pairs all of {first} with all of {second}, and leaves open whether both are rows or one is a "
             "table, which would have to be the same on all ranks",
             {first: 0, second: 0},
@@ -249,12 +251,16 @@ class _Inference:
     def adopt(self, found_from: str, loop: TracedDimension) -> None:
         """Joining keeps two tensors in step only if the rows are the outermost factor of a dimension in both."""
         self.rows[found_from], reached = loop, self.reached(loop)
-        astray = [name for cut in loop.cuts for name in self.reached(self.dimensions.loop(*cut)) if name not in reached]
+        misaligned = [
+            name for cut in loop.cuts for name in self.reached(self.dimensions.loop(*cut)) if name not in reached
+        ]
         for name, dim in reached.items():
             starts = {(stretch.of, stretch.low) for stretch in loop.inputs[self.values[name]]}
-            astray += [name] * (self.dims.setdefault(name, dim) != dim or starts != {(dim, 1)})
-        for name in (name for name in astray if name not in self.given):
-            raise _question(f"joining {name} along one dimension does not keep it in step with {found_from}", {name: 0})
+            misaligned += [name] * (self.dims.setdefault(name, dim) != dim or starts != {(dim, 1)})
+        for name in (name for name in misaligned if name not in self.given):
+            raise _ask_for_dims(
+                f"joining {name} along one dimension does not keep it in step with {found_from}", {name: 0}
+            )
 
     def outermost(self) -> list[str]:
         """Where the ranks' batches are all equal: the tensors that the step does not use as tables for the others."""
@@ -284,31 +290,31 @@ class _Inference:
         }
         alike = [dim for dim, sizes in enumerate(zip(*passed.shapes, strict=False)) if sizes in counts]
         return next(
-            (dim for dim in alike if passed.odd_rank(dim) is None),
+            (dim for dim in alike if passed.mismatched_rank(dim) is None),
             passed.uneven or (0 if name in self.unequal else None),
         )
 
-    def rule_out_rivals(self) -> None:
+    def rule_out_alternatives(self) -> None:
         """Other dimensions are no matter if the step cannot run on them, or computes the very same."""
         for name, passed in self.passed.items():
             passed.require(self.dims[name])
-        for name, loop, theirs, rival in self.rivals:
+        for name, loop, theirs, alternative in self.alternatives:
             dims = self.dims | dict.fromkeys(self.reached(loop)) | theirs | self.given
             fits = all(
-                self.passed[x].odd_rank(dim) is None and (dim is not None or x not in self.unequal)
+                self.passed[x].mismatched_rank(dim) is None and (dim is not None or x not in self.unequal)
                 for x, dim in dims.items()
             )
-            if not fits or self.earlier.get(name) == self.dims[name] or not (other := _tried(self.trace, dims)):
+            if not fits or self.earlier.get(name) == self.dims[name] or not (other := _try_trace(self.trace, dims)):
                 continue
-            alike = loop.mixed == (rival.mixed if rival else set()) and not (
-                loop.returned or (rival and rival.returned)
+            alike = loop.mixed == (alternative.mixed if alternative else set()) and not (
+                loop.returned or (alternative and alternative.returned)
             )
             alike = alike and all(node.op.kind is Kind.REDUCTION for node in loop.mixed)
-            if not (alike and (ours := _tried(self.trace, self.dims)) and _arithmetic(ours) == _arithmetic(other)):
+            if not (alike and (ours := _try_trace(self.trace, self.dims)) and _arithmetic(ours) == _arithmetic(other)):
                 self.ask(name, *(dim for dim in (self.dims[name], dims[name]) if dim is not None))
 
 
-def _arithmetic(traced: Traced) -> list[object]:
+def _arithmetic(traced: BatchTrace) -> list[object]:
     """Equal for two programs that differ only in their sizes, and not in a count that they divide by."""
     nodes = (node for node in traced.program.nodes if node.op.kind is not Kind.VIEW)
     return [(node.op.name, [operand.number for operand in node.operands]) for node in nodes]

@@ -1,4 +1,4 @@
-"""The batch of a call on several ranks: each rank's own rows behind stand-ins for the whole, or a copy of rank 0's."""
+"""The batch of a distributed call: proxies for all ranks' rows in place of this rank's own, or a copy of rank 0's."""
 
 import dataclasses
 import functools
@@ -9,25 +9,23 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from shardwright.capture import Captured, Frame
-from shardwright.capture.introspection.tensors import own_attributes
+from shardwright.capture.captured import FlatCall
+from shardwright.capture.introspection.tensors import is_strided, own_attributes
 from shardwright.capture.tracer import Invoke, read_structure
-from shardwright.cluster.group import WORLD, as_bytes
+from shardwright.cluster.group import HOST, Group
 from shardwright.errors import Error
 from shardwright.frontends.agreement import checksum
-from shardwright.frontends.batch.containers import Substitutes, leaves, mapped, outline
-from shardwright.frontends.batch.dimensions import Dims, LocalShapes, Traced, first_guess, infer_batch_dims
-from shardwright.frontends.batch.rows import own_parts
-from shardwright.frontends.entry import Match
+from shardwright.frontends.batch.containers import Substitutes, map_named, named_leaves, outline
+from shardwright.frontends.batch.dimensions import BatchTrace, Dims, LocalShapes, first_guess, infer_batch_dims
+from shardwright.frontends.batch.rows import local_outputs
 from shardwright.ir.structure import Rows
-from shardwright.runtime.dealing import RowTransfer, dataless_like, global_proxy, local_rows, redistribute_rows
+from shardwright.runtime.rows import RowTransfer, dataless_like, global_proxy, local_rows, redistribute_rows
 from shardwright.runtime.state.tensor import ShardedTensor
 from shardwright.sharding.batch import row_ranges
 
 _STATE = (torch.nn.Module, torch.optim.Optimizer, torch.nn.Parameter, ShardedTensor)
-_HOST = torch.device("cpu")
 _MOST_LAYOUTS = 1024
 
 Arguments = dict[str, Any]
@@ -66,33 +64,32 @@ class Batch:
     substitutes: Substitutes
     passed: tuple[LocalShapes, ...] = ()
     given: Dims = dataclasses.field(default_factory=dict)
-    settled: bool = True
-    """Whether the dimensions have been checked against this very call. A program that takes them vouches for them."""
+    verified: bool = True
+    """Whether the batch dimensions have been checked for this very call. Matching a program checks them too."""
 
-    def pass_back(self, match: Match, result: Any) -> None:
+    def pass_back(self, captured: Captured, call: FlatCall, result: object, rank: int) -> None:
         """After the step, repeats in this rank's own arguments what it has changed in the others."""
-        captured = match.entry.captured
-        for position in () if self.passed else captured.program.updates.values():  # A `Dealer` returns local rows.
-            written = match.given[position]
+        for position in () if self.passed else captured.program.updates.values():  # `RowScatter` returns local rows.
+            written = call.tensors[position]
             own = self.substitutes.original(written)
             if own is not written and isinstance(own, torch.Tensor) and own.shape == written.shape:
                 own.detach().copy_(written)
         if captured.assignments:
-            parts = functools.cache(lambda: own_parts(captured, match.frame, result))
+            parts = functools.cache(lambda: local_outputs(captured, call.frame, result, rank))
             self.substitutes.pass_back(lambda leaf: parts()[id(leaf)]() if id(leaf) in parts() else leaf)
 
-    def collected(self) -> Arguments:
-        """Collective. On rank 0, the arguments with all ranks' rows in place of the stand-ins."""
-        rank, size = (WORLD.rank, WORLD.size)
+    def gathered(self, group: Group) -> Arguments:
+        """Collective. On rank 0, the arguments with all ranks' rows in place of the proxies."""
+        rank, size = group.rank, group.size
 
         def collect(_: str, leaf: Any) -> Any:
             for tensor, (dim, counts) in local_rows([leaf]).values():
                 want = (range(sum(counts)), *[range(0)] * (size - 1))
-                (whole,) = redistribute_rows([RowTransfer(tensor, dim, row_ranges(counts), want)], _HOST)
+                (whole,) = redistribute_rows([RowTransfer(tensor, dim, row_ranges(counts), want)], HOST, group)
                 return leaf if rank else whole.to(tensor.device, copy=True)
             return leaf
 
-        collected: Arguments = mapped(collect, self.arguments)
+        collected: Arguments = map_named(collect, self.arguments)
         return collected
 
 
@@ -100,68 +97,73 @@ class BatchJoiner:
     """Makes the batch of each call of one function. It is in the arguments that hold tensors but no state."""
 
     def __init__(
-        self, options: BatchOptions, name: str, static: Collection[str], accepts: Callable[[str], bool]
+        self, options: BatchOptions, name: str, static: Collection[str], accepts: Callable[[str], bool], group: Group
     ) -> None:
         self.mode, self._given, self._name, self._static = options.mode, dict(options.dims or {}), name, static
+        self._group = group
         for key in self._given:
             argument = key.partition(".")[0]
             if argument in static or not (accepts(argument) or argument == "*args"):
                 raise Error(f"batch_dims has {key!r}, but {name} has no such argument, or it is static.")
         self._joined: Collection[str] = ()
-        """The names of the stand-ins in the latest arguments."""
+        """The names of the proxies in the latest arguments."""
         self._earlier: Dims = {}
         self._layouts: dict[tuple[int, ...], tuple[LocalShapes, ...]] = {}
         """By a digest from each rank, so that the ranks spell out their shapes only when those are new."""
 
     def of(self, arguments: Arguments) -> Batch:
-        """Collective. Own rows are taken to lie as they did in earlier calls, until the batch is `settled`."""
-        found = {name: leaves(value, name) for name, value in arguments.items() if name not in self._static}
+        """Collective. Until the batch is `verified`, its rows are taken to lie along the dimensions of
+        earlier calls.
+        """
+        found = {name: named_leaves(value, name) for name, value in arguments.items() if name not in self._static}
         names = [name for name, own in found.items() if _is_batch(own.values())]
         tensors = {key: x for name in names for key, x in found[name].items() if isinstance(x, torch.Tensor)}
         failure, layout, given = None, [], {}
         try:
             for key, x in tensors.items():
-                if fault := _fault(x, self.mode):
-                    raise Error(f"{key} {fault}, so it cannot travel, as batch={self.mode!r} needs. Use batch='same'.")
+                if reason := _why_not_sendable(x, self.mode):
+                    raise Error(f"{key} {reason}, so it cannot travel, as batch={self.mode!r} needs. Use batch='same'.")
             layout = [(key, x.dtype, tuple(x.shape)) for key, x in tensors.items() if x.dim()]
             given = self._named([key for own in found.values() for key in own], tensors) if self._given else {}
         except Error as error:
             failure = error
         mark = int.from_bytes(hashlib.blake2b(repr(layout).encode(), digest_size=7).digest())
-        marks = tuple(row[0] for row in WORLD.handshake(f"{self._name} with batch={self.mode!r}", [mark], failure))
+        marks = tuple(
+            row[0] for row in self._group.handshake(f"{self._name} with batch={self.mode!r}", [mark], failure)
+        )
         if self.mode == "rank0":
             substitutes = Substitutes()
-            shared = _from_first_rank({name: arguments[name] for name in names}, arguments, substitutes)
+            shared = _from_first_rank(self._group, {name: arguments[name] for name in names}, arguments, substitutes)
             return Batch(arguments, arguments | shared, substitutes)
         if marks not in self._layouts:
             if len(self._layouts) == _MOST_LAYOUTS:
                 self._layouts.clear()
-            self._layouts[marks] = _passed(WORLD.all_gather(layout))
+            self._layouts[marks] = _passed(self._group.all_gather(layout))
         passed = self._layouts[marks]
         dims = first_guess(passed, self._earlier) | given
         for each in passed:
             each.require(dims[each.name])
-        return Batch(arguments, *self._join(arguments, passed, dims), passed, given, settled=False)
+        return Batch(arguments, *self._join(arguments, passed, dims), passed, given, verified=False)
 
-    def settled(self, batch: Batch, frame_of: Callable[[Arguments], Frame], capture: Capture) -> Batch:
+    def verified(self, batch: Batch, frame_of: Callable[[Arguments], Frame], capture: Capture) -> Batch:
         """Collective. Finds the batch dimensions from the program and from the ranks' values."""
-        if batch.settled:
+        if batch.verified:
             return batch
-        tensors = leaves(batch.own)
-        _, sums = WORLD.run_and_gather(lambda: (None, {x.name: checksum(tensors[x.name]) for x in batch.passed}))
+        tensors = named_leaves(batch.own)
+        _, sums = self._group.run_and_gather(lambda: (None, {x.name: checksum(tensors[x.name]) for x in batch.passed}))
         unequal = [name for name in sums[0] if len({theirs[name] for theirs in sums}) > 1]
         trace = functools.partial(self._traced, batch, frame_of, capture)
-        _, told = WORLD.run_and_gather(
+        _, inferred = self._group.run_and_gather(
             lambda: (None, infer_batch_dims(batch.passed, unequal, batch.given, self._earlier, trace))
         )
-        self._earlier |= {name: dim for name, dim in told[0].items() if tensors[name].numel() or name in unequal}
-        return Batch(batch.own, *self._join(batch.own, batch.passed, told[0]), batch.passed, batch.given)
+        self._earlier |= {name: dim for name, dim in inferred[0].items() if tensors[name].numel() or name in unequal}
+        return Batch(batch.own, *self._join(batch.own, batch.passed, inferred[0]), batch.passed, batch.given)
 
     def on_copies(self, invoke: Invoke) -> Invoke:
         """Has the step captured on copies of the ranks' rows, to which its writes are passed on.
 
         A copy costs nothing in a program. One that the step returns or keeps is an output like any other, so no
-        stand-in reaches the caller.
+        proxy reaches the caller.
         """
 
         def run(arguments: Arguments) -> Any:
@@ -191,7 +193,7 @@ class BatchJoiner:
 
     def _traced(
         self, batch: Batch, frame_of: Callable[[Arguments], Frame], capture: Capture, dims: Dims | None
-    ) -> Traced:
+    ) -> BatchTrace:
         if dims is None:
             shapes = {x.name: x.shapes for x in batch.passed if x.uneven is not None}
             rank = max(range(len(batch.passed[0].shapes)), key=lambda n: sum(math.prod(s[n]) for s in shapes.values()))
@@ -199,10 +201,10 @@ class BatchJoiner:
             arguments, _ = _replaced(batch.own, shapes, lambda name, tensor: dataless_like(shapes[name][rank], tensor))
         else:
             arguments, _ = self._join(batch.own, batch.passed, dims)
-        captured, tensors = capture(frame := frame_of(arguments)), leaves(arguments)
+        captured, tensors = capture(frame := frame_of(arguments)), named_leaves(arguments)
         inputs = {id(frame.tensors[at]): x for at, x in zip(captured.tensors, captured.program.inputs, strict=False)}
         values = {x.name: inputs[id(tensors[x.name])] for x in batch.passed if id(tensors[x.name]) in inputs}
-        return Traced(captured.program, values, set(inputs.values()) - set(values.values()))
+        return BatchTrace(captured.program, values, set(inputs.values()) - set(values.values()))
 
     def _named(self, found: Collection[str], tensors: Mapping[str, torch.Tensor]) -> Dims:
         """What `batch_dims` says of each tensor. An entry holds for all that it names, and the longest counts."""
@@ -220,10 +222,10 @@ class BatchJoiner:
         return dims
 
 
-def _fault(tensor: torch.Tensor, mode: str) -> str | None:
+def _why_not_sendable(tensor: torch.Tensor, mode: str) -> str | None:
     if tensor.requires_grad:
         return "requires a gradient"
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+    if not is_strided(tensor):
         return "is sparse, nested or quantized"
     is_memory = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     if not is_memory or (mode == "rank0" and type(tensor) is not torch.Tensor):
@@ -242,19 +244,19 @@ def _is_batch(found: Collection[Any]) -> bool:
 def _replaced(
     arguments: Arguments, names: Collection[str], new: Callable[[str, Any], Any]
 ) -> tuple[Arguments, Substitutes]:
-    """With a `new` leaf for each of the named ones. It looks into no argument that holds none."""
+    """The arguments with a `new` leaf for each of the named ones. It looks into no argument that holds none."""
 
     def function(name: str, leaf: Any) -> Any:
         return new(name, leaf) if name in names else leaf
 
     holders, substitutes = (key for key in arguments if any(_is_within(name, key) for name in names)), Substitutes()
-    return arguments | {key: substitutes.mapped(function, arguments[key], key) for key in holders}, substitutes
+    return arguments | {key: substitutes.map_named(function, arguments[key], key) for key in holders}, substitutes
 
 
 def _require_same_tensors(arguments: Arguments, copies: Arguments, substitutes: Substitutes) -> None:
     """A registered class may keep its items where a change to them cannot be repeated."""
     for key in (key for key in arguments if copies[key] is not arguments[key]):
-        own, changed = leaves(arguments[key], key), leaves(copies[key], key)
+        own, changed = named_leaves(arguments[key], key), named_leaves(copies[key], key)
         for name in own | changed:
             old, new = own.get(name), substitutes.original(changed.get(name))
             if (name in own) != (name in changed) or (old is not new and isinstance(new, torch.Tensor)):
@@ -278,31 +280,31 @@ def _passed(layouts: list[list[tuple[str, torch.dtype, tuple[int, ...]]]]) -> tu
 
 
 class _TensorSpec:
-    """Stands for a tensor while the structure around it travels."""
+    """Replaces a tensor while the containers around it are sent."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.shape, self.dtype, self.on_host = tuple(tensor.shape), tensor.dtype, tensor.is_cpu
 
 
-def _from_first_rank(batch: Arguments, arguments: Arguments, substitutes: Substitutes) -> Arguments:
+def _from_first_rank(group: Group, batch: Arguments, arguments: Arguments, substitutes: Substitutes) -> Arguments:
     """Rank 0's batch. It comes in this rank's own `arguments` where those are built like rank 0's."""
-    first, own = WORLD.rank == 0, leaves(batch)
-    slots = mapped(lambda _, leaf: _TensorSpec(leaf) if isinstance(leaf, torch.Tensor) else leaf, batch)
-    sent_slots = WORLD.run_on_first(lambda: slots)
+    first, own = group.rank == 0, named_leaves(batch)
+    slots = map_named(lambda _, leaf: _TensorSpec(leaf) if isinstance(leaf, torch.Tensor) else leaf, batch)
+    sent_slots = group.run_on_first(lambda: slots)
 
     def share(name: str, slot: Any) -> Any:
         if not isinstance(slot, _TensorSpec):
             return own[name] if first else slot
-        wire = WORLD.transport_device()
+        wire = group.transport_device()
         tensor = own[name].to(wire).contiguous() if first else torch.empty(slot.shape, dtype=slot.dtype, device=wire)
         if tensor.numel():
-            dist.broadcast(as_bytes(tensor), 0)
-        return tensor.to(_HOST if slot.on_host else "cuda" if torch.cuda.is_available() else _HOST)
+            group.broadcast(tensor, 0)
+        return tensor.to(HOST if slot.on_host else "cuda" if torch.cuda.is_available() else HOST)
 
     def argument(key: str, theirs: Any) -> Any:
         if not (first or (key in arguments and outline(arguments[key]) == outline(theirs))):
-            return mapped(share, theirs, key)
-        sent = leaves(theirs, key)
-        return substitutes.mapped(lambda name, _: share(name, sent[name]), arguments[key], key)
+            return map_named(share, theirs, key)
+        sent = named_leaves(theirs, key)
+        return substitutes.map_named(lambda name, _: share(name, sent[name]), arguments[key], key)
 
     return {key: argument(key, theirs) for key, theirs in sent_slots.items()}

@@ -1,6 +1,6 @@
-"""A tensor that shares memory with split state is sealed with it, and shares memory with it again when it is whole.
+"""Aliases of sharded state. They lose their data with it, and share its memory again once it is gathered.
 
-One that a step has returned has a copy of its values, and can be read until the state changes.
+An alias that a step has returned has a copy of its values, and can be read until the state changes.
 """
 
 import dataclasses
@@ -46,7 +46,7 @@ _RAW = {
 
 @dataclass
 class _Link:
-    home: StorageView
+    view: StorageView
     bases: list[ShardedTensor]
     """The split tensors that it overlaps. Nothing else may be keeping them."""
     copy: torch.Tensor | None = None
@@ -130,75 +130,76 @@ def alias_of_sharded(
     assert isinstance(base, ShardedTensor) and copy.shape == tuple(shape)
     if not copy.numel():
         return copy
-    if base.shard.home is None:
+    if base.shard.view is None:
         memory = SharedStorage(extent(base.shape, base.whole_strides, base.itemsize), base.device)
         link_aliases(base, StorageView(memory, 0, tuple(base.shape), base.whole_strides, base.dtype))
-    home = cast(StorageView, base.shard.home)
+    view = cast(StorageView, base.shard.view)
     return _with_copy(
-        base, copy, StorageView(home.memory, home.start + byte_offset, tuple(shape), tuple(strides), copy.dtype)
+        base, copy, StorageView(view.memory, view.start + byte_offset, tuple(shape), tuple(strides), copy.dtype)
     )
 
 
-def _with_copy(base: ShardedTensor, copy: torch.Tensor, home: StorageView) -> torch.Tensor:
+def _with_copy(base: ShardedTensor, copy: torch.Tensor, view: StorageView) -> torch.Tensor:
     with torch.inference_mode(False), torch.enable_grad():  # Its gradient goes the way of the copy's.
         alias = copy.clone() if copy.requires_grad else placeholder(copy.shape, copy.dtype, base.device).detach()
-    _seal(alias, _Link(home, [base], copy, base.shard.version))
+    _make_alias(alias, _Link(view, [base], copy, base.shard.version))
     return alias
 
 
-def detach_alias(tensor: torch.Tensor, home: StorageView) -> None:
-    """Its bases are those that `link_aliases` afterwards."""
-    _seal(tensor, _Link(home, []))
+def detach_alias(tensor: torch.Tensor, view: StorageView) -> None:
+    """Drops an alias's data. `link_aliases` then adds the state that it overlaps."""
+    _make_alias(tensor, _Link(view, []))
 
 
-def _seal(tensor: torch.Tensor, link: _Link) -> None:
-    drop_data(tensor, Alias, link.home.strides)
-    vars(tensor)["_shardwright_link"], link.home.memory.aliases[id(tensor)] = link, tensor
+def _make_alias(tensor: torch.Tensor, link: _Link) -> None:
+    drop_data(tensor, Alias, link.view.strides)
+    vars(tensor)["_shardwright_link"], link.view.memory.aliases[id(tensor)] = link, tensor
 
 
-def _aliases_at(home: StorageView | None) -> list[Alias]:
-    aliases = cast(list[Alias], list(home.memory.aliases.values())) if home else []
-    return [alias for alias in aliases if home and overlaps(alias._shardwright_link.home.span, home.span)]
+def _aliases_at(view: StorageView | None) -> list[Alias]:
+    aliases = cast(list[Alias], list(view.memory.aliases.values())) if view else []
+    return [alias for alias in aliases if view and overlaps(alias._shardwright_link.view.span, view.span)]
 
 
-def link_aliases(tensor: ShardedTensor, home: StorageView) -> None:
-    tensor.shard.home, home.memory.state[id(tensor)] = home, tensor
-    for alias in _aliases_at(home):
+def link_aliases(tensor: ShardedTensor, view: StorageView) -> None:
+    """Records where newly sharded state lay, and makes it a base of the aliases that overlap it."""
+    tensor.shard.view, view.memory.state[id(tensor)] = view, tensor
+    for alias in _aliases_at(view):
         alias._shardwright_link.bases.append(tensor)
 
 
-def restore_aliases(tensor: torch.Tensor, home: StorageView) -> None:
-    """For state that is whole again, at its home. So is now each alias that was waiting for no other."""
-    del home.memory.state[id(tensor)]
-    for alias in list(cast(Sequence[Alias], home.memory.aliases.values())):
+def restore_aliases(tensor: torch.Tensor, view: StorageView) -> None:
+    """For state that has been gathered: each alias that was waiting for no other base gets its data back."""
+    del view.memory.state[id(tensor)]
+    for alias in list(cast(Sequence[Alias], view.memory.aliases.values())):
         link = alias._shardwright_link
         link.bases = [base for base in link.bases if base is not tensor]
         if not link.bases:
-            del home.memory.aliases[id(alias)], alias._shardwright_link
-            restore_data(alias, link.home.tensor())
+            del view.memory.aliases[id(alias)], alias._shardwright_link
+            restore_data(alias, link.view.tensor())
             if alias._is_view() and alias.requires_grad:  # Autograd may have looked at its strides meanwhile.
                 torch.autograd.graph.increment_version(alias)
 
 
 def has_aliases(tensor: ShardedTensor) -> bool:
-    return bool(_aliases_at(tensor.shard.home))
+    return bool(_aliases_at(tensor.shard.view))
 
 
 def unlink_aliases(tensor: ShardedTensor) -> None:
-    """Before `tensor.data = new`. The aliases stay with a tensor that has the old values."""
-    home = tensor.shard.home
-    if home is None:
+    """Before `tensor.data = new`. The aliases stay with a new tensor that has the old values."""
+    view = tensor.shard.view
+    if view is None:
         return
-    tensor.shard.home = None
-    del home.memory.state[id(tensor)]
-    if aliases := _aliases_at(home):
+    tensor.shard.view = None
+    del view.memory.state[id(tensor)]
+    if aliases := _aliases_at(view):
         for link in (alias._shardwright_link for alias in aliases):
             link.bases = [base for base in link.bases if base is not tensor]
         with torch.inference_mode(False):
             name, local = f"the former data of {tensor.shard.name}", tensor.shard.local.clone()
             heir = placeholder(tensor.shape, tensor.dtype, tensor.device).detach()
         link_aliases(
-            make_sharded(heir, dataclasses.replace(tensor.shard, name=name, local=local), tensor.whole_strides), home
+            make_sharded(heir, dataclasses.replace(tensor.shard, name=name, local=local), tensor.whole_strides), view
         )
 
 
@@ -207,11 +208,11 @@ def _on_copies(function: Any, args: Any, kwargs: Any) -> Any:
     lent: dict[int, tuple[Alias, torch.Tensor]] = {}
 
     def lend(alias: Alias) -> torch.Tensor:
-        values, home = readable(alias), alias._shardwright_link.home
+        values, view = readable(alias), alias._shardwright_link.view
         if alias.requires_grad != values.requires_grad:  # The copy would leave it out of the graph.
             raise alias._refusal()
-        if values.stride() != home.strides:  # They decide what is a view, and where it lies.
-            values = copy_into(values.new_empty_strided(home.shape, home.strides), values)
+        if values.stride() != view.strides:  # They decide what is a view, and where it lies.
+            values = copy_into(values.new_empty_strided(view.shape, view.strides), values)
         lent.setdefault(_storage_of(values), (alias, values))
         return values
 
@@ -222,10 +223,10 @@ def _on_copies(function: Any, args: Any, kwargs: Any) -> Any:
         link = alias._shardwright_link
         if result is values:
             return alias
-        home = StorageView.of(result, link.home.memory)
-        start = home.start - int(values.storage_offset()) * values.itemsize + link.home.start
+        view = StorageView.of(result, link.view.memory)
+        start = view.start - int(values.storage_offset()) * values.itemsize + link.view.start
         compact = result if values is link.copy else result.clone()
-        return _with_copy(link.bases[0], compact, dataclasses.replace(home, start=start))
+        return _with_copy(link.bases[0], compact, dataclasses.replace(view, start=start))
 
     args, kwargs = pytree.tree_map_only(Alias, lend, (args, kwargs))
     if not lent:  # It lies in something that cannot be looked into.

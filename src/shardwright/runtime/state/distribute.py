@@ -1,4 +1,6 @@
-"""Splits state over the ranks, and makes it whole again."""
+"""Shards state over the ranks, reshards it and gathers it, a slab at a time so that no rank needs room
+for the whole.
+"""
 
 import ctypes
 import itertools
@@ -8,11 +10,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
 import torch
-import torch.distributed as dist
 
 from shardwright.capture.introspection.tensors import copy_into
 from shardwright.cluster import Cluster, Mesh, format_bytes, parse_bytes
-from shardwright.cluster.group import WORLD, as_bytes
+from shardwright.cluster.group import WORLD, Group
 from shardwright.cluster.memory import fair_parts, memory_pools
 from shardwright.errors import Error
 from shardwright.plan import Request
@@ -29,7 +30,7 @@ from shardwright.runtime.state.tensor import (
 )
 from shardwright.sharding.boxes import SLAB_BYTES, Index, Runs, held_runs, slabs, whole, within
 from shardwright.sharding.placement import Box, Partial, Placement, Shares, extents, local_shape
-from shardwright.torch_internals import DisableTorchFunction
+from shardwright.torch_internals import DisableTorchFunction, pytree
 
 
 class StateSpec(NamedTuple):
@@ -40,70 +41,75 @@ class StateSpec(NamedTuple):
 
 
 def shard_state(
-    tensors: Sequence[torch.Tensor], seats: Sequence[StateSpec], mesh: Mesh, device: torch.device, by: Owner
+    tensors: Sequence[torch.Tensor],
+    specs: Sequence[StateSpec],
+    mesh: Mesh,
+    device: torch.device,
+    owner: Owner,
+    group: Group = WORLD,
 ) -> None:
-    """Collective. Leaves the tensors hollow and split as told, but for those that an earlier claim binds.
+    """Collective. Shards or reshards the tensors in place, except those that another owner has pinned.
 
     A whole one gets rank 0's values. The ranks have to agree on the tensors' `writes.conditions`.
     """
-    if all(isinstance(x, ShardedTensor) and x.shard.binds(by.trains) and not x.shard.zeroed for x in tensors):
+    if all(isinstance(x, ShardedTensor) and x.shard.is_pinned(owner.trains) and not x.shard.zeroed for x in tensors):
         return
     with torch.inference_mode(False), torch.no_grad(), DisableTorchFunction():
-        homes = _seal_aliases(tensors, seats)
+        views = _detach_aliases(tensors, specs, group)
         writes.apply_zeroing(tensors)
-        moving = [n for n, x in enumerate(tensors) if not (isinstance(x, ShardedTensor) and x.shard.binds(by.trains))]
-        for n in moving:
-            tensor = _moved(tensors[n], seats[n], mesh, device)
-            tensor.shard.settled = by
-            if home := homes.get(id(tensor)):
-                aliases.link_aliases(tensor, home)
-            if tensor.nbytes >= SLAB_BYTES or n == moving[-1]:
+        for tensor, (name, placement) in zip(tensors, specs, strict=True):
+            if not isinstance(tensor, ShardedTensor):
+                local = local_part(tensor, name, mesh, placement, device, group)
+                tensor = make_sharded(tensor, Shard(local, mesh, placement, name, group, owner=owner), tensor.stride())
+            elif not (shard := tensor.shard).is_pinned(owner.trains):
+                stays = shard.has_placement(mesh, placement)
+                shard.local = (
+                    shard.local.to(device) if stays else local_part(tensor, name, mesh, placement, device, group)
+                )
+                shard.mesh, shard.placement, shard.name, shard.owner = mesh, placement, name, owner
+            else:
+                continue
+            if view := views.get(id(tensor)):
+                aliases.link_aliases(tensor, view)
+            if tensor.nbytes >= SLAB_BYTES:
                 trim_heap()
+    trim_heap()
 
 
-def _moved(tensor: torch.Tensor, seat: StateSpec, mesh: Mesh, device: torch.device) -> ShardedTensor:
-    name, placement = seat
-    if not isinstance(tensor, ShardedTensor):
-        shard = Shard(local_part(tensor, name, mesh, placement, device), mesh, placement, name)
-        return make_sharded(tensor, shard, tensor.stride())
-    shard = tensor.shard
-    local = shard.local.to(device) if shard.lies(mesh, placement) else local_part(tensor, name, mesh, placement, device)
-    shard.local, shard.mesh, shard.placement, shard.name = local, mesh, placement, name
-    return tensor
-
-
-def _seal_aliases(tensors: Sequence[torch.Tensor], seats: Sequence[StateSpec]) -> dict[int, StorageView]:
-    """Collective. Refuses what splitting would lose, or gives the homes of the state that needs one, by `id`."""
+def _detach_aliases(
+    tensors: Sequence[torch.Tensor], specs: Sequence[StateSpec], group: Group
+) -> dict[int, StorageView]:
+    """Collective. Refuses what sharding would lose. Returns where the state that has aliases lies, by its `id`."""
     state = [tensor for tensor in tensors if not isinstance(tensor, ShardedTensor)]
     if not state:
         return {}
-    names = {id(tensor): seat.name for tensor, seat in zip(tensors, seats, strict=True)}
+    names = {id(tensor): spec.name for tensor, spec in zip(tensors, specs, strict=True)}
     gradients = {id(tensor.grad) for tensor in tensors if tensor.is_leaf}
-    writes.require_no_lost_edits(state, names)
-    homes: dict[int, StorageView] = {}
-    for group in WORLD.run_and_gather(lambda: (storage_users(state, names, gradients), None))[0]:
-        memory = SharedStorage.of(group.storage)
-        if memory is None and not (group.aliases or group.is_lent):
+    writes.require_no_lost_edits(state, names, group)
+    views: dict[int, StorageView] = {}
+    for users in group.run(lambda: storage_users(state, names, gradients)):
+        memory = SharedStorage.of(users.storage)
+        if memory is None and not (users.aliases or users.is_lent):
             continue
-        memory = memory or SharedStorage(group.storage.nbytes(), group.storage.device)
-        memory.hold(group.storage)
-        arriving = {id(tensor): StorageView.of(tensor, memory) for tensor in group.state}
-        if not (group.neighbours or group.is_lent):
-            present = [cast(ShardedTensor, tensor).shard.home for tensor in memory.state.values()]
-            memory.release(home.span for home in (*present, *arriving.values()) if home and home.is_dense)
-        for alias in group.aliases:
+        memory = memory or SharedStorage(users.storage.nbytes(), users.storage.device)
+        memory.hold(users.storage)
+        arriving = {id(tensor): StorageView.of(tensor, memory) for tensor in users.state}
+        if not (users.neighbours or users.is_lent):
+            present = [cast(ShardedTensor, tensor).shard.view for tensor in memory.state.values()]
+            memory.release(view.span for view in (*present, *arriving.values()) if view and view.is_dense)
+        for alias in users.aliases:
             aliases.detach_alias(alias, StorageView.of(alias, memory))
-        homes |= arriving
-    return homes
+        views |= arriving
+    return views
 
 
 def full_tensor(tensor: ShardedTensor, device: torch.device | None = None) -> torch.Tensor:
     """Collective. The whole tensor, contiguous, with the same bits on every rank."""
-    return _assemble_in(torch.empty(tensor.shape, dtype=tensor.dtype, device=device or tensor.device), tensor)
+    return _gather_into(torch.empty(tensor.shape, dtype=tensor.dtype, device=device or tensor.device), tensor)
 
 
-def _assemble_in(target: torch.Tensor, tensor: ShardedTensor) -> torch.Tensor:
-    for box, slab in slabs_of(tensor, tensor.shard.name):
+def _gather_into(target: torch.Tensor, tensor: ShardedTensor) -> torch.Tensor:
+    for box, slab in slabs_of(tensor, tensor.shard.name, tensor.shard.group):
         copy_into(target[within(box, whole(tensor.shape))], slab)
     return target
 
@@ -115,7 +121,7 @@ def require_valid(shard: Shard) -> None:
         )
 
 
-def _tensors_in(thing: Any) -> Iterator[torch.Tensor]:
+def _tensors_in(thing: object) -> Iterator[torch.Tensor]:
     if isinstance(thing, torch.Tensor):
         yield from aliases.bases_of(thing) if isinstance(thing, aliases.Alias) else [thing]
         if thing.is_leaf and thing.grad is not None:
@@ -124,7 +130,7 @@ def _tensors_in(thing: Any) -> Iterator[torch.Tensor]:
         yield from _tensors_in([*thing.parameters(), *thing.buffers()])
     elif isinstance(thing, torch.optim.Optimizer):
         yield from _tensors_in([group["params"] for group in thing.param_groups])
-        yield from _tensors_in([x for x in _leaves(thing.state) if isinstance(x, torch.Tensor)])
+        yield from _tensors_in([x for x in pytree.tree_leaves([*thing.state.values()]) if isinstance(x, torch.Tensor)])
     elif isinstance(thing, dict | list | tuple):
         for item in thing.values() if isinstance(thing, dict) else thing:
             yield from _tensors_in(item)
@@ -132,35 +138,32 @@ def _tensors_in(thing: Any) -> Iterator[torch.Tensor]:
         raise Error(f"sw.gather takes modules, optimizers and parameters, not {type(thing).__name__}.")
 
 
-def _leaves(thing: Any) -> list[Any]:
-    if isinstance(thing, dict | list | tuple):
-        return [leaf for item in (thing.values() if isinstance(thing, dict) else thing) for leaf in _leaves(item)]
-    return [thing]
-
-
-def gather(*state: Any) -> None:
+def gather(*state: object) -> None:
     """Makes modules and optimizers whole again, in place. Call it on all ranks.
 
     Tensors that shared memory with them do so again. The next step splits them again, from rank 0's values,
     with no new planning.
     """
-    hollow = list({id(tensor): tensor for tensor in _tensors_in(state) if isinstance(tensor, ShardedTensor)}.values())
-    if not hollow:
-        return
+    sharded = {id(tensor): tensor for tensor in _tensors_in(state) if isinstance(tensor, ShardedTensor)}.values()
+    for group in dict.fromkeys(tensor.shard.group for tensor in sharded):
+        _gather([tensor for tensor in sharded if tensor.shard.group == group], group)
+
+
+def _gather(sharded: Sequence[ShardedTensor], group: Group) -> None:
     failure = None
     try:
-        for tensor in hollow:
+        for tensor in sharded:
             require_valid(tensor.shard)
     except Error as error:
         failure = error
-    WORLD.handshake(f"sw.gather on {len(hollow)} tensors of {sum(t.numel() for t in hollow)} elements", [], failure)
-    writes.settle_zeroing(hollow)
-    home = hollow[0].device
-    freed = sum(tensor.shard.local.nbytes for tensor in hollow if tensor.shard.local.device == home)
-    shared = {at.memory for tensor in hollow if (at := _home_of(tensor)) and at.memory.storage is None}
-    sizes = [tensor.nbytes for tensor in hollow if not _home_of(tensor)] + [memory.nbytes for memory in shared]
+    group.handshake(f"sw.gather on {len(sharded)} tensors of {sum(t.numel() for t in sharded)} elements", [], failure)
+    writes.settle_zeroing(sharded, group)
+    device = sharded[0].device
+    freed = sum(tensor.shard.local.nbytes for tensor in sharded if tensor.shard.local.device == device)
+    shared = {at.memory for tensor in sharded if (at := _view_of(tensor)) and at.memory.storage is None}
+    sizes = [tensor.nbytes for tensor in sharded if not _view_of(tensor)] + [memory.nbytes for memory in shared]
     needed = sum(sizes) + max(sizes, default=0) - freed
-    needs, pools = zip(*WORLD.all_gather((needed, memory_pools(home))), strict=True)
+    needs, pools = zip(*group.all_gather((needed, memory_pools(device))), strict=True)
     for rank, (need, room) in enumerate(zip(needs, fair_parts(pools), strict=True)):
         if need > room:
             raise Error(
@@ -168,38 +171,38 @@ def gather(*state: Any) -> None:
                 "Nothing was changed. Gather the model without its optimizer, or one module at a time."
             )
     with torch.inference_mode(False), torch.no_grad(), DisableTorchFunction():
-        for tensor in hollow:
+        for tensor in sharded:
             _make_whole(tensor)
     trim_heap()
 
 
-def _home_of(tensor: ShardedTensor) -> StorageView | None:
-    """Once the aliases are gone, it may lie anywhere."""
-    home = tensor.shard.home
-    return home if home and (home.memory.aliases or home.memory.storage is not None) else None
+def _view_of(tensor: ShardedTensor) -> StorageView | None:
+    """Where the gathered tensor has to lie. None if no alias is left, and it may have any memory."""
+    view = tensor.shard.view
+    return view if view and (view.memory.aliases or view.memory.storage is not None) else None
 
 
 def _make_whole(tensor: ShardedTensor) -> None:
-    home, strides = _home_of(tensor), tensor.whole_strides
-    if home is not None:
-        values = _assemble_in(home.tensor(), tensor)
+    view, strides = _view_of(tensor), tensor.whole_strides
+    if view is not None:
+        values = _gather_into(view.tensor(), tensor)
     elif 0 in strides:
         values = full_tensor(tensor)
     else:
-        values = _assemble_in(
-            torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device), tensor
-        )
-    former = tensor.shard.home
+        values = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+        _gather_into(values, tensor)
+    former, group = tensor.shard.view, tensor.shard.group
     restore_data(tensor, values)
     del tensor.shard
-    writes.note_gathered(tensor)
+    if group.size > 1:
+        writes.note_gathered(tensor)
     if former is not None:
         aliases.restore_aliases(tensor, former)
 
 
-def slabs_of(tensor: torch.Tensor, name: str) -> Iterator[tuple[Box, torch.Tensor]]:
-    """Collective. Boxes that tile the tensor, with the same bits on every rank. Of a whole tensor, rank 0's."""
-    (rank, size), shape, wire = (WORLD.rank, WORLD.size), tuple(tensor.shape), WORLD.transport_device(tensor.device)
+def slabs_of(tensor: torch.Tensor, name: str, group: Group) -> Iterator[tuple[Box, torch.Tensor]]:
+    """Collective. Yields boxes that tile the tensor, with the same bits on every rank. Of a whole tensor, rank 0's."""
+    rank, size, shape, wire = group.rank, group.size, tuple(tensor.shape), group.transport_device(tensor.device)
     if isinstance(tensor, ShardedTensor):
         shard = tensor.shard
         parts, adds = _parts(shape, shard.mesh, shard.placement), Partial() in shard.placement
@@ -217,21 +220,23 @@ def slabs_of(tensor: torch.Tensor, name: str) -> Iterator[tuple[Box, torch.Tenso
             if holder == rank:
                 piece.copy_(local[in_shard])
             if size > 1:
-                with WORLD.communicating(f"while moving {name}"):
-                    dist.broadcast(as_bytes(piece), holder)
+                with group.communicating(f"while moving {name}"):
+                    group.broadcast(piece, holder)
             if piece is not slab:
                 slab[in_slab] = piece.add_(slab[in_slab]) if adds else piece
         yield box, slab
 
 
-def local_part(tensor: torch.Tensor, name: str, mesh: Mesh, placement: Placement, device: torch.device) -> torch.Tensor:
-    """Collective. What this rank holds of the tensor under a placement. The first of a partial sum holds all."""
-    (rank, _), shape, runs = (WORLD.rank, WORLD.size), tuple(tensor.shape), None
+def local_part(
+    tensor: torch.Tensor, name: str, mesh: Mesh, placement: Placement, device: torch.device, group: Group
+) -> torch.Tensor:
+    """Collective. This rank's part of the tensor under a placement. Of a partial sum, the first rank holds all."""
+    rank, shape, runs = group.rank, tuple(tensor.shape), None
     at = mesh.coordinates(rank) if rank in mesh.ranks else None
     local = torch.zeros((0,) if at is None else local_shape(shape, placement, at), dtype=tensor.dtype, device=device)
     if at is not None and not any(isinstance(x, Partial) and member for x, member in zip(placement, at, strict=True)):
         runs = held_runs(shape, placement, at)
-    for box, slab in slabs_of(tensor, name):
+    for box, slab in slabs_of(tensor, name, group):
         if runs is not None and (cut := _cut(runs, box)) is not None:
             local[cut[1]].copy_(slab[cut[0]])
     return local
@@ -266,6 +271,7 @@ def _cut(runs: Runs, box: Box) -> tuple[tuple[Any, ...], Index] | None:
 class MemoryBudget(Protocol):
     """What a parallelized function was told of the ranks' memory."""
 
+    group: Group
     cluster: Cluster | None
     request: Request
 
@@ -273,23 +279,23 @@ class MemoryBudget(Protocol):
 budgets: weakref.WeakSet[MemoryBudget] = weakref.WeakSet()
 
 
-def shares_by_memory() -> Shares:
+def shares_by_memory(group: Group) -> Shares:
     """Collective. In proportion to each rank's free memory, or to the least that a living function allows it."""
-    rank, size = (WORLD.rank, WORLD.size)
+    rank, size = group.rank, group.size
     limits: list[int] = []
-    for budget in list(budgets):
+    for budget in [budget for budget in budgets if budget.group == group]:
         memory = budget.request.memory
         caps: list[Any] = list(memory) if isinstance(memory, list | tuple) else [memory] * size
         if memory is not None and len(caps) == size:
             limits.append(parse_bytes(caps[rank], "memory"))
         if budget.cluster is not None and len(budget.cluster) == size:
             limits.append(budget.cluster.devices[rank].memory)
-    everyones, pools = zip(*WORLD.all_gather((limits, memory_pools(torch.device("cpu")))), strict=True)
+    everyones, pools = zip(*group.all_gather((limits, memory_pools(torch.device("cpu")))), strict=True)
     rooms = [max(min([free, *theirs]), 1) for free, theirs in zip(fair_parts(pools), everyones, strict=True)]
     return Shares.of(round(room / max(rooms), 2) for room in rooms)
 
 
 def trim_heap() -> None:
-    """The GNU C library keeps freed blocks of up to 32 MiB for later, and they count against the process."""
+    """Returns freed memory to the system. The GNU C library would keep blocks of up to 32 MiB for later."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

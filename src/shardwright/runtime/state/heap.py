@@ -1,4 +1,4 @@
-"""Finds who else holds the memory of state that is about to be split.
+"""Searches the heap for whatever else uses the memory of state that is about to be sharded.
 
 A storage knows how many tensors lie in it, but not which. Only if there are others is the heap searched for them.
 """
@@ -40,13 +40,15 @@ class StorageUsers:
     """Whether compiled code holds one of them, and may have its address."""
 
     def unknown(self) -> int:
-        """How many more there are. Autograd's saved views have no Python object, and are guarded by their versions."""
+        """The number of other users. Autograd's saved views have no Python object, and are guarded by
+        their versions.
+        """
         known = len(self.state) + len(self.aliases) + len(self.neighbours)
         return storage_use_count(self.storage) - known
 
 
 def storage_users(state: Sequence[torch.Tensor], names: Mapping[int, str], gradients: Set[int]) -> list[StorageUsers]:
-    """One for each storage. Refuses memory that is also held in a way that cannot be sealed.
+    """One for each storage. Refuses memory that is also held in a way that cannot be tracked.
 
     `names` and `gradients` go by `id`. A gradient is held by its parameter too.
     """
@@ -120,13 +122,13 @@ def _references(group: StorageUsers) -> int:
 
 
 def _usual_references(group: StorageUsers) -> int:
-    """To a storage's Python object, of which there is only one."""
+    """The references to a storage's Python object, of which there is only one, when the user holds none."""
     control = torch.empty(1, device="cpu")
     return _references(StorageUsers(control.untyped_storage())) + (SharedStorage.of(group.storage) is not None)
 
 
 def _outsider(groups: Sequence[StorageUsers], heap: Sequence[torch.Tensor]) -> tuple[torch.Tensor, str] | None:
-    """State whose addresses are also those of an array, or of a tensor with another storage."""
+    """Finds state whose addresses are also those of an array, or of a tensor with another storage."""
     state = [tensor for group in groups for tensor in group.state if tensor.numel()]
     starts, stops = np.array([_addresses(tensor) for tensor in state], dtype=np.uint64).reshape(-1, 2).T
 
@@ -147,7 +149,9 @@ def _outsider(groups: Sequence[StorageUsers], heap: Sequence[torch.Tensor]) -> t
 
 
 def _arrays() -> list[Any]:
-    """The collector tracks neither arrays, nor containers that hold only such things, nor running functions' locals."""
+    """All NumPy arrays. The collector tracks neither them, nor containers of only such things, nor running frames'
+    locals.
+    """
     gc.unfreeze()
     variables = _locals()
     referents = itertools.chain.from_iterable(itertools.starmap(gc.get_referents, _heap()))
@@ -171,7 +175,7 @@ def _heap() -> Iterator[list[Any]]:
 
 
 def _instances(base: type) -> list[Any]:
-    """Those that the collector tracks. `isinstance` would wake lazy proxies."""
+    """The instances that the collector tracks. `isinstance` would wake lazy proxies."""
     kinds = [base]
     for kind in kinds:
         kinds += type.__subclasses__(kind)

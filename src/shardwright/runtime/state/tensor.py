@@ -1,4 +1,11 @@
-"""Remembers how split state and its aliases lay in one storage, so that they share one again when they are whole."""
+"""Sharded tensors: the user's own objects, with their whole shapes and no data. Each rank's part lies beside, in a
+`Shard`.
+
+So optimizers' keys and users' references stay valid, and nothing can mistake a shard for the whole. Every use of such a
+tensor's values raises. Its class answers what Python asks, but much of PyTorch never asks the class: constructors,
+`x.data = tensor`, autograd, and any code under `DisableTorchFunction`. So it also has a dispatch key, whose only kernel
+raises.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +19,7 @@ from typing import Any, cast
 import torch
 
 from shardwright.cluster import Mesh
+from shardwright.cluster.group import WORLD, Group
 from shardwright.errors import Error
 from shardwright.ir import Shape, Strides
 from shardwright.sharding.placement import Placement
@@ -39,14 +47,14 @@ def overlaps(first: Span, second: Span) -> bool:
 
 
 class SharedStorage:
-    """A storage, which is given up while only sealed tensors would lie in it."""
+    """The storage that some state shares with its aliases. It is freed while only dataless tensors would lie in it."""
 
     def __init__(self, nbytes: int, device: torch.device) -> None:
         self.nbytes, self.device = nbytes, device
         self.storage: torch.UntypedStorage | None = None
         self.state: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self.aliases: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-        """Those that are sealed, by their `id`."""
+        """Those that are dataless, by their `id`."""
         self._gaps: list[tuple[int, torch.Tensor]] = []
 
     @staticmethod
@@ -57,7 +65,7 @@ class SharedStorage:
         self.storage, _held[storage._cdata] = storage, self
 
     def release(self, covered: Iterable[Span]) -> None:
-        """Keeps a copy of the bytes that no shard has, such as the padding in a flat buffer."""
+        """Frees the storage, and keeps a copy of the bytes that no shard has, such as the padding in a flat buffer."""
         storage, done = self.allocated(), 0
         contents = torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
         for start, stop in [*sorted(covered), (self.nbytes, self.nbytes)]:
@@ -82,7 +90,7 @@ _held: weakref.WeakValueDictionary[int, SharedStorage] = weakref.WeakValueDictio
 
 @dataclass(frozen=True)
 class StorageView:
-    """Where a sealed tensor lies when it is whole. `start` counts bytes."""
+    """Where in a shared storage a dataless tensor lies when it is whole. `start` counts bytes."""
 
     memory: SharedStorage
     start: int
@@ -144,12 +152,12 @@ class DatalessTensor(torch.Tensor):
         raise NotImplementedError
 
     def _dispatch(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        """An op has reached the dispatcher with this as its first sealed argument."""
+        """Called when an op reaches the dispatcher with this as its first dataless argument."""
         raise self._refusal()
 
 
 def name_of(function: Any) -> str:
-    """Of a function that `__torch_function__` is given. A property's getter and setter have the property's name."""
+    """The name of a function that `__torch_function__` is given. A property's getter and setter have the property's."""
     name = getattr(function, "__name__", "")
     return getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else name
 
@@ -165,12 +173,12 @@ def refusal_for(arguments: Any) -> Error:
 
 
 def is_dataless(tensor: torch.Tensor) -> bool:
-    """Also true of what was taken from a sealed tensor behind its class's back."""
+    """Also true of a view that was taken of a dataless tensor without its class being asked."""
     return bool((bindings._dispatch_keys(tensor) & _KEYS).raw_repr())
 
 
 def drop_data(tensor: torch.Tensor, kind: type[DatalessTensor], strides: Strides) -> None:
-    """Lets go of the tensor's memory. It stays the same object, to Python and to autograd."""
+    """Frees the tensor's memory. It stays the same object, to Python and to autograd."""
     with DisableTorchFunction(), bindings._ExcludeDispatchKeyGuard(_KEYS):
         tensor.data = _nothing(tensor.shape, tensor.dtype, tensor.device)
     vars(tensor)["whole_strides"] = strides
@@ -210,7 +218,9 @@ def _nothing(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> tor
 
 
 def _kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    if op is torch.ops.aten.view_as.default:  # PyTorch's way to a leaf's gradient accumulator. The view is sealed too.
+    if (
+        op is torch.ops.aten.view_as.default
+    ):  # PyTorch's way to a leaf's gradient accumulator. The view is dataless too.
         with bindings._ExcludeDispatchKeyGuard(_KEYS):
             return op(*args, **kwargs)
     if (first := _first_dataless((args, kwargs))) is None:
@@ -224,7 +234,7 @@ _library.fallback(_kernel, _KEY)
 
 @dataclass
 class Owner:
-    """A compiled function's hold on the placement of some state. One that `trains` overrides one that does not."""
+    """The compiled function that has placed some state. One that `trains` overrides one that does not."""
 
     trains: bool
     withdrawn: bool = False
@@ -238,21 +248,23 @@ class Shard:
     mesh: Mesh
     placement: Placement
     name: str
+    group: Group = WORLD
+    """The mesh's ranks count within it."""
     valid: bool = True
-    settled: Owner | None = None
-    """Without a claim, as after loading, the next compiled function moves the tensor to where its plan wants it."""
+    owner: Owner | None = None
+    """With no owner, as after loading, the next compiled function reshards the tensor as its plan wants."""
     zeroed: bool = False
-    """Whether this rank has called `zero_()`. That is carried out once all ranks are known to have."""
+    """Whether this rank has called `zero_()`. That takes effect once all ranks are known to have."""
     version: int = 0
     """Counts the writes."""
-    home: StorageView | None = field(default=None, init=False)
+    view: StorageView | None = field(default=None, init=False)
     """Only a tensor with aliases has one, and a copy of its shard has none."""
 
-    def binds(self, trains: bool) -> bool:
-        """Whether a program has to take the tensor as it lies."""
-        return self.settled is not None and not self.settled.withdrawn and (self.settled.trains or not trains)
+    def is_pinned(self, trains: bool) -> bool:
+        """Whether a program has to take the tensor in its present placement."""
+        return self.owner is not None and not self.owner.withdrawn and (self.owner.trains or not trains)
 
-    def lies(self, mesh: Mesh, placement: Placement) -> bool:
+    def has_placement(self, mesh: Mesh, placement: Placement) -> bool:
         return self.placement == placement and (self.mesh is mesh or self.mesh == mesh)
 
 
@@ -308,31 +320,31 @@ def leave_meta(tensor: torch.Tensor, memory: torch.Tensor) -> None:
 
 
 def guard_optimizer(optimizer: torch.optim.Optimizer) -> None:
-    """Makes an optimizer refuse to step, save or load by itself while any of its tensors is hollow."""
-    if not vars(optimizer).get(_WATCHED):
+    """Makes an optimizer refuse to step, save or load by itself while any of its tensors is sharded."""
+    if not vars(optimizer).get(_GUARDED):
         optimizer.register_step_pre_hook(_refuse)
         optimizer.register_state_dict_pre_hook(_refuse)
         optimizer.register_load_state_dict_pre_hook(_refuse)
-        vars(optimizer)[_WATCHED] = True
+        vars(optimizer)[_GUARDED] = True
 
 
 @contextlib.contextmanager
 def allow_sharded(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """For code that knows what to do with hollow tensors."""
-    _excused.add(id(optimizer))
+    """Lifts `guard_optimizer`, for code that knows what to do with sharded tensors."""
+    _allowed.add(id(optimizer))
     try:
         yield
     finally:
-        _excused.discard(id(optimizer))
+        _allowed.discard(id(optimizer))
 
 
 def _refuse(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     tensors = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     tensors += [value for state in optimizer.state.values() for value in state.values()]
-    if id(optimizer) not in _excused and any(isinstance(tensor, DatalessTensor) for tensor in tensors):
+    if id(optimizer) not in _allowed and any(isinstance(tensor, DatalessTensor) for tensor in tensors):
         raise Error(f"The optimizer's state {ADVICE}")
 
 
 _refuse._shardwright_hook = True  # type: ignore[attr-defined]  # Guards look past it.
-_WATCHED = "_shardwright_hook"
-_excused: set[int] = set()
+_GUARDED = "_shardwright_hook"
+_allowed: set[int] = set()

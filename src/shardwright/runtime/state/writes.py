@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
-from shardwright.cluster.group import WORLD, as_bytes
+from shardwright.cluster.group import Group, as_bytes
 from shardwright.errors import Error
 from shardwright.runtime.state.tensor import ShardedTensor
 from shardwright.sharding.boxes import SLAB_BYTES, slabs, whole, within
@@ -16,7 +16,7 @@ _GATHERED = "_shardwright_gathered"
 
 
 def note_writes(tensors: Sequence[ShardedTensor]) -> None:
-    """Copies of their values, and graphs that have saved them, are out of date."""
+    """Marks copies of the tensors' values, and graphs that have saved them, as out of date."""
     for tensor in tensors:
         tensor.shard.version += 1
     bindings._increment_version(tensors)
@@ -27,10 +27,10 @@ def conditions(tensors: Iterable[torch.Tensor]) -> bytes:
     return bytes([1 + tensor.shard.zeroed if isinstance(tensor, ShardedTensor) else 0 for tensor in tensors])
 
 
-def require_same_zeroing(tensors: Iterable[torch.Tensor]) -> None:
+def require_same_zeroing(tensors: Iterable[torch.Tensor], group: Group) -> None:
     """Collective. A `zero_()` that not all ranks have called is forgotten, and refused."""
     split = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
-    everyone = WORLD.all_gather([(tensor.shard.name, tensor.shard.zeroed) for tensor in split])
+    everyone = group.all_gather([(tensor.shard.name, tensor.shard.zeroed) for tensor in split])
     if len({tuple(name for name, _ in told) for told in everyone}) > 1:
         return  # The ranks differ in more than that, which the caller reports.
     disputed = []
@@ -46,7 +46,7 @@ def require_same_zeroing(tensors: Iterable[torch.Tensor]) -> None:
 
 
 def apply_zeroing(tensors: Iterable[torch.Tensor]) -> None:
-    """Once the ranks have agreed on it."""
+    """Zeroes the shards, once the ranks have agreed on it."""
     zeroed = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor) and tensor.shard.zeroed]
     with torch.inference_mode():  # A step under that mode may have made the shard.
         for tensor in zeroed:
@@ -55,28 +55,27 @@ def apply_zeroing(tensors: Iterable[torch.Tensor]) -> None:
     note_writes(zeroed)
 
 
-def settle_zeroing(tensors: Sequence[torch.Tensor]) -> None:
-    """Collective. Before shards are read."""
-    require_same_zeroing(tensors)
+def settle_zeroing(tensors: Sequence[torch.Tensor], group: Group) -> None:
+    """Collective. To be called before shards are read."""
+    require_same_zeroing(tensors, group)
     apply_zeroing(tensors)
 
 
 def note_gathered(tensor: torch.Tensor) -> None:
-    if WORLD.size > 1:
-        vars(tensor.untyped_storage()).setdefault(_GATHERED, {})[tensor.storage_offset()] = _checksum(tensor)
+    vars(tensor.untyped_storage()).setdefault(_GATHERED, {})[tensor.storage_offset()] = _checksum(tensor)
 
 
-def require_no_lost_edits(tensors: Sequence[torch.Tensor], names: Mapping[int, str]) -> None:
+def require_no_lost_edits(tensors: Sequence[torch.Tensor], names: Mapping[int, str], group: Group) -> None:
     """Collective. Rank 0's values are about to win. `names` goes by `id`.
 
     That loses nothing if only rank 0 has edited a tensor since it was gathered. If all have, it is as good as new.
     """
     before = [vars(tensor.untyped_storage()).get(_GATHERED, {}).get(tensor.storage_offset()) for tensor in tensors]
-    known = WORLD.all_gather([checksum is not None for checksum in before])
+    known = group.all_gather([checksum is not None for checksum in before])
     gathered = [position for position, told in enumerate(zip(*known, strict=True)) if any(told)]
     if not gathered:
         return
-    everyone = WORLD.all_gather([(before[position], _checksum(tensors[position])) for position in gathered])
+    everyone = group.all_gather([(before[position], _checksum(tensors[position])) for position in gathered])
     for position, told in zip(gathered, zip(*everyone, strict=True), strict=True):
         idle = [rank for rank, (old, new) in enumerate(told) if old == new]
         lost = [rank for rank, (old, new) in enumerate(told) if new not in (old, told[0][1])]

@@ -8,38 +8,36 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 
 from shardwright.cluster import Cluster, Device
-from shardwright.cluster.group import WORLD
+from shardwright.cluster.group import Group
 from shardwright.cluster.measure import snap
-from shardwright.frontends.entry import CacheEntry
+from shardwright.plan import Plan
 from shardwright.profiling.timer import StepTimer
 
 WINDOW = 10
 """The number of steps that are remembered. The ranks compare them each time that so many more have run."""
 _DRIFT = 1.4
-"""The ratio between two ranks' slowdowns that is worth a word."""
+"""The ratio between two ranks' slowdowns that is worth a warning."""
 _SHORTEST = 0.01
 """Seconds. A rank that computes for less than this in a step shows the cost of launching, and not its speed."""
 
 
 class SpeedMonitor:
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, group: Group) -> None:
+        self._name, self._group = name, group
         self._steps: deque[tuple[StepTimer, Mapping[int, bool], float]] = deque(maxlen=WINDOW)
         self._count, self._warned = 0, False
 
-    def note(self, entry: CacheEntry, stopwatch: StepTimer) -> None:
-        """Collective. Warns once if the ranks' speeds have drifted from the plan's."""
-        plan = entry.target.plan
-        assert plan is not None
-        if entry.executable is not None and stopwatch.positions is entry.stretches:
-            self._steps.append((stopwatch, entry.stretches, plan.report.devices[entry.target.rank].busy))
+    def note(self, timer: StepTimer | None, segments: Mapping[int, bool], plan: Plan) -> None:
+        """Collective. Adds a step, if this rank timed it. Warns once if the speeds have drifted from the plan's."""
+        if timer is not None:
+            self._steps.append((timer, segments, plan.report.devices[self._group.rank].busy))
         self._count += 1
         if self._count % WINDOW or self._warned:
             return
         known = {rank: slowdown for rank, slowdown in enumerate(self.slowdowns(_SHORTEST)) if slowdown}
         slow, fast = (pick(known, key=known.__getitem__, default=0) for pick in (max, min))
         self._warned = bool(known) and known[slow] > _DRIFT * known[fast]
-        if self._warned and WORLD.rank == 0:
+        if self._warned and self._group.rank == 0:
             warnings.warn(
                 f"Beside rank {fast}, rank {slow} computes {known[slow] / known[fast]:.1f} times as slowly as the plan "
                 f"expects. Call {self._name}.rebalance() on all ranks to deal out the work afresh.",
@@ -49,15 +47,15 @@ class SpeedMonitor:
     def slowdowns(self, shortest: float = 0) -> list[float | None]:
         """Collective. Each rank's time over its predicted time, or None if it has had no work to tell by."""
         ratios = []
-        for stopwatch, stretches, predicted in self._steps:
-            moments = stopwatch.moments()
-            seconds = sum(moments[n + 1] - moments[n] for n, computes in enumerate(stretches.values()) if computes)
+        for timer, segments, predicted in self._steps:
+            moments = timer.moments()
+            seconds = sum(moments[n + 1] - moments[n] for n, computes in enumerate(segments.values()) if computes)
             ratios += [seconds / predicted] if predicted and seconds > shortest else []
-        return WORLD.all_gather(statistics.median(ratios) if ratios else None)
+        return self._group.all_gather(statistics.median(ratios) if ratios else None)
 
 
 def slowed(cluster: Cluster, slowdowns: Sequence[float | None]) -> Cluster:
-    """The cluster as it was observed. A rank that was not keeps its speed beside the fastest."""
+    """The cluster as it was observed. A rank that had no work keeps its speed relative to the fastest."""
     least = min(filter(None, slowdowns), default=1.0)
     factors = snap([1 / (slowdown or least) for slowdown in slowdowns])
     return dataclasses.replace(cluster, devices=tuple(map(_scaled, cluster.devices, factors)))

@@ -1,4 +1,4 @@
-"""A batch of which each rank holds only its own rows: what stands for the whole, and how the rows travel."""
+"""A batch of which each rank holds only its own rows: the proxy for the whole, and how the rows travel."""
 
 import functools
 import weakref
@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from shardwright.cluster.group import WORLD, as_bytes
-from shardwright.ir import Shape
+from shardwright.cluster.group import Group, as_bytes
+from shardwright.ir import Boundary, Program, Shape
 from shardwright.ir.index import dense_strides
 from shardwright.ir.structure import Rows
+from shardwright.plan import Plan
 from shardwright.runtime.state.tensor import placeholder
+from shardwright.sharding.batch import row_ranges, shard_ranges
 
 
 class LocalRows(NamedTuple):
@@ -21,8 +23,8 @@ class LocalRows(NamedTuple):
     rows: Rows
 
 
-_behind: dict[int, LocalRows] = {}
-"""By the `id` of each living stand-in. An attribute would be seen by the step, as one of its tensor's."""
+_local_rows: dict[int, LocalRows] = {}
+"""By the `id` of each living proxy. An attribute would be seen by the step, as one of its tensor's."""
 
 
 def dataless_like(shape: Shape, like: torch.Tensor) -> torch.Tensor:
@@ -39,16 +41,18 @@ def dataless_like(shape: Shape, like: torch.Tensor) -> torch.Tensor:
 
 
 def global_proxy(tensor: torch.Tensor, rows: Rows) -> torch.Tensor:
-    """What the step gets in place of all the ranks' rows, of which `tensor` has this one's."""
+    """What the step gets in place of all the ranks' rows, of which `tensor` has this rank's."""
     whole = dataless_like(_resized(tensor.shape, rows.dim, sum(rows.counts)), tensor)
-    _behind[id(whole)] = LocalRows(tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor), rows)
-    weakref.finalize(whole, _behind.pop, id(whole))
+    _local_rows[id(whole)] = LocalRows(
+        tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor), rows
+    )
+    weakref.finalize(whole, _local_rows.pop, id(whole))
     return whole
 
 
 def local_rows(tensors: Sequence[torch.Tensor]) -> dict[int, LocalRows]:
-    """What each stand-in among the tensors stands for here, by its position."""
-    return {at: _behind[id(x)] for at, x in enumerate(tensors) if id(x) in _behind} if _behind else {}
+    """This rank's part of each proxy among the tensors, by the proxy's position."""
+    return {at: _local_rows[id(x)] for at, x in enumerate(tensors) if id(x) in _local_rows} if _local_rows else {}
 
 
 class RowTransfer(NamedTuple):
@@ -63,12 +67,12 @@ class RowTransfer(NamedTuple):
     want: tuple[range, ...]
 
 
-def redistribute_rows(deals: Sequence[RowTransfer], device: torch.device) -> list[torch.Tensor]:
+def redistribute_rows(transfers: Sequence[RowTransfer], device: torch.device, group: Group) -> list[torch.Tensor]:
     """Collective. The rows that this rank wants of each, contiguous and on `device`. No others travel."""
-    rank, wire = WORLD.rank, WORLD.transport_device(device)
+    rank, wire = group.rank, group.transport_device(device)
     results, sends, receives, arrivals = [], [], [], []
     with torch.inference_mode(False):
-        for tensor, dim, have, want in deals:
+        for tensor, dim, have, want in transfers:
             mine, wanted, tensor = have[rank], want[rank], tensor.detach().resolve_conj()
             if mine == wanted:
                 results.append(tensor.to(device).contiguous())
@@ -86,8 +90,8 @@ def redistribute_rows(deals: Sequence[RowTransfer], device: torch.device) -> lis
                     arrivals += [] if is_direct else [(target, landing)]
                 elif source is not None and target is not None and mine != wanted:
                     target.copy_(source)
-        with WORLD.communicating("while dealing the batch's rows"):
-            for work in WORLD.post(receives, sends):
+        with group.communicating("while sending the batch's rows"):
+            for work in group.post(receives, sends):
                 work.wait()
         for target, landing in arrivals:
             target.copy_(landing)
@@ -108,3 +112,40 @@ def _runs(have: tuple[range, ...], want: tuple[range, ...], rank: int) -> list[t
 
 def _resized(shape: Sequence[int], dim: int, size: int) -> Shape:
     return (*shape[:dim], size, *shape[dim + 1 :])
+
+
+class RowScatter:
+    """Brings each rank the rows that the plan gives it, and takes back those that the program has overwritten.
+
+    The ranks' counts may differ from call to call, as long as they add up to the same.
+    """
+
+    def __init__(self, program: Program, boundary: Boundary, plan: Plan, device: torch.device, group: Group) -> None:
+        self._program, self._device, self._group = program, device, group
+        self._dims = {position: rows.dim for position, rows in boundary.rows.items()}
+        self._wanted = {n: shard_ranges(rows, plan.decisions.inputs[n], plan.mesh) for n, rows in boundary.rows.items()}
+        self._updated = [position for position in program.updates.values() if position in self._dims]
+        self._read = [n for n in self._dims if program.users[program.inputs[n]] or program.inputs[n] in program.outputs]
+        """The rows of any other input need not travel."""
+
+    def scatter(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Collective. The tensors, with this rank's shards in place of the proxies."""
+        found = local_rows(tensors)
+        held = {n: row_ranges(found[n].rows.counts) for n in self._read}
+        transfers = [RowTransfer(found[n].tensor, self._dims[n], held[n], self._wanted[n]) for n in self._read]
+        shards = dict(zip(self._read, redistribute_rows(transfers, self._device, self._group), strict=True))
+        for n in self._dims.keys() - shards.keys():
+            shape = _resized(self._program.inputs[n].shape, self._dims[n], len(self._wanted[n][self._group.rank]))
+            shards[n] = torch.empty(shape, dtype=tensors[n].dtype, device=self._device)
+        return [shards.get(position, tensor) for position, tensor in enumerate(tensors)]
+
+    def write_back(self, tensors: Sequence[torch.Tensor], shards: Sequence[torch.Tensor]) -> None:
+        """Collective. Copies the rows that the program has overwritten to the ranks that passed them."""
+        if not self._updated:
+            return
+        found = local_rows(tensors)
+        held = {n: row_ranges(found[n].rows.counts) for n in self._updated}
+        transfers = [RowTransfer(shards[n], self._dims[n], self._wanted[n], held[n]) for n in self._updated]
+        with torch.no_grad():
+            for n, rows in zip(self._updated, redistribute_rows(transfers, self._device, self._group), strict=True):
+                found[n].tensor.copy_(rows)

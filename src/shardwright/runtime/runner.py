@@ -1,0 +1,255 @@
+"""Runs one compiled program on a call's flat inputs: shards the state, executes the schedule and wraps the outputs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from shardwright.backends import Backend, Choices
+from shardwright.capture import Captured
+from shardwright.cluster.group import Group, as_bytes, describe_failure
+from shardwright.errors import Error
+from shardwright.ir import Number, Program
+from shardwright.ops.checks import AssumptionFailed
+from shardwright.plan import Plan
+from shardwright.profiling.chrome_trace import TracedProgram
+from shardwright.profiling.timer import StepTimer, segments
+from shardwright.runtime.executable import Arena, Executable
+from shardwright.runtime.input_checks import InputChecks
+from shardwright.runtime.rows import RowScatter, local_rows
+from shardwright.runtime.state import writes
+from shardwright.runtime.state.aliases import Alias
+from shardwright.runtime.state.distribute import StateSpec, shard_state
+from shardwright.runtime.state.tensor import Owner, Shard, ShardedTensor, make_sharded, placeholder
+from shardwright.schedule.actions import Schedule
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a program runs. With a `plan`, state is stored as contiguous shards, and `rank` counts within `group`."""
+
+    group: Group
+    device: torch.device
+    plan: Plan | None = None
+    rank: int = 0
+    broadcast_replicas: bool = False
+    owner: Owner | None = None
+    """Set if the state is to be sharded."""
+
+    @property
+    def splits_state(self) -> bool:
+        return self.owner is not None
+
+
+@dataclass(frozen=True)
+class LocalProgram:
+    """One rank's share of a captured function, ready to be built."""
+
+    program: Program
+    schedule: Schedule
+    backend: Backend | None
+    choices: Choices
+
+
+class Runner:
+    def __init__(self, captured: Captured, target: Target, local: LocalProgram | None, arena: Arena) -> None:
+        """A rank that the plan leaves idle has no `local` program."""
+        self.captured, self.target, self.local = captured, target, local
+        program, boundary, plan, device = captured.program, captured.boundary, target.plan, target.device
+        self.executable = (
+            Executable(local.schedule, local.backend, local.choices, arena, target.group) if local else None
+        )
+        self.segments = segments(local.schedule) if local else {}
+        self.number = -1
+        """Identifies the program among its function's. It is the same on all ranks, which compile together."""
+        self._updated = [position for position in program.updates.values() if position not in boundary.rows]
+        self._row_dims = {position: rows.dim for position, rows in boundary.rows.items()}
+        self._rows = RowScatter(program, boundary, plan, device, target.group) if plan and boundary.rows else None
+        sharded = sorted(boundary.state) if target.splits_state else []
+        self._specs = {n: StateSpec(program.inputs[n].name, plan.decisions.inputs[n]) for n in sharded if plan}
+        self.checks = InputChecks(program, sharded, target.splits_state, captured)
+        self.trains = target.owner is not None and target.owner.trains
+        self.shards_state = bool(sharded or (target.splits_state and boundary.created))
+        self.refusal = "splits its state over the ranks" if self.shards_state else captured.graph.refusal
+        """Why no gradient can flow back through the results."""
+        self.has_graph = self.refusal is None and any(captured.graph.reaches)
+        devices = {*(device for _, device in captured.layouts), *(output.device for output in captured.outputs)}
+        self._is_direct = not target.splits_state and devices <= {device}
+        """Whether the program takes and returns the caller's tensors as they are."""
+        changes = captured.host_updates, captured.assignments, captured.rebound, captured.effects, captured.views
+        effects = any(changes) or captured.random or self._updated or any(node.op.effectful for node in program.nodes)
+        self.is_pure = self._is_direct and not (effects or plan or self.has_graph or self.refusal)
+        """Whether a call only computes its results."""
+        self._allocators = self._make_allocators()
+
+        # Host scalars reach the kernels as elements of two small tensors.
+        dtypes = [value.dtype for value in program.inputs[len(captured.layouts) :]]
+        with torch.inference_mode(False):
+            stores = {x: torch.zeros(len(dtypes), dtype=x, device=device) for x in (torch.float64, torch.int64)}
+            self._scalars = [stores[dtype][position] for position, dtype in enumerate(dtypes)]
+        self._stores = [(stores[dtype], [n for n, x in enumerate(dtypes) if x == dtype]) for dtype in set(dtypes)]
+
+    @functools.cached_property
+    def traced(self) -> TracedProgram:
+        captured, target, local = self.captured, self.target, self.local
+        built = (local.schedule, local.choices.routes) if local else (None, {})
+        return TracedProgram(
+            captured.program, captured.boundary, target.plan, target.broadcast_replicas, target.device, *built
+        )
+
+    def accepts(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether the pinned state, and the rows of a local batch, are split as this program expects."""
+        plan, group = self.target.plan, self.target.group
+        for position, spec in self._specs.items():
+            if plan and isinstance(tensor := tensors[position], ShardedTensor):
+                shard = tensor.shard
+                if shard.is_pinned(self.trains) and not shard.has_placement(plan.mesh, spec.placement):
+                    return False
+                if shard.group is not group and shard.group != group:
+                    return False
+        return {position: own.rows.dim for position, own in local_rows(tensors).items()} == self._row_dims
+
+    def check(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Raises what has to be raised before anything is changed."""
+        found = local_rows(tensors)
+        self.checks.check([found[n].tensor if n in found else x for n, x in enumerate(tensors)] if found else tensors)
+
+    def run_pure(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[torch.Tensor]:
+        """A quicker call for a program that `is_pure`, on tensors like those that it has checked before."""
+        if self._scalars:
+            self._set_scalars(numbers, 0)
+        outputs = [allocate() for allocate in self._allocators]
+        self.executable([*tensors, *self._scalars, *outputs])  # type: ignore[misc]
+        return outputs
+
+    def __call__(
+        self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number], seed: int, timer: StepTimer | None = None
+    ) -> list[torch.Tensor]:
+        """Overwrites the tensors that the program updates, and returns its other outputs."""
+        inputs, target = tensors, self.target
+        if self._specs and target.plan and target.owner:
+            state, specs = [tensors[position] for position in self._specs], list(self._specs.values())
+            shard_state(state, specs, target.plan.mesh, target.device, target.owner, target.group)
+        if not self._is_direct:
+            inputs = self._rows.scatter(tensors) if self._rows else tensors
+            inputs = [x.shard.local if isinstance(x, ShardedTensor) else _moved(x, target.device) for x in inputs]
+        if self._scalars:
+            self._set_scalars(numbers, seed)
+        outputs = [allocate() for allocate in self._allocators]
+        self._execute(tensors, [*inputs, *self._scalars, *outputs], timer)
+        if target.plan and len(target.plan.mesh.ranks) < len(target.plan.cluster):
+            whole = [x for position, x in enumerate(outputs) if position not in self.captured.boundary.created]
+            whole += [inputs[n] for n in self._updated if not isinstance(tensors[n], ShardedTensor)]
+            _send_to_idle(whole, target.plan.mesh.ranks, target.group)
+        if self._rows:
+            self._rows.write_back(tensors, inputs)
+        if self._updated:
+            self._note_updates(tensors, inputs)
+        return outputs if self._is_direct else [self._wrapped(*pair) for pair in enumerate(outputs)]
+
+    def _note_updates(self, tensors: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
+        sharded = []
+        with torch.no_grad():
+            for position in self._updated:
+                if isinstance(tensor := tensors[position], ShardedTensor):
+                    sharded.append(tensor)
+                    continue
+                if inputs[position] is not tensor:
+                    tensor.copy_(inputs[position])
+                if not tensor.is_inference():
+                    torch.autograd.graph.increment_version(tensor)
+        writes.note_writes(sharded)
+
+    def _set_scalars(self, numbers: Sequence[Number], seed: int) -> None:
+        values = [*map(numbers.__getitem__, self.captured.numbers), seed]
+        for store, positions in self._stores:
+            host = store if store.is_cpu else store.cpu()
+            host.numpy()[positions] = [values[position] for position in positions]
+            if host is not store:
+                store.copy_(host)
+
+    def _make_allocators(self) -> list[Callable[[], torch.Tensor]]:
+        captured, device = self.captured, self.target.device
+        if self.local is not None:
+            windows = self.local.schedule.external[len(captured.program.inputs) :]
+            likes = {dtype: torch.empty(0, dtype=dtype, device=device) for dtype in {w.buffer.dtype for w in windows}}
+            return [functools.partial(likes[w.buffer.dtype].new_empty_strided, w.shape, w.strides) for w in windows]
+        outputs = enumerate(captured.program.outputs[: len(captured.outputs)])
+        shapes = [((0,) if n in captured.boundary.created else x.shape, x.dtype) for n, x in outputs]
+        return [functools.partial(torch.empty, shape, dtype=dtype, device=device) for shape, dtype in shapes]
+
+    def _execute(self, tensors: Sequence[torch.Tensor], external: list[torch.Tensor], timer: StepTimer | None) -> None:
+        """An error on one rank stops all. The state stays valid unless some rank had begun to write it."""
+        executable, group, failure, progress, written = self.executable, self.target.group, None, 0, True
+        if executable and not (self.target.splits_state and group.size > 1):
+            return executable(external, timer)
+        try:
+            if executable:
+                try:
+                    executable(external, timer)
+                except Exception as error:
+                    if executable.failed_in_transit:
+                        raise group.lost_contact("in the middle of a step", error) from error
+                    failure, progress = error, executable.drain()
+            failure, written = _exchange_status(group, failure, progress, bool(executable and executable.overwrote))
+            if failure is not None:
+                raise failure
+        except BaseException:
+            for tensor in (tensors[position] for position in self._updated if written):
+                if isinstance(tensor, ShardedTensor):
+                    tensor.shard.valid = False
+            raise
+        return None
+
+    def _wrapped(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
+        """An output as the caller gets it: still sharded, or whole and on the caller's device."""
+        captured, target = self.captured, self.target
+        output, name = captured.outputs[position], captured.boundary.created.get(position)
+        if name is None or not (target.plan and target.owner):
+            return tensor.to(output.device)
+        placement, shape = target.plan.decisions.outputs[position], captured.program.outputs[position].shape
+        shard = Shard(tensor, target.plan.mesh, placement, name, target.group, owner=target.owner)
+        return make_sharded(placeholder(shape, tensor.dtype, output.device).detach(), shard, output.strides)
+
+
+def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if isinstance(tensor, Alias):  # It passes the checks only if the program leaves it alone.
+        return torch.empty(0, device=device)
+    return tensor if tensor.device == device else tensor.detach().to(device).contiguous()
+
+
+def _exchange_status(
+    group: Group, failure: Exception | None, progress: int, overwrote: bool
+) -> tuple[Exception | None, bool]:
+    """Collective. Ends a step: returns what this rank has to raise, and whether any rank has written state.
+
+    A rank that fails goes on sending zeros, on which others may fail in turn. So the cause is the failure with the
+    least `progress`. A failed assumption starts the call again, so either all ranks get it or none does.
+    """
+    rows = group.all_gather_ints([failure is not None, progress, overwrote], "at the end of a step")
+    written = any(row[2] for row in rows)
+    failures = [(row[1], rank) for rank, row in enumerate(rows) if row[0]]
+    if not failures:
+        return None, written
+    restarts, (least, first) = isinstance(failure, AssumptionFailed), min(failures)
+    cause = group.all_gather(failure if restarts else describe_failure(failure))[first]
+    if isinstance(cause, AssumptionFailed):
+        return cause, written
+    return failure if failure and progress == least and not restarts else Error(f"On rank {first}: {cause}"), written
+
+
+def _send_to_idle(tensors: Sequence[torch.Tensor], working: Sequence[int], group: Group) -> None:
+    """Collective. Gives a step's results to the ranks that its plan leaves idle."""
+    idle, wire = [peer for peer in range(group.size) if peer not in working], group.transport_device()
+    for tensor in tensors:
+        if group.rank == working[0]:
+            for peer in idle:
+                dist.send(as_bytes(tensor.detach().to(wire).contiguous()), group=group.handle, group_dst=peer)
+        elif group.rank in idle:
+            arrived = torch.empty(tensor.shape, dtype=tensor.dtype, device=wire)
+            dist.recv(as_bytes(arrived), group=group.handle, group_src=working[0])
+            tensor.detach().copy_(arrived)
