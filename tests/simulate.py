@@ -9,7 +9,6 @@ import torch
 
 from shardwright.backends import Budget, backend_for, tune
 from shardwright.capture import Frame, capture
-from shardwright.capture.captured import FlatCall
 from shardwright.cluster import Link, Mesh
 from shardwright.cluster.group import Group
 from shardwright.cluster.mesh import mesh_of
@@ -19,7 +18,6 @@ from shardwright.ir.index import dense_strides
 from shardwright.ir.interpret import evaluate
 from shardwright.plan import Request, make_plan
 from shardwright.plan.cost.model import CostModel
-from shardwright.plan.plan import carry_out
 from shardwright.plan.search.space import SearchSpace
 from shardwright.runtime import Arena, Executable
 from shardwright.schedule.actions import CollectiveAction
@@ -27,7 +25,6 @@ from shardwright.schedule.bucketing import bucket_and_order
 from shardwright.schedule.buffers import schedule
 from shardwright.sharding.boxes import within
 from shardwright.sharding.distributed import Wait
-from shardwright.sharding.factors import Factors
 from shardwright.sharding.graph import ShardingChoices, ShardingGraph
 from shardwright.sharding.partition import Exchange, partition
 from shardwright.sharding.placement import FactorView, Partial, Shares, extents, local_shape
@@ -50,7 +47,7 @@ def planned(cluster, plans=None, **request):
         plan = make_plan(program, boundary, cluster, Request(**request))
         if plans is not None:
             plans.append((program, boundary, plan))
-        return carry_out(plan, program, boundary), plan.mesh
+        return plan.distribute(program, boundary), plan.mesh
 
     return by_planner
 
@@ -64,9 +61,11 @@ def at_random(cluster, shape, seed, prefer=lambda node, strategy: False):
     def by_chance(program, boundary):
         generator, mesh, graph = random.Random(seed), mesh_of(cluster, shape), ShardingGraph(program, boundary)
         shares = tuple(Shares.of(generator.sample([0, 2, 3, 5], members)) for members in shape)
-        menu, whole = SearchSpace(graph, Factors(program), shares, shares, {}, None), (None,) * len(shape)
-        inputs = [generator.choice(menu.placements(x, x.name)) if x in graph.state else whole for x in program.inputs]
-        options = {node: menu.strategies(node, linear_choices(node)) for node in graph.choosers}
+        space, whole = SearchSpace(graph, graph.factors, shares, shares), (None,) * len(shape)
+        inputs = [
+            generator.choice(space.placements(x, graph.state[x])) if x in graph.state else whole for x in program.inputs
+        ]
+        options = {node: space.strategies(node, linear_choices(node)) for node in graph.leaders}
         preferred = {node: [option for option in own if prefer(node, option)] or own for node, own in options.items()}
         strategies = {node: generator.choice(own) for node, own in preferred.items()}
         outputs = [inputs[program.updates[n]] if n in program.updates else whole for n in range(len(program.outputs))]
@@ -83,15 +82,15 @@ def on_simulated_ranks(function, arguments, distributor, backend=None):
     """
     frame = Frame(function, arguments)
     captured = capture(frame, lambda named: function(**named))
-    program, numbers = captured.program, captured.tape.replay(frame.host_inputs())
-    inputs = [*(frame.tensors[position].detach() for position in captured.tensors), *captured.constants]
+    program, call = captured.program, captured.flatten(frame)
+    inputs = [tensor.detach() for tensor in call.tensors]
     scalars = zip(captured.numbers, program.inputs[len(inputs) :], strict=False)
-    inputs += [torch.tensor(numbers[position], dtype=value.dtype) for position, value in scalars]
+    inputs += [torch.tensor(call.numbers[position], dtype=value.dtype) for position, value in scalars]
     inputs += [torch.randint(1 << 62, ())] if captured.random else []
     outputs = simulate(*distributor(program, captured.boundary), inputs, backend)
     for output, target in program.updates.items():
         inputs[target].copy_(outputs[output])
-    return captured.finish(FlatCall(frame, numbers, outputs))
+    return captured.unflatten(call, outputs)
 
 
 def simulate(distributed, mesh, inputs, backend=None):

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwright as sw
+from shardwright.sharding.factors import FactorSplit
 from shardwright.sharding.placement import Split
 from tests.compile.test_ranks import UNEQUAL, evaluate, message_of, parallelize, set_up, train_step
 from tests.oracle import assert_same, cluster, our_generator, state_of
@@ -63,7 +64,10 @@ def test_using_the_gathered_model_on_one_rank_leaves_later_steps_as_they_were(ra
 
 def test_other_sizes_keep_the_choices_and_the_placement_of_the_first_plan():
     def loops(plan):
-        return [[c.dim if isinstance(c, Split) else c for c in strategy] for strategy in plan.decisions.strategies]
+        return [
+            [c.dim if isinstance(c, Split | FactorSplit) else c for c in strategy]
+            for strategy in plan.decisions.strategies
+        ]
 
     options = {"cluster": cluster([5, 3, 2], bandwidth="10 MB/s")}
     step, (model, optimizer, tokens) = sw.parallelize(train_step, **options), set_up(rows=400)

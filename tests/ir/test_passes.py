@@ -5,7 +5,19 @@ import math
 import pytest
 import torch
 
-from shardwright.ir import Origin, Phase, Program, Type, Value, interpret, literal, rewrite, simplify, verify
+from shardwright.ir import (
+    Origin,
+    Phase,
+    Program,
+    QualifiedName,
+    Type,
+    Value,
+    interpret,
+    literal,
+    rewrite,
+    simplify,
+    verify,
+)
 from shardwright.ops import elementwise as e
 from shardwright.ops import library
 from shardwright.ops.lowering import aten
@@ -71,7 +83,7 @@ def test_effects_stay_though_nothing_reads_them():
 def test_rewriting_keeps_origins_and_updates():
     x = Value(Type((2,), torch.float32))
     y = e.neg(x)
-    y.node.origin = Origin("layer", "model.py:3")
+    y.node.origin = Origin(QualifiedName(["layer"]), "model.py:3")
     new = rewrite(Program.of([x], [y], {0: 0}), lambda node, operands: [e.mul(e.mul(operands[0], -2), 0.5)])
     assert [node.origin for node in new.nodes] == [y.node.origin] * 2
     assert new.updates == {0: 0}

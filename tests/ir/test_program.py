@@ -5,10 +5,9 @@ import math
 import pytest
 import torch
 
-from shardwright.ir import Node, Origin, Phase, Program, Type, Value, interpret, literal, stamp, verify
-from shardwright.ir.printer import format_program
-from shardwright.ir.program import next_serial
-from shardwright.ir.structure import owner_of
+from shardwright.ir import Node, Origin, Phase, Program, QualifiedName, Type, Value, interpret, literal, stamp, verify
+from shardwright.ir.op import next_serial
+from shardwright.ir.program import format_program
 from shardwright.ops import elementwise as e
 from shardwright.ops.contractions import Matmul, matmul
 from shardwright.ops.reductions import Reduce, total
@@ -24,7 +23,7 @@ def step():
     x, weight = matrix(2, 3, name="x"), matrix(3, 4, name="weight")
     since = next_serial()
     loss = total(matmul(x, weight), [0, 1])
-    stamp([loss], Origin("model.head", "train.py:7"), since)
+    stamp([loss], Origin(QualifiedName(["model", "head"]), "train.py:7"), since)
     since = next_serial()
     decayed = e.mul(weight, 0.5)
     stamp([decayed, loss], Origin(phase=Phase.OPTIMIZER), since)
@@ -109,8 +108,3 @@ def malformed():
 def test_the_verifier_refuses(message, program):
     with pytest.raises(ValueError, match=message):
         verify(program)
-
-
-@pytest.mark.parametrize("name", ["model.head.bias", "model.head.bias.grad", "sgd.state[model.head.bias].momentum"])
-def test_state_belongs_to_its_parameters_module(name):
-    assert owner_of(name) == "model.head"

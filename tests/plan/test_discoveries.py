@@ -13,7 +13,6 @@ from benchmarks import workloads
 from benchmarks.models import VGG, MixtureOfExperts
 from shardwright.ir import Phase
 from shardwright.plan.cost.model import collective_name
-from shardwright.plan.plan import carry_out
 from shardwright.sharding.distributed import Reshard
 from shardwright.sharding.placement import Partial
 from tests.oracle import assert_same, cluster, no_narrowing, state_of
@@ -116,9 +115,9 @@ class Found:
     def __init__(self, step, *args):
         lowered = step.lower(*args)
         self.plan = lowered.plan
-        self.distributed = carry_out(self.plan, lowered.program, lowered._captured.boundary)
+        self.distributed = self.plan.distribute(lowered.program, lowered._captured.boundary)
         self.where = self.distributed.placements
-        self.state = {name: placement for name, (_, placement) in self.plan.decisions.state.items()}
+        self.state = {name: placement for name, (_, placement, _) in self.plan.decisions.state.items()}
 
     def nodes(self, op, module="", phase=Phase.FORWARD):
         found = [n for n in self.distributed.strategies if n.op.name == op and n.origin.phase is phase]
@@ -169,7 +168,7 @@ def test_tensor_parallelism_pairs_columns_with_rows_and_splits_heads():
         assert dims(found.stored(f"{layer}.weight")) == {1}
         assert dims(found.results("matmul", layer)) == {Partial()}
     assert dims(found.results("attention")) == {1}
-    weights = {type_.shape for type_, _ in found.plan.decisions.state.values() if type_.numel > 4000}
+    weights = {type_.shape for type_, _, _ in found.plan.decisions.state.values() if type_.numel > 4000}
     assert not weights & {shape for _, shape in found.collectives()}
 
 

@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardwright as sw
+from shardwright.plan.report.page import page as page_of
 from shardwright.plan.report.sections import fold, spans
 from shardwright.plan.report.summary import Baseline, WholeOp
-from shardwright.plan.report.text import explain, summary
-from shardwright.plan.report.wording import storage_words
+from shardwright.plan.report.text import explanation, summary
+from shardwright.plan.report.wording import describe_placement
 from shardwright.sharding.placement import ONE_DEVICE, Partial, Shares, Split
 from tests.oracle import cluster
 
@@ -85,14 +86,14 @@ def test_repeated_layers_are_folded_under_the_models_own_names(data_parallel):
 
 def test_optimizer_state_is_listed_where_it_lies_apart_from_its_parameter(data_parallel):
     report = data_parallel.report
-    layer = next(layer for layer in report.layers if layer.module == "net.layers.1.up")
+    layer = next(layer for layer in report.layers if layer.module == ("net", "layers", 1, "up"))
     moments = [
-        dataclasses.replace(layer.state[0], name=f"weight.{name}", placement=("split on dim 0: 32 each",))
+        dataclasses.replace(layer.state[0], slot=name, placement=("split on dim 0: 32 each",))
         for name in ("exp_avg", "exp_avg_sq")
     ]
     changed = dataclasses.replace(layer, state=(*layer.state, *moments))
     layers = tuple(changed if each is layer else each for each in report.layers)
-    table = rows(explain(dataclasses.replace(report, layers=layers), "text"))
+    table = rows(explanation(dataclasses.replace(report, layers=layers)))
     assert ["weight's exp_avg, exp_avg_sq", "split on dim 0: 32 each"] in table
     assert {"layers.{0,2}.up", "layers.1.up", "layers.0-2.down"} <= {row[0] for row in table}
 
@@ -130,11 +131,11 @@ def test_idle_ranks_are_named():
 def test_whole_ops_recomputed_blocks_and_baselines_that_do_not_fit_are_listed(data_parallel):
     report = dataclasses.replace(
         data_parallel.report,
-        whole=tuple(WholeOp("aten.sort", f"net.layers.{number}", 2, "every device") for number in range(3)),
-        recomputed=("net.layers.0", "net.layers.1"),
+        whole=tuple(WholeOp("aten.sort", ("net", "layers", number), 2, "every device") for number in range(3)),
+        recomputed=((("net", "layers", 0),), (("net", "layers", 1),)),
         baselines=(Baseline("zero", 9.0, 1 << 40, fits=False),),
     )
-    text = explain(report, "text")
+    text = explanation(report)
     assert ["layers.0-2", "aten.sort", "every device", "6"] in rows(text)
     assert text.endswith("again: layers.0-1")
     assert "peak memory 1 TiB, which does not fit" in text
@@ -169,7 +170,7 @@ class Page(HTMLParser):
 
 def test_the_page_is_self_contained_and_names_in_it_stay_text(data_parallel):
     devices = tuple(dataclasses.replace(device, name=MARKUP) for device in data_parallel.report.devices)
-    source = explain(dataclasses.replace(data_parallel.report, devices=devices), "html")
+    source = page_of(dataclasses.replace(data_parallel.report, devices=devices))
     page = Page(source)
     assert {MARKUP, f"Rank 1 ({MARKUP})"} <= set(page.texts)
     assert not {"script", "img", "link", "iframe"} & set(page.tags)
@@ -205,8 +206,8 @@ def test_spans(numbers, text):
 
 
 def test_folding_joins_only_what_fares_alike():
-    names = [f"h.{layer}.experts.{expert}" for layer in range(3) for expert in range(2)]
-    assert fold([(name, name == "h.2.experts.1") for name in names]) == [
+    names = [("h", layer, "experts", expert) for layer in range(3) for expert in range(2)]
+    assert fold([(name, name == ("h", 2, "experts", 1)) for name in names]) == [
         ("h.0-1.experts.0-1", [0, 1, 2, 3]),
         ("h.2.experts.0", [4]),
         ("h.2.experts.1", [5]),
@@ -224,4 +225,4 @@ def test_folding_joins_only_what_fares_alike():
     ],
 )
 def test_placements_in_words(entry, phrase):
-    assert storage_words((entry,), (60, 96)) == (phrase,)
+    assert describe_placement((entry,), (60, 96)) == (phrase,)

@@ -8,7 +8,6 @@ from torch import nn
 import shardwright as sw
 from shardwright.plan.cost import estimate as estimating
 from shardwright.plan.cost.model import CostModel
-from shardwright.plan.plan import carry_out
 from tests.oracle import cluster
 
 
@@ -20,14 +19,14 @@ def predicted(devices, mesh):
     with torch.device("meta"):
         lowered = sw.parallelize(step, cluster=devices, mesh=mesh).lower(nn.Linear(50, 70), torch.empty(1000, 50))
     plan, captured = lowered.plan, lowered._captured
-    return carry_out(plan, captured.program, captured.boundary), CostModel(plan.cluster, plan.mesh)
+    return plan.distribute(captured.program, captured.boundary), CostModel(plan.cluster, plan.mesh)
 
 
 @pytest.mark.parametrize("mesh", [(96,), (12, 8)])
 def test_classes_predict_what_single_devices_do(mesh):
     distributed, costs = predicted(cluster([3] * 48 + [1] * 48), mesh)
     grouped = estimating.estimate(distributed, costs)
-    costs.kinds = np.arange(96.0)
+    costs.device_kinds = np.arange(96.0)
     single = estimating.estimate(distributed, costs)
     assert 1 < grouped.finish.shape[1] <= 24 and single.finish.shape[1] == 96
     for name in ("compute", "finish", "memory"):

@@ -12,7 +12,6 @@ import shardwright as sw
 from shardwright.ir import Kind
 from shardwright.ops import contractions
 from shardwright.plan.cost.model import CostModel
-from shardwright.plan.plan import carry_out
 from shardwright.sharding.distributed import Reshard
 from shardwright.sharding.placement import Partial, Shares, Split
 from shardwright.sharding.resharding import Payload, Resharder
@@ -166,7 +165,9 @@ def accumulate(as_partial_sums):
     step = sw.parallelize(backward, cluster=THREE, strategy="data", backend="reference")
     if as_partial_sums:  # As a plan of release 0.1.0 may have them.
         plan = step.lower(copy.deepcopy(model), x, cotangent).plan
-        state = {k: (t, (Partial(),) if k.endswith(".grad") else p) for k, (t, p) in plan.decisions.state.items()}
+        state = {
+            k: x._replace(placement=(Partial(),)) if k.endswith(".grad") else x for k, x in plan.decisions.state.items()
+        }
         plan = dataclasses.replace(plan, decisions=dataclasses.replace(plan.decisions, program="", state=state))
         step = sw.parallelize(backward, plan=plan, backend="reference")
     for _ in range(3):
@@ -203,7 +204,7 @@ def test_a_custom_op_is_not_split_along_its_sum():
 def lowered(dtype, function, *shapes):
     operands = [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes]
     step = sw.parallelize(function, cluster=THREE, mesh=(3,)).lower(*operands)
-    return step.plan, carry_out(step.plan, step.program, step._captured.boundary)
+    return step.plan, step.plan.distribute(step.program, step._captured.boundary)
 
 
 def test_the_plan_counts_the_bytes_that_travel():

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import shardwright as sw
+from shardwright.ir import StateRole
 from shardwright.plan import planner, serialization
 from shardwright.sharding.placement import ONE_DEVICE, Shares, Split
 from tests.oracle import assert_same, cluster, state_of
@@ -73,9 +74,9 @@ def test_a_plan_survives_the_round_trip(saved, tmp_path):
 
 def test_a_tensor_on_one_device_survives_the_round_trip():
     plan = sw.Plan.load(VERSION_1)
-    type_, _ = plan.decisions.state["model.2.bias"]
-    plan.decisions.state["model.2.bias"] = type_, (Split(ONE_DEVICE, 1, 1, Shares.only(1, 2)),)
-    assert serialization.from_json(serialization.to_json(plan)) == plan
+    state, placement = plan.decisions.state, (Split(ONE_DEVICE, 1, 1, Shares.only(1, 2)),)
+    state["model.2.bias"] = state["model.2.bias"]._replace(placement=placement)
+    assert sw.Plan.from_json(plan.to_json()) == plan
 
 
 def test_a_saved_plan_is_followed_without_searching(saved, monkeypatch, tmp_path):
@@ -100,6 +101,29 @@ def test_a_version_1_plan_falls_back_to_its_mesh_shares_and_state():
     assert_same_layout(sw.parallelize(step, plan=given).lower(*arguments()).plan, given)
     assert "split on dim 0: 24 + 8" in given.explain()
     assert "split on dim 0: 24 + 8" in given.explain("html")
+
+
+def test_a_version_1_plan_gets_its_structure_from_its_names(saved):
+    old, new = sw.Plan.load(VERSION_1), sw.Plan.load(saved)
+    assert {state.role for state in old.decisions.state.values()} == {StateRole.PARAMETER, StateRole.OPTIMIZER}
+    assert [layer.module for layer in old.report.layers] == [("model", 0), ("model", 2)]
+    assert [layer.state for layer in old.report.layers] == [layer.state for layer in new.report.layers]
+
+
+def test_a_version_1_plan_for_the_very_program_is_followed(saved, edited, monkeypatch):
+    old = edited(["program"], sw.Plan.load(saved).decisions.program)
+    monkeypatch.setattr(planner, "_best_of", lambda *_: pytest.fail("planned again"))
+    lowered = sw.parallelize(step, plan=old).lower(*arguments())
+    assert lowered.plan == sw.Plan.load(old)
+    assert "all_gather" in lowered.schedule
+
+
+def test_a_factor_that_the_program_lacks_is_refused(saved, edited):
+    placements = json.loads(saved.read_text())["placements"]
+    named = next(number for number, (entry,) in enumerate(placements) if entry and "factor" in entry)
+    function = sw.parallelize(step, plan=edited(["placements", named, 0, "factor", 1], 7, saved))
+    with pytest.raises(sw.Error, match="damaged"):
+        function.lower(*arguments()).kernels  # noqa: B018
 
 
 def train(plan):
@@ -143,7 +167,7 @@ def test_edited_decisions_are_refused_before_anything_runs(saved, edited):
 @pytest.mark.parametrize(
     ("keys", "value", "message"),
     [
-        (["version"], 2, "has version 2, and this release reads up to 1. Upgrade"),
+        (["version"], 3, "has version 3, and this release reads up to 2. Upgrade"),
         (["version"], "1", "version is not"),
         (["format"], "other", "not a plan"),
         (["state"], ..., "state is missing"),
@@ -160,6 +184,7 @@ def test_edited_decisions_are_refused_before_anything_runs(saved, edited):
         (["placements", 0], [{"partial": "mean"}], "not a known kind"),
         (["placements", 0], [{"split": [0, 1, 0], "shares": 0}], "empty factor"),
         (["placements", 0], [{"linear": [0]}], "cannot place a tensor"),
+        (["placements", 0], [{"factor": [0, 0], "shares": 0}], "cannot place a tensor"),
         (["state", "model.0.weight", "dtype"], "load", "dtype of 'model.0.weight' is unknown"),
         (["state", "model.0.weight", "shape"], [33, 8], "does not suit its shape"),
         (["cluster", "hosts", 0, "memory"], "much", "damaged.*memory"),
@@ -181,8 +206,9 @@ def places(value, keys=()):
         yield from places(item, (*keys, key))
 
 
-def test_any_one_edit_gives_an_error_or_a_plan_that_can_be_explained():
-    document, refused = json.loads(VERSION_1.read_text()), 0
+@pytest.mark.parametrize("is_old", [False, True])
+def test_any_one_edit_gives_an_error_or_a_plan_that_can_be_explained(saved, is_old):
+    document, refused = json.loads((VERSION_1 if is_old else saved).read_text()), 0
     for *parents, key in places(document):
         for value in (None, 0, "x", []):
             members = changed = copy.deepcopy(document)
@@ -190,7 +216,7 @@ def test_any_one_edit_gives_an_error_or_a_plan_that_can_be_explained():
                 members = members[parent]
             members[key] = value
             try:
-                plan = serialization.from_json(json.dumps(changed))
+                plan = sw.Plan.from_json(json.dumps(changed))
             except sw.Error:
                 refused += 1
             else:

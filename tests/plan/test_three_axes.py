@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from shardwright.plan.plan import carry_out
 from shardwright.sharding.distributed import Reshard
 from tests.oracle import assert_same, cluster, state_of
 from tests.simulate import at_random, on_simulated_ranks, planned
@@ -46,7 +45,7 @@ def check(distributor, backend):
 def test_the_planners_step_is_eagers_and_uses_every_axis():
     check(planned(EIGHT, plans := [], shares=[(2, 1), (1, 1), (3, 2)]), "reference")
     ((program, boundary, plan),) = plans
-    moves = [node.op for node in carry_out(plan, program, boundary).program.nodes if isinstance(node.op, Reshard)]
+    moves = [node.op for node in plan.distribute(program, boundary).program.nodes if isinstance(node.op, Reshard)]
     assert {move.axis for move in moves} == {0, 1, 2}
     assert min(plan.flops) > 0
     assert max(plan.flops) < 0.4 * sum(node.op.flops(node) for node in program.nodes)

@@ -6,7 +6,6 @@ import torch
 import shardwright as sw
 from benchmarks import workloads
 from shardwright.ir import Kind
-from shardwright.plan.plan import carry_out
 from shardwright.sharding.distributed import Reshard
 
 
@@ -20,7 +19,7 @@ def test_gradients_travel_during_the_backward_pass(dtype):
     cluster = sw.Cluster.from_dict({"hosts": [host], "network": {"bandwidth": "3 GB/s", "latency": "1 us"}})
     step = sw.parallelize(workloads.train_step, cluster=cluster, strategy="data", mesh=(2,))
     lowered = step.lower(model, torch.optim.AdamW(model.parameters()), batch)
-    nodes = carry_out(lowered.plan, lowered.program, lowered._captured.boundary).program.nodes
+    nodes = lowered.plan.distribute(lowered.program, lowered._captured.boundary).program.nodes
     last = max(position for position, node in enumerate(nodes) if node.op.kind is Kind.LIBRARY)
     moves = [(at, node) for at, node in enumerate(nodes) if isinstance(node.op, Reshard)]
     early = [x.type.nbytes for at, node in moves if at < last for x in node.operands]

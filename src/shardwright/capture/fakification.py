@@ -22,7 +22,7 @@ from shardwright.capture.guards.recorder import Covered
 from shardwright.capture.introspection.callers import Author, author_of_frame, module_of, user_line
 from shardwright.capture.introspection.objects import Category, category_of, fakes_in, is_proxy
 from shardwright.capture.introspection.scopes import Contents, Substitution, swapped, with_numbers
-from shardwright.capture.introspection.sources import Role, class_of, source_name
+from shardwright.capture.introspection.sources import Role, class_of, source_name, state_at
 from shardwright.capture.introspection.tensors import (
     REAL_ID,
     copy_autograd,
@@ -36,7 +36,6 @@ from shardwright.capture.patches.table import Patch, patched
 from shardwright.capture.side_effects import EffectRecorder, FileProxy, GeneratorWatch, IteratorProxy, advancing_error
 from shardwright.errors import Error
 from shardwright.ir import Program, Value
-from shardwright.ir.structure import owner_of
 from shardwright.torch_internals import DisableTorchFunction, FakeTensor
 
 _PREPARED = (torch.nn.Module, torch.optim.Optimizer, GradScaler)
@@ -95,7 +94,8 @@ class FakeState:
             self.recorder.bind_host(fake, symbol)
         else:
             self.values[id(fake)] = value = Value(type_of(real), name=name)
-            self.recorder.memory.bind(fake, value, owner_of(name))
+            owner = state_at(self._frame.tensor_sources[position], self._frame.roles[position], real).module
+            self.recorder.memory.bind(fake, value, owner)
             if real.is_leaf:
                 self._accumulators.append(copy_autograd(real, fake))
         return with_class(fake, class_of(real))

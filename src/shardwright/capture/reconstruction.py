@@ -36,12 +36,21 @@ from shardwright.capture.introspection.scopes import (
     attributes_of,
     items_of,
 )
-from shardwright.capture.introspection.sources import Key, Region, Role, class_of, device_of, source_name, strides_of
+from shardwright.capture.introspection.sources import (
+    Key,
+    Region,
+    Role,
+    class_of,
+    device_of,
+    source_name,
+    state_at,
+    strides_of,
+)
 from shardwright.capture.introspection.tensors import own_attributes
 from shardwright.capture.output_aliasing import find_aliases
 from shardwright.capture.side_effects import SideEffect
 from shardwright.errors import Error
-from shardwright.ir import Boundary, Number, Program, Value, simplify
+from shardwright.ir import Boundary, Number, Program, State, Value, simplify
 from shardwright.torch_internals import FakeTensor, pytree
 
 
@@ -98,7 +107,7 @@ class Reconstructor:
         self.fakes: list[torch.Tensor] = []
         self.values: list[Value] = []
         self.outputs: list[Output] = []
-        self.created: dict[int, str] = {}
+        self.created: dict[int, State] = {}
 
     def rebuild(self, thing: Any, address: ResultPath, within: tuple[int, ...] = ()) -> Rebuild:
         category = category_of(thing)
@@ -186,7 +195,7 @@ class Reconstructor:
             role, device = role if state else Role.DATA, self._recorder.home_of(fake, state)
             self.outputs.append(Output(role, fake.stride(), device, fake.requires_grad, address))
             if state and region is not None:
-                self.created[output] = source_name(self._after.tensor_sources[region])
+                self.created[output] = state_at(self._after.tensor_sources[region], role, fake)
         kind, names = class_of(fake), list(own_attributes(fake))
         if position is not None or id(fake) in within or (kind is torch.Tensor and not names):
             return lambda call: call.outputs[output]
@@ -285,17 +294,18 @@ class CapturedBuilder:
         values = [value for _, value in held] + list(recorder.host_inputs.values())
         values += [recorder.draws.seed] if recorder.draws.any else []
         reals = [frame.tensors[position] for position in inputs] + [real for real, _, _ in recorder.constants]
-        roles = [frame.roles[position] for position in inputs]
-        gradients = [value.name for value, role in zip(values, roles, strict=False) if role is Role.GRADIENT]
-        gradients += [name for output, name in results.created.items() if results.outputs[output].role is Role.GRADIENT]
-        state = frozenset(position for position, role in enumerate(roles) if role is not Role.DATA)
+        state = {
+            number: state_at(frame.tensor_sources[position], frame.roles[position], frame.tensors[position])
+            for number, position in enumerate(inputs)
+            if frame.roles[position] is not Role.DATA
+        }
         program = behind_assumptions(simplify(Program.of(values, outputs, updates, recorder.effects)))
         storages = [(position, fake_state.storages[id(self.fakes[position])]) for position in inputs]
         return Captured(
             key=key,
             spec=spec,
             program=program,
-            boundary=Boundary(state, results.created, frozenset(gradients)),
+            boundary=Boundary(state, results.created),
             tape=recorder.tape,
             tensors=tuple(inputs),
             constants=tuple(real for real, _, _ in recorder.constants),

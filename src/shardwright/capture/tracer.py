@@ -35,7 +35,7 @@ from shardwright.capture.introspection.objects import (
     keeping_weight_lists,
 )
 from shardwright.capture.introspection.scopes import GradientScope
-from shardwright.capture.introspection.sources import Region, Role, source_name
+from shardwright.capture.introspection.sources import Region, Role, qualified_name
 from shardwright.capture.patches.functions import STATELESS_PATCHES, traceable_optimizers, traceable_scalers
 from shardwright.capture.patches.kernels import overridden_kernels
 from shardwright.capture.patches.table import patched
@@ -141,7 +141,7 @@ class _Trace:
         self.frame, self.options, self.repeated, self.title = frame, options, repeated, describe_function(frame)
         paths = {id(scope.container): path for scope, path, _ in frame.walked}
         modules = (thing for thing in frame.objects if isinstance(thing, torch.nn.Module))
-        origins = Origins({id(module): source_name(paths[id(vars(module))]) for module in modules})
+        origins = Origins({id(module): qualified_name(paths[id(vars(module))]) for module in modules})
         self.recorder = DispatchTracer(Tape(frame.host_inputs()), origins, frame.failed_assumptions, options.device)
         self.recorder.made = [] if repeated else options.made
         with DisableTorchFunction():

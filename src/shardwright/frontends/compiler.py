@@ -23,8 +23,7 @@ from shardwright.frontends.options import KernelOptions
 from shardwright.frontends.pipeline import arithmetic_digest, localize
 from shardwright.frontends.planning import PlanCache, shards_of
 from shardwright.ir.passes import infrequent_gc
-from shardwright.plan import Plan
-from shardwright.plan.plan import fingerprint
+from shardwright.plan import Plan, fingerprint
 from shardwright.runtime import Arena
 from shardwright.runtime.padded import create_groups
 from shardwright.runtime.runner import Runner, Target

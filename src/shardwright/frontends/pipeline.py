@@ -1,7 +1,6 @@
 """The stages after capture and planning: partition, fuse, schedule and build."""
 
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
@@ -15,12 +14,11 @@ from shardwright.fuse import Call, Kernel, fuse
 from shardwright.fuse.storage import is_generated
 from shardwright.ir import Kind, Node, Program, Strides
 from shardwright.ir.index import dense_strides
-from shardwright.plan.plan import carry_out
 from shardwright.runtime.runner import LocalProgram, Target
 from shardwright.schedule.buffers import schedule
 from shardwright.schedule.ordering import order_for_memory
 from shardwright.sharding.partition import partition
-from shardwright.sharding.replicas import redundant_nodes
+from shardwright.sharding.replicas import replica_axes
 
 _SPARE_BYTES = 128 << 20
 """The scratch memory that tuning may take, unless the arena, which is not allocated yet, is larger."""
@@ -32,7 +30,7 @@ def localize(
     """`name` is the function's. Without `measures`, nothing is run, and only what the cache holds is tuned."""
     device = target.device
     with stage("partitioning", name):
-        program = _share(captured, target)
+        program = _partition(captured, target)
     with stage("fusing", name):
         inputs, outputs = _layouts(program, captured, target)
         backend = backend_for(device, options.backend)
@@ -49,16 +47,11 @@ def localize(
         return LocalProgram(program, scheduled, backend, tune(fused.steps, backend, device, budget))
 
 
-def _share(captured: Captured, target: Target) -> Program:
-    if target.plan is None:
+def _partition(captured: Captured, target: Target) -> Program:
+    if (plan := target.plan) is None:
         return captured.program
-    mesh = target.plan.mesh
-    distributed = carry_out(target.plan, captured.program, captured.boundary, target.broadcast_replicas)
-    twins: dict[Node, tuple[int, ...]] = defaultdict(tuple)
-    for axis in (axis for axis, members in enumerate(mesh.shape) if members > 1):
-        for node in redundant_nodes(distributed, axis, past_inexact=True):
-            twins[node] += (axis,)
-    return partition(distributed, mesh, target.rank, twins)
+    distributed = plan.distribute(captured.program, captured.boundary, target.broadcast_replicas)
+    return partition(distributed, plan.mesh, target.rank, replica_axes(distributed, plan.mesh.shape))
 
 
 def _layouts(program: Program, captured: Captured, target: Target) -> tuple[list[Strides], list[Strides]]:
@@ -80,7 +73,7 @@ def _layouts(program: Program, captured: Captured, target: Target) -> tuple[list
 
 
 def _generated(program: Program, backend: Backend | None, options: KernelOptions) -> Callable[[Node], bool]:
-    """Tells the nodes that become loop nests from those that run through PyTorch."""
+    """Returns a test of whether a node becomes a loop nest. Any other runs through PyTorch."""
     present = {node.op.name for node in program.nodes if node.op.kind is not Kind.VIEW}
     for name in sorted(options.unfused - present):
         warnings.warn(f"unfused has {name!r}, but the step's ops are {', '.join(sorted(present))}.", stacklevel=2)

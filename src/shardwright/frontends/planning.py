@@ -15,10 +15,9 @@ from shardwright.cluster import Cluster, Mesh, format_bytes, format_seconds
 from shardwright.cluster.group import Group
 from shardwright.errors import Error
 from shardwright.frontends.faults import stage
-from shardwright.ir import Phase
-from shardwright.plan import DoesNotFit, Pinned, Plan, Request, SteadyStep, make_plan
-from shardwright.plan.plan import fingerprint, state_types
-from shardwright.plan.search.space import pin_for, satisfies_pin
+from shardwright.ir import Phase, StateRole
+from shardwright.plan import DoesNotFit, Pinned, Plan, Request, SteadyStep, fingerprint, make_plan, state_types
+from shardwright.plan.search.constraints import pin_for, satisfies_pin
 from shardwright.runtime.state import distribute
 from shardwright.runtime.state.tensor import Owner, Shard, ShardedTensor
 from shardwright.sharding.placement import Placement
@@ -229,13 +228,13 @@ def _outline(captured: Captured) -> int:
 
 def _pinned_by(plan: Plan, placed: Mapping[str, Placement]) -> Pinned:
     decisions = plan.decisions
-    placements = {name: placement for name, (_, placement) in decisions.state.items()} | dict(placed)
+    placements = {name: state.placement for name, state in decisions.state.items()} | dict(placed)
     return Pinned(plan.mesh, placements, decisions.shares, decisions.recomputed)
 
 
 def _agrees(plan: Plan, mesh: Mesh, placed: Mapping[str, Placement]) -> bool:
     state = plan.decisions.state.items()
-    return plan.mesh == mesh and all(placed.get(name, placement) == placement for name, (_, placement) in state)
+    return plan.mesh == mesh and all(placed.get(name, x.placement) == x.placement for name, x in state)
 
 
 def _check_requests(request: Request, given: Plan | None, captured: Captured, shards: Mapping[str, Shard]) -> None:
@@ -255,15 +254,16 @@ def _check_requests(request: Request, given: Plan | None, captured: Captured, sh
 
 
 def _check_fit(plan: Plan, captured: Captured) -> None:
-    known = plan.decisions.state
+    known, boundary = plan.decisions.state, captured.boundary
+    roles = {state.name: state.role for state in (*boundary.state.values(), *boundary.created.values())}
     for name, type_ in state_types(captured.program, captured.boundary).items():
-        if name not in known and name not in captured.boundary.gradients:
+        if name not in known and roles[name] is not StateRole.GRADIENT:
             raise Error(f"The plan does not fit this step: it was made for a step without {name}.")
         if name in known and known[name][0] != type_:
             raise Error(f"The plan does not fit this step: it has {name} as {known[name][0]}, and the step as {type_}.")
     parameters = {value.name for value in captured.program.inputs}
-    for name in known:
-        if name not in parameters and "[" not in name and not name.endswith(".grad"):
+    for name, state in known.items():
+        if name not in parameters and state.role in (StateRole.PARAMETER, StateRole.BUFFER):
             raise Error(f"The plan does not fit this step: it was made for a step with {name}, which this one lacks.")
 
 

@@ -1,7 +1,7 @@
-"""Index arithmetic: integer combinations of loop variables, which is what every view boils down to.
+"""Index arithmetic: integer combinations of loop variables, to which every view reduces.
 
-Reshaping needs division. Rather than emit one, `divide` asks for a loop to be split in two wherever that keeps
-every index affine, and `over` grants the wish by building the expression again on the finer loops.
+Reshaping needs division. Rather than emit one, `divide` requests that a loop be split in two wherever that keeps
+every index affine, and `over` then builds the expression again on the finer loops.
 """
 
 from __future__ import annotations

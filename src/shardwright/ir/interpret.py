@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from shardwright.ir.program import Node, Program, Value
+from shardwright.ir.op import Node, Value
+from shardwright.ir.program import Program
 
 
 def evaluate(node: Node, operands: Sequence[torch.Tensor], device: torch.device) -> Sequence[torch.Tensor]:

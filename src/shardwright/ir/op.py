@@ -1,20 +1,112 @@
-"""What every op tells the rest of the compiler. The ops themselves live in `shardwright.ops`."""
+"""Values, nodes, and the interface of an op. The ops themselves are in `shardwright.ops`.
+
+A value points to the node that produces it, so a formula is built by calling ops, and needs no builder.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import enum
 import functools
-from collections.abc import Hashable, Sequence
+import itertools
+import weakref
+from collections.abc import Hashable, Iterable, Sequence
 from typing import ClassVar, Protocol
 
 import torch
 
 from shardwright.ir.index import Index, Lookup, dense_strides, flatten, unflatten
-from shardwright.ir.program import Node, Type, Value
 from shardwright.ir.signature import Dims, Signature
+from shardwright.ir.structure import Origin
+from shardwright.ir.types import Number, Shape, Strides, Type
 
-Strides = tuple[int, ...]
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    """A program input (with a `name`), a literal (with a `number`) or a result of a `node`.
+
+    A `weak` value stands for a Python number, so any tensor takes precedence over it in type promotion.
+    """
+
+    type: Type
+    node: Node | None = None
+    name: str = ""
+    number: Number | None = None
+    weak: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.type.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    def __repr__(self) -> str:
+        return f"<{self.name or (self.node.op if self.node else self.number)}: {self.type}>"
+
+
+_literals: weakref.WeakValueDictionary[tuple[str, torch.dtype], Value] = weakref.WeakValueDictionary()
+
+
+def literal(number: Number, dtype: torch.dtype) -> Value:
+    """A constant of no dimensions. Equal constants are the same object."""
+    key = (repr(number), dtype)  # By text, since 0.0 == -0.0 and NaN differs from itself.
+    value = _literals.get(key)
+    if value is None:
+        exact = torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None, device="cpu")
+        value = _literals[key] = Value(Type((), dtype), number=exact.to(dtype).item())
+    return value
+
+
+_serials = itertools.count()
+_NO_ORIGIN = Origin()
+
+
+class Node:
+    """One application of an op. Its `origin` is filled in by `stamp` once the formula that it belongs to is built."""
+
+    def __init__(self, op: Op, operands: Iterable[Value], types: Iterable[Type], origin: Origin = _NO_ORIGIN) -> None:
+        self.op = op
+        self.operands = tuple(operands)
+        self.results = tuple(Value(type_, self) for type_ in types)
+        self.origin = origin
+        self.serial = next(_serials)
+
+    @property
+    def result(self) -> Value:
+        (only,) = self.results
+        return only
+
+    @functools.cached_property
+    def types(self) -> tuple[Type, ...]:
+        return tuple(result.type for result in self.results)
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        return self.op.signature(tuple(operand.type for operand in self.operands), self.types)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} node>"
+
+
+def next_serial() -> int:
+    """A number below that of every node built from now on."""
+    return next(_serials)
+
+
+def stamp(values: Iterable[Value], origin: Origin, since: int) -> None:
+    """Gives `origin` to the nodes behind `values` that were built after `next_serial` returned `since`."""
+    pending = list(values)
+    while pending:
+        node = pending.pop().node
+        if node is not None and node.serial > since and node.origin is not origin:
+            node.origin = origin
+            pending.extend(node.operands)
 
 
 class Kind(enum.Enum):
@@ -27,7 +119,7 @@ class Kind(enum.Enum):
     REDUCTION = enum.auto()
     CONCATENATION = enum.auto()
     LIBRARY = enum.auto()
-    """Runs by `evaluate`, on operands that lie in memory."""
+    """Runs by `evaluate`, on operands that are materialized in memory."""
     COLLECTIVE = enum.auto()
 
 
@@ -47,7 +139,7 @@ class Op:
 
     kind: ClassVar[Kind] = Kind.LIBRARY
     family: ClassVar[str | None] = None
-    """The entry of a device's calibration that tells how fast it runs."""
+    """The entry of a device's calibration that gives the op's speed."""
     mixed_precision: ClassVar[bool] = False
     """Whether it takes half-precision operands as they are when its results are to be float32."""
     any_precision: ClassVar[bool] = True
@@ -91,12 +183,12 @@ class Op:
 
     @property
     def passes_through(self) -> bool:
-        """Whether the results are the very operands, which may be read only once the op has run."""
+        """Whether the results are the operands themselves, which may be read only once the op has run."""
         return False
 
     @property
     def ordered(self) -> bool:
-        """Whether the op takes the factors that it keeps whole for time or space."""
+        """Whether the factors that the op keeps whole are temporal or spatial, so that their order matters."""
         return False
 
     @property

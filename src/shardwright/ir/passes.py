@@ -1,11 +1,13 @@
-"""Rewriting a program node by node, and the clean-up pass that is built on it."""
+"""Rewriting a program node by node, and the simplification pass that is built on that."""
 
 import contextlib
 import gc
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
-from shardwright.ir.op import Op
-from shardwright.ir.program import Node, Origin, Program, Type, Value, next_serial, stamp
+from shardwright.ir.op import Node, Op, Value, next_serial, stamp
+from shardwright.ir.program import Program
+from shardwright.ir.structure import Origin
+from shardwright.ir.types import Type
 from shardwright.ir.verify import verified, verify
 
 Rule = Callable[[Node, list[Value]], Sequence[Value] | None]
@@ -45,20 +47,20 @@ def simplify(program: Program) -> Program:
             since = next_serial()
             simpler = op.simplify(operands, types)
 
-            def settle(value: Value) -> Value:
+            def rebuild(value: Value) -> Value:
                 node = value.node
                 if node is None or node.serial < since:
                     return value
-                return build(node.op, [settle(operand) for operand in node.operands], node.types, origin)[0]
+                return build(node.op, [rebuild(operand) for operand in node.operands], node.types, origin)[0]
 
-            seen[key] = Node(op, operands, types).results if simpler is None else (settle(simpler),)
+            seen[key] = Node(op, operands, types).results if simpler is None else (rebuild(simpler),)
         return seen[key]
 
     return rewrite(program, lambda node, operands: build(node.op, operands, node.types, node.origin))
 
 
 def equivalent(first: Value, second: Value, depth: int = 8) -> bool:
-    """Whether two values are computed alike from the same ones, as far as `depth` nodes back."""
+    """Whether two values are computed by the same ops from the same values, as far as `depth` nodes back."""
     if first is second:
         return True
     a, b = first.node, second.node
@@ -73,6 +75,7 @@ _ALLOCATIONS_BETWEEN_COLLECTIONS = 1_000_000
 
 @contextlib.contextmanager
 def infrequent_gc() -> Iterator[None]:
+    """Keeps Python's garbage collector from traversing a large program again and again while it is being built."""
     thresholds = gc.get_threshold()
     if thresholds[0]:
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS, 3, 3)

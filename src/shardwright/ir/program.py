@@ -1,157 +1,25 @@
-"""Values, nodes and programs.
+"""Programs, and their printed form.
 
-A value points to the node that makes it, so a formula is built by calling ops, with no builder in sight. A
-`Program` is whatever its outputs depend on, in the order in which it was built. Tensors here are mathematical:
-they have a shape and a dtype, but no device, strides or identity, and nothing is ever overwritten.
+A `Program` is whatever its outputs depend on, in the order in which it was built. Its tensors are mathematical: they
+have a shape and a dtype, but no device, strides or identity, and nothing is ever overwritten.
 """
 
 from __future__ import annotations
 
-import enum
-import itertools
-import math
-import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import torch
 
-if TYPE_CHECKING:
-    from shardwright.ir.op import Op
-    from shardwright.ir.signature import Signature
-
-Shape = tuple[int, ...]
-Number = bool | int | float
-
+from shardwright.ir.op import Node, Value
+from shardwright.ir.structure import Origin
 
 NATIVE_DTYPES = frozenset(
     {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
     | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 )
 """The dtypes that our primitives compute with. Ops on any other run through PyTorch."""
-
-
-@dataclass(frozen=True, slots=True)
-class Type:
-    shape: Shape
-    dtype: torch.dtype
-
-    @property
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.numel * self.dtype.itemsize
-
-    def __str__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}[{','.join(map(str, self.shape))}]"
-
-
-class Phase(enum.StrEnum):
-    FORWARD = "forward"
-    BACKWARD = "backward"
-    OPTIMIZER = "optimizer"
-
-
-@dataclass(frozen=True, slots=True)
-class Origin:
-    """Where a node came from. A backward node has the module and line of the forward op that it differentiates."""
-
-    module: str = ""
-    line: str = ""
-    phase: Phase = Phase.FORWARD
-    twins: tuple[int, ...] = ()
-    """In one rank's program, the mesh axes along which other ranks must get the same bits from this node."""
-
-
-@dataclass(eq=False)
-class Value:
-    """A program input (with a `name`), a literal (with a `number`) or a result of a `node`.
-
-    A `weak` value stands for a Python number, so it gives way to any tensor in type promotion.
-    """
-
-    type: Type
-    node: Node | None = None
-    name: str = ""
-    number: Number | None = None
-    weak: bool = False
-
-    @property
-    def shape(self) -> Shape:
-        return self.type.shape
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.type.dtype
-
-    @property
-    def rank(self) -> int:
-        return len(self.type.shape)
-
-    def __repr__(self) -> str:
-        return f"<{self.name or (self.node.op if self.node else self.number)}: {self.type}>"
-
-
-_literals: weakref.WeakValueDictionary[tuple[str, torch.dtype], Value] = weakref.WeakValueDictionary()
-
-
-def literal(number: Number, dtype: torch.dtype) -> Value:
-    """A constant of no dimensions. Equal constants are the same object."""
-    key = (repr(number), dtype)  # By text, since 0.0 == -0.0 and NaN differs from itself.
-    value = _literals.get(key)
-    if value is None:
-        exact = torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None, device="cpu")
-        value = _literals[key] = Value(Type((), dtype), number=exact.to(dtype).item())
-    return value
-
-
-_serials = itertools.count()
-
-
-class Node:
-    """One use of an op. Its `origin` is filled in by `stamp` once the formula that it belongs to is built."""
-
-    def __init__(self, op: Op, operands: Iterable[Value], types: Iterable[Type], origin: Origin = Origin()) -> None:
-        self.op = op
-        self.operands = tuple(operands)
-        self.results = tuple(Value(type_, self) for type_ in types)
-        self.origin = origin
-        self.serial = next(_serials)
-
-    @property
-    def result(self) -> Value:
-        (only,) = self.results
-        return only
-
-    @cached_property
-    def types(self) -> tuple[Type, ...]:
-        return tuple(result.type for result in self.results)
-
-    @cached_property
-    def signature(self) -> Signature:
-        return self.op.signature(tuple(operand.type for operand in self.operands), self.types)
-
-    def __repr__(self) -> str:
-        return f"<{self.op} node>"
-
-
-def next_serial() -> int:
-    """A number below that of every node built from now on."""
-    return next(_serials)
-
-
-def stamp(values: Iterable[Value], origin: Origin, since: int) -> None:
-    """Gives `origin` to the nodes behind `values` that were built after `next_serial` returned `since`."""
-    pending = list(values)
-    while pending:
-        node = pending.pop().node
-        if node is not None and node.serial > since and node.origin is not origin:
-            node.origin = origin
-            pending.extend(node.operands)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -193,6 +61,31 @@ class Program:
         return users
 
     def __str__(self) -> str:
-        from shardwright.ir.printer import format_program
-
         return format_program(self)
+
+
+def format_program(program: Program, note: Callable[[Value], str] = lambda _: "", origins: bool = True) -> str:
+    """One line for each input and node. `note` adds to the type of each value."""
+    names: dict[Value, str] = {}
+
+    def define(value: Value) -> str:
+        names[value] = f"%{len(names)}"
+        return f"{names[value]}: {value.type}{note(value)}"
+
+    def use(value: Value) -> str:
+        return names[value] if value.number is None else repr(value.number)
+
+    lines = [f"input {define(value)}" + (f"  # {value.name}" if origins else "") for value in program.inputs]
+    origin = Origin()
+    for node in program.nodes:
+        if origins and node.origin != origin:
+            origin = node.origin
+            lines.append("# " + " ".join(filter(None, (origin.phase, origin.module, origin.line))))
+        call = f"{node.op}({', '.join(map(use, node.operands))})"
+        lines.append(f"{', '.join(map(define, node.results))} = {call}" if node.results else call)
+    for position, output in enumerate(program.outputs):
+        target = program.updates.get(position)
+        lines.append(
+            f"output {use(output)}" if target is None else f"update {use(program.inputs[target])} <- {use(output)}"
+        )
+    return "\n".join(lines)

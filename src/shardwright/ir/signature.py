@@ -2,7 +2,7 @@
 
 An op is a nest of loops, called factors. Each dimension of each operand and result is a product of factors,
 outermost first; `b s k, n k -> b s n` is a linear layer. A factor that a result lacks is reduced. Any factor
-that is not marked `whole` can be dealt out among devices.
+that is not marked `whole` can be sharded across devices.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from shardwright.ir.program import Type
+from shardwright.ir.types import Type
 
 Dims = tuple[tuple[int, ...], ...]
 """The factors of each dimension of one tensor. A dimension of size one has none, which is how broadcasting works."""

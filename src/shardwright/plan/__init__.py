@@ -1,10 +1,9 @@
 """Decides how to split a program over a cluster, and predicts the time and memory that it then takes."""
 
+from shardwright.plan.decisions import fingerprint, state_types
 from shardwright.plan.plan import Plan
-from shardwright.plan.planner import DoesNotFit, make_plan
+from shardwright.plan.planner import DoesNotFit, SteadyStep, make_plan
 from shardwright.plan.request import Request
 from shardwright.plan.search.candidates import Pinned
-from shardwright.plan.search.first_step import SteadyStep
-from shardwright.sharding.distributed import DistributedProgram
 
-__all__ = ["DistributedProgram", "DoesNotFit", "Pinned", "Plan", "Request", "SteadyStep", "make_plan"]
+__all__ = ["DoesNotFit", "Pinned", "Plan", "Request", "SteadyStep", "fingerprint", "make_plan", "state_types"]

@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,21 +16,29 @@ from shardwright.cluster import Cluster, flat_mesh, format_bytes
 from shardwright.errors import Error
 from shardwright.ir import Boundary, Kind, Program, Value
 from shardwright.ir.passes import infrequent_gc
-from shardwright.plan.plan import Decisions, Plan, fingerprint
+from shardwright.plan.decisions import Decisions, fingerprint
+from shardwright.plan.plan import Plan
 from shardwright.plan.report.summary import Baseline, report_of
 from shardwright.plan.request import Request
 from shardwright.plan.search.candidates import Pinned, PlanCandidate, ProgramVariants, best
-from shardwright.plan.search.first_step import SteadyStep, like_steady
+from shardwright.plan.search.first_step import follow_steady_step
 from shardwright.plan.search.mesh import USABLE, MeshSearch
-from shardwright.plan.serialization import from_json, to_json
 from shardwright.sharding.placement import Floats, Shares
 
 _AS_FAST = 1.01
 """A first step that takes at most so many times as long as the steady one needs no search."""
 
 
+class SteadyStep(NamedTuple):
+    """The program that later calls run, when the first one creates state, and its plan."""
+
+    program: Program
+    boundary: Boundary
+    plan: Plan
+
+
 class DoesNotFit(Error):
-    """No plan fits in memory. The caller knows why the state lies as it does, and so what the user can do."""
+    """No plan fits in memory. The caller knows what has placed the state, and so what the user can do."""
 
     def __init__(self, shortfall: str, largest: str, advice: str = "") -> None:
         super().__init__(shortfall, largest, advice)
@@ -52,14 +61,14 @@ def make_plan(
 ) -> Plan:
     """For a program that creates state, `steady` is what later calls run. Its placements have to be `pinned`."""
     identity = fingerprint(program, boundary)
-    given = repr(boundary.rows), repr(cluster), repr(request), repr(pinned), to_json(steady.plan) if steady else ""
+    given = repr(boundary.rows), repr(cluster), repr(request), repr(pinned), steady.plan.to_json() if steady else ""
     key = cache.digest(_code_version(), identity, *given)
     saved = cache.load("plans", key)
     if saved is not None:
         with contextlib.suppress(Error):
-            return from_json(saved.decode())
+            return Plan.from_json(saved)
     plan = _search(program, boundary, identity, cluster, request, pinned, steady)
-    cache.store("plans", key, to_json(plan).encode())
+    cache.store("plans", key, plan.to_json().encode())
     return plan
 
 
@@ -87,19 +96,23 @@ def _search(
     searches = [MeshSearch(variants, cluster, mesh, request, deadline) for mesh in meshes]
     if pinned and pinned.shares:
         searches[0].by_speed = pinned.shares
-    plain: dict[str, PlanCandidate] = {}
+    baselines: dict[str, PlanCandidate] = {}
     for strategy in ("data", "zero") if pinned is None and len(cluster) > 1 else ():
         restricted = dataclasses.replace(request, strategy=strategy, pin={}, mesh=None, shares=None)
-        plain[strategy] = _baseline(MeshSearch(variants, cluster, flat_mesh(cluster), restricted, deadline))
-    found = like_steady(searches[0], steady) if steady else None
+        baselines[strategy] = _baseline(MeshSearch(variants, cluster, flat_mesh(cluster), restricted, deadline))
+    found = follow_steady_step(searches[0], *steady.plan.bind(*steady[:2]), steady.plan.decisions) if steady else None
     if not (found and steady and found.fits and found.estimate.step_time <= _AS_FAST * steady.plan.step_time):
         found = _best_of(searches, pinned.recomputed if pinned else 0, found)
     if request.strategy == "auto" and not (request.pin or request.mesh or request.shares):
-        found = best(found, *plain.values())  # The search is not exhaustive, and may run out of time.
-    baselines = [Baseline(name, c.estimate.step_time, int(c.estimate.peak.max()), c.fits) for name, c in plain.items()]
+        found = best(found, *baselines.values())  # The search is not exhaustive, and may run out of time.
+    compared = [
+        Baseline(name, c.estimate.step_time, int(c.estimate.peak.max()), c.fits) for name, c in baselines.items()
+    ]
     solving = sum(search.solve_seconds for search in searches)
-    report = report_of(found, request.limits(cluster), baselines, time.monotonic() - started, solving)
-    return Plan(cluster, found.costs.mesh, Decisions.of(found, identity), report)
+    report = report_of(found, request.limits(cluster), compared, time.monotonic() - started, solving)
+    mesh = found.costs.mesh
+    decisions = Decisions.of(found.graph, found.choices, mesh.shape, identity, found.recomputed, found.budget)
+    return Plan(cluster, mesh, decisions, report)
 
 
 def _best_of(searches: Sequence[MeshSearch], recomputed: int, found: PlanCandidate | None) -> PlanCandidate:
@@ -107,26 +120,26 @@ def _best_of(searches: Sequence[MeshSearch], recomputed: int, found: PlanCandida
     state = sum(program.inputs[position].type.nbytes for position in boundary.state)
     flops = sum(node.op.flops(node) for node in program.nodes if node.op.kind is Kind.LIBRARY)
 
-    def promise(search: MeshSearch) -> tuple[bool, int]:
+    def priority(search: MeshSearch) -> tuple[bool, int]:
         """Two axes suit most clusters, and a good plan found early rules others out. Three take longest to search."""
         axes = len(search.mesh.shape)
         return axes == 3, -len(search.mesh.ranks) - axes
 
-    for search in sorted(searches, key=promise):
+    for search in sorted(searches, key=priority):
         bound = found.estimate.step_time if found and found.fits else math.inf
         hopeless = state > search.limits.sum() or flops / search.rates.sum() > bound
         if found is None or not (hopeless or (found.fits and search.out_of_time)):
             found = best(found, search.run(bound, recomputed))
     assert found is not None
     if not found.fits:
-        found = best(found, min(searches, key=promise).smallest())
+        found = best(found, min(searches, key=priority).smallest())
     if not found.fits:
         raise _does_not_fit(found)
     return found
 
 
 def _baseline(search: MeshSearch) -> PlanCandidate:
-    """Both deal rows by speed. ZeRO may store even shards, which are the cheapest to gather."""
+    """Both baselines split rows by speed. ZeRO may store even shards, which are the cheapest to gather."""
     strategy, even = search.request.strategy, (Shares.even(len(search.mesh.ranks)),)
     found = search.unlimited(search.by_speed, even)
     if strategy == "zero" and not found.fits:
@@ -139,26 +152,24 @@ def _does_not_fit(closest: PlanCandidate) -> DoesNotFit:
     worst = int(np.argmax(estimate.peak / limits))
     column = estimate.columns[worst]
     at = int(estimate.memory[:, column].argmax())
-    live = sorted((life for life in estimate.lives if life.start <= at <= life.stop), key=lambda x: -x.sizes[column])
-    lines = [
-        f"  {format_bytes(int(life.sizes[column]))}: {_called(life.value)}, {life.value.type}" for life in live[:5]
-    ]
+    largest = sorted(estimate.live_at(at), key=lambda x: -x.sizes[column])[:5]
+    lines = [f"  {format_bytes(int(x.sizes[column]))}: {_describe(x.value)}, {x.value.type}" for x in largest]
 
     def listed(sizes: Floats) -> str:
         return " or ".join(dict.fromkeys(format_bytes(round(size)) for size in sizes))
 
     # A little is added, so that the figure still suffices once it is rounded for print.
     return DoesNotFit(
-        f"The least that would do is {listed(limits * closest.pressure * 1.01)} a device, "
+        f"The least that would do is {listed(limits * closest.memory_pressure * 1.01)} a device, "
         f"where there is {listed(limits)}.",
         f"The largest tensors on rank {closest.costs.mesh.ranks[worst]} at its peak:\n" + "\n".join(lines),
     )
 
 
-def _called(value: Value) -> str:
-    if value.node is None:
-        return value.name
-    if value.node.op.kind is Kind.COLLECTIVE:
-        return f"a copy of {_called(value.node.operands[value.node.results.index(value)]).removeprefix('a copy of ')}"
-    origin = value.node.origin
-    return f"{value.node.op.name} in {origin.module or origin.line} ({origin.phase})"
+def _describe(value: Value, prefix: str = "") -> str:
+    node = value.node
+    if node is None:
+        return prefix + value.name
+    if node.op.kind is Kind.COLLECTIVE:
+        return _describe(node.operands[node.results.index(value)], "a copy of ")
+    return f"{prefix}{node.op.name} in {node.origin.module or node.origin.line} ({node.origin.phase})"

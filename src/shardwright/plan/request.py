@@ -1,4 +1,4 @@
-"""What the user asks of the planner, checked once."""
+"""The user's options for the planner, validated once."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -55,7 +55,7 @@ class Request:
         return [min(device.memory, cap) for device, cap in zip(cluster.devices, caps, strict=True)]
 
     def fixed_shares(self) -> tuple[Shares, ...] | None:
-        """For each mesh axis."""
+        """The shares that the user has fixed for each mesh axis, if any."""
         if self.shares is None:
             return None
         nested = isinstance(self.shares, Sequence) and all(isinstance(row, Sequence) for row in self.shares)

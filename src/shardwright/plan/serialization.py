@@ -1,83 +1,83 @@
 """Plans as versioned JSON. docs/formats.md describes the format."""
 
-import dataclasses
 import json
 import math
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+import msgspec
 import torch
 
 from shardwright.cluster import Cluster, Mesh, mesh_on
 from shardwright.cluster.mesh import MOST_AXES
 from shardwright.errors import Error
-from shardwright.files import replace_file
-from shardwright.ir import Type
-from shardwright.plan.plan import Decisions, Plan
+from shardwright.ir import StateRole, Type
+from shardwright.plan.decisions import Decisions, NamedSharding, PlacedState
 from shardwright.plan.report.summary import Report
 from shardwright.schema import typed
+from shardwright.sharding.factors import FactorSplit
 from shardwright.sharding.placement import ONE_DEVICE, Partial, Placement, Shares, Split, is_valid_for
 from shardwright.sharding.strategies import Linear
 
-FORMAT, VERSION = "shardwright-plan", 1
+FORMAT, VERSION = "shardwright-plan", 2
 LARGEST_FILE = 64 << 20
 
 T = TypeVar("T")
 Numbers = tuple[int, ...]
+_AnyEntry = FactorSplit | Split | Partial | Linear | None
 
 
-@dataclass(frozen=True)
-class _Grid:
+class _MeshRecord(msgspec.Struct):
     shape: Numbers
     ranks: Numbers
 
 
-@dataclass(frozen=True)
-class _Tensor:
+class _StateRecord(msgspec.Struct):
     shape: Numbers
     dtype: str
+    role: StateRole
     placement: int
 
 
-@dataclass(frozen=True)
-class _Entry:
-    """What a placement does on one axis. A `split` is a dimension (none for one device), and two of its factors."""
+class _AxisRecord(msgspec.Struct, omit_defaults=True):
+    """What a placement or a strategy does on one axis. A `split` has no dimension if it is onto one device."""
 
+    factor: tuple[int, int] | None = None
     split: tuple[int | None, int, int] | None = None
-    shares: int = 0
+    shares: int | None = None
     partial: str | None = None
     linear: Numbers | None = None
 
 
-@dataclass(frozen=True)
-class _Document:
-    """The keys of a file. Placements and shares are listed once each, and referred to by their positions."""
+class _PlanFile(msgspec.Struct):
+    """Placements and shares are listed once each, and referred to by their positions."""
 
     cluster: dict[str, Any]
-    mesh: _Grid
+    mesh: _MeshRecord
     shares: tuple[tuple[float, ...], ...]
-    placements: tuple[tuple[Any, ...], ...]
-    state: dict[str, _Tensor]
+    placements: tuple[tuple[_AxisRecord | None, ...], ...]
+    state: dict[str, _StateRecord]
     work_shares: Numbers
     program: str
     recomputed: int
     budget: float
     inputs: Numbers
     strategies: Numbers
-    held: tuple[tuple[int, int], ...]
+    hoisted: tuple[tuple[int, int], ...]
     outputs: Numbers
     report: Report
 
 
-def save(plan: Plan, path: str | os.PathLike[str]) -> None:
-    replace_file(Path(path), to_json(plan), "plan", _is_plan)
+def read(path: Path) -> bytes:
+    with path.open("rb") as file:
+        data = file.read(LARGEST_FILE + 1)
+    _require(len(data) <= LARGEST_FILE, f"is over the limit of {LARGEST_FILE >> 20} MiB for a plan")
+    return data
 
 
-def _is_plan(path: Path) -> bool:
-    """Of any version, and even if it has been cut short."""
+def is_plan(path: Path) -> bool:
+    """Whether the file is a plan of any version, even one that has been cut short."""
     with path.open("rb") as file:
         data = file.read(LARGEST_FILE)
     try:
@@ -87,64 +87,30 @@ def _is_plan(path: Path) -> bool:
     return isinstance(members, dict) and members.get("format") == FORMAT
 
 
-def load(path: str | os.PathLike[str]) -> Plan:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(LARGEST_FILE + 1)
-        if len(data) > LARGEST_FILE:
-            raise Error(f"is over the limit of {LARGEST_FILE >> 20} MiB for a plan")
-        return from_json(data)
-    except OSError as error:
-        raise Error(f"{os.fspath(path)}: cannot read the plan: {error.strerror}") from error
-    except Error as error:
-        raise Error(f"{os.fspath(path)}: {error}") from None
-
-
-def to_json(plan: Plan) -> str:
-    """One key to a line, so that `diff` shows which parts of two plans differ."""
-    members = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(_document_of(plan))}
-    return "{\n" + ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in members.items()) + "\n}\n"
-
-
-def from_json(text: str | bytes) -> Plan:
-    try:
-        members = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise Error(f"not a plan, or one that is damaged or cut short: {error}") from None
-    if not isinstance(members, dict) or members.get("format") != FORMAT:
-        raise Error(f'not a plan: it lacks "format": "{FORMAT}"')
-    version = members.get("version")
-    if type(version) is int and version > VERSION:
-        raise Error(f"the plan has version {version}, and this release reads up to {VERSION}. Upgrade Shardwright.")
-    try:
-        _require(type(version) is int and version > 0, "version is not a positive whole number")
-        return _plan_of(typed(_Document, members, ""))
-    except Error as error:
-        raise Error(f"the plan is damaged: {error}") from None
-
-
-def _document_of(plan: Plan) -> _Document:
-    decisions = plan.decisions
+def encode(cluster: Cluster, mesh: Mesh, decisions: Decisions, report: Report) -> str:
+    """Writes one key to a line, so that `diff` shows which parts of two plans differ."""
     shares: dict[Shares, int] = {}
-    placements: dict[tuple[Any, ...], int] = {}
+    placements: dict[NamedSharding, int] = {}
 
-    def number(placement: tuple[Any, ...]) -> int:
+    def number(placement: NamedSharding) -> int:
         return placements.setdefault(placement, len(placements))
 
-    def written(entry: Split | Partial | Linear | None) -> dict[str, Any] | None:
+    def record(entry: _AnyEntry) -> _AxisRecord | None:
+        if isinstance(entry, FactorSplit):
+            return _AxisRecord(factor=(entry.dim, entry.factor), shares=shares.setdefault(entry.shares, len(shares)))
         if isinstance(entry, Split):
-            dim = None if entry.dim == ONE_DEVICE else entry.dim
-            return {"split": [dim, entry.outer, entry.size], "shares": shares.setdefault(entry.shares, len(shares))}
+            split = None if entry.dim == ONE_DEVICE else entry.dim, entry.outer, entry.size
+            return _AxisRecord(split=split, shares=shares.setdefault(entry.shares, len(shares)))
         if isinstance(entry, Partial):
-            return {"partial": entry.reduction}
-        return None if entry is None else {"linear": sorted(entry.operands)}
+            return _AxisRecord(partial=entry.reduction)
+        return None if entry is None else _AxisRecord(linear=tuple(sorted(entry.operands)))
 
-    return _Document(
-        cluster=plan.cluster.to_dict(),
-        mesh=_Grid(plan.mesh.shape, plan.mesh.ranks),
+    file = _PlanFile(
+        cluster=cluster.to_dict(),
+        mesh=_MeshRecord(mesh.shape, mesh.ranks),
         state={
-            name: _Tensor(type_.shape, str(type_.dtype).removeprefix("torch."), number(placement))
-            for name, (type_, placement) in decisions.state.items()
+            name: _StateRecord(type_.shape, str(type_.dtype).removeprefix("torch."), role, number(placement))
+            for name, (type_, placement, role) in decisions.state.items()
         },
         work_shares=tuple(shares.setdefault(axis, len(shares)) for axis in decisions.shares),
         program=decisions.program,
@@ -152,40 +118,73 @@ def _document_of(plan: Plan) -> _Document:
         budget=decisions.budget,
         inputs=tuple(map(number, decisions.inputs)),
         strategies=tuple(map(number, decisions.strategies)),
-        held=tuple((value, number(placement)) for value, placement in decisions.held.items()),
+        hoisted=tuple((value, number(placement)) for value, placement in decisions.hoisted.items()),
         outputs=tuple(map(number, decisions.outputs)),
         # The two tables are complete only now.
-        placements=tuple(tuple(map(written, placement)) for placement in placements),
+        placements=tuple(tuple(map(record, placement)) for placement in placements),
         shares=tuple(each.fractions for each in shares),
-        report=plan.report,
+        report=report,
     )
+    members = {"format": FORMAT, "version": VERSION, **msgspec.to_builtins(file)}
+    return "{\n" + ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in members.items()) + "\n}\n"
 
 
-def _plan_of(document: _Document) -> Plan:
-    cluster = Cluster.from_dict(document.cluster)
-    mesh = _mesh_of(document.mesh, cluster)
-    _check_report(document.report, cluster, mesh)
-    tables = _Tables(document, mesh)
-    _require(len(document.work_shares) == len(mesh.shape), "work_shares needs an entry for each axis of the mesh")
-    decisions = Decisions(
-        program=document.program,
-        state={name: tables.tensor(name, tensor) for name, tensor in document.state.items()},
-        shares=tuple(tables.shares(number, axis) for axis, number in enumerate(document.work_shares)),
-        recomputed=document.recomputed,
-        budget=document.budget,
-        inputs=tuple(map(tables.placement, document.inputs)),
-        strategies=tuple(map(tables.strategy, document.strategies)),
-        held={value: tables.placement(number) for value, number in document.held},
-        outputs=tuple(map(tables.placement, document.outputs)),
+def decode(data: str | bytes) -> tuple[Cluster, Mesh, Decisions, Report]:
+    try:
+        members = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise Error(f"not a plan, or one that is damaged or cut short: {error}") from None
+    _require(
+        isinstance(members, dict) and members.get("format") == FORMAT, f'not a plan: it lacks "format": "{FORMAT}"'
     )
-    return Plan(cluster, mesh, decisions, document.report)
+    version = members.get("version")
+    if type(version) is int and version > VERSION:
+        raise Error(f"the plan has version {version}, and this release reads up to {VERSION}. Upgrade Shardwright.")
+    try:
+        _require(type(version) is int and version > 0, "version is not a positive whole number")
+        if version == 1:
+            _migrate_version_1(members)
+        file: _PlanFile = typed(_PlanFile, members, "")
+        cluster = Cluster.from_dict(file.cluster)
+        mesh = _mesh_of(file.mesh, cluster)
+        _check_report(file.report, cluster, mesh)
+        return cluster, mesh, _decisions_of(file, mesh), file.report
+    except Error as error:
+        raise Error(f"the plan is damaged: {error}") from None
 
 
-def _mesh_of(grid: _Grid, cluster: Cluster) -> Mesh:
-    distinct = len({rank for rank in grid.ranks if rank < len(cluster)})
-    _require(0 < len(grid.shape) <= MOST_AXES, f"mesh.shape needs 1 to {MOST_AXES} axes")
-    _require(0 < math.prod(grid.shape) == len(grid.ranks) == distinct, "the mesh does not suit the cluster")
-    return mesh_on(cluster, grid.ranks, grid.shape)
+def _migrate_version_1(members: dict[str, Any]) -> None:
+    """Version 1 has only names, from which this reads the structure. Its splits have sizes, and stay valid as they are.
+
+    Whatever is damaged is passed over, for validation to report.
+    """
+
+    def items(parent: Any, key: str, kind: type) -> list[tuple[Any, Any]]:
+        found = parent.get(key) if isinstance(parent, dict) else None
+        pairs = found.items() if isinstance(found, dict) else enumerate(found) if isinstance(found, list) else ()
+        return [(at, item) for at, item in pairs if isinstance(item, kind)]
+
+    def keys(name: str) -> list[str | int]:
+        return [int(key) if key.isdecimal() and len(key) < 10 else key for key in name.split(".") if key]
+
+    members["hoisted"], report = members.get("held"), members.get("report")
+    for name, state in items(members, "state", dict):
+        state["role"] = "optimizer" if "[" in str(name) else "gradient" if str(name).endswith(".grad") else "parameter"
+    for at, block in items(report, "recomputed", str):
+        members["report"]["recomputed"][at] = [keys(name) for name in block.split(" to ")]
+    for _, row in (pair for table in ("layers", "collectives", "whole") for pair in items(report, table, dict)):
+        if isinstance(row.get("module"), str):
+            row["module"] = keys(row["module"])
+        for _, tensor in items(row, "state", dict):
+            if isinstance(tensor.get("name"), str):
+                tensor["name"], _, tensor["slot"] = tensor["name"].partition(".")
+
+
+def _mesh_of(record: _MeshRecord, cluster: Cluster) -> Mesh:
+    distinct = len({rank for rank in record.ranks if rank < len(cluster)})
+    _require(0 < len(record.shape) <= MOST_AXES, f"mesh.shape needs 1 to {MOST_AXES} axes")
+    _require(0 < math.prod(record.shape) == len(record.ranks) == distinct, "the mesh does not suit the cluster")
+    return mesh_on(cluster, record.ranks, record.shape)
 
 
 def _check_report(report: Report, cluster: Cluster, mesh: Mesh) -> None:
@@ -198,53 +197,58 @@ def _check_report(report: Report, cluster: Cluster, mesh: Mesh) -> None:
         _require(all(len(each) == len(mesh.shape) for each in phrases), "a layer in the report does not suit the mesh")
 
 
-class _Tables:
-    """Resolves the numbers by which a document refers to its shares and placements."""
+def _decisions_of(file: _PlanFile, mesh: Mesh) -> Decisions:
+    """Resolves the numbers by which a file refers to its shares and placements."""
 
-    def __init__(self, document: _Document, mesh: Mesh) -> None:
-        self._shape = mesh.shape
-        for number, fractions in enumerate(document.shares):
-            _require(abs(sum(fractions) - 1) < 0.01, f"shares[{number}] does not add up to 1")
-        self._shares = [Shares.of(fractions) for fractions in document.shares]
-        self._rows = [self._row(row, f"placements[{number}]") for number, row in enumerate(document.placements)]
+    def shares(number: int, axis: int) -> Shares:
+        fractions = _item(file.shares, number, "shares")
+        _require(abs(sum(fractions) - 1) < 0.01, f"shares[{number}] does not add up to 1")
+        _require(len(fractions) == mesh.shape[axis], f"shares[{number}] does not suit axis {axis} of the mesh")
+        return Shares.of(fractions)
 
-    def shares(self, number: int, axis: int) -> Shares:
-        shares = _item(self._shares, number, "shares")
-        _require(len(shares.fractions) == self._shape[axis], f"shares[{number}] does not suit axis {axis} of the mesh")
-        return shares
+    def entry(record: _AxisRecord | None, axis: int, where: str) -> _AnyEntry:
+        if record is None:
+            return None
+        if record.factor is not None:
+            return FactorSplit(*record.factor, shares(record.shares or 0, axis))
+        if record.split is not None:
+            dim, outer, size = record.split
+            _require(outer * size > 0, f"{where} splits an empty factor")
+            return Split(ONE_DEVICE if dim is None else dim, outer, size, shares(record.shares or 0, axis))
+        if record.linear is not None:
+            return Linear(frozenset(record.linear))
+        _require(record.partial in ("sum", "max", "min"), f"{where} is not a known kind of placement")
+        return Partial(str(record.partial))
 
-    def strategy(self, number: int) -> tuple[Any, ...]:
-        return _item(self._rows, number, "placements")
+    table: list[NamedSharding] = []
+    for number, row in enumerate(file.placements):
+        _require(len(row) == len(mesh.shape), f"placements[{number}] needs an entry for each axis of the mesh")
+        table.append(tuple(entry(x, axis, f"placements[{number}][{axis}]") for axis, x in enumerate(row)))
 
-    def placement(self, number: int) -> Placement:
-        row = self.strategy(number)
-        _require(not any(isinstance(entry, Linear) for entry in row), f"placements[{number}] cannot place a tensor")
+    def placement(number: int, refused: type | tuple[type, ...] = Linear) -> NamedSharding:
+        row = _item(table, number, "placements")
+        _require(not any(isinstance(x, refused) for x in row), f"placements[{number}] cannot place a tensor")
         return row
 
-    def tensor(self, name: str, tensor: _Tensor) -> tuple[Type, Placement]:
-        dtype, placement = vars(torch).get(tensor.dtype), self.placement(tensor.placement)
+    def state(name: str, record: _StateRecord) -> PlacedState:
+        dtype, placed = vars(torch).get(record.dtype), placement(record.placement, (Linear, FactorSplit))
         if not isinstance(dtype, torch.dtype):
             raise Error(f"the dtype of {name!r} is unknown")
-        _require(is_valid_for(tensor.shape, placement), f"the placement of {name!r} does not suit its shape")
-        return Type(tensor.shape, dtype), placement
+        _require(is_valid_for(record.shape, placed), f"the placement of {name!r} does not suit its shape")
+        return PlacedState(Type(record.shape, dtype), cast(Placement, placed), record.role)
 
-    def _row(self, row: tuple[Any, ...], where: str) -> tuple[Any, ...]:
-        _require(len(row) == len(self._shape), f"{where} needs an entry for each axis of the mesh")
-        return tuple(self._entry(item, axis, f"{where}[{axis}]") for axis, item in enumerate(row))
-
-    def _entry(self, item: Any, axis: int, where: str) -> Split | Partial | Linear | None:
-        if item is None:
-            return None
-        entry: _Entry = typed(_Entry, item, where)
-        if entry.split is not None:
-            dim, outer, size = entry.split
-            _require(outer * size > 0, f"{where} splits an empty factor")
-            return Split(ONE_DEVICE if dim is None else dim, outer, size, self.shares(entry.shares, axis))
-        if entry.linear is not None:
-            return Linear(frozenset(entry.linear))
-        if entry.partial not in ("sum", "max", "min"):
-            raise Error(f"{where} is not a known kind of placement")
-        return Partial(entry.partial)
+    _require(len(file.work_shares) == len(mesh.shape), "work_shares needs an entry for each axis of the mesh")
+    return Decisions(
+        program=file.program,
+        state={name: state(name, record) for name, record in file.state.items()},
+        shares=tuple(shares(number, axis) for axis, number in enumerate(file.work_shares)),
+        recomputed=file.recomputed,
+        budget=file.budget,
+        inputs=tuple(map(placement, file.inputs)),
+        strategies=tuple(_item(table, number, "placements") for number in file.strategies),
+        hoisted={value: placement(number) for value, number in file.hoisted},
+        outputs=tuple(map(placement, file.outputs)),
+    )
 
 
 def _item(table: Sequence[T], number: int, name: str) -> T:

@@ -17,7 +17,6 @@ from shardwright.ir import Boundary, Kind, Op, Program
 from shardwright.plan import Plan
 from shardwright.plan.cost.estimate import estimate
 from shardwright.plan.cost.model import CostModel
-from shardwright.plan.plan import carry_out
 from shardwright.profiling.timer import StepTimer
 from shardwright.schedule.actions import CollectiveAction, Schedule, origin_of
 from shardwright.schedule.printer import action_labels
@@ -89,7 +88,7 @@ def _predicted(traced: TracedProgram, rank: int) -> Iterator[_Span]:
     plan = traced.plan
     if plan is None or traced.schedule is None:
         return
-    distributed = carry_out(plan, traced.program, traced.boundary, traced.broadcast_replicas)
+    distributed = plan.distribute(traced.program, traced.boundary, traced.broadcast_replicas)
     predicted = estimate(distributed, CostModel(plan.cluster, plan.mesh))
     ends = predicted.finish[:, predicted.columns[plan.mesh.ranks.index(rank)]].tolist()
     spans = []

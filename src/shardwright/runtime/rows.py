@@ -123,7 +123,8 @@ class RowScatter:
     def __init__(self, program: Program, boundary: Boundary, plan: Plan, device: torch.device, group: Group) -> None:
         self._program, self._device, self._group = program, device, group
         self._dims = {position: rows.dim for position, rows in boundary.rows.items()}
-        self._wanted = {n: shard_ranges(rows, plan.decisions.inputs[n], plan.mesh) for n, rows in boundary.rows.items()}
+        _, choices = plan.bind(program, boundary)
+        self._wanted = {n: shard_ranges(rows, choices.inputs[n], plan.mesh) for n, rows in boundary.rows.items()}
         self._updated = [position for position in program.updates.values() if position in self._dims]
         self._read = [n for n in self._dims if program.users[program.inputs[n]] or program.inputs[n] in program.outputs]
         """The rows of any other input need not travel."""

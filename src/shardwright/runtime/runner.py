@@ -70,7 +70,7 @@ class Runner:
         self._row_dims = {position: rows.dim for position, rows in boundary.rows.items()}
         self._rows = RowScatter(program, boundary, plan, device, target.group) if plan and boundary.rows else None
         sharded = sorted(boundary.state) if target.splits_state else []
-        self._specs = {n: StateSpec(program.inputs[n].name, plan.decisions.inputs[n]) for n in sharded if plan}
+        self._specs = {n: StateSpec(program.inputs[n].name, plan.decisions.input_placement(n)) for n in sharded if plan}
         self.checks = InputChecks(program, sharded, target.splits_state, captured)
         self.trains = target.owner is not None and target.owner.trains
         self.shards_state = bool(sharded or (target.splits_state and boundary.created))
@@ -208,11 +208,11 @@ class Runner:
     def _wrapped(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
         """An output as the caller gets it: still sharded, or whole and on the caller's device."""
         captured, target = self.captured, self.target
-        output, name = captured.outputs[position], captured.boundary.created.get(position)
-        if name is None or not (target.plan and target.owner):
+        output, state = captured.outputs[position], captured.boundary.created.get(position)
+        if state is None or not (target.plan and target.owner):
             return tensor.to(output.device)
-        placement, shape = target.plan.decisions.outputs[position], captured.program.outputs[position].shape
-        shard = Shard(tensor, target.plan.mesh, placement, name, target.group, owner=target.owner)
+        placement, shape = target.plan.decisions.output_placement(position), captured.program.outputs[position].shape
+        shard = Shard(tensor, target.plan.mesh, placement, state.name, target.group, owner=target.owner)
         return make_sharded(placeholder(shape, tensor.dtype, output.device).detach(), shard, output.strides)
 
 

@@ -1,16 +1,12 @@
-"""Inputs of which each rank brings its own rows: the placements that they may enter in, and what dealing them costs."""
+"""Local batches, of which each rank passes its own rows: the placements in which they may enter a program."""
 
 import itertools
-import math
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from shardwright.cluster import Mesh
-from shardwright.ir import Type
 from shardwright.ir.structure import Rows
-from shardwright.plan.cost.model import CostModel
 from shardwright.sharding.factors import Factorization
 from shardwright.sharding.placement import Placement, Shares, Split, ranges, splits
 
@@ -21,7 +17,7 @@ def row_ranges(counts: Sequence[int]) -> tuple[range, ...]:
 
 
 def shard_ranges(rows: Rows, placement: Placement, mesh: Mesh) -> tuple[range, ...]:
-    """The rows that each rank's share of the program takes. An idle rank's takes none."""
+    """The rows that each rank's program takes under a placement. An idle rank takes none."""
     total, parts = sum(rows.counts), [range(0)] * len(rows.counts)
     for rank in mesh.ranks:
         parts[rank] = range(total)
@@ -30,40 +26,25 @@ def shard_ranges(rows: Rows, placement: Placement, mesh: Mesh) -> tuple[range, .
     return tuple(parts)
 
 
-def row_placements(rows: Rows, pieces: Factorization, menus: Sequence[Sequence[Shares]]) -> tuple[Placement, ...]:
-    """The outermost factor of the rows, dealt on at least one axis. Only a reader that needs them gathers them all."""
+def row_placements(rows: Rows, factors: Factorization, shares: Sequence[Sequence[Shares]]) -> tuple[Placement, ...]:
+    """Splits the outermost factor of the rows on at least one axis, so that they are gathered only where needed."""
     per_axis: list[list[Split | None]] = [
-        [
-            None,
-            *(Split(rows.dim, *piece, shares) for piece in pieces[:1] for shares in menu if len(shares.fractions) > 1),
-        ]
-        for menu in menus
+        [None, *(Split(rows.dim, *factor, x) for factor in factors[:1] for x in options if len(x.fractions) > 1)]
+        for options in shares
     ]
-    whole, *dealt = itertools.product(*per_axis)
-    return tuple(dealt or [whole])
+    replicated, *sharded = itertools.product(*per_axis)
+    return tuple(sharded or [replicated])
 
 
 def is_row_split(rows: Rows, placement: Placement) -> bool:
-    """Whether each device's part is one run of rows."""
+    """Whether each device's shard is one contiguous range of rows."""
     factors = {split.factor for split in splits(placement)}
     only_splits = all(entry is None or isinstance(entry, Split) for entry in placement)
     return only_splits and len(factors) <= 1 and all(factor[:2] == (rows.dim, 1) for factor in factors)
 
 
 def local_batch_shares(rows: Rows, mesh: Mesh) -> tuple[Shares, ...]:
-    """On each axis, the shares in which its members bring the rows."""
+    """On each axis, the shares in which its members pass the rows."""
     grid = np.reshape([rows.counts[rank] for rank in mesh.ranks], mesh.shape)
     sums = [np.moveaxis(grid, axis, 0).reshape(size, -1).sum(axis=1) for axis, size in enumerate(mesh.shape)]
     return tuple(Shares.of(each.tolist()) if each.any() else Shares.even(len(each)) for each in sums)
-
-
-def redistribution_seconds(costs: CostModel, rows: Rows, type_: Type, placement: Placement) -> float:
-    """What passes before the program starts. The rank that sends or receives most sets the pace."""
-    starts, stops = np.array([[part.start, part.stop] for part in row_ranges(rows.counts)]).T
-    firsts, lasts = np.array([[part.start, part.stop] for part in shard_ranges(rows, placement, costs.mesh)]).T
-    kept = np.maximum(np.minimum(stops, lasts) - np.maximum(starts, firsts), 0)
-    runs = Counter(zip(firsts.tolist(), lasts.tolist(), strict=True)).items()
-    given = sum(takers * (stops.clip(*run) - starts.clip(*run)) for run, takers in runs)
-    most = int((np.maximum(given, lasts - firsts) - kept).max())
-    row_bytes = math.prod(size for dim, size in enumerate(type_.shape) if dim != rows.dim) * type_.dtype.itemsize
-    return costs.among_all.latency + most * row_bytes / costs.among_all.rate("all_to_all") if most else 0.0

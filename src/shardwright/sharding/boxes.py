@@ -21,7 +21,7 @@ def whole(shape: Sequence[int]) -> Box:
 
 
 def within(piece: Box, box: Box) -> tuple[slice, ...]:
-    """Where a piece lies in the tensor that holds `box`."""
+    """The index of a piece in the tensor that holds `box`."""
     return tuple(slice(start - origin, stop - origin) for (start, stop), (origin, _) in zip(piece, box, strict=True))
 
 
@@ -38,14 +38,14 @@ def held_runs(shape: Shape, placement: Placement, coordinates: Sequence[int]) ->
             return None
         if dim != ONE_DEVICE and stop - start < size:
             inner = shape[dim] // (outer * size)
-            dealt = [((turn * size + start) * inner, (turn * size + stop) * inner) for turn in range(outer)]
-            common = (overlap((old,), (new,)) for old in runs[dim] for new in dealt)
+            held = [((turn * size + start) * inner, (turn * size + stop) * inner) for turn in range(outer)]
+            common = (overlap((old,), (new,)) for old in runs[dim] for new in held)
             runs[dim] = [box[0] for box in common if box]
     return runs
 
 
 def held_boxes(shape: Shape, placement: Placement, coordinates: Sequence[int]) -> list[tuple[Box, Index]]:
-    """Each box that one device holds, and where it lies in that device's shard."""
+    """Each box that one device holds, and its index in that device's shard."""
     runs, sides = held_runs(shape, placement, coordinates), []
     if runs is None:
         return []

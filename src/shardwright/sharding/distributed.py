@@ -1,4 +1,4 @@
-"""The distributed program: still over whole tensors, but with every change of placement made explicit."""
+"""The distributed program: still over whole tensors, but with a placement for each, and every reshard explicit."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,15 +7,15 @@ from typing import ClassVar
 import torch
 
 from shardwright.ir import Kind, Node, Op, Origin, Program, Signature, Type, Value, verify
-from shardwright.ir.printer import format_program
+from shardwright.ir.program import format_program
 from shardwright.ops.elementwise import Cast, cast, wide
-from shardwright.sharding.placement import Partial, Placement, format_placement, is_valid_for
+from shardwright.sharding.placement import AxisPlacement, Partial, Placement, format_placement, is_valid_for
 from shardwright.sharding.strategies import Strategy, placements, strategy_giving
 
 
 @dataclass(frozen=True)
 class _ReshardOp(Op):
-    """Each result is the same tensor as the operand in its position, only placed otherwise."""
+    """Each result is the same tensor as the operand in its position, with another placement."""
 
     exact: ClassVar[bool] = True
 
@@ -25,7 +25,7 @@ class _ReshardOp(Op):
 
 @dataclass(frozen=True)
 class LocalReshard(_ReshardOp):
-    """Each device keeps its own part of what it has. Nothing is sent."""
+    """Turns a replicated tensor into a sharded or a partial one. Each device takes its part, and nothing is sent."""
 
     kind: ClassVar[Kind] = Kind.VIEW
     axis: int
@@ -33,7 +33,7 @@ class LocalReshard(_ReshardOp):
 
 @dataclass(frozen=True)
 class LocalReshardCopy(LocalReshard):
-    """Also copies the part, so that the whole can be dropped."""
+    """Also copies the part, so that the replicated tensor can be freed."""
 
     kind: ClassVar[Kind] = Kind.CONCATENATION
 
@@ -51,11 +51,20 @@ class Reshard(_ReshardOp):
 
 @dataclass(frozen=True)
 class Wait(_ReshardOp):
-    """Ends the collectives that give its operands."""
+    """Waits for the collectives that produce its operands."""
 
     kind: ClassVar[Kind] = Kind.COLLECTIVE
     effectful: ClassVar[bool] = True
     passes_through: ClassVar[bool] = True
+
+
+def collective_name(source: AxisPlacement, target: AxisPlacement) -> str | None:
+    """The collective that reshards one axis, or None if each device can do that locally."""
+    if source is None:
+        return "broadcast" if target is None else None
+    if isinstance(source, Partial):
+        return "all_reduce" if target is None else "reduce_scatter"
+    return "all_gather" if target is None else "all_to_all"
 
 
 def reshard_of(wait: Node) -> tuple[Node, int]:
@@ -71,7 +80,7 @@ class DistributedProgram:
     placements: Mapping[Value, Placement]
     """Of every value but the literals."""
     strategies: Mapping[Node, Strategy]
-    """Of every node but the relocations."""
+    """Of every node but the reshards and the waits."""
     stored: Collection[Value]
     """The values that are expected to take memory."""
 
@@ -84,26 +93,26 @@ class DistributedProgram:
         """Raises `ValueError` unless the program is well formed, and every node gets its operands as it needs them."""
         verify(self.program)
         for position, node in enumerate(self.program.nodes):
-            if fault := self._fault(node):
-                raise ValueError(f"node {position}, {node.op}: {fault}")
+            if problem := self._problem(node):
+                raise ValueError(f"node {position}, {node.op}: {problem}")
         for output, target in self.program.updates.items():
             old, new = self.program.inputs[target], self.program.outputs[output]
-            if not self._lies(new, self.placements[old]):
+            if not self._is_placed(new, self.placements[old]):
                 raise ValueError(f"{old} is updated with a value that is placed otherwise")
 
-    def _lies(self, value: Value, placement: Placement) -> bool:
+    def _is_placed(self, value: Value, placement: Placement) -> bool:
         return self.placements[value] == placement if value.number is None else not any(placement)
 
-    def _fault(self, node: Node) -> str | None:
+    def _problem(self, node: Node) -> str | None:
         if not all(x in self.placements and is_valid_for(x.shape, self.placements[x]) for x in node.results):
             return "a result has no placement that suits its shape"
         op, given = node.op, tuple(self.placements[result] for result in node.results)
         if isinstance(op, Cast) and Partial() in given[0]:
-            widens = node.result.type == wide(node.operands[0].type) and self._lies(node.operands[0], given[0])
+            widens = node.result.type == wide(node.operands[0].type) and self._is_placed(node.operands[0], given[0])
             return None if widens else "rounds a partial sum"
         if not isinstance(op, _ReshardOp):
             needs, gives = placements(node.signature, self.strategies[node])
-            agrees = gives == given and all(map(self._lies, node.operands, needs))
+            agrees = gives == given and all(map(self._is_placed, node.operands, needs))
             return None if agrees else "the placements are not those of its strategy"
         for operand, result, target in zip(node.operands, node.results, given, strict=True):
             source = self.placements.get(operand, (None,) * len(target))
@@ -127,15 +136,15 @@ class DistributedBuilder:
     stored: set[Value] = field(default_factory=set)
 
     def emit(
-        self, op: Op, operands: Sequence[Value], types: Sequence[Type], places: Sequence[Placement], origin: Origin
+        self, op: Op, operands: Sequence[Value], types: Sequence[Type], placed: Sequence[Placement], origin: Origin
     ) -> Node:
         node = Node(op, operands, types, origin)
         self.nodes.append(node)
-        self.placements.update(zip(node.results, places, strict=True))
+        self.placements.update(zip(node.results, placed, strict=True))
         return node
 
     def run(self, like: Node, operands: Sequence[Value], strategy: Strategy, types: Sequence[Type] = ()) -> Node:
-        """The results' `types` may differ from those of the node that it is `like` in their dtypes."""
+        """Emits the op of the node `like` under a strategy. `types` may give the results other dtypes."""
         node = self.emit(like.op, operands, types or like.types, placements(like.signature, strategy)[1], like.origin)
         node.signature = like.signature
         self.strategies[node] = strategy

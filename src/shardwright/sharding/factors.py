@@ -1,22 +1,34 @@
-"""Finds the factors of every dimension in a program.
+"""Finds the factors of every dimension in a program, and names splits by them.
 
-Dimensions that an op ties together form a class. A reshape cuts a class into factors, and the cuts spread: once
-one op sees 768 rows as 12 sequences of 64, every product over those rows can be split by sequence or by position.
+Dimensions that an op ties together form a class. A reshape cuts a class into factors, and the cuts propagate: once
+one op views 768 rows as 12 sequences of 64, every product over those rows can be split by sequence or by position.
+The same step at another batch size or length has the same factors with other sizes.
 """
 
+import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
+from typing import NamedTuple, TypeVar
 
 from shardwright.ir import Node, Program, Value
-from shardwright.sharding.placement import Split
+from shardwright.sharding.placement import ONE_DEVICE, Shares, Split
 
+T = TypeVar("T")
 Factorization = tuple[tuple[int, int], ...]
-"""Each factor of a dimension, as the product of those before it and its own size."""
+"""Each factor of a dimension, outermost first, as the product of those before it and its own size."""
+
+
+class FactorSplit(NamedTuple):
+    """Shards factor number `factor` of dimension `dim`, whatever its size. For a node, `dim` numbers a loop."""
+
+    dim: int
+    factor: int
+    shares: Shares
 
 
 class DisjointSets:
-    """Disjoint sets, which come into being when first named."""
+    """Disjoint sets, in which an item is a set of its own until it is joined."""
 
     def __init__(self) -> None:
         self._parents: dict[Hashable, Hashable] = {}
@@ -37,6 +49,7 @@ class Factors:
         """The `fixed` splits are cut first, so that they hold even where the program would cut otherwise."""
         self._classes = DisjointSets()
         self._cuts: dict[Hashable, set[int]] = defaultdict(set)
+        self._factorize = functools.cache(functools.partial(_factorize, self._cuts))
         composite = []
         for node in program.nodes:
             signature = node.signature
@@ -52,11 +65,11 @@ class Factors:
         products = list(
             dict.fromkeys((find(whole), tuple((find(part), n) for part, n in parts)) for whole, parts in composite)
         )
-        while any([self._spread(whole, parts) for whole, parts in products]):  # noqa: C419  (every one has to run)
+        while any([self._propagate(whole, parts) for whole, parts in products]):  # noqa: C419  (every one has to run)
             pass
 
     def _cut(self, group: Hashable, places: Iterable[int]) -> bool:
-        """Adds those cuts that fit with the present ones. Says whether there were any."""
+        """Adds those cuts that are compatible with the present ones, and returns whether there were any."""
         cuts = self._cuts[group]
         before = len(cuts)
         for place in sorted(places):
@@ -64,7 +77,7 @@ class Factors:
                 cuts.add(place)
         return len(cuts) > before
 
-    def _spread(self, whole: Hashable, parts: tuple[tuple[Hashable, int], ...]) -> bool:
+    def _propagate(self, whole: Hashable, parts: tuple[tuple[Hashable, int], ...]) -> bool:
         changed, outer = False, 1
         for part, size in parts:
             changed |= self._cut(whole, [outer * cut for cut in (*self._cuts[part], size)])
@@ -73,17 +86,38 @@ class Factors:
             outer *= size
         return changed
 
-    def _pieces(self, item: Hashable, size: int) -> Factorization:
-        cuts = sorted({1, size, *(cut for cut in self._cuts.get(self._classes.find(item), ()) if size % cut == 0)})
-        return tuple((low, high // low) for low, high in itertools.pairwise(cuts)) if size else ()
+    def of_dim(self, subject: Node | Value, dim: int) -> Factorization:
+        size = (subject.signature.sizes if isinstance(subject, Node) else subject.shape)[dim]
+        return self._factorize(self._classes.find((subject, dim)), size)
 
     def of_value(self, value: Value) -> tuple[Factorization, ...]:
-        return tuple(self._pieces((value, dim), size) for dim, size in enumerate(value.shape))
+        return tuple(self.of_dim(value, dim) for dim in range(value.rank))
 
     def of_node(self, node: Node) -> tuple[Factorization, ...]:
-        """The pieces of each loop of the node that can be split."""
+        """The factors of each loop of the node. A loop that cannot be split has none."""
         signature = node.signature
-        return tuple(
-            () if factor in signature.whole else self._pieces((node, factor), size)
-            for factor, size in enumerate(signature.sizes)
-        )
+        return tuple(() if loop in signature.whole else self.of_dim(node, loop) for loop in range(len(signature.sizes)))
+
+    def would_change(self, fixed: Iterable[tuple[Value, Split]]) -> bool:
+        """Whether any of these splits is of something that is not a factor here."""
+        return any(isinstance(self.name(value, split), Split) and split.dim != ONE_DEVICE for value, split in fixed)
+
+    def name(self, subject: Node | Value, entry: T) -> T | FactorSplit:
+        """An entry of a placement or a strategy, without its sizes.
+
+        A split of something that is no factor in this program, which pinned state can impose, stays as it is.
+        """
+        if isinstance(entry, Split) and entry.dim != ONE_DEVICE:
+            factors = self.of_dim(subject, entry.dim)
+            if (entry.outer, entry.size) in factors:
+                return FactorSplit(entry.dim, factors.index((entry.outer, entry.size)), entry.shares)
+        return entry
+
+    def resolve(self, subject: Node | Value, split: FactorSplit) -> Split:
+        """The inverse of `name`, at this program's sizes. Raises `IndexError` if the subject has no such factor."""
+        return Split(split.dim, *self.of_dim(subject, split.dim)[split.factor], split.shares)
+
+
+def _factorize(cuts: Mapping[Hashable, set[int]], group: Hashable, size: int) -> Factorization:
+    bounds = sorted({1, size, *(cut for cut in cuts.get(group, ()) if size % cut == 0)})
+    return tuple((low, high // low) for low, high in itertools.pairwise(bounds)) if size else ()

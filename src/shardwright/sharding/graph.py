@@ -1,11 +1,10 @@
-"""The program as the planner sees it: the nodes that have a choice to make, and the values that link them.
+"""The program as the planner sees it: the nodes that get a strategy, and the values that link them.
 
-A node that only reshapes, and one that computes from constants and positions alone, has no choice. It is a
-*follower*: it runs again, in whatever placement each of its readers asks for.
+A node that only reshapes, or that computes from constants and positions alone, gets no strategy of its own. It is a
+*follower*: it runs once for each placement that its users require. Every other node is a *leader*.
 """
 
 import itertools
-import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,10 +14,25 @@ from shardwright.fuse import storage_of
 from shardwright.ir import Boundary, Kind, Node, Phase, Program, Signature, Value
 from shardwright.ops.elementwise import working
 from shardwright.ops.views import Broadcast, Permute, Reshape
+from shardwright.sharding.factors import Factors
 from shardwright.sharding.placement import Placement
 from shardwright.sharding.strategies import Strategy, placements, strategy_giving
 
 _SLACK = 0.02
+"""The fraction of a step's arithmetic that is enough to hide a collective behind."""
+
+
+@dataclass(frozen=True)
+class ShardingChoices:
+    """The sharding of one program on one mesh."""
+
+    inputs: tuple[Placement, ...]
+    strategies: Mapping[Node, Strategy]
+    """For every leader."""
+    hoisted: Mapping[Value, Placement]
+    """Values that are resharded once, for all their users. A user that needs another placement reshards again, and
+    that copy lasts for one phase at most."""
+    outputs: tuple[Placement, ...]
 
 
 @dataclass(frozen=True)
@@ -45,10 +59,10 @@ class ShardingGraph:
     def __init__(self, program: Program, boundary: Boundary) -> None:
         self.program, self.boundary = program, boundary
         self.values = [*program.inputs, *(result for node in program.nodes for result in node.results)]
-        self.state = {program.inputs[position] for position in boundary.state}
+        self.state = {program.inputs[position]: state for position, state in boundary.state.items()}
         self.followers: set[Node] = set()
         self.free = {value for value in program.inputs if value not in self.state and value.rank == 0}
-        """Values that any device can make any part of, at next to no cost."""
+        """The values of which any device can compute any part, at almost no cost."""
         for node in program.nodes:
             inlined = node.op.kind in (Kind.VIEW, Kind.ELEMENT) and node.signature.lookup is None
             if inlined and all(operand.number is not None or operand in self.free for operand in node.operands):
@@ -56,15 +70,15 @@ class ShardingGraph:
                 self.followers.add(node)
             elif isinstance(node.op, Reshape | Permute | Broadcast):
                 self.followers.add(node)
-        self.choosers = [node for node in program.nodes if node not in self.followers]
+        self.leaders = [node for node in program.nodes if node not in self.followers]
         self.uses: dict[Value, list[ValueUse]] = defaultdict(list)
-        for node in self.choosers:
+        for node in self.leaders:
             for position, operand in enumerate(node.operands):
-                self._note(operand, node, position)
+                self._add_use(operand, node, position)
         for position, output in enumerate(program.outputs):
-            self._note(output, None, position)
+            self._add_use(output, None, position)
 
-    def _note(self, value: Value, node: Node | None, position: int) -> None:
+    def _add_use(self, value: Value, node: Node | None, position: int) -> None:
         if value.number is None and value not in self.free:
             through = []
             while value.node in self.followers:
@@ -78,20 +92,24 @@ class ShardingGraph:
         return output in self.program.updates or output in self.boundary.created
 
     def is_bucketed(self, value: Value) -> bool:
-        """Whether moving the value can share a message with others: it is there early, or is needed late."""
+        """Whether resharding the value can share a message with others: it is ready early, or is needed late."""
         if value.node is None or value.node.origin.phase is Phase.OPTIMIZER:
             return True
         return all(use.node is None or use.node.origin.phase is Phase.OPTIMIZER for use in self.uses[value])
 
     def has_slack(self, value: Value) -> bool:
-        """Whether a fair part of the step's arithmetic lies between the value's making and its first use."""
-        done, uses = self._work_done, self.uses[value]
+        """Whether enough arithmetic comes between the value's producer and its first user to hide a collective."""
+        done, uses = self._cumulative_flops, self.uses[value]
         first = min((done[self.times[use.node]] if use.node else done[-1] for use in uses), default=0.0)
         return first - (done[self.times[value.node] + 1] if value.node else 0.0) > _SLACK * done[-1]
 
     @cached_property
-    def _work_done(self) -> list[float]:
+    def _cumulative_flops(self) -> list[float]:
         return [0.0, *itertools.accumulate(node.op.flops(node) for node in self.program.nodes)]
+
+    @cached_property
+    def factors(self) -> Factors:
+        return Factors(self.program)
 
     @cached_property
     def stored(self) -> frozenset[Value]:
@@ -117,7 +135,7 @@ class ShardingGraph:
 
     @cached_property
     def last_reads(self) -> dict[Value, int]:
-        """When each value is last needed, by its readers or by the formulas that it is inlined into."""
+        """When each value is last needed, by its users or by the formulas that it is inlined into."""
         last: dict[Value, int] = {}
         end = len(self.program.nodes)
         for position, output in enumerate(self.program.outputs):
@@ -130,32 +148,16 @@ class ShardingGraph:
 
     @cached_property
     def labels(self) -> dict[Node | Value, Hashable]:
-        """Equal for the nodes and the state that play the same part in repeated layers."""
+        """Equal for the leaders, and for the tensors of state, that play the same part in repeated blocks."""
         labels: dict[Node | Value, Hashable] = {}
-        for value in self.state:
-            readers = len(self.uses[value])
-            labels[value] = (_unnumbered(value.name), value.type, readers)
+        for value, state in self.state.items():
+            labels[value] = (state.role, state.owner.pattern, state.slot, value.type, len(self.uses[value]))
         counts: Counter[Hashable] = Counter()
-        sizes = Counter((node.origin.module, node.origin.phase) for node in self.choosers)
-        for node in self.choosers:
-            module, phase = node.origin.module, node.origin.phase
+        sizes = Counter((node.origin.path, node.origin.phase) for node in self.leaders)
+        patterns = {module: module.pattern for module, _ in sizes}
+        for node in self.leaders:
+            module, phase = node.origin.path, node.origin.phase
             kind = (phase, node.op, node.signature)
             counts[module, kind] += 1
-            labels[node] = (_unnumbered(module), sizes[module, phase], kind, counts[module, kind])
+            labels[node] = (patterns[module], sizes[module, phase], kind, counts[module, kind])
         return labels
-
-
-def _unnumbered(name: str) -> str:
-    """Blanks the first index in a path, which numbers the repeated block. Later ones tell the block's parts apart."""
-    return re.sub(r"\.\d+(?=\.|$|\])", ".*", name, count=1)
-
-
-@dataclass(frozen=True)
-class ShardingChoices:
-    inputs: tuple[Placement, ...]
-    strategies: Mapping[Node, Strategy]
-    """For every node but the followers."""
-    held: Mapping[Value, Placement]
-    """Values that are converted once and kept so for all their readers. A reader that needs another placement
-    converts again, and that copy lasts for one phase at most."""
-    outputs: tuple[Placement, ...]

@@ -1,6 +1,7 @@
-"""The one collective. Every member says which box of a tensor it has and which it wants; the overlaps are sent.
+"""SPMD partitioning: rewrites a distributed program for one rank, with local shapes and explicit collectives.
 
-All-gather, reduce-scatter, all-to-all, all-reduce and broadcast are choices of boxes, even or not.
+There is one collective, `Exchange`. Every member says which box of a tensor it has and which it wants, and the overlaps
+are sent. All-gather, reduce-scatter, all-to-all, all-reduce and broadcast are choices of boxes, even or not.
 """
 
 import dataclasses
@@ -12,18 +13,25 @@ from typing import ClassVar
 from shardwright.cluster import Mesh
 from shardwright.ir import Kind, Node, Op, Program, Signature, Type, Value, literal, stamp, verified, verify
 from shardwright.ir.index import dense_strides
-from shardwright.ir.program import next_serial
+from shardwright.ir.op import next_serial
 from shardwright.ops import elementwise as e
 from shardwright.ops.views import Concatenate, Slice, full, reshape
-from shardwright.plan.cost.model import collective_name
-from shardwright.sharding.distributed import DistributedProgram, LocalReshard, LocalReshardCopy, Reshard, Wait
+from shardwright.sharding.boxes import overlap
+from shardwright.sharding.distributed import (
+    DistributedProgram,
+    LocalReshard,
+    LocalReshardCopy,
+    Reshard,
+    Wait,
+    collective_name,
+)
 from shardwright.sharding.placement import Box, FactorView, Partial, Placement, Split, extents, local_shape, ranges
 from shardwright.sharding.strategies import Strategy
 
 
 @dataclass(frozen=True)
 class Transfer:
-    """With a `reduction`, the boxes overlap, and what arrives is combined in the order of the members."""
+    """With a `reduction`, the boxes overlap, and what arrives is reduced in the order of the members."""
 
     name: str
     have: tuple[Box, ...]
@@ -32,9 +40,7 @@ class Transfer:
 
     def piece(self, sender: int, receiver: int) -> Box | None:
         """What one member sends to another, if anything."""
-        pairs = zip(self.have[sender], self.want[receiver], strict=True)
-        box = tuple((max(have[0], want[0]), min(have[1], want[1])) for have, want in pairs)
-        return box if all(extents(box)) else None
+        return overlap(self.have[sender], self.want[receiver])
 
 
 @dataclass(frozen=True)
@@ -62,24 +68,24 @@ class Exchange(Op):
 
 @verified(verify)
 def partition(
-    distributed: DistributedProgram, mesh: Mesh, rank: int, twins: Mapping[Node, tuple[int, ...]] = {}
+    distributed: DistributedProgram, mesh: Mesh, rank: int, replicas: Mapping[Node, tuple[int, ...]] = {}
 ) -> Program:
-    """`twins` has the nodes that must give the same bits on all members of some axes. Their origins get the axes."""
-    return _Partition(distributed, mesh, rank).run(twins)
+    """`replicas` has the nodes that must give the same bits on all members of some axes. Their origins get the axes."""
+    return _Partitioner(distributed, mesh, rank).run(replicas)
 
 
-class _Partition:
+class _Partitioner:
     def __init__(self, distributed: DistributedProgram, mesh: Mesh, rank: int) -> None:
         self.distributed, self.mesh, self.rank = distributed, mesh, rank
-        self.at = mesh.coordinates(rank)
+        self.coordinates = mesh.coordinates(rank)
 
     def placement(self, value: Value) -> Placement:
-        return self.distributed.placements.get(value, (None,) * len(self.at))
+        return self.distributed.placements.get(value, (None,) * len(self.coordinates))
 
     def local_type(self, value: Value) -> Type:
-        return Type(local_shape(value.shape, self.placement(value), self.at), value.dtype)
+        return Type(local_shape(value.shape, self.placement(value), self.coordinates), value.dtype)
 
-    def run(self, twins: Mapping[Node, tuple[int, ...]]) -> Program:
+    def run(self, replicas: Mapping[Node, tuple[int, ...]]) -> Program:
         program = self.distributed.program
         new = {value: Value(self.local_type(value), name=value.name, weak=value.weak) for value in program.inputs}
         effects = []
@@ -87,61 +93,62 @@ class _Partition:
             operands, since = [new.get(operand, operand) for operand in node.operands], next_serial()
             types = [self.local_type(result) for result in node.results]
             if isinstance(node.op, LocalReshard):
-                results: Sequence[Value] = [self.keep(node, node.op, operands[0], types[0])]
+                results: Sequence[Value] = [self.local_reshard(node, node.op, operands[0], types[0])]
             elif isinstance(node.op, Reshard):
                 effects.append(self.exchange(node, node.op, operands))
                 results = effects[-1].results
             elif isinstance(node.op, Wait):
                 effects.append(Node(node.op, operands, [operand.type for operand in operands], node.origin))
-                results = [
-                    reshape(result, type_.shape) for result, type_ in zip(effects[-1].results, types, strict=True)
-                ]
+                results = [reshape(x, type_.shape) for x, type_ in zip(effects[-1].results, types, strict=True)]
             elif node.op.effectful:
                 effects.append(Node(node.op, operands, types, node.origin))
                 results = effects[-1].results
             else:
                 results = self.compute(node, self.distributed.strategies[node], operands, types)
-            stamp(results, dataclasses.replace(node.origin, twins=twins[node]) if node in twins else node.origin, since)
+            stamp(
+                results,
+                dataclasses.replace(node.origin, twins=replicas[node]) if node in replicas else node.origin,
+                since,
+            )
             new.update(zip(node.results, results, strict=True))
         outputs = [new.get(output, output) for output in program.outputs]
         return Program.of([new[value] for value in program.inputs], outputs, program.updates, effects)
 
     def compute(self, node: Node, strategy: Strategy, operands: list[Value], types: Sequence[Type]) -> Sequence[Value]:
         signature = node.signature
-        if any(start == stop for start, stop in ranges(strategy, self.at).values()):
+        if any(start == stop for start, stop in ranges(strategy, self.coordinates).values()):
             # With nothing to work on, each result is empty, or is a partial result to which this rank adds nothing.
             return [full(t.shape, e.identity(signature.reduction, t.dtype), t.dtype) for t in types]
         if signature.lookup is not None:
             position, factor = signature.lookup
-            dealt = tuple(c._replace(dim=0) if isinstance(c, Split) and c.dim == factor else None for c in strategy)
-            if any(dealt):
-                operands[position] = self.localize(operands[position], signature.sizes[factor], dealt)
+            sharded = tuple(c._replace(dim=0) if isinstance(c, Split) and c.dim == factor else None for c in strategy)
+            if any(sharded):
+                operands[position] = self.local_indices(operands[position], signature.sizes[factor], sharded)
         return Node(node.op, operands, types).results
 
-    def localize(self, positions: Value, size: int, placement: Placement) -> Value:
+    def local_indices(self, positions: Value, size: int, placement: Placement) -> Value:
         """Turns positions along a split dimension into positions within this rank's part, or -1 outside it."""
         view = FactorView.of((size,), placement)
-        box = view.box(placement, self.at)
+        box = view.box(placement, self.coordinates)
         inside, local, rest = e.ge(positions, 0), literal(0, positions.dtype), positions
-        for (start, stop), unit, stride in zip(
-            box, dense_strides(view.shape), dense_strides(extents(box)), strict=True
-        ):
+        units, strides = dense_strides(view.shape), dense_strides(extents(box))
+        for (start, stop), unit, stride in zip(box, units, strides, strict=True):
             digit = e.quotient(rest, unit) if unit > 1 else rest
             rest = e.sub(rest, e.mul(digit, unit))
             inside = e.bitwise_and(inside, e.bitwise_and(e.ge(digit, start), e.lt(digit, stop)))
             local = e.add(local, e.mul(e.sub(digit, start), stride))
         return e.where(inside, local, -1)
 
-    def keep(self, node: Node, op: LocalReshard, x: Value, type_: Type) -> Value:
+    def local_reshard(self, node: Node, op: LocalReshard, x: Value, type_: Type) -> Value:
         source, target = self.placement(node.operands[0]), self.placement(node.result)
         entry = target[op.axis]
         if isinstance(entry, Partial):
-            neutral = entry.reduction == "sum" and self.at[op.axis] > 0
+            neutral = entry.reduction == "sum" and self.coordinates[op.axis] > 0
             return full(type_.shape, 0, type_.dtype) if neutral else x
         if type_.numel == 0:
             return full(type_.shape, 0, type_.dtype)
         view = FactorView.of(node.result.shape, source, target)
-        have, want = view.box(source, self.at), view.box(target, self.at)
+        have, want = view.box(source, self.coordinates), view.box(target, self.coordinates)
         x = reshape(x, extents(have))
         for dim, (old, part) in enumerate(zip(have, want, strict=True)):
             if old != part:
@@ -151,8 +158,10 @@ class _Partition:
 
     def exchange(self, node: Node, op: Reshard, operands: Sequence[Value]) -> Node:
         axis = op.axis
-        members = [(*self.at[:axis], member, *self.at[axis + 1 :]) for member in range(self.mesh.shape[axis])]
-        me, transfers, boxed, types = self.at[axis], [], [], []
+        members = [
+            (*self.coordinates[:axis], member, *self.coordinates[axis + 1 :]) for member in range(self.mesh.shape[axis])
+        ]
+        me, transfers, boxed, types = self.coordinates[axis], [], [], []
         for old, new, operand in zip(node.operands, node.results, operands, strict=True):
             source, target = self.placement(old), self.placement(new)
             view, entry = FactorView.of(new.shape, source, target), source[axis]
@@ -162,12 +171,10 @@ class _Partition:
                 have[1:] = [((0, 0),) * len(shape)] * (len(members) - 1)
             name = collective_name(entry, target[axis])
             assert name is not None
-            transfers.append(
-                Transfer(name, tuple(have), tuple(want), entry.reduction if isinstance(entry, Partial) else None)
-            )
+            reduction = entry.reduction if isinstance(entry, Partial) else None
+            transfers.append(Transfer(name, tuple(have), tuple(want), reduction))
             held = extents(have[me])
             boxed.append(reshape(operand, held) if math.prod(held) else full(held, 0, new.dtype))
             types.append(Type(extents(want[me]), new.dtype))
-        return Node(
-            Exchange(self.mesh.group(self.rank, axis), me, tuple(transfers), op.padded), boxed, types, node.origin
-        )
+        exchange = Exchange(self.mesh.group(self.rank, axis), me, tuple(transfers), op.padded)
+        return Node(exchange, boxed, types, node.origin)

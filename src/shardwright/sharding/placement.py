@@ -1,7 +1,8 @@
-"""Placements: how a tensor lies on a mesh.
+"""Placements: how a tensor is laid out on a mesh.
 
-A placement has an entry for each axis of the mesh: `None` (replicated), `Partial`, or a `Split` of one factor of
-one dimension. Axes that split the same factor nest in mesh order.
+A placement has an entry for each mesh axis, as in DTensor: `None` (replicate), `Partial`, or a `Split` (shard) of one
+factor of one dimension. Axes that split the same factor nest in mesh order. A `Split` is resolved to one tensor's
+sizes. A plan stores `FactorSplit`s, which name the factor and hold no sizes: see `factors.py`.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,12 +24,12 @@ T = TypeVar("T")
 Floats = NDArray[np.float64]
 Box = tuple[tuple[int, int], ...]
 """A start and a stop for each dimension."""
-_MOST_SPELLED = 16
+_MOST_PRINTED = 16
 
 
 @dataclass(frozen=True, eq=False)
 class Shares:
-    """The fraction that each device along an axis gets. Build it with `of`, which makes equal shares one object."""
+    """The fraction that each device along an axis gets. Build it with `of`, which interns equal shares."""
 
     fractions: tuple[float, ...]
 
@@ -50,13 +51,13 @@ class Shares:
 
     def __repr__(self) -> str:
         """Exact, as the plan cache's keys need, and short however long the axis is."""
-        return f"Shares({self.fractions if len(self.fractions) <= _MOST_SPELLED else self._digest})"
+        return f"Shares({self.fractions if len(self.fractions) <= _MOST_PRINTED else self._digest})"
 
     @functools.cached_property
     def _digest(self) -> str:
         return hashlib.sha256(repr(self.fractions).encode()).hexdigest()
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return _interned, (self.fractions,)
 
     @functools.cache  # noqa: B019  (shares are interned for good)
@@ -80,7 +81,7 @@ ONE_DEVICE = -1
 
 
 class Split(NamedTuple):
-    """Sees `dim` as `outer` x `size` x the rest, and deals out the middle factor."""
+    """Views `dim` as `outer` x `size` x the rest, and shards the middle factor in proportion to `shares`."""
 
     dim: int
     outer: int
@@ -91,8 +92,17 @@ class Split(NamedTuple):
     def factor(self) -> tuple[int, int, int]:
         return self[:3]
 
+    @property
+    def owner(self) -> int:
+        """The member that holds the tensor, if `dim` is `ONE_DEVICE`."""
+        return self.shares.bounds(1).index(1) - 1
+
+    def inner(self, shape: Shape) -> int:
+        """The product of the factors of the dimension that come after this one."""
+        return shape[self.dim] // (self.outer * self.size)
+
     def clashes(self, other: Split) -> bool:
-        """Whether the two are different factors of one dimension that do not fit beside each other."""
+        """Whether the two are different factors of one dimension that no single view of it can have."""
         if self.dim != other.dim or self.factor == other.factor:
             return False
         return bool(other.outer % (self.outer * self.size) and self.outer % (other.outer * other.size))
@@ -108,17 +118,17 @@ AxisPlacement = Split | Partial | None
 Placement = tuple[AxisPlacement, ...]
 
 
-def splits(placement: Iterable[Any]) -> list[Split]:
+def splits(placement: Iterable[object]) -> list[Split]:
     return [entry for entry in placement if isinstance(entry, Split)]
 
 
-def is_valid(placement: Placement) -> bool:
+def is_valid(placement: Sequence[object]) -> bool:
     if len({entry for entry in placement if isinstance(entry, Partial)}) > 1:
         return False
     return not any(a.clashes(b) for a, b in itertools.combinations(splits(placement), 2))
 
 
-def is_valid_for(shape: Shape, placement: tuple[Any, ...]) -> bool:
+def is_valid_for(shape: Shape, placement: Sequence[object]) -> bool:
     def divides(split: Split) -> bool:
         size = 1 if split.dim == ONE_DEVICE else shape[split.dim] if 0 <= split.dim < len(shape) else 0
         return size > 0 and size % (split.outer * split.size) == 0
@@ -130,7 +140,7 @@ def with_axis(placement: tuple[T, ...], axis: int, entry: T) -> tuple[T, ...]:
     return (*placement[:axis], entry, *placement[axis + 1 :])
 
 
-def ranges(placement: Sequence[Any], coordinates: Sequence[int]) -> dict[tuple[int, int, int], tuple[int, int]]:
+def ranges(placement: Sequence[object], coordinates: Sequence[int]) -> dict[tuple[int, int, int], tuple[int, int]]:
     """The part of each split factor that one device holds."""
     held: dict[tuple[int, int, int], tuple[int, int]] = {}
     for entry, coordinate in zip(placement, coordinates, strict=True):
@@ -183,7 +193,7 @@ def extents(box: Box) -> Shape:
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def fractions(placement: tuple[Any, ...], mesh_shape: Shape) -> Floats:
+def fractions(placement: tuple[object, ...], mesh_shape: Shape) -> Floats:
     """The fraction of the whole that each device holds, in the mesh's row-major order."""
     # Only sizes and shares matter, and which axes split one factor. So most placements can share an array.
     factors = list(dict.fromkeys(split.factor for split in splits(placement)))
@@ -197,8 +207,8 @@ def _fractions(placement: Placement, mesh_shape: Shape) -> Floats:
     for axis, entry in enumerate(placement):
         if isinstance(entry, Split):
             sizes = parts.get(entry.factor, np.full([1] * len(mesh_shape), entry.size))
-            dealt = np.array([np.diff(entry.shares.bounds(int(size))) for size in sizes.ravel()])
-            parts[entry.factor] = dealt.reshape(*sizes.shape[:axis], -1, *sizes.shape[axis + 1 :])
+            sharded = np.array([np.diff(entry.shares.bounds(int(size))) for size in sizes.ravel()])
+            parts[entry.factor] = sharded.reshape(*sizes.shape[:axis], -1, *sizes.shape[axis + 1 :])
     held = np.ones(mesh_shape)
     for (_, _, size), sizes in parts.items():
         held = held * sizes / size
@@ -212,10 +222,10 @@ def format_placement(placement: Placement, shape: Shape) -> str:
         if isinstance(entry, Partial):
             return f"partial {entry.reduction}"
         if entry.dim == ONE_DEVICE:
-            return f"on member {entry.shares.bounds(1).index(1) - 1}"
+            return f"on member {entry.owner}"
         sizes = [(size, len(list(run))) for size, run in itertools.groupby(np.diff(entry.shares.bounds(entry.size)))]
         parts = "+".join(f"{count}*{size}" if count > 2 else "+".join([str(size)] * count) for size, count in sizes)
-        inner = shape[entry.dim] // (entry.outer * entry.size)
+        inner = entry.inner(shape)
         whole = [str(entry.outer)] * (entry.outer > 1) + [f"({parts})"] + [str(inner)] * (inner > 1)
         return f"dim {entry.dim} as {' x '.join(whole)}"
 

@@ -1,19 +1,28 @@
 """Strategies: the ways to run one op on a mesh, all derived from its signature.
 
-A strategy is a placement of the op's loops. On each axis it repeats the whole op (`None`), deals out one factor
-(a `Split`, whose `dim` numbers the factor), or feeds partial sums through operands in which the op is `Linear`.
+A strategy is a placement of the op's loops. On each axis it replicates the whole op (`None`), shards one loop
+(a `Split`, whose `dim` numbers the loop), or feeds partial sums through operands in which the op is `Linear`.
 """
 
 import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from shardwright.ir import Kind, Node, Signature
 from shardwright.ir.signature import Dims
 from shardwright.sharding.factors import Factorization
-from shardwright.sharding.placement import ONE_DEVICE, AxisPlacement, Partial, Placement, Shares, Split, is_valid
+from shardwright.sharding.placement import (
+    ONE_DEVICE,
+    AxisPlacement,
+    Partial,
+    Placement,
+    Shares,
+    Split,
+    is_valid,
+    is_valid_for,
+)
 
 
 class Linear(NamedTuple):
@@ -22,6 +31,7 @@ class Linear(NamedTuple):
 
 AxisStrategy = Split | Linear | None
 Strategy = tuple[AxisStrategy, ...]
+Sharding = TypeVar("Sharding", Placement, Strategy)
 
 
 def _locate(split: Split, dims: Dims, sizes: Sequence[int]) -> Split | None:
@@ -37,7 +47,7 @@ def _locate(split: Split, dims: Dims, sizes: Sequence[int]) -> Split | None:
 
 @functools.lru_cache(maxsize=1 << 17)
 def placements(signature: Signature, strategy: Strategy) -> tuple[tuple[Placement, ...], tuple[Placement, ...]]:
-    """What the strategy needs of each operand, and what it gives for each result."""
+    """The placement that the strategy requires of each operand, and the one that it gives each result."""
 
     def operand(choice: AxisStrategy, position: int) -> AxisPlacement:
         if isinstance(choice, Split):
@@ -76,27 +86,22 @@ def can_run_on_one_device(node: Node) -> bool:
     return op.kind is Kind.LIBRARY and not (node.signature.splittable or op.effectful or op.passes_through)
 
 
+def can_run(node: Node, strategy: Strategy) -> bool:
+    signature = node.signature
+    return is_valid_for(signature.sizes, strategy) and all(
+        choice in linear_choices(node)
+        if isinstance(choice, Linear | Partial)
+        else choice is None
+        or (can_run_on_one_device(node) if choice.dim == ONE_DEVICE else choice.dim not in signature.whole)
+        for choice in strategy
+    )
+
+
 @functools.lru_cache(maxsize=1 << 8)
-def on_one_device(speeds: Shares, place: int = 0) -> Split:
-    """The choice that runs a node on the fastest member of an axis, or the one in a later `place`."""
+def on_one_device(speeds: Shares, nth: int = 0) -> Split:
+    """The choice that runs a node on the fastest member of an axis, or on the `nth` after that."""
     members = sorted(range(len(speeds.fractions)), key=lambda member: -speeds.fractions[member])
-    return Split(ONE_DEVICE, 1, 1, Shares.only(members[place], len(members)))
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def enumerate_strategies(
-    pieces: tuple[Factorization, ...], menus: tuple[tuple[Shares, ...], ...], extras: tuple[tuple[Any, ...], ...]
-) -> tuple[tuple[Any, ...], ...]:
-    """On each axis: nothing, any of the `extras`, or any factor by any shares on that axis's menu.
-
-    Given a tensor's factors in place of an op's, this lists the tensor's placements.
-    """
-    per_axis = [
-        [None, *extra]
-        + [Split(dim, outer, size, shares) for dim, own in enumerate(pieces) for outer, size in own for shares in menu]
-        for menu, extra in zip(menus, extras, strict=True)
-    ]
-    return tuple(strategy for strategy in itertools.product(*per_axis) if is_valid(strategy))
+    return Split(ONE_DEVICE, 1, 1, Shares.only(members[nth], len(members)))
 
 
 @functools.lru_cache(maxsize=1 << 17)
@@ -118,3 +123,17 @@ def strategy_giving(signature: Signature, wanted: Placement) -> Strategy:
         return None
 
     return tuple(map(choose, wanted))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def enumerate_strategies(
+    factors: tuple[Factorization, ...], shares: tuple[tuple[Shares, ...], ...], extras: tuple[tuple[object, ...], ...]
+) -> tuple[tuple[Any, ...], ...]:
+    """On each axis: replication, any of that axis's `extras`, or a split of any factor by any of that axis's `shares`.
+
+    Given a tensor's factors in place of an op's, this lists the tensor's placements.
+    """
+    per_axis: list[list[Any]] = [[None, *extra] for extra in extras]
+    for options, offered in zip(per_axis, shares, strict=True):
+        options += [Split(dim, *factor, x) for dim, own in enumerate(factors) for factor in own for x in offered]
+    return tuple(strategy for strategy in itertools.product(*per_axis) if is_valid(strategy))

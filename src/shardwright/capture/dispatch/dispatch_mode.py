@@ -25,7 +25,8 @@ from shardwright.capture.introspection.sources import CPU, REAL_DEVICE, device_o
 from shardwright.capture.introspection.tensors import REAL_ID, unsupported_kind
 from shardwright.errors import Error
 from shardwright.ir import Node, Number, Type, Value, literal, stamp
-from shardwright.ir.program import next_serial
+from shardwright.ir.op import next_serial
+from shardwright.ir.structure import NO_MODULE
 from shardwright.ops.elementwise import cast
 from shardwright.ops.lowering import aten
 from shardwright.torch_internals import (
@@ -134,7 +135,7 @@ class DispatchTracer(TorchDispatchMode):
         if op is aten._local_scalar_dense.default:
             storage = self.memory.storage(args[0])
             if storage is not None and storage.host is None and args[0].dtype == torch.bool:
-                return self._branches.decide(self.memory.read(args[0]), self.origins.current(""))
+                return self._branches.decide(self.memory.read(args[0]), self.origins.current(NO_MODULE))
             return item(storage)
         return self._record(op, args, kwargs)
 
@@ -156,14 +157,14 @@ class DispatchTracer(TorchDispatchMode):
     def _record(self, op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in([args, kwargs])
         first = self.memory.storage(tensors[0]) if tensors else None
-        origin, since = self.origins.current(first.owner if first else ""), next_serial()
+        origin, since = self.origins.current(first.owner if first else NO_MODULE), next_serial()
         # A view moves the elements as they lie in memory, and leaves a pending conjugation or negation pending.
         operand = functools.partial(self._operand, stored=op.is_view or torch.Tag.inplace_view in op.tags)
         call = AtenCall(op, args, kwargs, map_leaves(operand, args), map_leaves(operand, kwargs))
         result = run_fake(op, args, kwargs)
         number = on_host(self.tape, self.memory, op, args, kwargs, result)
         if number is None:
-            self._translator.record(call, result, origin.module, self._retrace)
+            self._translator.record(call, result, origin.path, self._retrace)
         else:
             self.bind_host(result, number, overwriting=bool(schema_of(op).targets))
         results = tensors_in(result)

@@ -13,8 +13,9 @@ import torch
 from shardwright.capture.dynamic.host_scalars import Symbol
 from shardwright.capture.introspection.callers import user_line
 from shardwright.errors import Error
-from shardwright.ir import Node, Number, Strides, Type, Value
+from shardwright.ir import Node, Number, QualifiedName, Strides, Type, Value
 from shardwright.ir.index import is_dense, memory_order
+from shardwright.ir.structure import NO_MODULE
 from shardwright.ops import library
 from shardwright.ops.elementwise import neg
 from shardwright.ops.lowering import aten
@@ -39,7 +40,7 @@ class FunctionalStorage:
     geometry: _Geometry
     handle: torch.UntypedStorage
     """Keeps the storage alive, so that no other gets its address."""
-    owner: str = ""
+    owner: QualifiedName = NO_MODULE
     host: Symbol | Number | None = None
     """The one element, if it is known on the host."""
     borrowed: bool = False
@@ -58,7 +59,7 @@ class Functionalizer:
     def base(self, tensor: torch.Tensor) -> Value:
         return self._storages[tensor.untyped_storage()._cdata].base
 
-    def bind(self, tensor: torch.Tensor, value: Value, owner: str = "") -> FunctionalStorage:
+    def bind(self, tensor: torch.Tensor, value: Value, owner: QualifiedName = NO_MODULE) -> FunctionalStorage:
         """Notes that `tensor` holds `value`. On a known storage, `value` must be a view of its present base."""
         storage, geometry = self.storage(tensor), _geometry(tensor)
         if storage is None:

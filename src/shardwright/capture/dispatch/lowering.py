@@ -14,7 +14,7 @@ from shardwright.capture.dispatch.schemas import leaves, schema_of, tensors_in, 
 from shardwright.capture.dynamic.host_scalars import Symbol
 from shardwright.capture.introspection.callers import user_line
 from shardwright.errors import Error
-from shardwright.ir import Node, Type, Value
+from shardwright.ir import Node, QualifiedName, Type, Value
 from shardwright.ir.index import dense_strides, memory_order
 from shardwright.ir.program import NATIVE_DTYPES
 from shardwright.ops import custom, library
@@ -76,7 +76,7 @@ class Lowerer:
     draws: RandomKeys
     effects: list[Node]
 
-    def record(self, call: AtenCall, result: Any, owner: str, retrace: Callable[..., Any]) -> None:
+    def record(self, call: AtenCall, result: Any, owner: QualifiedName, retrace: Callable[..., Any]) -> None:
         """Notes what the results and the overwritten arguments now hold. `retrace` records a decomposition."""
         op = call.op
         if op.overloadpacket in (aten.as_strided, aten.as_strided_):

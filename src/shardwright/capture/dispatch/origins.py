@@ -11,7 +11,8 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 import shardwright.errors
-from shardwright.ir import Origin, Phase
+from shardwright.ir import Origin, Phase, QualifiedName
+from shardwright.ir.structure import NO_MODULE
 from shardwright.torch_internals import bindings, current_autograd_node
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -27,9 +28,9 @@ def _callers() -> Iterator[FrameType]:
 
 
 class Origins:
-    def __init__(self, module_names: Mapping[int, str]) -> None:
+    def __init__(self, module_names: Mapping[int, QualifiedName]) -> None:
         self._names = module_names
-        self._modules = [""]
+        self._modules = [NO_MODULE]
         self._forward: dict[int, Origin] = {}
         self._backward_ran = False
         self._outer = current_autograd_node()
@@ -46,15 +47,13 @@ class Origins:
         with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True):
             yield
 
-    def current(self, owner: str) -> Origin:
+    def current(self, owner: QualifiedName) -> Origin:
         """An op of the optimizer belongs to `owner`, the module whose tensor it works on."""
         node = current_autograd_node()
         if node is not None and node is not self._outer:
             self._backward_ran = True
             forward = self._forward.get(node._sequence_nr(), Origin(owner))
-            return Origin(
-                self._modules[-1] if torch.is_grad_enabled() else forward.module, forward.line, Phase.BACKWARD
-            )
+            return Origin(self._modules[-1] if torch.is_grad_enabled() else forward.path, forward.line, Phase.BACKWARD)
         optimizing, line = self._backward_ran and not torch.is_grad_enabled(), ""
         for frame in _callers():
             file = frame.f_code.co_filename

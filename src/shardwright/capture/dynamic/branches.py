@@ -13,8 +13,9 @@ import torch
 from shardwright.capture.introspection.callers import user_line, value_error
 from shardwright.errors import Error
 from shardwright.ir import Kind, Node, Number, Origin, Program, Type, Value, stamp
+from shardwright.ir.op import next_serial
 from shardwright.ir.passes import equivalent
-from shardwright.ir.program import NATIVE_DTYPES, next_serial
+from shardwright.ir.program import NATIVE_DTYPES
 from shardwright.ops import elementwise as e
 from shardwright.ops.checks import Assume
 from shardwright.ops.library import Aten

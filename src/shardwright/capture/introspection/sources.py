@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwright.ir import Strides
+from shardwright.ir import QualifiedName, State, StateRole, Strides
 from shardwright.torch_internals import FakeTensor
 
 Source = tuple[Any, Any] | str
@@ -74,13 +74,40 @@ def source_name(path: Source) -> str:
     if isinstance(path, str):
         return path
     parent, key = path
-    if isinstance(key, tuple) and len(key) == 1 and isinstance(key[0], tuple | str):
+    if _is_subscript(key):
         return f"{source_name(parent)}[{source_name(key[0])}]"
     return (
         source_name(parent)
         if isinstance(key, str) and key in _TRANSPARENT
         else f"{source_name(parent)}.{key}".removeprefix(".")
     )
+
+
+def _is_subscript(key: object) -> bool:
+    """Whether the key is a parameter's own source, by which an optimizer holds that parameter's state."""
+    return isinstance(key, tuple) and len(key) == 1 and isinstance(key[0], tuple | str)
+
+
+def qualified_name(source: Source) -> QualifiedName:
+    """PyTorch's containers register an index as its digits, and `named_parameters()` joins several keys into one."""
+    parent, key = ((), source) if isinstance(source, str) else (qualified_name(source[0]), source[1])
+    keys = () if isinstance(key, str) and key in _TRANSPARENT else str(key).split(".")
+    return QualifiedName((*parent, *(int(x) if x.isdecimal() and x == str(int(x)) else x for x in keys)))
+
+
+def state_at(source: Source, role: Role, tensor: torch.Tensor) -> State:
+    """Describes a tensor by the way in which the frame reaches it."""
+    name, container = source_name(source), source
+    keys: list[str] = []
+    if role is Role.GRADIENT:
+        return State(name, StateRole.GRADIENT, qualified_name(source[0]), "grad")
+    while not isinstance(container, str):
+        container, key = container
+        if _is_subscript(key):
+            return State(name, StateRole.OPTIMIZER, qualified_name(key[0]), ".".join(reversed(keys)))
+        keys.append(str(key))
+    is_parameter = tensor.requires_grad or issubclass(class_of(tensor), torch.nn.Parameter)
+    return State(name, StateRole.PARAMETER if is_parameter else StateRole.BUFFER, qualified_name(source))
 
 
 def strides_of(tensor: torch.Tensor) -> Strides:

@@ -1,9 +1,8 @@
-"""Groups the devices that fare alike in one program, so that a prediction's size does not grow with the cluster."""
+"""Predicts an ordered distributed program's time and memory on each device, by simulating it node by node."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
-from typing import Any
+from functools import cache, cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,20 +12,25 @@ from shardwright.fuse import Storage, storage_of
 from shardwright.ir import Kind, Node, Value
 from shardwright.plan.cost.model import CostModel, work_of
 from shardwright.sharding.distributed import DistributedProgram, Reshard, Wait, reshard_of
-from shardwright.sharding.placement import Floats, Partial
+from shardwright.sharding.placement import Floats, Partial, Placement
+from shardwright.sharding.strategies import Strategy
+
+_MOST_CELLS = 1 << 24
+"""Nodes times columns. A search holds a few estimates at once, each with some 30 bytes for a cell."""
 
 
 class DeviceClasses:
-    """Two members of an axis are alike if their slices of the mesh have equal devices with equal parts of everything.
+    """Groups equivalent devices, so that the size of an estimate does not grow with the cluster.
 
-    The first of each class form a smaller mesh of the given `shape`. Each of its devices is a *column*.
+    Two members of an axis are equivalent if their slices of the mesh have equal devices with equal shards of
+    everything. The first members of the classes form a smaller mesh of the given `shape`, whose devices are *columns*.
     """
 
-    def __init__(self, costs: CostModel, placements: Iterable[tuple[Any, ...]]) -> None:
+    def __init__(self, costs: CostModel, placements: Iterable[Placement | Strategy]) -> None:
         """`placements` has all the program's placements and strategies."""
-        mesh, held = costs.mesh.shape, {placement: costs.held(placement) for placement in set(placements)}
+        mesh, held = costs.mesh.shape, {placement: costs.local_fractions(placement) for placement in set(placements)}
         distinct = {id(parts): parts for parts in held.values()}.values()
-        traits = np.stack([costs.kinds, *distinct], axis=1).reshape(*mesh, -1)
+        traits = np.stack([costs.device_kinds, *distinct], axis=1).reshape(*mesh, -1)
         firsts, classes = [], []
         for axis in range(len(mesh)):
             seen: dict[bytes, int] = {}
@@ -38,11 +42,7 @@ class DeviceClasses:
         """For each column, its position in the mesh."""
         self.columns = np.arange(len(self.devices)).reshape(self.shape)[np.ix_(*classes)].ravel()
         """For each position in the mesh, its column."""
-        self.held: dict[tuple[Any, ...], Floats] = {placement: parts[self.devices] for placement, parts in held.items()}
-
-
-_MOST_CELLS = 1 << 24
-"""Nodes times columns. A search holds a few estimates at once, each with some 30 bytes for a cell."""
+        self.fractions = {placement: parts[self.devices] for placement, parts in held.items()}
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,10 @@ class LiveRange:
 
 @dataclass(frozen=True)
 class Estimate:
-    """Each matrix has a row for each node and a column for each class of devices that fare alike."""
+    """Each matrix has a row for each node and a column for each class of equivalent devices."""
 
     columns: NDArray[np.intp]
-    """For each device of the mesh."""
+    """The column of each device of the mesh."""
     compute: Floats
     """Seconds of arithmetic and memory traffic."""
     finish: Floats
@@ -69,8 +69,8 @@ class Estimate:
     memory: Floats
     flops: Floats
     """For each device."""
-    lives: Sequence[LiveRange]
-    moving: float
+    live_ranges: Sequence[LiveRange]
+    communication: float
     """The seconds that all collectives would take, one after the other, with nothing to overlap."""
 
     @property
@@ -87,24 +87,27 @@ class Estimate:
         """For each device."""
         return np.asarray(self.memory.max(axis=0)[self.columns])
 
+    def live_at(self, time: int) -> list[LiveRange]:
+        return [each for each in self.live_ranges if each.start <= time <= each.stop]
+
 
 def bucket_seconds(distributed: DistributedProgram, costs: CostModel, node: Node) -> list[float]:
-    """For each tensor in a bucket."""
+    """The time for each tensor in a bucket."""
     assert isinstance(node.op, Reshard)
     axis, where = node.op.axis, distributed.placements
     return [
-        costs.transfer(result.type.nbytes, where[operand], axis, where[result][axis])
+        costs.reshard_seconds(result.type.nbytes, where[operand], axis, where[result][axis])
         + costs.latency(axis, position > 0)
         for position, (operand, result) in enumerate(zip(node.operands, node.results, strict=True))
     ]
 
 
 def estimate(distributed: DistributedProgram, costs: CostModel, start: float = 0.0) -> Estimate:
-    """A collective takes off when its last member has started it and its axis is free. What is left of its time
-    besides the flight is work for the devices: half where they start it, and half where they wait for it."""
+    """A collective is in flight once its last member has started it and its axis is free. The rest of its time is
+    work for the devices: half where they start it, and half where they wait for it."""
     program = distributed.program
-    alike = DeviceClasses(costs, [*distributed.placements.values(), *distributed.strategies.values()])
-    shape, rows = alike.shape, (len(program.nodes) + 1, len(alike.devices))
+    classes = DeviceClasses(costs, [*distributed.placements.values(), *distributed.strategies.values()])
+    shape, rows = classes.shape, (len(program.nodes) + 1, len(classes.devices))
     if rows[0] * rows[1] > _MOST_CELLS:
         raise Error(
             f"The step has {rows[0]:,} ops, and on the mesh {costs.mesh.shape} its devices fare in {rows[1]:,} ways. "
@@ -112,99 +115,98 @@ def estimate(distributed: DistributedProgram, costs: CostModel, start: float = 0
             "and shares, or plan for fewer."
         )
     storage = storage_of(program)
-    own_work = [costs.own_work(axis)[alike.devices] for axis in range(len(shape))]
-    seconds_of = cache(lambda *key: costs.compute(*key)[alike.devices])
+    device_work = [costs.device_work(axis)[classes.devices] for axis in range(len(shape))]
+    seconds_of = cache(lambda *key: costs.compute_seconds(*key)[classes.devices])
     compute, finish, flops = np.zeros(rows), np.zeros(rows), np.zeros(rows[1])
     clock = np.full(rows[1], start)
-    free, flying, moving = [clock] * len(shape), {}, 0.0
+    free, in_flight, communication = [clock] * len(shape), {}, 0.0
     for time, node in enumerate(program.nodes):
         if isinstance(node.op, Reshard):
             axis, seconds = node.op.axis, sum(bucket_seconds(distributed, costs, node))
-            work = seconds * own_work[axis] / 2
+            work = seconds * device_work[axis] / 2
             clock = clock + work
-            together = np.broadcast_to(clock.reshape(shape).max(axis=axis, keepdims=True), shape).ravel()
-            free[axis] = np.maximum(free[axis], together) + seconds * costs.hidden(axis)
-            flying[node], moving = (free[axis], work), moving + seconds
+            all_started = np.broadcast_to(clock.reshape(shape).max(axis=axis, keepdims=True), shape).ravel()
+            free[axis] = np.maximum(free[axis], all_started) + seconds * costs.overlappable(axis)
+            in_flight[node], communication = (free[axis], work), communication + seconds
         elif isinstance(node.op, Wait):
-            arrival, work = flying.pop(reshard_of(node)[0])
+            arrival, work = in_flight.pop(reshard_of(node)[0])
             clock = np.maximum(clock, arrival) + work
         elif node in distributed.strategies and node.op.kind is not Kind.VIEW:
             strategy = distributed.strategies[node]
             compute[time] = seconds_of(node.signature, work_of(node, storage.stored), strategy)
             clock = clock + compute[time]
-            flops += node.op.flops(node) * alike.held[strategy]
+            flops += node.op.flops(node) * classes.fractions[strategy]
         finish[time] = clock
     finish[-1] = clock
-    lives = _lives(distributed, costs, alike, storage)
+    ranges = _live_ranges(distributed, costs, classes, storage)
     changes = np.zeros((rows[0] + 1, rows[1]))
-    for life in lives:
-        changes[life.start] += life.sizes
-        changes[life.stop + 1] -= life.sizes
-    return Estimate(alike.columns, compute, finish, changes[:-1].cumsum(axis=0), flops[alike.columns], lives, moving)
+    for live in ranges:
+        changes[live.start] += live.sizes
+        changes[live.stop + 1] -= live.sizes
+    return Estimate(
+        classes.columns, compute, finish, changes[:-1].cumsum(axis=0), flops[classes.columns], ranges, communication
+    )
 
 
-def _sized(
-    distributed: DistributedProgram, alike: DeviceClasses, value: Value, start: int, stop: int, copies: float = 1
-) -> LiveRange:
-    return LiveRange(value, start, stop, copies, copies * value.type.nbytes * alike.held[distributed.placements[value]])
-
-
-def _staging(
-    distributed: DistributedProgram, costs: CostModel, alike: DeviceClasses, move: Node, start: int, stop: int
-) -> Iterator[LiveRange]:
-    """The memory in which a bucket's parts wait to be unpacked or added up."""
-    assert isinstance(move.op, Reshard)
-    axis, members, where = move.op.axis, costs.mesh.shape[move.op.axis], distributed.placements
-    for operand, result in zip(move.operands, move.results, strict=True):
-        if move.op.padded:
-            whole, part = (result, operand) if where[result][axis] is None else (operand, result)
-            largest = costs.largest(where[part]) / costs.largest(where[whole])
-            yield _sized(distributed, alike, whole, start, stop, (members + 1) * largest)
-        elif isinstance(where[operand][axis], Partial):
-            yield _sized(distributed, alike, result, start, stop, members - 2)
-
-
-def _lives(
-    distributed: DistributedProgram, costs: CostModel, alike: DeviceClasses, storage: Storage
+def _live_ranges(
+    distributed: DistributedProgram, costs: CostModel, classes: DeviceClasses, storage: Storage
 ) -> list[LiveRange]:
-    """Mirrors the runtime: inputs and outputs last the whole call, and the rest lives until it is last read."""
-    program, end = distributed.program, len(distributed.program.nodes)
-    life = partial(_sized, distributed, alike)
+    """Mirrors buffer assignment: inputs and outputs last for the whole call, and the rest until they are last read."""
+    program, placed, end = distributed.program, distributed.placements, len(distributed.program.nodes)
+
+    def sizes(value: Value) -> Floats:
+        return value.type.nbytes * classes.fractions[placed[value]]
+
+    def live(value: Value, start: int, stop: int, copies: float = 1) -> LiveRange:
+        return LiveRange(value, start, stop, copies, copies * value.type.nbytes * classes.fractions[placed[value]])
+
     born: dict[Value, int] = {}
     last: dict[Value, int] = {}
-    same: dict[Value, Value] = {}  # For the result of an op that passes its operand through.
-    lives = [life(value, 0, end) for value in program.inputs]
-    loose: list[list[LiveRange]] = [[]]
+    aliases: dict[Value, Value] = {}  # For the result of an op that passes its operand through.
+    ranges = [live(value, 0, end) for value in program.inputs]
+    temporaries: list[list[LiveRange]] = [[]]
     for time, node in enumerate(program.nodes):
         if node.results and node.results[0] not in storage.stored:
             continue
         reads = storage.reads(node)
         if isinstance(node.op, Wait):
-            move, _ = reshard_of(node)
-            reads |= storage.reads(move)
-            lives += _staging(distributed, costs, alike, move, born[move.results[0]], time)
-        last.update((same.get(source, source), time) for source in reads)
+            bucket, _ = reshard_of(node)
+            reads |= storage.reads(bucket)
+            ranges += [live(x, born[bucket.results[0]], time, n) for x, n in _staging(distributed, costs, bucket)]
+        last.update((aliases.get(source, source), time) for source in reads)
         if node.op.passes_through:
             for operand, result in zip(node.operands, node.results, strict=True):
-                same.update((result, same.get(source, source)) for source in storage.sources.get(operand, ()))
+                aliases.update((result, aliases.get(source, source)) for source in storage.sources.get(operand, ()))
         else:
             born.update(dict.fromkeys(node.results, time))
         if node.op.kind is Kind.LIBRARY and node.op.allocates:
-            loose.append([life(result, 0, end) for result in node.results])
+            temporaries.append([live(result, 0, end) for result in node.results])
     for position, output in enumerate(program.outputs):
         target = program.updates.get(position)
         free = 0 if target is None else last.get(program.inputs[target], 0)
-        lives += [life(output, 0, end)] if target is None and output.number is None else []
-        for source in {same.get(source, source) for source in storage.sources.get(output, ())} & born.keys():
-            if free <= born[source] and np.array_equal(life(source, 0, 0).sizes, life(output, 0, 0).sizes):
+        ranges += [live(output, 0, end)] if target is None and output.number is None else []
+        for source in {aliases.get(source, source) for source in storage.sources.get(output, ())} & born.keys():
+            if free <= born[source] and np.array_equal(sizes(source), sizes(output)):
                 del born[source]  # It is written straight to where the output goes.
             else:
                 last[source] = max(last.get(source, 0), free)
     for value, start in born.items():
         dying = [old for old in storage.overwritable(program.nodes[start]) if old in born and last.get(old) == start]
-        dying = [old for old in dying if np.array_equal(life(old, 0, 0).sizes, life(value, 0, 0).sizes)]
+        dying = [old for old in dying if np.array_equal(sizes(old), sizes(value))]
         if dying:
             last[min(dying, key=born.__getitem__)] = start - 1
-    lives += [life(value, start, last.get(value, start)) for value, start in born.items()]
+    ranges += [live(value, start, last.get(value, start)) for value, start in born.items()]
     # A library's own results exist for a moment, on top of memory that is reserved for the whole call.
-    return lives + max(loose, key=lambda results: sum(life.sizes.max() for life in results))
+    return ranges + max(temporaries, key=lambda results: sum(each.sizes.max() for each in results))
+
+
+def _staging(distributed: DistributedProgram, costs: CostModel, bucket: Node) -> Iterator[tuple[Value, float]]:
+    """The memory in which a bucket's parts wait to be unpacked or reduced, as so many copies of a value's shard."""
+    assert isinstance(bucket.op, Reshard)
+    axis, members, placed = bucket.op.axis, costs.mesh.shape[bucket.op.axis], distributed.placements
+    for operand, result in zip(bucket.operands, bucket.results, strict=True):
+        if bucket.op.padded:
+            whole, part = (result, operand) if placed[result][axis] is None else (operand, result)
+            yield whole, (members + 1) * (costs.largest_fraction(placed[part]) / costs.largest_fraction(placed[whole]))
+        elif isinstance(placed[operand][axis], Partial):
+            yield result, members - 2

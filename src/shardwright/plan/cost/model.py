@@ -1,6 +1,8 @@
 """The cost model: a roofline or a calibrated sum for each op, and latency plus bandwidth for each collective."""
 
 import functools
+import math
+from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -10,8 +12,11 @@ import torch
 from shardwright.cluster import Cluster, Link, Mesh, flat_mesh
 from shardwright.cluster.mesh import RINGS
 from shardwright.fuse.storage import viewed
-from shardwright.ir import Kind, Node, Signature, Value
+from shardwright.ir import Kind, Node, Signature, Type, Value
+from shardwright.ir.structure import Rows
 from shardwright.ops.elementwise import wide, working
+from shardwright.sharding.batch import row_ranges, shard_ranges
+from shardwright.sharding.distributed import collective_name
 from shardwright.sharding.placement import AxisPlacement, Floats, Partial, Placement, Split, fractions, with_axis
 from shardwright.sharding.strategies import Strategy, placements
 
@@ -32,13 +37,13 @@ class Work(NamedTuple):
     family: str | None
 
 
-def arithmetic_dtype(node: Node) -> torch.dtype:
+def _arithmetic_dtype(node: Node) -> torch.dtype:
     """The dtype whose rate a library call runs at."""
     return (node.operands if node.op.mixed_precision else node.results)[0].dtype
 
 
 def work_of(node: Node, stored: Collection[Value], widened: bool = False) -> Work:
-    """With `widened`, what it would be if the node gave float32 in place of half precision, casts included."""
+    """With `widened`, the work that the node would do if it gave float32 in place of half precision, casts included."""
     library = node.op.kind is Kind.LIBRARY
     reads = [min(x.type.nbytes, viewed(x).type.nbytes) if viewed(x) in stored else 0 for x in node.operands]
     writes = [result.type.nbytes if result in stored else 0 for result in node.results]
@@ -46,7 +51,7 @@ def work_of(node: Node, stored: Collection[Value], widened: bool = False) -> Wor
         reads = [0]
     elif node.signature.lookup and not library:
         reads[0] = min(reads[0], node.result.type.nbytes)
-    dtype = arithmetic_dtype(node) if library and node.results else torch.float32
+    dtype = _arithmetic_dtype(node) if library and node.results else torch.float32
     if widened:
         writes = [size and wide(result.type).nbytes for size, result in zip(writes, node.results, strict=True)]
     if widened and library and not node.op.mixed_precision:
@@ -56,17 +61,8 @@ def work_of(node: Node, stored: Collection[Value], widened: bool = False) -> Wor
     return Work(flops, dtype, (*reads, *writes), any(writes), node.op.family)
 
 
-def collective_name(source: AxisPlacement, target: AxisPlacement) -> str | None:
-    """The collective that a change of one axis takes, or None if each device can make it alone."""
-    if source is None:
-        return "broadcast" if target is None else None
-    if isinstance(source, Partial):
-        return "all_reduce" if target is None else "reduce_scatter"
-    return "all_gather" if target is None else "all_to_all"
-
-
 @functools.lru_cache(maxsize=1 << 14)
-def volume(source: AxisPlacement, target: AxisPlacement, members: int, overlap: float = 1.0) -> float:
+def traffic_fraction(source: AxisPlacement, target: AxisPlacement, members: int, overlap: float = 1.0) -> float:
     """The most that any member sends or receives, as a fraction of the tensor. Members talk to each other directly.
 
     On the wire, sending and receiving go on at once. The part of them that is a device's own work adds up instead.
@@ -79,11 +75,8 @@ def volume(source: AxisPlacement, target: AxisPlacement, members: int, overlap: 
     else:
         kept = have * want
         if isinstance(target, Split) and source.factor == target.factor:
-            ends, starts = (
-                np.minimum(have.cumsum(), want.cumsum()),
-                np.maximum(have.cumsum() - have, want.cumsum() - want),
-            )
-            kept = np.maximum(ends - starts, 0)
+            starts = np.maximum(have.cumsum() - have, want.cumsum() - want)
+            kept = np.maximum(np.minimum(have.cumsum(), want.cumsum()) - starts, 0)
         sent, received = have * want.sum() - kept, want - kept
     return float((overlap * np.maximum(sent, received) + (1 - overlap) * (sent + received) / 2).max())
 
@@ -94,7 +87,7 @@ def _largest(placement: Placement, mesh_shape: tuple[int, ...]) -> float:
 
 
 class CostModel:
-    """Seconds on one mesh of one cluster. Vectors have an entry for each device, in the mesh's order."""
+    """Predicts seconds on one mesh of one cluster. Vectors have an entry for each device, in the mesh's order."""
 
     def __init__(self, cluster: Cluster, mesh: Mesh) -> None:
         self.mesh, self._cluster = mesh, cluster
@@ -106,11 +99,11 @@ class CostModel:
         }
         self._rates: dict[torch.dtype, Floats] = {}
         self._is_padded: dict[tuple[AxisPlacement, AxisPlacement, int], bool] = {}
-        self.slowest = functools.cache(lambda *key: float(self.compute(*key).max()))
-        """`compute` on the device that takes longest."""
+        self.slowest_seconds = functools.cache(lambda *key: float(self.compute_seconds(*key).max()))
+        """`compute_seconds` on the device that takes longest."""
 
     @functools.cached_property
-    def kinds(self) -> Floats:
+    def device_kinds(self) -> Floats:
         """A number for each device, equal for those that take equal times."""
         seen: dict[object, int] = {}
         traits = ((device.flops, device.memory_bandwidth, device.calibration) for device in self.devices)
@@ -121,16 +114,18 @@ class CostModel:
             self._rates[dtype] = np.array([device.rate(dtype) for device in self.devices])
         return self._rates[dtype]
 
-    def held(self, placement: Placement | Strategy) -> Floats:
+    def local_fractions(self, placement: Placement | Strategy) -> Floats:
         return fractions(placement, self.mesh.shape)
 
-    def largest(self, placement: Placement) -> float:
+    def largest_fraction(self, placement: Placement) -> float:
         return _largest(placement, self.mesh.shape)
 
-    def compute(self, signature: Signature, work: Work, strategy: Strategy) -> Floats:
+    def compute_seconds(self, signature: Signature, work: Work, strategy: Strategy) -> Floats:
         operands, results = placements(signature, strategy)
-        moved = sum(size * self.held(where) for size, where in zip(work.traffic, operands + results, strict=True))
-        share = self.held(strategy)
+        moved = sum(
+            size * self.local_fractions(where) for size, where in zip(work.traffic, operands + results, strict=True)
+        )
+        share = self.local_fractions(strategy)
         computing, moving = work.flops * share / self.rates(work.dtype), moved / self.bandwidths
         seconds = np.maximum(computing, moving)
         if work.family in self._weights:
@@ -138,44 +133,48 @@ class CostModel:
             seconds = np.where(for_computing > 0, for_computing * computing + for_moving * moving, seconds)
         return np.asarray((seconds + _LAUNCH_SECONDS * work.launched) * (share > 0))
 
-    def transfer(self, nbytes: int, source: Placement, axis: int, entry: AxisPlacement) -> float:
-        """The time to change one axis of a placement, latency aside."""
+    def arithmetic_seconds(self, node: Node, strategy: Strategy) -> float:
+        """A library call's time on the slowest device, without its memory traffic."""
+        return node.op.flops(node) * float((self.local_fractions(strategy) / self.rates(_arithmetic_dtype(node))).max())
+
+    def reshard_seconds(self, nbytes: int, source: Placement, axis: int, entry: AxisPlacement) -> float:
+        """The time to reshard one axis, without the latency."""
         name = collective_name(source[axis], entry)
-        seen = nbytes * self.largest(with_axis(source, axis, None))
+        seen = nbytes * self.largest_fraction(with_axis(source, axis, None))
         if name is None:
             return seen / self._slowest_memory if isinstance(entry, Partial) else 0.0
-        way = self._padded if self.is_padded(source[axis], entry, axis) else self._unpadded
-        return seen * way(source[axis], entry, axis)
+        per_byte = self._padded_per_byte if self.is_padded(source[axis], entry, axis) else self._direct_per_byte
+        return seen * per_byte(source[axis], entry, axis)
 
-    def direct(self, axis: int) -> float:
+    def seconds_per_byte(self, axis: int) -> float:
         """The seconds for a byte in direct messages. Unpacking or adding it takes two more trips through memory."""
         return 1 / self.mesh.links[axis].rate("all_to_all") + 2 / self._slowest_memory
 
-    def hidden(self, axis: int) -> float:
-        """The part of a collective's time that passes in flight, while the devices are free to compute."""
+    def overlappable(self, axis: int) -> float:
+        """The part of a collective's time that is spent in flight, while the devices are free to compute."""
         link = self.mesh.links[axis]
-        return link.overlap / link.rate("all_to_all") / self.direct(axis)
+        return link.overlap / link.rate("all_to_all") / self.seconds_per_byte(axis)
 
-    def own_work(self, axis: int) -> Floats:
+    def device_work(self, axis: int) -> Floats:
         """The part of a collective's time that each device spends on it. That is copying, so the faster spend less."""
-        parts: Floats = np.divide((1 - self.hidden(axis)) * self._slowest_memory, self.bandwidths)
+        parts: Floats = np.divide((1 - self.overlappable(axis)) * self._slowest_memory, self.bandwidths)
         return parts
 
     def is_padded(self, source: AxisPlacement, target: AxisPlacement, axis: int) -> bool:
         """Whether the library's own collective, on parts that are padded to the largest, beats direct messages."""
         key = (source, target, axis)
         if key not in self._is_padded:
-            ringed = collective_name(source, target) in RINGS and source not in (Partial("max"), Partial("min"))
-            self._is_padded[key] = ringed and self._padded(*key) < self._unpadded(*key)
+            has_ring = collective_name(source, target) in RINGS and source not in (Partial("max"), Partial("min"))
+            self._is_padded[key] = has_ring and self._padded_per_byte(*key) < self._direct_per_byte(*key)
         return self._is_padded[key]
 
-    def _unpadded(self, source: AxisPlacement, target: AxisPlacement, axis: int) -> float:
+    def _direct_per_byte(self, source: AxisPlacement, target: AxisPlacement, axis: int) -> float:
         """The seconds for each byte of the tensor. Parts that are not contiguous have to be packed."""
         packs = any(isinstance(entry, Split) and (entry.dim or entry.outer > 1) for entry in (source, target))
-        moved = volume(source, target, self.mesh.shape[axis], self.mesh.links[axis].overlap)
-        return moved * (self.direct(axis) + packs / self._slowest_memory)
+        moved = traffic_fraction(source, target, self.mesh.shape[axis], self.mesh.links[axis].overlap)
+        return moved * (self.seconds_per_byte(axis) + packs / self._slowest_memory)
 
-    def _padded(self, source: AxisPlacement, target: AxisPlacement, axis: int) -> float:
+    def _padded_per_byte(self, source: AxisPlacement, target: AxisPlacement, axis: int) -> float:
         """The seconds for each byte of the tensor. All parts pass through staging memory, on top of the ring's work."""
         members, name = self.mesh.shape[axis], "all_gather" if target is None else "reduce_scatter"
         largest = _largest((target or source,), (members,))
@@ -184,8 +183,19 @@ class CostModel:
     def latency(self, axis: int, shared: bool = False) -> float:
         return self.mesh.links[axis].latency * (_SHARED_LATENCY if shared else 1)
 
+    def scatter_seconds(self, rows: Rows, type_: Type, placement: Placement) -> float:
+        """The time to bring a local batch into a placement. The rank that sends or receives most sets the pace."""
+        starts, stops = np.array([[part.start, part.stop] for part in row_ranges(rows.counts)]).T
+        firsts, lasts = np.array([[part.start, part.stop] for part in shard_ranges(rows, placement, self.mesh)]).T
+        kept = np.maximum(np.minimum(stops, lasts) - np.maximum(starts, firsts), 0)
+        runs = Counter(zip(firsts.tolist(), lasts.tolist(), strict=True)).items()
+        given = sum(takers * (stops.clip(*run) - starts.clip(*run)) for run, takers in runs)
+        most = int((np.maximum(given, lasts - firsts) - kept).max())
+        row_bytes = math.prod(size for dim, size in enumerate(type_.shape) if dim != rows.dim) * type_.dtype.itemsize
+        return self._cluster_link.latency + most * row_bytes / self._cluster_link.rate("all_to_all") if most else 0.0
+
     @functools.cached_property
-    def among_all(self) -> Link:
+    def _cluster_link(self) -> Link:
         """The link among all the cluster's ranks, on the mesh or not."""
         return flat_mesh(self._cluster).links[0]
 

@@ -1,7 +1,7 @@
-"""Lets the tensors that are checked stay split.
+"""Rewrites checks so that the tensors that they check can stay sharded.
 
-A check runs whole on every rank, so that all raise together before any has written state. Here each rank searches its
-own part, and only the worst element of all is checked.
+A check is replicated on every rank, so that all raise together before any has written state. Here each rank reduces
+its own shard, and only the worst element of all is checked.
 """
 
 from collections.abc import Collection, Sequence
@@ -37,8 +37,8 @@ def shard_checks(program: Program, split: Collection[int]) -> Program:
 
 
 def _are_true(check: CheckTrue, x: Value) -> Value:
-    verdict = reshape(reduce("min", e.cast(x, torch.bool), range(x.rank)), ())
-    return check(verdict.type, verdict)
+    all_true = reshape(reduce("min", e.cast(x, torch.bool), range(x.rank)), ())
+    return check(all_true.type, all_true)
 
 
 def _are_in_range(check: CheckIndices, indices: Value) -> Value:

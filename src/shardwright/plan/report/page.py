@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from importlib import resources
 
 from shardwright.cluster import format_bytes, format_seconds
+from shardwright.ir import Phase
 from shardwright.plan.report import sections
 from shardwright.plan.report.sections import Section, Table, counted, spans
 from shardwright.plan.report.summary import Report, Track
 
-_PHASES = ("forward", "backward", "optimizer")
 _HEIGHT = 100
 _HEADROOM = 2
 """A memory limit is drawn up to this many times the highest peak. Beyond that it would flatten the curves."""
@@ -86,7 +86,7 @@ def _comparison(report: Report) -> str:
 def _timelines(report: Report) -> str:
     peak = max(device.peak_memory for device in report.devices)
     top = max([peak, *(device.limit for device in report.devices if device.limit <= _HEADROOM * peak)]) or 1
-    keys = [_tag("span", name.capitalize(), f"key {name}") for name in _PHASES]
+    keys = [_tag("span", name.capitalize(), f"key {name}") for name in Phase]
     keys += [_tag("span", "Communicating or waiting", "key waiting"), _tag("span", "Memory", "key memory")]
     if any(device.limit <= top for device in report.devices):
         keys.append(_tag("span", "Memory limit", "key limit"))
@@ -95,7 +95,7 @@ def _timelines(report: Report) -> str:
 
 
 def _figure(report: Report, number: int, track: Track, top: int) -> str:
-    """One for each group of ranks that fare alike. All have the same scales."""
+    """The charts for the ranks that share a track. All figures have the same scales."""
     ranks = [rank for rank, device in enumerate(report.devices) if device.track == number]
     if not ranks:
         return ""
@@ -134,7 +134,7 @@ def _area(kind: str, heights: Iterable[float]) -> str:
 
 def _activity(track: Track) -> str:
     slices = list(zip(track.phases, track.busy, strict=True))
-    return "".join(_area(phase, [busy if own == phase else 0 for own, busy in slices]) for phase in _PHASES)
+    return "".join(_area(phase, [busy if own == phase else 0 for own, busy in slices]) for phase in Phase)
 
 
 def _memory(track: Track, limit: int, top: int) -> str:

@@ -1,4 +1,4 @@
-"""Shortens long lists for people: ranks as ranges, and repeated layers that fare alike as one name."""
+"""What a plan's explanation says, as sentences and tables. The text and the page only lay these out."""
 
 import itertools
 import math
@@ -7,51 +7,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from shardwright.cluster import format_bytes, format_seconds
-from shardwright.plan.report.summary import CollectiveReport, LayerReport, Report
-
-
-def spans(numbers: Iterable[int]) -> str:
-    """Such as "0-3,8". Numbers at even distances are written as "0,8,...,56"."""
-    ordered = sorted(set(numbers))
-    steps = {later - earlier for earlier, later in itertools.pairwise(ordered)}
-    if len(ordered) > 4 and len(steps) == 1 and steps != {1}:
-        return f"{ordered[0]},{ordered[1]},...,{ordered[-1]}"
-    present = set(ordered)
-    firsts = [number for number in ordered if number - 1 not in present]
-    lasts = [number for number in ordered if number + 1 not in present]
-    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
-
-
-def fold(items: Sequence[tuple[str, Hashable]]) -> list[tuple[str, list[int]]]:
-    """Joins items whose dotted names differ only in their numbers, and whose second halves are equal.
-
-    Returns each joint name, such as "layers.0-31.mlp", with the positions of its items, in order of appearance.
-    """
-    groups = [(tuple(name.split(".")), [position]) for position, (name, _) in enumerate(items)]
-    for place in reversed(range(max((len(parts) for parts, _ in groups), default=0))):
-        alike = defaultdict(list)
-        for parts, positions in groups:
-            pattern = (*parts[:place], None, *parts[place + 1 :]) if _is_numbered(parts, place) else parts
-            alike[pattern, items[positions[0]][1]].append((parts, positions))
-        groups = [_joined(members, place) for members in alike.values()]
-    return [(".".join(parts), positions) for parts, positions in groups]
-
-
-def _is_numbered(parts: tuple[str, ...], place: int) -> bool:
-    return place < len(parts) and parts[place].isdecimal() and len(parts[place]) < 10
-
-
-def _joined(members: list[tuple[tuple[str, ...], list[int]]], place: int) -> tuple[tuple[str, ...], list[int]]:
-    parts = members[0][0]
-    if len(members) > 1 and _is_numbered(parts, place):
-        numbers = spans(int(each[place]) for each, _ in members)
-        parts = (*parts[:place], f"{{{numbers}}}" if "," in numbers else numbers, *parts[place + 1 :])
-    return parts, [position for _, positions in members for position in positions]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count:,} {noun}s"
-
+from shardwright.ir import QualifiedName
+from shardwright.plan.report.summary import CollectiveReport, LayerReport, ModuleKeys, Report
 
 BASELINES = {"data": "data parallelism", "zero": "ZeRO"}
 _COSTLIEST = 20
@@ -73,7 +30,7 @@ class Section:
     table: Table | None = None
 
 
-Naming = Callable[[str], str]
+Naming = Callable[[ModuleKeys], ModuleKeys]
 
 
 def details(report: Report) -> list[Section]:
@@ -104,13 +61,13 @@ def headline(report: Report) -> str:
 def devices(report: Report) -> Table:
     """Ranks with the same figures share a row."""
     total = sum(device.flops for device in report.devices) or 1.0
-    alike = defaultdict(list)
+    group = defaultdict(list)
     for rank, device in enumerate(report.devices):
         memory = f"{format_bytes(device.peak_memory)} of {format_bytes(device.limit)}"
         figures = f"{100 * device.flops / total:.3g}%", format_seconds(device.busy), memory
-        alike[("(idle)", "0%", "", "") if device.track is None else (device.name, *figures)].append(rank)
+        group[("(idle)", "0%", "", "") if device.track is None else (device.name, *figures)].append(rank)
     header = "Rank", "Device", "Work per rank", "Computing", "Predicted peak memory"
-    return Table(header, tuple((spans(ranks), *row) for row, ranks in alike.items()), words=2)
+    return Table(header, tuple((spans(ranks), *row) for row, ranks in group.items()), words=2)
 
 
 def traffic(report: Report) -> str:
@@ -130,19 +87,6 @@ def comparisons(report: Report) -> list[str]:
     return lines
 
 
-def _naming(report: Report) -> Naming:
-    """Module paths begin with the name of an argument. Where that is always the same, it is dropped."""
-    roots = {layer.module.partition(".")[0] for layer in report.layers if layer.module}
-    prefix = f"{next(iter(roots))}." if len(roots) == 1 else ""
-
-    def name(path: str) -> str:
-        if not path or f"{path}." == prefix:
-            return f"({path or 'step'})"
-        return " to ".join(part.removeprefix(prefix) for part in path.split(" to "))
-
-    return name
-
-
 def _mesh(report: Report) -> Section:
     notes = []
     for axis, size in enumerate(report.mesh if len(report.mesh) > 1 else ()):
@@ -152,9 +96,8 @@ def _mesh(report: Report) -> Section:
     if idle:
         notes.append(f"Idle ranks: {spans(idle)}. The step is predicted to be faster without them.")
     if len(report.mesh) == 1 and report.ranks != tuple(range(len(report.devices))) and len(report.ranks) > 1:
-        notes.append(
-            f"Devices and their shares are listed in this order of ranks: {', '.join(map(str, report.ranks))}."
-        )
+        order = ", ".join(map(str, report.ranks))
+        notes.append(f"Devices and their shares are listed in this order of ranks: {order}.")
     return Section("Mesh", tuple(notes))
 
 
@@ -171,14 +114,13 @@ def _layers(report: Report, name: Naming) -> Section:
 def _parts(layer: LayerReport) -> tuple[tuple[str, ...], ...]:
     """A row for the layer's work, one for each of its tensors, and one for a parameter's optimizer state."""
     rows = [("compute", *layer.work)] if layer.work else []
-    extras = defaultdict(list)
+    slots = defaultdict(list)
     for tensor in layer.state:
-        parameter, _, extra = tensor.name.partition(".")
-        if extra:
-            extras[parameter, tensor.placement].append(extra)
+        if tensor.slot:
+            slots[tensor.name, tensor.placement].append(tensor.slot)
         else:
-            rows.append((f"{parameter} {list(tensor.shape)}", *tensor.placement))
-    rows += [(f"{parameter}'s {', '.join(names)}", *placement) for (parameter, placement), names in extras.items()]
+            rows.append((f"{tensor.name} {list(tensor.shape)}", *tensor.placement))
+    rows += [(f"{parameter}'s {', '.join(names)}", *placement) for (parameter, placement), names in slots.items()]
     return tuple(rows)
 
 
@@ -187,7 +129,7 @@ def _collectives(report: Report) -> Section:
     for collective in report.collectives:
         kinds[_kind(report, collective)].append(collective)
     header = "Collective", "Phase", "Count", "Size", "Predicted time"
-    rows = tuple((*kind, *_totals(alike)) for kind, alike in sorted(kinds.items(), key=lambda x: -_seconds(x[1])))
+    rows = tuple((*kind, *_totals(group)) for kind, group in sorted(kinds.items(), key=lambda x: -_seconds(x[1])))
     return Section("Collectives", ("Size adds up the whole tensors.",), Table(header, rows, words=2))
 
 
@@ -195,8 +137,8 @@ def _collectives_by_layer(report: Report, name: Naming) -> Section:
     folded = fold([(name(each.module), _kind(report, each)) for each in report.collectives])
     groups = [(label, [report.collectives[position] for position in positions]) for label, positions in folded]
     groups.sort(key=lambda group: -_seconds(group[1]))
-    rows = [(label, *_kind(report, alike[0]), *_totals(alike)) for label, alike in groups[:_COSTLIEST]]
-    if rest := [collective for _, alike in groups[_COSTLIEST:] for collective in alike]:
+    rows = [(label, *_kind(report, group[0]), *_totals(group)) for label, group in groups[:_COSTLIEST]]
+    if rest := [collective for _, group in groups[_COSTLIEST:] for collective in group]:
         rows.append(("(all others)", "", "", *_totals(rest)))
     header = "Layer", "Collective", "Phase", "Count", "Size", "Predicted time"
     note = "By the layer that makes or owns the tensor, costliest first."
@@ -226,6 +168,58 @@ def _whole_ops(report: Report, name: Naming) -> Section:
 
 
 def _recomputed(report: Report, name: Naming) -> Section:
-    blocks = ", ".join(label for label, _ in fold([(name(block), None) for block in report.recomputed]))
+    def label(ends: tuple[ModuleKeys, ...]) -> ModuleKeys:
+        return name(ends[0]) if len(ends) == 1 else (" to ".join(str(QualifiedName(name(end))) for end in ends),)
+
+    blocks = ", ".join(folded for folded, _ in fold([(label(block), None) for block in report.recomputed]))
     notes = (f"To save memory, the backward pass computes the activations of these again: {blocks}",) if blocks else ()
     return Section("Recomputed", notes)
+
+
+def _naming(report: Report) -> Naming:
+    """Module paths begin with the name of an argument. Where that is always the same, it is dropped."""
+    roots = {layer.module[:1] for layer in report.layers if layer.module}
+
+    def name(path: ModuleKeys) -> ModuleKeys:
+        rest = path[1:] if roots == {path[:1]} else path
+        return rest or (f"({path[0] if path else 'step'})",)
+
+    return name
+
+
+def fold(items: Sequence[tuple[ModuleKeys, Hashable]]) -> list[tuple[str, list[int]]]:
+    """Joins items whose paths differ only in their indices, and whose second halves are equal.
+
+    Returns each joint name, such as "layers.0-31.mlp", with the positions of its items, in order of appearance.
+    """
+    groups = [(path, [position]) for position, (path, _) in enumerate(items)]
+    for place in reversed(range(max((len(path) for path, _ in groups), default=0))):
+        similar = defaultdict(list)
+        for path, positions in groups:
+            is_index = place < len(path) and isinstance(path[place], int)
+            pattern = (*path[:place], None, *path[place + 1 :]) if is_index else path
+            similar[pattern, items[positions[0]][1]].append((path, positions))
+        groups = []
+        for (pattern, _), members in similar.items():
+            path = members[0][0]
+            if path != pattern:
+                numbers = spans(int(each[place]) for each, _ in members)
+                path = (*path[:place], f"{{{numbers}}}" if "," in numbers else numbers, *path[place + 1 :])
+            groups.append((path, [position for _, positions in members for position in positions]))
+    return [(str(QualifiedName(path)), positions) for path, positions in groups]
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """Such as "0-3,8". Numbers at even distances are written as "0,8,...,56"."""
+    ordered = sorted(set(numbers))
+    steps = {later - earlier for earlier, later in itertools.pairwise(ordered)}
+    if len(ordered) > 4 and len(steps) == 1 and steps != {1}:
+        return f"{ordered[0]},{ordered[1]},...,{ordered[-1]}"
+    present = set(ordered)
+    firsts = [number for number in ordered if number - 1 not in present]
+    lasts = [number for number in ordered if number + 1 not in present]
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -1,4 +1,4 @@
-"""What there is to say about a plan, as plain data, by the model's own names.
+"""A plan's report: its predictions as plain data, under the model's own names.
 
 Plan files store these fields by name. A field that is added later needs a default, and none can be renamed.
 """
@@ -10,22 +10,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardwright.ir import Kind, Node, Phase, Value
-from shardwright.ir.structure import owner_of
+from shardwright.ir import Kind, Node, Phase, QualifiedName
 from shardwright.plan.cost.estimate import bucket_seconds
-from shardwright.plan.cost.model import collective_name
 from shardwright.plan.passes.recomputation import blocks_of
-from shardwright.plan.report.wording import WorkWords, storage_words
+from shardwright.plan.report.wording import StrategyDescriber, describe_placement
 from shardwright.plan.search.candidates import PlanCandidate
-from shardwright.sharding.distributed import DistributedProgram, Reshard, Wait
+from shardwright.sharding.distributed import Reshard, Wait, collective_name
 from shardwright.sharding.placement import Floats
 
 _SLICES = 120
 
+ModuleKeys = tuple[str | int, ...]
+"""The keys of a module's `QualifiedName`."""
+
 
 @dataclass(frozen=True)
 class DeviceReport:
-    """A rank that the plan leaves idle has no `track`. Ranks that fare alike have the same one."""
+    """A rank that the plan leaves idle has no `track`. Ranks with similar figures have the same one."""
 
     name: str
     flops: float
@@ -46,9 +47,10 @@ class Track:
 
 @dataclass(frozen=True)
 class TensorReport:
-    """A tensor of state, named from its module on. `placement` has a phrase for each mesh axis."""
+    """A module's tensor `name`, or a `slot` that belongs to it. `placement` has a phrase for each mesh axis."""
 
     name: str
+    slot: str
     shape: tuple[int, ...]
     placement: tuple[str, ...]
 
@@ -60,7 +62,7 @@ class LayerReport:
     `state` leaves out gradients and optimizer state that are placed like their parameter.
     """
 
-    module: str
+    module: ModuleKeys
     work: tuple[str, ...]
     state: tuple[TensorReport, ...]
 
@@ -72,7 +74,7 @@ class CollectiveReport:
     name: str
     axis: int
     phase: str
-    module: str
+    module: ModuleKeys
     count: int
     size: int
     seconds: float
@@ -83,7 +85,7 @@ class WholeOp:
     """An op that has no way to be split."""
 
     op: str
-    module: str
+    module: ModuleKeys
     count: int
     where: str
 
@@ -106,8 +108,8 @@ class Report:
     step_time: float
     rounds: int
     """Rounds of messages in a step, each with one bucket of collectives."""
-    recomputed: tuple[str, ...]
-    """The blocks whose activations the backward pass computes again."""
+    recomputed: tuple[tuple[ModuleKeys, ...], ...]
+    """The blocks that the backward pass recomputes: each is one module, or its first and its last."""
     planning_seconds: float
     solver_seconds: float
     devices: tuple[DeviceReport, ...]
@@ -169,81 +171,74 @@ def _track(found: PlanCandidate, column: int) -> Track:
     )
 
 
-def _recomputed(found: PlanCandidate) -> tuple[str, ...]:
+def _recomputed(found: PlanCandidate) -> tuple[tuple[ModuleKeys, ...], ...]:
     """A block goes by the innermost module that holds all of it, or failing that by its first and last."""
-    names = []
+    names: list[tuple[ModuleKeys, ...]] = []
     for block in blocks_of(found.graph.program)[: found.recomputed]:
-        modules = [node.origin.module for node in block if node.origin.module] or [""]
-        levels = zip(*(module.split(".") for module in modules), strict=False)
-        common = [level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels)]
-        is_module = len(common) > 1 or modules[0] == modules[-1]
-        names.append(".".join(common) if is_module else f"{modules[0]} to {modules[-1]}")
+        modules = [node.origin.path for node in block if node.origin.path] or [QualifiedName()]
+        shared = itertools.takewhile(lambda keys: len(set(keys)) == 1, zip(*modules, strict=False))
+        common = tuple(keys[0] for keys in shared)
+        names.append((common,) if len(common) > 1 or modules[0] == modules[-1] else (modules[0], modules[-1]))
     return tuple(names)
 
 
 def _layers(found: PlanCandidate) -> tuple[LayerReport, ...]:
-    heaviest: dict[str, Node] = {}
-    for node in found.graph.choosers:
+    def weight(node: Node) -> tuple[bool, float]:
+        return node.op.kind is Kind.LIBRARY, node.op.flops(node)
+
+    heaviest: dict[ModuleKeys, Node] = {}
+    for node in found.graph.leaders:
         computes = node.results and node.op.kind is not Kind.VIEW and not node.op.passes_through
-        rival = heaviest.get(node.origin.module)
-        if computes and node.origin.phase is Phase.FORWARD and (rival is None or _weight(node) > _weight(rival)):
-            heaviest.pop(node.origin.module, None)  # Layers are listed in the order of their heaviest ops.
-            heaviest[node.origin.module] = node
-    state, words = _state_by_module(found), WorkWords(found.graph.state)
+        other = heaviest.get(node.origin.path)
+        if computes and node.origin.phase is Phase.FORWARD and (other is None or weight(node) > weight(other)):
+            heaviest.pop(node.origin.path, None)  # Layers are listed in the order of their heaviest ops.
+            heaviest[node.origin.path] = node
+    state, describer = _state_by_module(found), StrategyDescriber(found.graph.state)
     work = {
-        module: words.of(node, found.choices.strategies[node])
+        module: describer.describe(node, found.choices.strategies[node])
         for module, node in heaviest.items()
         if module in state or node.op.kind is Kind.LIBRARY
     }
     return tuple(LayerReport(module, work.get(module, ()), tuple(state.get(module, ()))) for module in work | state)
 
 
-def _weight(node: Node) -> tuple[bool, float]:
-    return node.op.kind is Kind.LIBRARY, node.op.flops(node)
-
-
-def _state_by_module(found: PlanCandidate) -> dict[str, list[TensorReport]]:
-    inputs = zip(found.graph.program.inputs, found.choices.inputs, strict=True)
-    placed = {value.name: (value, where) for value, where in inputs if value in found.graph.state and value.rank}
-    state = defaultdict(list)
-    for name, (value, where) in placed.items():
-        path = name.partition("[")[2].replace("]", "") or name  # `sgd.state[m.bias].momentum` becomes `m.bias.momentum`
-        parameter, module = placed.get(path.rpartition(".")[0]), owner_of(name)
-        if parameter is None or parameter[1] != where:
-            state[module].append(
-                TensorReport(path.removeprefix(f"{module}."), value.shape, storage_words(where, value.shape))
-            )
-    return {module: sorted(tensors, key=lambda x: "." in x.name) for module, tensors in state.items()}
+def _state_by_module(found: PlanCandidate) -> dict[ModuleKeys, list[TensorReport]]:
+    inputs, placed = found.graph.program.inputs, found.choices.inputs
+    listed = [
+        (state, inputs[at].shape, placed[at]) for at, state in found.graph.boundary.state.items() if inputs[at].rank
+    ]
+    owners = {state.owner: placement for state, _, placement in listed if not state.slot}
+    tensors: dict[ModuleKeys, list[TensorReport]] = defaultdict(list)
+    for state, shape, placement in listed:
+        if not state.slot or owners.get(state.owner) != placement:
+            name = str(QualifiedName(state.owner[-1:]))
+            tensors[state.module].append(TensorReport(name, state.slot, shape, describe_placement(placement, shape)))
+    return {module: sorted(own, key=lambda tensor: bool(tensor.slot)) for module, own in tensors.items()}
 
 
 def _collectives(found: PlanCandidate) -> tuple[CollectiveReport, ...]:
-    """A collective is put down to the module that makes or owns the tensor."""
-    distributed, where = found.distributed, found.distributed.placements
-    moved: dict[tuple[str, int, str, str], list[tuple[int, float]]] = defaultdict(list)
+    """A collective is attributed to the module that produces or owns the tensor."""
+    distributed, placed, state = found.distributed, found.distributed.placements, found.graph.state
+    sent: dict[tuple[str, int, str, ModuleKeys], list[tuple[int, float]]] = defaultdict(list)
     for node in distributed.program.nodes:
         if not isinstance(node.op, Reshard):
             continue
         axis, times = node.op.axis, bucket_seconds(distributed, found.costs, node)
-        for old, new, seconds in zip(node.operands, node.results, times, strict=True):
-            source = _before_moves(old, distributed)
-            module = source.node.origin.module if source.node else owner_of(source.name)
-            name = collective_name(where[old][axis], where[new][axis]) or ""
-            moved[name, axis, (source.node or node).origin.phase.value, module].append((new.type.nbytes, seconds))
+        for source, result, seconds in zip(node.operands, node.results, times, strict=True):
+            name = collective_name(placed[source][axis], placed[result][axis]) or ""
+            while source.node is not None and source.node not in distributed.strategies:
+                source = source.node.operands[source.node.results.index(source)]
+            module = source.node.origin.path if source.node else state[source].module if source in state else ()
+            sent[name, axis, (source.node or node).origin.phase.value, module].append((result.type.nbytes, seconds))
     return tuple(
         CollectiveReport(*key, len(each), sum(size for size, _ in each), float(sum(seconds for _, seconds in each)))
-        for key, each in moved.items()
+        for key, each in sent.items()
     )
-
-
-def _before_moves(value: Value, distributed: DistributedProgram) -> Value:
-    while value.node is not None and value.node not in distributed.strategies:
-        value = value.node.operands[value.node.results.index(value)]
-    return value
 
 
 def _whole_ops(found: PlanCandidate) -> tuple[WholeOp, ...]:
     counts = Counter(
-        (node.op.name, node.origin.module, "one device" if any(strategy) else "every device")
+        (node.op.name, node.origin.path, "one device" if any(strategy) else "every device")
         for node, strategy in found.choices.strategies.items()
         if node.op.kind is Kind.LIBRARY and not node.signature.splittable and not node.op.passes_through
     )

@@ -1,8 +1,6 @@
 """A plan's report as text."""
 
-from shardwright.errors import Error
 from shardwright.plan.report import sections
-from shardwright.plan.report.page import page
 from shardwright.plan.report.sections import Section, Table, printable
 from shardwright.plan.report.summary import Report
 
@@ -12,11 +10,7 @@ def summary(report: Report) -> str:
     return _indented(sections.headline(report), body)
 
 
-def explain(report: Report, format: str) -> str:
-    if format == "html":
-        return page(report)
-    if format != "text":
-        raise Error(f'A plan is explained as "text" or as "html", not as {format!r}.')
+def explanation(report: Report) -> str:
     return "\n\n".join([summary(report), *map(_section, sections.details(report))])
 
 

@@ -2,9 +2,10 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection
+from collections.abc import Mapping
 
-from shardwright.ir import Kind, Node, Shape, Value
+from shardwright.ir import Kind, Node, Shape, State, Value
+from shardwright.ops.attention import Attention
 from shardwright.sharding.placement import ONE_DEVICE, Partial, Placement, Split
 from shardwright.sharding.strategies import Strategy, placements, strategy_giving
 
@@ -13,7 +14,7 @@ _MOST_RUNS = 4
 Source = tuple[Value, Split]
 
 
-def storage_words(placement: Placement, shape: Shape) -> tuple[str, ...]:
+def describe_placement(placement: Placement, shape: Shape) -> tuple[str, ...]:
     """Such as "split on dim 0: 3072 + 1024"."""
 
     def phrase(axis: int) -> str:
@@ -23,21 +24,21 @@ def storage_words(placement: Placement, shape: Shape) -> tuple[str, ...]:
         if isinstance(entry, Partial):
             return f"partial {entry.reduction}"
         if entry.dim == ONE_DEVICE:
-            return _on_one(entry, len(placement))
+            return _describe_owner(entry, len(placement))
         within = f" within each of {entry.outer} parts" if entry.outer > 1 else ""
-        return _dealt(f"on dim {entry.dim}{within}", placement, axis, _stride(entry, shape))
+        return _describe_split(f"on dim {entry.dim}{within}", placement, axis, entry.inner(shape))
 
     return tuple(map(phrase, range(len(placement))))
 
 
-class WorkWords:
+class StrategyDescriber:
     """Names a split of an op's loops after where the loop comes from: the batch, the sequence, or a weight."""
 
-    def __init__(self, state: Collection[Value]) -> None:
+    def __init__(self, state: Mapping[Value, State]) -> None:
         self._state = state
         self._sources: dict[Source, Source] = {}
 
-    def of(self, node: Node, strategy: Strategy) -> tuple[str, ...]:
+    def describe(self, node: Node, strategy: Strategy) -> tuple[str, ...]:
         """Such as "split by batch: 36 + 12"."""
         return tuple(self._phrase(node, strategy, axis) for axis in range(len(strategy)))
 
@@ -46,9 +47,9 @@ class WorkWords:
         if not isinstance(choice, Split):
             return "repeated on each" if choice is None else "on partial sums"
         if choice.dim == ONE_DEVICE:
-            return _on_one(choice, len(strategy))
+            return _describe_owner(choice, len(strategy))
         name, unit = self._loop(node, choice)
-        return _dealt(f"by {name}", strategy, axis, unit)
+        return _describe_split(f"by {name}", strategy, axis, unit)
 
     def _loop(self, node: Node, choice: Split) -> tuple[str, int]:
         """The name of the loop, and how many of the things named make up one of its steps."""
@@ -56,26 +57,26 @@ class WorkWords:
         for value, split in sources:
             if value.node is None and value not in self._state:
                 if split.dim == 0:
-                    return "batch", _stride(split, value.shape)
+                    return "batch", split.inner(value.shape)
                 if split.dim == 1 and not value.dtype.is_floating_point:
-                    return "sequence", _stride(split, value.shape)
+                    return "sequence", split.inner(value.shape)
         (result,) = placements(node.signature, (choice,))[1][0]
-        if "attention" in node.op.name and isinstance(result, Split) and result.dim == 1:
-            return "heads", _stride(result, node.types[0].shape)
+        if isinstance(node.op, Attention) and isinstance(result, Split) and result.dim == 1:
+            return "heads", result.inner(node.types[0].shape)
         weights = [(value, split) for value, split in sources if value in self._state]
         if not weights:
             return f"dim {result.dim} of the output" if isinstance(result, Split) else "a summed dimension", 1
         weight, split = weights[-1]
-        unit = _stride(split, weight.shape)
+        unit = split.inner(weight.shape)
         multiplies = node.op.kind is Kind.LIBRARY and all(x.dtype.is_floating_point for x in node.operands)
         if multiplies and len(sources) > 1 and isinstance(result, Partial):
             return "input features", unit
         if multiplies and len(sources) == 1:
             return "output features", unit
-        return f"dim {split.dim} of {weight.name.rpartition('.')[2]}", unit
+        return f"dim {split.dim} of {self._state[weight].slot or self._state[weight].owner[-1]}", unit
 
     def _source(self, start: Source) -> Source:
-        """Follows a split back to an input of the program, or to the op that brings the dimension about."""
+        """Follows a split back to an input of the program, or to the op that creates the dimension."""
         path = [start]
         while path[-1] not in self._sources:
             earlier = _one_step_back(*path[-1])
@@ -104,16 +105,11 @@ def _operands_split_by(node: Node, choice: Split) -> list[Source]:
     return [(x, entry) for x, (entry,) in zip(node.operands, needed, strict=True) if isinstance(entry, Split)]
 
 
-def _stride(split: Split, shape: Shape) -> int:
-    return shape[split.dim] // (split.outer * split.size)
+def _describe_owner(split: Split, axes: int) -> str:
+    return f"on device {split.owner} alone" if axes == 1 else f"on device {split.owner} of the axis alone"
 
 
-def _on_one(split: Split, axes: int) -> str:
-    owner = split.shares.bounds(1).index(1) - 1
-    return f"on device {owner} alone" if axes == 1 else f"on device {owner} of the axis alone"
-
-
-def _dealt(how: str, entries: Placement | Strategy, axis: int, unit: int) -> str:
+def _describe_split(how: str, entries: Placement | Strategy, axis: int, unit: int) -> str:
     """An axis that splits what an earlier one has split has no sizes of its own, so it gets percentages."""
     split = entries[axis]
     assert isinstance(split, Split)

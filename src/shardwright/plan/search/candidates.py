@@ -8,12 +8,12 @@ from shardwright.cluster import Mesh
 from shardwright.ir import Boundary, Program
 from shardwright.plan.cost.estimate import Estimate
 from shardwright.plan.cost.model import CostModel
+from shardwright.plan.decisions import NamedSharding
 from shardwright.plan.passes.recomputation import blocks_of, recompute
 from shardwright.sharding.distributed import DistributedProgram
 from shardwright.sharding.factors import Factors
 from shardwright.sharding.graph import ShardingChoices, ShardingGraph
 from shardwright.sharding.placement import Floats, Placement, Shares, splits
-from shardwright.sharding.strategies import Strategy
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,10 @@ class Pinned:
     mesh: Mesh
     placements: Mapping[str, Placement]
     shares: tuple[Shares, ...] | None = None
-    """How to deal out the work, if that has been settled too."""
+    """How to split the work, if that has been settled too."""
     recomputed: int = 0
-    """The number of blocks that a like program had to recompute."""
-    strategies: tuple[Strategy, ...] = ()
+    """The number of blocks that a similar program had to recompute."""
+    strategies: tuple[NamedSharding, ...] = ()
     """Those of the same program at other sizes. Each node splits the same loops, if it still can."""
 
 
@@ -38,7 +38,7 @@ class ProgramVariants:
         self.pinned = pinned.placements if pinned else {}
         self.precedent = pinned.strategies if pinned else ()
         self.evaluation_seconds = 0.0
-        """How long the latest candidate took to build and walk through."""
+        """How long the latest candidate took to build and estimate."""
         self.graph = functools.cache(self._graph)
         self.factors = functools.cache(self._factors)
 
@@ -50,10 +50,12 @@ class ProgramVariants:
         return ShardingGraph(recompute(self.program, recomputed), self.boundary)
 
     def _factors(self, recomputed: int) -> Factors:
-        program = self.graph(recomputed).program
-        named = [(value, value.name) for value in program.inputs]
-        named += [(program.outputs[position], name) for position, name in self.boundary.created.items()]
-        return Factors(program, [(x, split) for x, name in named for split in splits(self.pinned.get(name, ()))])
+        graph = self.graph(recomputed)
+        created = [(graph.program.outputs[position], state) for position, state in self.boundary.created.items()]
+        fixed = [
+            (x, s) for x, state in [*graph.state.items(), *created] for s in splits(self.pinned.get(state.name, ()))
+        ]
+        return Factors(graph.program, fixed) if graph.factors.would_change(fixed) else graph.factors
 
 
 @dataclass(frozen=True)
@@ -63,30 +65,30 @@ class PlanCandidate:
     recomputed: int
     choices: ShardingChoices
     budget: float
-    """The bytes that a device may hold early, for overlap."""
+    """The bytes that a device may prefetch, for overlap."""
     distributed: DistributedProgram
     estimate: Estimate
     limits: Floats
 
     @functools.cached_property
-    def pressure(self) -> float:
+    def memory_pressure(self) -> float:
         """The largest ratio of a device's peak memory to its limit."""
         return float((self.estimate.peak / self.limits).max())
 
     @property
     def fits(self) -> bool:
-        return self.pressure <= 1
+        return self.memory_pressure <= 1
 
     @property
-    def tight(self) -> bool:
+    def is_tight(self) -> bool:
         """Whether memory is short."""
         return self.budget < self.limits.min() or not self.fits
 
     @property
-    def badness(self) -> tuple[float, float]:
+    def sort_key(self) -> tuple[float, float]:
         """Any candidate that fits beats any that does not."""
-        return max(self.pressure, 1), self.estimate.step_time
+        return max(self.memory_pressure, 1), self.estimate.step_time
 
 
 def best(*candidates: PlanCandidate | None) -> PlanCandidate:
-    return min((candidate for candidate in candidates if candidate is not None), key=lambda c: c.badness)
+    return min((candidate for candidate in candidates if candidate is not None), key=lambda c: c.sort_key)

@@ -1,7 +1,7 @@
 """States the choice of strategies as a problem for the solver, and reads the answer back.
 
-There is a variable for each node with a choice, for each tensor of state or of the ranks' own rows, and for each value
-with several readers: the placement in which it is *held* for them, so that one conversion serves all. Repeated layers
+There is a variable for each leader, for each tensor of state or of a local batch, and for each value with several
+users. The last is the placement to which its reshard is *hoisted*, so that one reshard serves them all. Repeated blocks
 share variables.
 """
 
@@ -12,68 +12,78 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwright.ir import Node, Phase, Signature, Type, Value
+from shardwright.ir import Node, Phase, Signature, State, Type, Value
 from shardwright.ir.structure import Rows
 from shardwright.ops.elementwise import wide
-from shardwright.plan.cost.model import Work, work_of
+from shardwright.plan.cost.model import CostModel, Work, work_of
 from shardwright.plan.search.space import Options, SearchSpace
-from shardwright.sharding.batch import redistribution_seconds
 from shardwright.sharding.graph import ShardingChoices, ShardingGraph, ValueUse, needed_through
-from shardwright.sharding.placement import Floats, Partial
+from shardwright.sharding.placement import Floats, Partial, Placement
 from shardwright.sharding.resharding import Payload, Resharder
-from shardwright.sharding.strategies import linear_choices, placements
+from shardwright.sharding.strategies import Strategy, linear_choices, placements
 from shardwright.solve import Edge, Problem, Usage
 
-_LONG_LIFE = 24
-"""Nodes. A value that lives longer than this may be worth shrinking as soon as it is made."""
-_THRIFT = 1e-16
+_LONG_LIVE_RANGE = 24
+"""A value that lives for more nodes than this may be worth sharding as soon as it is made."""
+_STATE_PRICE = 1e-16
 """Seconds for each byte of state: among plans that are equally fast, the one that stores less wins."""
 
 
-class _End(NamedTuple):
+Placements = Options[Placement]
+
+
+class _Endpoint(NamedTuple):
     """A variable, and what each of its choices means for some tensor or node."""
 
     variable: int
-    options: Options
+    options: Options[Any]
 
 
-class _Conversions:
-    """The costs of converting one kind of value, from how it is given or held to how its readers need it."""
+class _ReshardTables:
+    """The costs of resharding one kind of value, from its producer's or its hoisted placement to its users'."""
 
     def __init__(
         self,
-        routes: Resharder,
-        cargo: Payload,
+        resharder: Resharder,
+        payload: Payload,
         exposed: float,
-        given: Options,
-        needs: Sequence[Options],
+        given: Placements,
+        needs: Sequence[Placements],
         as_given: bool,
     ) -> None:
-        """Only the part `exposed` of the time counts. With `as_given`, holding the value unconverted is a further
+        """Only the part `exposed` of the time counts. With `as_given`, leaving the value as it is given is a further
         choice, which takes no memory."""
         distinct = list(dict.fromkeys([*given, *(placement for options in needs for placement in options)]))
-        table = functools.partial(routes.table, cargo, routes.entries(cargo.type, distinct))
-        self._table: Callable[[Options, Options], Floats] = lambda sources, targets: exposed * table(sources, targets)
+        table = functools.partial(resharder.table, payload, resharder.entries(payload.type, distinct))
+        self._table: Callable[[Placements, Placements], Floats] = lambda sources, targets: (
+            exposed * table(sources, targets)
+        )
         self.table = functools.cache(self._table)
         self.given = given
-        self.held = Options(distinct + list(dict.fromkeys(given)) * as_given)
-        self.occupies = np.arange(len(self.held)) < len(distinct)
+        self.hoisted = Options(distinct + list(dict.fromkeys(given)) * as_given)
+        self.occupies = np.arange(len(self.hoisted)) < len(distinct)
 
     @functools.cached_property
-    def to_held(self) -> Floats:
-        costs = self._table(self.given, self.held)
+    def to_hoisted(self) -> Floats:
+        costs = self._table(self.given, self.hoisted)
         return np.where(self.occupies | (costs == 0), costs, np.inf)
 
 
 class Formulation:
     def __init__(
-        self, graph: ShardingGraph, menu: SearchSpace, routes: Resharder, limited: bool, hidden: float
+        self,
+        graph: ShardingGraph,
+        space: SearchSpace,
+        costs: CostModel,
+        resharder: Resharder,
+        limited: bool,
+        overlap: float,
     ) -> None:
-        """With `limited`, the problem also tracks memory. The part `hidden` of moving a value that has slack is taken
-        to overlap with computing."""
-        self.hidden = hidden
-        self.graph, self.menu, self.costs, self.limited = graph, menu, routes.costs, limited
-        self._conversions = functools.cache(functools.partial(_Conversions, routes))
+        """With `limited`, the problem also tracks memory. The part `overlap` of resharding a value that has slack is
+        taken to overlap with computing."""
+        self.overlap = overlap
+        self.graph, self.space, self.costs, self.limited = graph, space, costs, limited
+        self._tables = functools.cache(functools.partial(_ReshardTables, resharder))
         self._seconds = functools.cache(self._list_seconds)
         self._placements = functools.cache(self._list_placements)
         self._needs = functools.cache(self._list_needs)
@@ -86,21 +96,23 @@ class Formulation:
         self._matrices: dict[int, Floats] = {}
         self._usages: list[Usage] = []
         self._classes = self._memory_classes()
-        self._whole = self._variable("whole", menu.intern(((None,) * len(self.costs.mesh.shape),)), np.zeros(1))
-        self._nodes: dict[Node, _End] = {}
-        self._given: dict[Value, _End] = {}
-        self._held: dict[Value, _End] = {}
+        self._replicated = self._variable(
+            "replicated", space.intern(((None,) * len(self.costs.mesh.shape),)), np.zeros(1)
+        )
+        self._nodes: dict[Node, _Endpoint] = {}
+        self._given: dict[Value, _Endpoint] = {}
+        self._hoisted: dict[Value, _Endpoint] = {}
 
         program = graph.program
         for position, value in enumerate(program.inputs):
             self._given[value] = self._input(value, graph.boundary.rows.get(position))
             self._use_memory(self._given[value], value, 0, len(program.nodes))
-        for node in graph.choosers:
+        for node in graph.leaders:
             self._add_node(node)
         named = {(value.name, value.type): self._given[value] for value in graph.state}
         self._outputs = [self._output(position, named) for position in range(len(program.outputs))]
         for value, uses in graph.uses.items():
-            self._link(value, uses)
+            self._add_uses(value, uses)
 
     def problem(self, limits: Floats) -> Problem:
         """`limits` has the bytes that each device may use."""
@@ -108,56 +120,66 @@ class Formulation:
         per_class = [limits[members].min() for members in self._classes] if self.limited else []
         return Problem(self._unary, edges, self._usages, np.array(per_class))
 
-    def spread(self, per_class: Floats) -> Floats:
-        """From a figure for each of the problem's limits to one for each device."""
+    def per_device(self, per_class: Floats) -> Floats:
+        """Turns a figure for each of the problem's limits into one for each device."""
         each = np.zeros(len(self.costs.devices))
         for members, figure in zip(self._classes, per_class, strict=True):
             each[members] = figure
         return each
 
     def choices(self, picks: Sequence[int]) -> ShardingChoices:
-        def picked(end: _End) -> Any:
+        def picked(end: _Endpoint) -> Any:
             return end.options[picks[end.variable]]
 
         return ShardingChoices(
             tuple(picked(self._given[value]) for value in self.graph.program.inputs),
             {node: picked(end) for node, end in self._nodes.items()},
-            {value: picked(end) for value, end in self._held.items() if picked(end) != picked(self._given[value])},
+            {value: picked(end) for value, end in self._hoisted.items() if picked(end) != picked(self._given[value])},
             tuple(map(picked, self._outputs)),
         )
 
     def _memory_classes(self) -> list[list[int]]:
-        """Devices that are alike in memory and in shares are held to one limit."""
+        """Devices with equal memory and equal shares have one limit between them."""
         classes = defaultdict(list)
         for position, at in enumerate(np.ndindex(self.costs.mesh.shape)):
-            axes = zip(self.menu.compute + self.menu.state, at * 2, strict=True)
+            axes = zip(self.space.compute + self.space.state, at * 2, strict=True)
             shares = [round(shares.fractions[member], 4) for shares, member in axes]
             classes[self.costs.devices[position].memory, *shares].append(position)
         return list(classes.values())
 
-    def _variable(self, label: Hashable, options: Options, costs: Floats) -> _End:
+    def _variable(self, label: Hashable, options: Options[Any], costs: Floats) -> _Endpoint:
         number = self._variables.setdefault((label, options), len(self._unary))
         if number == len(self._unary):
             self._unary.append(costs)
         else:
             self._unary[number] = self._unary[number] + costs
-        return _End(number, options)
+        return _Endpoint(number, options)
 
-    def _input(self, value: Value, rows: Rows | None) -> _End:
+    def _input(self, value: Value, rows: Rows | None) -> _Endpoint:
         if rows is None:
-            return self._state(value, value.name) if value in self.graph.state else self._whole
-        options = self.menu.entrances(value, rows, self.costs.mesh)
-        seconds = [redistribution_seconds(self.costs, rows, value.type, placement) for placement in options]
-        return self._variable(value, options, np.array(seconds))
+            return self._state(value, self.graph.state[value]) if value in self.graph.state else self._replicated
+        options = self.space.row_placements(value, rows, self.costs.mesh)
+        return self._variable(
+            value, options, np.array([self.costs.scatter_seconds(rows, value.type, x) for x in options])
+        )
 
-    def _state(self, value: Value, name: str) -> _End:
-        options = self.menu.placements(value, name)
-        thrift = _THRIFT * self._bytes(options, value.type, False).max(axis=1)
-        return self._variable(self.graph.labels[value] if value in self.graph.state else name, options, thrift)
+    def _state(self, value: Value, state: State) -> _Endpoint:
+        options = self.space.placements(value, state)
+        tie_break = _STATE_PRICE * self._bytes(options, value.type, False).max(axis=1)
+        return self._variable(self.graph.labels[value] if value in self.graph.state else state.name, options, tie_break)
+
+    def _output(self, position: int, named: Mapping[tuple[str, Type], _Endpoint]) -> _Endpoint:
+        program, state = self.graph.program, self.graph.boundary.created.get(position)
+        if position in program.updates:
+            return self._given[program.inputs[program.updates[position]]]
+        output = program.outputs[position]
+        end = self._replicated if state is None else named.get((state.name, output.type)) or self._state(output, state)
+        self._use_memory(end, output, 0, len(program.nodes))
+        return end
 
     def _add_node(self, node: Node) -> None:
         linear = [c for c in linear_choices(node) if any(self._may_be_partial(node.operands[i]) for i in c.operands)]
-        options = self.menu.strategies(node, linear)
+        options = self.space.strategies(node, linear)
         seconds = self._seconds(node.signature, work_of(node, self.graph.stored), options)
         for position in (position for position, result in enumerate(node.results) if result in self.graph.widened):
             widens = self._are_partial(self._placements(node.signature, options, 1, position))
@@ -166,7 +188,7 @@ class Formulation:
         variable, _ = self._nodes[node] = self._variable(self.graph.labels[node], options, seconds)
         time = self.graph.times[node]
         for position, result in enumerate(node.results):
-            self._given[result] = _End(variable, self._placements(node.signature, options, 1, position))
+            self._given[result] = _Endpoint(variable, self._placements(node.signature, options, 1, position))
             if result in self.graph.stored and result not in self.graph.uses:
                 self._use_memory(self._given[result], result, time, time)
 
@@ -175,82 +197,75 @@ class Formulation:
             value = value.node.operands[0]
         return value in self._given and bool(self._are_partial(self._given[value].options).any())
 
-    def _output(self, position: int, named: Mapping[tuple[str, Type], _End]) -> _End:
-        program, name = self.graph.program, self.graph.boundary.created.get(position)
-        if position in program.updates:
-            return self._given[program.inputs[program.updates[position]]]
-        output = program.outputs[position]
-        end = self._whole if name is None else named.get((name, output.type)) or self._state(output, name)
-        self._use_memory(end, output, 0, len(program.nodes))
-        return end
-
-    def _reader(self, use: ValueUse) -> _End:
+    def _user(self, use: ValueUse) -> _Endpoint:
         if use.node is None:
             variable, wanted = self._outputs[use.position]
         else:
             variable, strategies = self._nodes[use.node]
             wanted = self._placements(use.node.signature, strategies, 0, use.position)
-        return _End(variable, self._needs(use.through, wanted))
+        return _Endpoint(variable, self._needs(use.through, wanted))
 
-    def _link(self, value: Value, uses: Sequence[ValueUse]) -> None:
-        """Adds the conversions between a value and its readers, and the memory that it takes."""
+    def _add_uses(self, value: Value, uses: Sequence[ValueUse]) -> None:
+        """Adds the reshards between a value and its users, and the memory that it takes."""
         graph, given = self.graph, self._given[value]
-        shared: list[tuple[ValueUse, _End]] = []
-        direct: list[tuple[ValueUse, _End]] = []
+        shared: list[tuple[ValueUse, _Endpoint]] = []
+        direct: list[tuple[ValueUse, _Endpoint]] = []
         for use in uses:
             # The optimizer wants state as it is stored, whatever copy the model works on.
             as_stored = value.node is None and (use.node is None or use.node.origin.phase is Phase.OPTIMIZER)
-            (direct if as_stored else shared).append((use, self._reader(use)))
+            (direct if as_stored else shared).append((use, self._user(use)))
         times = [graph.times[use.node] for use, _ in shared if use.node]
         born = graph.times[value.node] if value.node else min(times, default=0)
         last = max(graph.last_reads.get(value, 0) if value.node else 0, born, *times)
         in_place = any(use.node is None and graph.is_state(use.position) for use in uses)
         in_memory = value.node is not None and value in graph.stored and not in_place
-        long_lived = self.limited and in_memory and last - born > _LONG_LIFE
-        holds = given is not self._whole and (len({reader for _, reader in shared}) > 1 or long_lived)
-        needs = tuple(dict.fromkeys(reader.options for _, reader in shared + direct))
+        long_lived = self.limited and in_memory and last - born > _LONG_LIVE_RANGE
+        hoists = given is not self._replicated and (len({user for _, user in shared}) > 1 or long_lived)
+        needs = tuple(dict.fromkeys(user.options for _, user in shared + direct))
         as_given = self.limited and not in_memory
-        exposed = 1 - self.hidden if self.hidden and graph.has_slack(value) else 1
-        cargo = Payload(value.type, graph.is_bucketed(value), value in graph.widened)
-        conversions = self._conversions(cargo, exposed, given.options, needs, as_given)
+        exposed = 1 - self.overlap if self.overlap and graph.has_slack(value) else 1
+        payload = Payload(value.type, graph.is_bucketed(value), value in graph.widened)
+        tables = self._tables(payload, exposed, given.options, needs, as_given)
         source = given
-        if holds:
-            label = ("held", given.variable, value.node.results.index(value) if value.node else 0)
-            source = self._held[value] = self._variable(label, conversions.held, np.zeros(len(conversions.held)))
-            self._edge(given, source, conversions.to_held)
+        if hoists:
+            label = ("hoisted", given.variable, value.node.results.index(value) if value.node else 0)
+            source = self._hoisted[value] = self._variable(label, tables.hoisted, np.zeros(len(tables.hoisted)))
+            self._edge(given, source, tables.to_hoisted)
             if self.limited:
-                amounts = self._bytes(conversions.held, value.type, cargo.widened) * conversions.occupies[:, None]
+                amounts = self._bytes(tables.hoisted, value.type, payload.widened) * tables.occupies[:, None]
                 self._usages.append(Usage(source.variable, born + in_memory, last + 1, amounts))
         if in_memory:
-            self._use_memory(given, value, born, born if holds else last)
-        for start, readers in ((source, shared), (given, direct)):
-            for reader in dict.fromkeys(reader for _, reader in readers):
-                self._edge(start, reader, conversions.table(start.options, reader.options))
-        for use, reader in shared + direct if self.limited and given is not self._whole else ():
+            self._use_memory(given, value, born, born if hoists else last)
+        for start, users in ((source, shared), (given, direct)):
+            for user in dict.fromkeys(user for _, user in users):
+                self._edge(start, user, tables.table(start.options, user.options))
+        for use, user in shared + direct if self.limited and given is not self._replicated else ():
             if use.node and value.type.numel > 1:
-                # Room for a copy that is gathered for this one reader: whatever it needs beyond the smallest shard.
-                amounts, time = self._beyond_smallest(reader.options, value.type, cargo.widened), graph.times[use.node]
-                self._usages.append(Usage(reader.variable, time, time + 1, amounts))
+                # Room for a copy that is gathered for this one user: whatever it needs beyond the smallest shard.
+                amounts, time = self._beyond_smallest(user.options, value.type, payload.widened), graph.times[use.node]
+                self._usages.append(Usage(user.variable, time, time + 1, amounts))
 
-    def _edge(self, source: _End, target: _End, costs: Floats) -> None:
+    def _edge(self, source: _Endpoint, target: _Endpoint, costs: Floats) -> None:
         self._matrices[id(costs)] = costs
         self._edges[source.variable, target.variable, id(costs)] += 1
 
-    def _use_memory(self, end: _End, value: Value, first: int, last: int) -> None:
+    def _use_memory(self, end: _Endpoint, value: Value, first: int, last: int) -> None:
         if self.limited and value.type.numel > 1:
             amounts = self._bytes(end.options, value.type, value in self.graph.widened)
             self._usages.append(Usage(end.variable, first, last + 1, amounts))
 
-    def _list_seconds(self, signature: Signature, work: Work, options: Options) -> Floats:
-        return np.array([self.costs.slowest(signature, work, strategy) for strategy in options])
+    def _list_seconds(self, signature: Signature, work: Work, options: Options[Strategy]) -> Floats:
+        return np.array([self.costs.slowest_seconds(signature, work, strategy) for strategy in options])
 
-    def _list_placements(self, signature: Signature, options: Options, side: int, position: int) -> Options:
-        return self.menu.intern(tuple(placements(signature, strategy)[side][position] for strategy in options))
+    def _list_placements(
+        self, signature: Signature, options: Options[Strategy], side: int, position: int
+    ) -> Placements:
+        return self.space.intern(tuple(placements(signature, strategy)[side][position] for strategy in options))
 
-    def _list_needs(self, through: tuple[Signature, ...], wanted: Options) -> Options:
-        return self.menu.intern(tuple(needed_through(through, placement) for placement in wanted))
+    def _list_needs(self, through: tuple[Signature, ...], wanted: Placements) -> Placements:
+        return self.space.intern(tuple(needed_through(through, placement) for placement in wanted))
 
-    def _list_bytes(self, options: Options, type_: Type, widened: bool) -> Floats:
+    def _list_bytes(self, options: Placements, type_: Type, widened: bool) -> Floats:
         nbytes = np.where(self._are_partial(options) & widened, wide(type_).nbytes, type_.nbytes)
-        held = np.array([self.costs.held(placement) for placement in options])
+        held = np.array([self.costs.local_fractions(placement) for placement in options])
         return np.stack([nbytes * held[:, members].max(axis=1) for members in self._classes], axis=1)

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,14 +12,17 @@ from shardwright.cluster import Cluster, Mesh
 from shardwright.ir import Kind
 from shardwright.plan.cost.estimate import estimate
 from shardwright.plan.cost.model import CostModel
+from shardwright.plan.decisions import NamedSharding
 from shardwright.plan.request import Request
 from shardwright.plan.search.candidates import PlanCandidate, ProgramVariants, best
+from shardwright.plan.search.constraints import Constraints
 from shardwright.plan.search.formulation import Formulation
-from shardwright.plan.search.shares import alike_members, balance, separate_parts, with_shares
-from shardwright.plan.search.space import Constraints, OptionFilter, SearchSpace, following
+from shardwright.plan.search.shares import balance, equivalent_members, separate_segments, with_shares
+from shardwright.plan.search.space import PerAxis, SearchSpace, StrategyFilter
 from shardwright.schedule.bucketing import bucket_and_order
-from shardwright.sharding.batch import local_batch_shares, redistribution_seconds
-from shardwright.sharding.graph import ShardingChoices
+from shardwright.sharding.batch import local_batch_shares
+from shardwright.sharding.factors import FactorSplit
+from shardwright.sharding.graph import ShardingChoices, ShardingGraph
 from shardwright.sharding.placement import ONE_DEVICE, Floats, Shares, Split, with_axis
 from shardwright.sharding.resharding import Resharder, distribute
 from shardwright.sharding.strategies import on_one_device
@@ -28,17 +31,15 @@ from shardwright.solve import Problem, Solution, least_usage, solve
 _GAIN = 0.005
 """A smaller fall in the predicted time than this fraction is not worth another round."""
 _ROUNDS = 4
-_PROMISE = 1.2
+_MOST_SPEEDUP = 1.2
 """Better shares are not expected to speed up a program by more than this factor."""
 _TIGHT_BUDGET = 0.02
-"""Of the smallest device's memory: what may be held early for overlap, when memory is short."""
+"""The part of the smallest device's memory that prefetching may take when memory is short."""
 _SHORTEST_SOLVE = 2.0
 _MOST_MOVED = 16
-_LEAST_HIDDEN = 0.2
+_LEAST_OVERLAP = 0.2
 USABLE = 0.96
 """The part of a limit that a plan may fill. The rest is for the gaps that packing tensors into an arena leaves."""
-
-PerAxis = tuple[Shares, ...]
 
 
 class MeshSearch:
@@ -47,17 +48,20 @@ class MeshSearch:
     ) -> None:
         self.variants, self.mesh, self.request, self.deadline = variants, mesh, request, deadline
         self.costs = CostModel(cluster, mesh)
-        self.routes = Resharder(self.costs)
+        self.resharder = Resharder(self.costs)
         self.limits = np.array(request.limits(cluster), dtype=float)[list(mesh.ranks)] * USABLE
         self.ample = float(self.limits.min())
-        self.fixed = request.fixed_shares()
+        """The budget for prefetching while memory is not short."""
+        self.fixed_shares = request.fixed_shares()
         self.solve_seconds = 0.0
-        self.hidden = min((self.costs.hidden(axis) for axis, size in enumerate(mesh.shape) if size > 1), default=0.0)
+        self.overlap = min(
+            (self.costs.overlappable(axis) for axis, size in enumerate(mesh.shape) if size > 1), default=0.0
+        )
         """How much overlap the solver may count on. It cannot see that transfers queue, so less is tried too."""
         calls = [node for node in variants.program.nodes if node.op.kind is Kind.LIBRARY and node.results]
         heaviest = max(calls, key=lambda node: node.op.flops(node), default=None)
         self.rates = self.costs.rates(heaviest.results[0].dtype if heaviest else torch.float32)
-        self.by_speed, self.by_memory = self._by(self.rates), self._by(self.limits)
+        self.by_speed, self.by_memory = self._proportional_to(self.rates), self._proportional_to(self.limits)
 
     @property
     def out_of_time(self) -> bool:
@@ -71,49 +75,53 @@ class MeshSearch:
         """
         formulation = self._formulate(0, self.by_speed, self.by_speed, limited=False)
         solution = self._solve(formulation.problem(self.limits))
-        if solution.cost > _PROMISE * bound:
+        if solution.cost > _MOST_SPEEDUP * bound:
             return None
         found = self.evaluate(0, formulation.choices(solution.choices), self.ample)
         if found.fits:
-            found = self._where_rows_lie(self._with_less_overlap(found))
+            found = self._with_rows_in_place(self._with_less_overlap(found))
         if not found.fits and recomputed:
             found = best(found, self.limited(min(recomputed, self.variants.blocks), self.by_speed, self.by_memory))
         if not found.fits:
             found = best(found, *self._under_pressure(found.estimate.step_time))
-        return self._share_out(self.improve(found))
+        return self._spread_single_device_ops(self.improve(found))
 
     def _with_less_overlap(self, found: PlanCandidate) -> PlanCandidate:
-        most = self.hidden
-        for hidden in (most / 2, 0.0) if most > _LEAST_HIDDEN else ():
+        most = self.overlap
+        for overlap in (most / 2, 0.0) if most > _LEAST_OVERLAP else ():
             if self.out_of_time or found.estimate.exposed < 4 * _GAIN * found.estimate.step_time:
                 break
-            kept, self.hidden = self.hidden, hidden
-            rival = self.unlimited(self.by_speed, self.by_speed)
-            found, self.hidden = (rival, hidden) if _gains(rival, found) else (found, kept)
+            kept, self.overlap = self.overlap, overlap
+            alternative = self.unlimited(self.by_speed, self.by_speed)
+            found, self.overlap = (alternative, overlap) if _improves(alternative, found) else (found, kept)
         return found
 
-    def _where_rows_lie(self, found: PlanCandidate) -> PlanCandidate:
-        """Where dealing the batch by speed takes long, working on the rows where they are passed may be faster."""
+    def _with_rows_in_place(self, found: PlanCandidate) -> PlanCandidate:
+        """If redistributing the batch by speed is slow, it may be faster to work on the rows where they are passed."""
         inputs, rows = self.variants.program.inputs, self.variants.boundary.rows
-        if self.fixed or self.out_of_time or self._dealing(found.choices) <= _GAIN * found.estimate.step_time:
+        if (
+            self.fixed_shares
+            or self.out_of_time
+            or self._scatter_seconds(found.choices) <= _GAIN * found.estimate.step_time
+        ):
             return found
         shares = local_batch_shares(rows[max(rows, key=lambda position: inputs[position].type.nbytes)], self.mesh)
         return found if shares == self.by_speed else best(found, self.unlimited(shares, self.by_speed))
 
-    def _dealing(self, choices: ShardingChoices) -> float:
+    def _scatter_seconds(self, choices: ShardingChoices) -> float:
         inputs, rows = self.variants.program.inputs, self.variants.boundary.rows
-        return sum(redistribution_seconds(self.costs, rows[n], inputs[n].type, choices.inputs[n]) for n in rows)
+        return sum(self.costs.scatter_seconds(rows[n], inputs[n].type, choices.inputs[n]) for n in rows)
 
     def unlimited(self, compute: PerAxis, state: PerAxis) -> PlanCandidate:
         """The fastest program, whatever memory it takes."""
         formulation = self._formulate(0, compute, state, limited=False)
         return self.evaluate(0, formulation.choices(self._solve(formulation.problem(self.limits)).choices), self.ample)
 
-    def cheapest_among(self, recomputed: int, allowed: OptionFilter) -> ShardingChoices:
+    def cheapest_among(self, recomputed: int, preferred: StrategyFilter) -> ShardingChoices:
         variants = self.variants
         graph, factors = variants.graph(recomputed), variants.factors(recomputed)
-        menu = SearchSpace(graph, factors, self.by_speed, self.by_speed, variants.pinned, allowed)
-        formulation = Formulation(graph, menu, self.routes, False, self.hidden)
+        space = SearchSpace(graph, factors, self.by_speed, self.by_speed, variants.pinned, preferred=preferred)
+        formulation = Formulation(graph, space, self.costs, self.resharder, False, self.overlap)
         return formulation.choices(self._solve(formulation.problem(self.limits)).choices)
 
     def limited(self, recomputed: int, compute: PerAxis, state: PerAxis) -> PlanCandidate:
@@ -122,7 +130,7 @@ class MeshSearch:
     def _within(self, formulation: Formulation, recomputed: int, pressure: float) -> PlanCandidate:
         """The fastest candidate within `pressure` times the limits, or failing that, the closest.
 
-        The solver counts memory roughly, so its limits are corrected by what a walk through its answer finds.
+        The solver counts memory roughly, so its limits are corrected by the estimate of its answer.
         """
         wanted = limits = self.limits * pressure
         tried: dict[tuple[int, ...], PlanCandidate] = {}
@@ -133,13 +141,13 @@ class MeshSearch:
                 choices = formulation.choices(solution.choices)
                 tried[solution.choices] = self.evaluate(recomputed, choices, _TIGHT_BUDGET * float(wanted.min()))
             candidate = tried[solution.choices]
-            error = candidate.estimate.peak - formulation.spread(problem.peak(solution.choices))
+            error = candidate.estimate.peak - formulation.per_device(problem.peak(solution.choices))
             corrected = np.maximum(wanted * (1 - 0.01 * attempt**2) - error, 0.01 * wanted)
-            fits = candidate.pressure <= pressure
+            fits = candidate.memory_pressure <= pressure
             if (fits and (attempt > 0 or (corrected < 1.05 * limits).all())) or not (fits or solution.feasible):
                 break
             limits = corrected
-        return min(tried.values(), key=lambda c: (max(c.pressure, pressure), c.estimate.step_time))
+        return min(tried.values(), key=lambda c: (max(c.memory_pressure, pressure), c.estimate.step_time))
 
     def smallest(self) -> PlanCandidate:
         """The candidate that takes the least of the devices' memory. Only the limits' proportions matter to it."""
@@ -153,8 +161,10 @@ class MeshSearch:
 
     def improve(self, found: PlanCandidate) -> PlanCandidate:
         """Alternates between shares for the program and a program for the shares, while the prediction falls."""
-        uneven = [axis for axis in range(len(self.mesh.shape)) if len(alike_members(self.costs, self.limits, axis)) > 1]
-        if self.fixed or self.variants.pinned or not uneven:
+        uneven = [
+            axis for axis in range(len(self.mesh.shape)) if len(equivalent_members(self.costs, self.limits, axis)) > 1
+        ]
+        if self.fixed_shares or self.variants.pinned or not uneven:
             return found
         compute, current = list(self.by_speed), found
         for _ in range(_ROUNDS):
@@ -162,9 +172,9 @@ class MeshSearch:
             for axis in uneven:
                 current, compute[axis] = self._rebalance(current, axis, compute[axis])
             found = best(found, current)
-            if not _gains(found, before) or self.out_of_time:
+            if not _improves(found, before) or self.out_of_time:
                 break
-            if found.tight:
+            if found.is_tight:
                 current = self.limited(found.recomputed, tuple(compute), self.by_memory)
             else:
                 current = self.unlimited(tuple(compute), tuple(compute))
@@ -173,25 +183,28 @@ class MeshSearch:
 
     def evaluate(self, recomputed: int, choices: ShardingChoices, budget: float) -> PlanCandidate:
         graph, started = self.variants.graph(recomputed), time.monotonic()
-        ordered = bucket_and_order(distribute(graph, choices, self.routes), self.costs, budget)
-        predicted = estimate(ordered, self.costs, self._dealing(choices))
+        ordered = bucket_and_order(distribute(graph, choices, self.resharder), self.costs, budget)
+        predicted = estimate(ordered, self.costs, self._scatter_seconds(choices))
         self.variants.evaluation_seconds = time.monotonic() - started
         return PlanCandidate(graph, self.costs, recomputed, choices, budget, ordered, predicted, self.limits)
 
-    def _by(self, amounts: Floats) -> PerAxis:
+    def _proportional_to(self, amounts: Floats) -> PerAxis:
         """Shares in proportion to the weakest device in each slice of the mesh."""
         grid = amounts.reshape(self.mesh.shape)
         weakest = [np.moveaxis(grid, axis, 0).reshape(size, -1).min(axis=1) for axis, size in enumerate(grid.shape)]
-        return self.fixed or tuple(Shares.of(weights.tolist()) for weights in weakest)
+        return self.fixed_shares or tuple(Shares.of(weights.tolist()) for weights in weakest)
 
     def _formulate(self, recomputed: int, compute: PerAxis, state: PerAxis, limited: bool) -> Formulation:
-        graph, request = self.variants.graph(recomputed), self.request
-        restricted = request.pin or request.strategy != "auto"
-        allowed: OptionFilter | None = Constraints(graph, request.pin, request.strategy) if restricted else None
-        if len(self.variants.precedent) == len(graph.choosers) > 0:
-            allowed = following(graph, self.variants.precedent, allowed)
-        menu = SearchSpace(graph, self.variants.factors(recomputed), compute, state, self.variants.pinned, allowed)
-        return Formulation(graph, menu, self.routes, limited, self.hidden)
+        variants, request = self.variants, self.request
+        graph, is_constrained = variants.graph(recomputed), request.pin or request.strategy != "auto"
+        constraints = Constraints(graph, request.pin, request.strategy) if is_constrained else None
+        preferred = (
+            _same_loops(graph, variants.precedent) if len(variants.precedent) == len(graph.leaders) > 0 else None
+        )
+        space = SearchSpace(
+            graph, variants.factors(recomputed), compute, state, variants.pinned, constraints, preferred
+        )
+        return Formulation(graph, space, self.costs, self.resharder, limited, self.overlap)
 
     def _solve(self, problem: Problem, least: bool = False) -> Solution:
         started, progress = time.monotonic(), self.request.progress
@@ -218,44 +231,57 @@ class MeshSearch:
                 while high - low > max(1, blocks // 4) and tried[high].fits and not self.out_of_time:
                     middle = (low + high) // 2
                     tried[middle] = self.limited(middle, compute, self.by_memory)
-                    low, high = (low, middle) if tried[middle].badness < tried[high].badness else (middle, high)
+                    low, high = (low, middle) if tried[middle].sort_key < tried[high].sort_key else (middle, high)
             yield from tried.values()
             if any(candidate.fits for candidate in tried.values()):
                 return
 
     def _rebalance(self, current: PlanCandidate, axis: int, compute: Shares) -> tuple[PlanCandidate, Shares]:
-        """The candidate with better shares on one axis, and the shares of the part that computes most."""
-        parts = self.evaluate(current.recomputed, separate_parts(current.graph, current.choices, axis), current.budget)
-        proposals = balance(parts, axis, self.by_speed[axis])[: 1 if self.out_of_time else None]
-        rival, shares = min(
-            ((self._with_shares(parts, axis, shares), shares) for shares in proposals), key=lambda pair: pair[0].badness
+        """The candidate with better shares on one axis, and the shares of the segment that computes most."""
+        segments = self.evaluate(
+            current.recomputed, separate_segments(current.graph, current.choices, axis), current.budget
         )
-        return (rival if _gains(rival, current) else current), next(iter(shares.values()), compute)
+        proposals = balance(segments, axis, self.by_speed[axis])[: 1 if self.out_of_time else None]
+        alternative, shares = min(
+            ((self._with_shares(segments, axis, shares), shares) for shares in proposals),
+            key=lambda pair: pair[0].sort_key,
+        )
+        return (alternative if _improves(alternative, current) else current), next(iter(shares.values()), compute)
 
-    def _with_shares(self, parts: PlanCandidate, axis: int, shares: dict[Shares, Shares]) -> PlanCandidate:
-        changed = with_shares(parts.choices, axis, lambda _, old: shares.get(old) or Shares.of(old.fractions))
-        return self.evaluate(parts.recomputed, changed, parts.budget)
+    def _with_shares(self, segments: PlanCandidate, axis: int, shares: dict[Shares, Shares]) -> PlanCandidate:
+        changed = with_shares(segments.choices, axis, lambda _, old: shares.get(old) or Shares.of(old.fractions))
+        return self.evaluate(segments.recomputed, changed, segments.budget)
 
-    def _share_out(self, found: PlanCandidate) -> PlanCandidate:
+    def _spread_single_device_ops(self, found: PlanCandidate) -> PlanCandidate:
         """Ops that run on one device all start on the fastest. Moves each to the next fastest, if that one is free."""
-        alone = [
+        single = [
             (node, axis)
             for node, strategy in found.choices.strategies.items()
             for axis, choice in enumerate(strategy)
             if isinstance(choice, Split) and choice.dim == ONE_DEVICE
         ]
         turns = [0] * len(self.mesh.shape)
-        for node, axis in sorted(alone, key=lambda pair: -pair[0].op.flops(pair[0]))[1:_MOST_MOVED]:
+        for node, axis in sorted(single, key=lambda pair: -pair[0].op.flops(pair[0]))[1:_MOST_MOVED]:
             turn = (turns[axis] + 1) % self.mesh.shape[axis]
             strategy = with_axis(found.choices.strategies[node], axis, on_one_device(self.by_speed[axis], turn))
             choices = replace(found.choices, strategies={**found.choices.strategies, node: strategy})
             moved = self.evaluate(found.recomputed, choices, found.budget)
-            if moved.badness < found.badness or turn == 0:
+            if moved.sort_key < found.sort_key or turn == 0:
                 found, turns[axis] = best(found, moved), turn
         return found
 
 
-def _gains(new: PlanCandidate, old: PlanCandidate) -> bool:
+def _same_loops(graph: ShardingGraph, precedent: Sequence[NamedSharding]) -> StrategyFilter:
+    """Keeps each node to the loops that it split at other sizes."""
+
+    def loops(strategy: NamedSharding) -> list[object]:
+        return [choice.dim if isinstance(choice, Split | FactorSplit) else choice for choice in strategy]
+
+    before = dict(zip(graph.leaders, map(loops, precedent), strict=True))
+    return lambda node, options: [option for option in options if loops(option) == before[node]] or options
+
+
+def _improves(new: PlanCandidate, old: PlanCandidate) -> bool:
     if not (old.fits and new.fits):
-        return new.pressure < old.pressure
+        return new.memory_pressure < old.memory_pressure
     return new.estimate.step_time < (1 - _GAIN) * old.estimate.step_time
