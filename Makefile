@@ -39,7 +39,7 @@ floors:
 		tests/test_schema.py tests/cluster/test_cluster.py
 	$(FLOORS)/bin/pip install $(call oldest,transformers peft triton)
 	$(FLOORS)/bin/pytest tests/checkpoint/test_pretrained.py tests/checkpoint/test_adapters.py \
-		tests/command/test_plan.py tests/backends/test_triton_kernels.py
+		tests/command/test_plan.py tests/backends/triton/test_kernels.py
 
 .venv: .venv/installed
 

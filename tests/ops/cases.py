@@ -10,14 +10,14 @@ from shardwright.ops import elementwise as e
 from shardwright.ops import library, views
 from shardwright.ops.attention import Attention, AttentionGradient
 from shardwright.ops.checks import Assume, check_divisor
+from shardwright.ops.contractions import GroupedMatmul, GroupedOuter
 from shardwright.ops.custom import Custom, Declaration
-from shardwright.ops.grouped import GroupedMatmul, GroupedOuter
 from shardwright.ops.indexing import gather, scatter_sum
 from shardwright.ops.lowering import aten, lowering_for
 from shardwright.ops.random import counters, random_bits
 from shardwright.ops.recurrent import Recurrence, RecurrenceGradient
 from shardwright.ops.reductions import reduce
-from shardwright.ops.strided import Strided, StridedWrite
+from shardwright.ops.views import Strided, StridedWrite
 
 CASES = {}
 """By name: a program, and its inputs."""

@@ -83,7 +83,7 @@ def test_the_table_has_every_elementwise_primitive():
 
 def test_the_table_has_every_library_op_with_a_signature():
     split = [node for node in covered() if isinstance(node.op, library.Aten) and node.signature.splittable]
-    assert set(library._descriptions) <= {node.op.overload.overloadpacket for node in split}
+    assert set(library._SIGNATURE_RULES) <= {node.op.overload.overloadpacket for node in split}
 
 
 def test_the_strategies_include_inner_factors_split_tables_and_partial_sums():

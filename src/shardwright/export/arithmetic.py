@@ -14,7 +14,7 @@ from shardwright.capture.dynamic.host_scalars import Symbol, Tape, second_operan
 from shardwright.export.library import overload_named, read_argument, write_argument
 from shardwright.export.values import look_up, read_dtype, read_plain, require, write_dtype, write_plain
 from shardwright.ir import Number
-from shardwright.ops.library import _Local
+from shardwright.ops.library import RankDependent
 from shardwright.schema import typed
 
 _OPERATORS = "add sub mul truediv floordiv mod pow xor lshift rshift eq ne lt le gt ge neg pos abs invert"
@@ -104,7 +104,7 @@ def read_step(step: Step, tape: Tape, numbers: dict[str, Any]) -> None:
 def _on_host(stored: Any) -> Any:
     value = read_argument(stored, [])
     require(not (isinstance(value, tuple) and value), "a tensor among the numbers has dimensions")
-    return torch.device("cpu") if value is _Local.DEVICE else value
+    return torch.device("cpu") if value is RankDependent.DEVICE else value
 
 
 @functools.cache

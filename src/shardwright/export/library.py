@@ -9,7 +9,7 @@ import torch
 from shardwright.capture.dispatch.schemas import schema_of
 from shardwright.errors import Error
 from shardwright.export.values import look_up, read_plain, require, tagged, write_plain
-from shardwright.ops.library import Aten, Slot, _Local
+from shardwright.ops.library import Aten, OperandSlot, RankDependent
 from shardwright.ops.lowering import aten
 from shardwright.schema import typed
 
@@ -37,7 +37,7 @@ _TAGS = {torch.Tag.pointwise, torch.Tag.core, torch.Tag.view_copy}
 _RAW = re.compile(r"as_strided|_reshape_alias|empty|resize|sym_|_local_scalar|nonzero$")
 """Tagged ops that deal in memory or in sizes, and not in values."""
 _NAME = re.compile(r"aten\.(\w+)\.(\w+)", re.ASCII)
-_MARKS = {"device": _Local.DEVICE, "result_shape": _Local.RESULT_SHAPE}
+_MARKS = {"device": RankDependent.DEVICE, "result_shape": RankDependent.RESULT_SHAPE}
 
 
 def overload_named(name: Any) -> Any:
@@ -55,22 +55,22 @@ def overload_named(name: Any) -> Any:
 
 
 def write_argument(argument: Any) -> Any:
-    if isinstance(argument, Slot):
+    if isinstance(argument, OperandSlot):
         return {"overwritten" if argument.overwritten else "number" if argument.number else "tensor": argument.position}
     if isinstance(argument, tuple):
         return [write_argument(item) for item in argument]
-    if isinstance(argument, _Local | torch.device):
-        return {"implied": "result_shape" if argument is _Local.RESULT_SHAPE else "device"}
+    if isinstance(argument, RankDependent | torch.device):
+        return {"implied": "result_shape" if argument is RankDependent.RESULT_SHAPE else "device"}
     return write_plain(argument)
 
 
-def read_argument(stored: Any, slots: list[Slot]) -> Any:
+def read_argument(stored: Any, slots: list[OperandSlot]) -> Any:
     """Adds to `slots` those that it meets."""
     if isinstance(stored, list):
         return tuple(read_argument(item, slots) for item in stored)
     kind, contents = tagged(stored) if isinstance(stored, dict) else ("", stored)
     if kind in ("tensor", "number", "overwritten"):
-        slots.append(Slot(typed(int, contents, kind), kind == "number", kind == "overwritten"))
+        slots.append(OperandSlot(typed(int, contents, kind), kind == "number", kind == "overwritten"))
         return slots[-1]
     return look_up(_MARKS, contents, "implied") if kind == "implied" else read_plain(stored)
 
@@ -88,7 +88,7 @@ def write_call(op: Aten) -> dict[str, Any]:
 def read_call(name: str, stored: Mapping[str, Any], operands: int, results: int) -> Aten:
     overload = overload_named(name)
     require(stored.keys() == {"args", "kwargs", "returns", "seeded", "orders"}, f"{name} has the wrong attributes")
-    slots: list[Slot] = []
+    slots: list[OperandSlot] = []
     args = read_argument(list(typed(tuple[Any, ...], stored["args"], "args")), slots)
     named = typed(dict[str, Any], stored["kwargs"], "kwargs")
     kwargs = tuple((key, read_argument(value, slots)) for key, value in named.items())

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from shardwright.fuse.loop_ir import Buffer, Kernel, LoopNest, Scalar
 from shardwright.ir import Index, Type
 from shardwright.ir.index import Atom, Digit, Variable
+from shardwright.ops.elementwise import Cast
 
 
 def format_kernel(kernel: Kernel, name_of: Callable[[Buffer], str]) -> str:
@@ -40,7 +41,7 @@ def _scalar(scalar: Scalar, names: dict[Hashable, str]) -> str:
         return f"({index})" if scalar.buffer is None else f"{names[scalar.buffer]}[{index}]"
     if scalar.op is None:
         return repr(scalar.number)
-    name = str(scalar.dtype).removeprefix("torch.") if scalar.op.name == "cast" else scalar.op.name
+    name = str(scalar.dtype).removeprefix("torch.") if isinstance(scalar.op, Cast) else scalar.op.name
     return f"{name}({', '.join(names[argument] for argument in scalar.arguments)})"
 
 

@@ -1,13 +1,11 @@
 """The ops, one file for each family. Each file holds its primitives, and lowers PyTorch's ops onto them."""
 
 from shardwright.ops import (  # noqa: F401  (importing a family registers its lowerings)
-    activations,
     attention,
     contractions,
     convolutions,
     creation,
     elementwise,
-    grouped,
     indexing,
     library,
     losses,

@@ -2,7 +2,7 @@
 
 The library's fused kernel serves where there is one. Otherwise, and always with dropout, since a library cannot
 draw from our generator, each shard is expanded into products and a softmax, and the backward pass computes the
-scores again. That is also the faster route for few keys, where the scores take at most twice the room of the query.
+scores again. That is also the faster route for few keys, where the scores take at most twice the memory of the query.
 """
 
 import math
@@ -14,13 +14,14 @@ import torch
 
 from shardwright.ir import Node, Op, Program, Signature, Strides, Type, Value, interpret
 from shardwright.ir.index import dense_strides, memory_order
+from shardwright.ir.op import Results
 from shardwright.ops import elementwise as e
 from shardwright.ops.contractions import matmul
 from shardwright.ops.creation import positions
 from shardwright.ops.elementwise import cast, widen, working
-from shardwright.ops.lowering import aten, lowers, refuse_gradient
+from shardwright.ops.lowering import aten, define_differentiable_op, lowers
 from shardwright.ops.normalizations import softmax_parts
-from shardwright.ops.random import chance, counters
+from shardwright.ops.random import bernoulli_mask, counters
 from shardwright.ops.reductions import total
 from shardwright.ops.views import reshape, transpose
 
@@ -45,18 +46,19 @@ class _Attention(Op):
         whole = "k d e q" if self.causal else "k d e"
         return Signature.parse(text.format(extras), operands, results, whole=whole, sizes={"h": operands[1].shape[1]})
 
-    def _fused(self, operands: Sequence[Value | torch.Tensor], device: torch.device) -> bool:
+    def _uses_library(self, operands: Sequence[Value | torch.Tensor], device: torch.device) -> bool:
         short = operands[0].dtype == torch.float32 and operands[1].shape[-2] <= 2 * operands[1].shape[-1] <= _MOST_KEYS
         return device.type == "cpu" and not (self.dropout or short) and operands[0].shape[-1] == operands[2].shape[-1]
 
-    def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> Any:
+    def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> Results:
         inputs = [Value(Type(tuple(operand.shape), operand.dtype)) for operand in operands]
         expanded = self.expand(inputs, types, device)
         if expanded is not None:
             return interpret(Program.of(inputs, expanded), operands)
         tensors = [x if x.stride(-1) == 1 or x.dim() == 3 else x.contiguous() for x in operands]
         mask = tensors.pop() if self.masked else None
-        return self._call_library(tensors, mask)
+        results: Results = self._call_library(tensors, mask)
+        return results
 
     def _call_library(self, tensors: Sequence[torch.Tensor], mask: torch.Tensor | None) -> Any:
         raise NotImplementedError
@@ -79,7 +81,7 @@ class _Attention(Op):
             return weights
         key, rows = operands[-2:]
         counter = e.add(e.mul(_column(rows), weights.shape[3]), positions(weights.shape, 3))
-        kept = chance(key, counter, 1 - self.dropout)
+        kept = bernoulli_mask(key, counter, 1 - self.dropout)
         return e.where(kept, e.mul(weights, 1 / (1 - self.dropout) if self.dropout < 1 else 0), 0)
 
 
@@ -113,11 +115,11 @@ class Attention(_Attention):
         return [dense_strides(output.shape, memory_order(operands[0])), dense_strides(sums.shape, (0, 2, 1))]
 
     def expand(self, operands: Sequence[Value], types: Sequence[Type], device: torch.device) -> Sequence[Value] | None:
-        if self._fused(operands, device):
+        if self._uses_library(operands, device):
             return None
-        peak, weights, weight = softmax_parts(self._scores(operands), 3, masked=True)
-        output = _per_query(self._drop(e.mul(weights, e.div(1, weight)), operands), widen(operands[2]))
-        return cast(output, types[0].dtype), reshape(e.add(peak, e.log(weight)), types[1].shape)
+        row_max, weights, row_sum = softmax_parts(self._scores(operands), 3, masked=True)
+        output = _per_query(self._drop(e.mul(weights, e.div(1, row_sum)), operands), widen(operands[2]))
+        return cast(output, types[0].dtype), reshape(e.add(row_max, e.log(row_sum)), types[1].shape)
 
 
 @dataclass(frozen=True)
@@ -131,8 +133,8 @@ class AttentionGradient(_Attention):
         given = _INPUTS + ", b (h g) q k" * self.learned
         return self._describe(f"{_INPUTS}, {_OUTPUTS}, b (h g) q e{{}} -> {given}", operands, results)
 
-    def _fused(self, operands: Sequence[Value | torch.Tensor], device: torch.device) -> bool:
-        return not self.learned and super()._fused(operands, device)
+    def _uses_library(self, operands: Sequence[Value | torch.Tensor], device: torch.device) -> bool:
+        return not self.learned and super()._uses_library(operands, device)
 
     def flops(self, node: Node) -> float:
         return 2.5 * super().flops(node)
@@ -146,42 +148,41 @@ class AttentionGradient(_Attention):
         return [dense_strides(result.shape, (0, 2, 1, 3)) for result in node.results]
 
     def expand(self, operands: Sequence[Value], types: Sequence[Type], device: torch.device) -> Sequence[Value] | None:
-        if self._fused(operands, device):
+        if self._uses_library(operands, device):
             return None
         query, key, value, _, _, gradient = operands[:6]
         # The softmax is done again in full: beside a huge mask, the saved logarithm has lost the row's sum.
-        _, weights, weight = softmax_parts(self._scores(operands), 3, masked=True)
-        weights = e.mul(weights, e.div(1, weight))
+        _, weights, row_sum = softmax_parts(self._scores(operands), 3, masked=True)
+        weights = e.mul(weights, e.div(1, row_sum))
         dropped = self._drop(weights, operands)
         products = e.mul(dropped, _per_query(gradient, transpose(widen(value))))
-        for_mask = e.sub(products, e.mul(weights, total(products, [3])))
-        for_scores = e.mul(for_mask, self.scale)
+        mask_gradient = e.sub(products, e.mul(weights, total(products, [3])))
+        score_gradient = e.mul(mask_gradient, self.scale)
 
         def per_key(x: Value, y: Value) -> Value:
             return matmul(transpose(_stack_groups(x, key.shape[1])), _stack_groups(y, key.shape[1]))
 
-        gradients = [_per_query(for_scores, widen(key)), per_key(for_scores, query), per_key(dropped, gradient)]
-        gradients += [total(for_mask, [dim for dim in range(4) if mask.shape[dim] == 1]) for mask in types[3:]]
+        gradients = [_per_query(score_gradient, widen(key)), per_key(score_gradient, query), per_key(dropped, gradient)]
+        gradients += [total(mask_gradient, [dim for dim in range(4) if mask.shape[dim] == 1]) for mask in types[3:]]
         return [cast(x, type_.dtype) for x, type_ in zip(gradients, types, strict=True)]
 
 
-# Capture turns `scaled_dot_product_attention` into these two PyTorch ops, which exist only to be recorded.
+# Capture turns `scaled_dot_product_attention` into a PyTorch op with these schemas, forward and backward.
 _OPTIONS = "Tensor? mask, Tensor? draw, bool causal, float scale, float dropout"
 _QKV = "Tensor query, Tensor key, Tensor value"
-torch.library.define("shardwright::attention", f"({_QKV}, {_OPTIONS}) -> (Tensor, Tensor)")
-torch.library.define(
-    "shardwright::attention_backward",
+_SCHEMAS = (
+    f"({_QKV}, {_OPTIONS}) -> (Tensor, Tensor)",
     f"({_QKV}, Tensor output, Tensor sums, Tensor gradient, {_OPTIONS}, bool learned) -> Tensor[]",
 )
 
 
-def _fake_forward(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any) -> Any:
+def _fake_forward(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: object) -> Results:
     shape = (*query.shape[:3], value.shape[3])
     output = query.new_empty_strided(shape, dense_strides(shape, [*memory_order(query.stride()[:3]), 3]))
     return output, query.new_empty(shape[:3], dtype=working(query.dtype))
 
 
-def _fake_backward(*args: Any) -> Any:
+def _fake_backward(*args: Any) -> Results:
     mask, learned = args[6], args[-1]
     return [torch.empty_like(x) for x in (*args[:3], *[mask] * learned)]
 
@@ -191,17 +192,16 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> No
     ctx.options = inputs[5:]
 
 
-def _differentiate(ctx: Any, gradient: torch.Tensor, _: torch.Tensor) -> Any:
+def _differentiate(ctx: Any, gradient: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     *saved, mask, draw = ctx.saved_tensors
     learned = mask is not None and ctx.needs_input_grad[3]
     gradients = torch.ops.shardwright.attention_backward(*saved, gradient, mask, draw, *ctx.options, learned)
     return *gradients, *[None] * (8 - len(gradients))
 
 
-torch.library.register_fake("shardwright::attention", _fake_forward)
-torch.library.register_fake("shardwright::attention_backward", _fake_backward)
-torch.library.register_autograd("shardwright::attention", _differentiate, setup_context=_save)
-refuse_gradient("shardwright::attention_backward", "scaled_dot_product_attention")
+define_differentiable_op(
+    "attention", _SCHEMAS, (_fake_forward, _fake_backward), _save, _differentiate, "scaled_dot_product_attention"
+)
 
 
 @lowers(torch.ops.shardwright.attention, torch.ops.shardwright.attention_backward)

@@ -49,7 +49,7 @@ class CheckTrue(Check):
 
 
 class AssumptionFailed(Error):
-    """A branch goes the other way than its program was captured for. No state has been written."""
+    """A branch takes the side that its program was not captured for. No state has been written."""
 
     def __init__(self, branch: int) -> None:
         super().__init__(branch)

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
 from shardwright.ir import Node, Op, Signature, Strides, Type, Value
 from shardwright.ir.index import dense_strides
 from shardwright.ops import elementwise as e
-from shardwright.ops.lowering import aten, lowers
+from shardwright.ops.lowering import FALLBACK, Lowered, LoweredTuple, aten, lowers
 from shardwright.ops.reductions import total
 from shardwright.ops.views import along, reshape
+
+T = TypeVar("T")
 
 _IMAGE, _WEIGHT, _FEATURES = "n (g c) *", "(g o) c *", "n (g o) *"
 
@@ -34,8 +36,8 @@ class _Convolution(Op):
         layout = f", {str(self.layout).removeprefix('torch.')}" if self.layout else ""
         return f"{self.name}[stride={self.stride}, padding={self.padding}, dilation={self.dilation}{layout}]"
 
-    def by_role(self, items: Sequence[Any]) -> list[Any]:
-        """Given something for each operand and the result: that of the image, the weight and the features."""
+    def by_role(self, items: Sequence[T]) -> list[T]:
+        """Reorders one item for each operand and the result into the order image, weight, features."""
         return [items[self.roles.index(role)] for role in (_IMAGE, _WEIGHT, _FEATURES)]
 
     def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
@@ -110,20 +112,22 @@ def _overhangs(x: Value, stride: Sequence[int], output_padding: Sequence[int]) -
 
 
 @lowers(aten.convolution)
-def _convolution(out: Type, x: Value, weight: Value, bias: Value | None, *options: Any) -> Any:
+def _convolution(out: Type, x: Value, weight: Value, bias: Value | None, *options: Any) -> Lowered:
     stride, padding, dilation, transposed, output_padding, _ = options
     if x.type.numel == 0 or _overhangs(x, stride, output_padding) or not x.dtype.is_floating_point:
-        return NotImplemented
+        return FALLBACK
     op = ConvolutionImageGradient if transposed else Convolution
     y = op(*_geometry(x, stride, padding, dilation))(out, x, weight)
     return y if bias is None else e.add(e.widen(y), along(e.widen(bias), 1, y.rank))
 
 
 @lowers(aten.convolution_backward)
-def _convolution_backward(out: Any, gradient: Value, x: Value, weight: Value, bias_sizes: Any, *options: Any) -> Any:
+def _convolution_backward(
+    out: object, gradient: Value, x: Value, weight: Value, bias_sizes: object, *options: Any
+) -> LoweredTuple:
     stride, padding, dilation, transposed, output_padding, *_ = options
     if x.type.numel == 0 or gradient.type.numel == 0 or _overhangs(x, stride, output_padding):
-        return NotImplemented
+        return FALLBACK
     geometry = _geometry(x, stride, padding, dilation)
     features, image = (x, gradient) if transposed else (gradient, x)
     return (

@@ -1,15 +1,14 @@
-"""Tensors made from nothing (constants and ranges) or by joining others (concatenation and padding)."""
+"""Factories (constants and ranges), and the lowerings of concatenation, padding and triangular masks."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from shardwright.ir import Body, Index, Kind, Node, Op, Signature, Type, Value
 from shardwright.ops import elementwise as e
 from shardwright.ops.elementwise import cast
-from shardwright.ops.lowering import Operand, aten, lowers
+from shardwright.ops.lowering import FALLBACK, Lowered, Operand, aten, lowers
 from shardwright.ops.views import along, broadcast, concatenate, full, reshape, take_slice
 
 
@@ -40,7 +39,7 @@ def positions(shape: Sequence[int], dim: int) -> Value:
 
 
 def pad(x: Value, dim: int, before: int, after: int, filler: Operand = 0) -> Value:
-    """Negative amounts cut."""
+    """Pads one dimension with `filler`. A negative amount crops."""
     start = max(-before, 0)
     x = take_slice(x, dim, start, x.shape[dim] - start + min(after, 0))
     margins = [
@@ -54,22 +53,22 @@ def pad(x: Value, dim: int, before: int, after: int, filler: Operand = 0) -> Val
     *(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor),
     *(aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided, aten.empty_permuted),
 )
-def _zeros(out: Type, *_: Any, **__: Any) -> Value:
+def _zeros(out: Type, *_: object, **__: object) -> Value:
     return full(out.shape, 0, out.dtype)
 
 
 @lowers(aten.ones, aten.ones_like, aten.new_ones)
-def _ones(out: Type, *_: Any, **__: Any) -> Value:
+def _ones(out: Type, *_: object, **__: object) -> Value:
     return full(out.shape, 1, out.dtype)
 
 
 @lowers(aten.full, aten.full_like, aten.new_full, aten.scalar_tensor)
-def _full(out: Type, *args: Any, **_: Any) -> Value:
+def _full(out: Type, *args: Operand, **_: object) -> Value:
     return broadcast(cast(args[-1], out.dtype), out.shape)
 
 
 @lowers(aten.arange)
-def _arange(out: Type, *bounds: Operand, **_: Any) -> Value:
+def _arange(out: Type, *bounds: Operand, **_: object) -> Value:
     dtype = torch.float64 if out.dtype.is_floating_point else torch.int64
     steps = e.mul(cast(iota(out.numel), dtype), cast(bounds[2] if len(bounds) > 2 else 1, dtype))
     return e.add(steps, cast(bounds[0], dtype)) if len(bounds) > 1 and bounds[0] != 0 else steps
@@ -87,10 +86,10 @@ def _stack(out: Type, parts: Sequence[Value], dim: int = 0) -> Value:
 
 
 @lowers(aten.constant_pad_nd)
-def _constant_pad(out: Type, x: Value, widths: Sequence[int], filler: Operand = 0) -> Any:
+def _constant_pad(out: Type, x: Value, widths: Sequence[int], filler: Operand = 0) -> Lowered:
     pairs = {x.rank - 1 - pair: widths[2 * pair : 2 * pair + 2] for pair in range(len(widths) // 2)}
     if any(x.shape[dim] + min(before, 0) + min(after, 0) < 0 for dim, (before, after) in pairs.items()):
-        return NotImplemented
+        return FALLBACK
     for dim, (before, after) in pairs.items():
         x = pad(x, dim, before, after, filler)
     return x

@@ -1,16 +1,16 @@
-"""Users' own ops, with the signatures that they have declared and that an example has borne out."""
+"""Users' own ops, with the signatures that they have declared and that have been tested on an example."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from shardwright.errors import Error
 from shardwright.ir import Node, Op, Signature, Type
+from shardwright.ir.op import Results
 from shardwright.ir.signature import Dims
 from shardwright.ops.elementwise import COMBINE
 from shardwright.ops.library import Aten
@@ -22,7 +22,7 @@ class Declaration:
     whole: str
     reduction: str
     flops: float
-    """For each point of the loop nest."""
+    """The operations for each point of the loop nest."""
 
     def signature(self, operands: Sequence[Type], results: Sequence[Type]) -> Signature:
         parsed = Signature.parse(self.text, operands, results, whole=self.whole)
@@ -31,7 +31,7 @@ class Declaration:
 
 @dataclass(frozen=True)
 class Custom(Op):
-    """It prints its declaration, so a plan that was made under another is not taken for this one's."""
+    """A user's op. Its text includes the declaration, so a plan that was made under another one is not reused."""
 
     any_precision = False
     call: Aten
@@ -60,7 +60,7 @@ class Custom(Op):
     def flops(self, node: Node) -> float:
         return self.declaration.flops * math.prod(node.signature.sizes)
 
-    def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> Any:
+    def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> Results:
         return self.call.evaluate(operands, types, device)
 
 
@@ -75,12 +75,12 @@ def declare(node: Node, options: Hashable, declaration: Declaration, example: Se
     for factor in signature.splittable:
         positions = torch.arange(signature.sizes[factor], device=example[0].device)
         for parts in (positions.tensor_split([1]), positions.tensor_split(2), (positions[1::2], positions[::2])):
-            fault = _fault(node, signature, factor, parts, example, expected)
-            if fault is not None:
+            mismatch = _split_mismatch(node, signature, factor, parts, example, expected)
+            if mismatch is not None:
                 name = signature.names[factor]
                 raise Error(
                     f"The signature {declaration.text!r} is wrong for {node.op.name}: split along {name!r} into "
-                    f"{len(parts[0])} and {len(parts[1])}, {fault}. Correct it, or pass whole={name!r}."
+                    f"{len(parts[0])} and {len(parts[1])}, {mismatch}. Correct it, or pass whole={name!r}."
                 )
     _declarations[node.op.overload, options] = declaration
 
@@ -99,7 +99,7 @@ def declared(node: Node, options: Hashable) -> Node:
     return Node(op, node.operands, node.types)
 
 
-def _fault(
+def _split_mismatch(
     node: Node,
     signature: Signature,
     factor: int,
@@ -121,9 +121,9 @@ def _fault(
         if any(actual.shape != wanted.shape for actual, wanted in pairs):
             return f"result {position} has the wrong shape"
         if not any(factor in dim for dim in dims):
-            if not _agree(COMBINE[signature.reduction].function(*(actual for actual, _ in pairs)), whole):
+            if not _close(COMBINE[signature.reduction].function(*(actual for actual, _ in pairs)), whole):
                 return f"result {position} is not the {signature.reduction} of the parts' results"
-        elif not all(_agree(*pair) for pair in pairs):
+        elif not all(_close(*pair) for pair in pairs):
             return f"result {position} has other values"
     return None
 
@@ -136,8 +136,8 @@ def _take(signature: Signature, factor: int, x: torch.Tensor, dims: Dims, part: 
     return x
 
 
-def _agree(actual: torch.Tensor, expected: torch.Tensor) -> bool:
-    """To half of the dtype's digits."""
+def _close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Whether they agree in half of the dtype's digits."""
     if not (expected.is_floating_point() or expected.is_complex()) or expected.numel() == 0:
         return torch.equal(actual, expected)
     tolerance = torch.finfo(expected.dtype).eps ** 0.5

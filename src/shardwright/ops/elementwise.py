@@ -30,10 +30,13 @@ class Elementwise(Op):
     triton: str = field(compare=False, default="")
     """The Triton formula. By default, the function of this name in `backends.triton.maths`."""
     cost: int = field(compare=False, default=1)
-    rounds_alike: bool = field(compare=False, default=True)
+    reproducible: bool = field(compare=False, default=True)
+    """Whether every back end and machine gives the same bits."""
     predicate: bool = field(compare=False, default=False)
+    conditional: bool = field(compare=False, default=False)
+    """Whether the first operand is a boolean, whatever the dtype of the others."""
     linear: tuple[set[int], ...] = field(compare=False, default=())
-    neutral: float | None = field(compare=False, default=None)
+    right_identity: float | None = field(compare=False, default=None)
     """A second operand that leaves the first unchanged."""
 
     @property
@@ -45,10 +48,10 @@ class Elementwise(Op):
 
     @property
     def exact(self) -> bool:
-        return self.rounds_alike
+        return self.reproducible
 
     def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
-        if len({operand.dtype for operand in operands[self.label == "where" :]}) > 1:
+        if len({operand.dtype for operand in operands[self.conditional :]}) > 1:
             raise ValueError("the operands differ in dtype")
         return aligned_signature(operands, results[0], self.linear if results[0].dtype != torch.bool else ())
 
@@ -66,7 +69,7 @@ class Elementwise(Op):
         return self.c or f"sw_{self.label}_{'f64' if dtype == torch.float64 else 'f32'}({{all}})"
 
     def simplify(self, operands: Sequence[Value], types: Sequence[Type]) -> Value | None:
-        if self.neutral is not None and operands[1].number == self.neutral:
+        if self.right_identity is not None and operands[1].number == self.right_identity:
             return operands[0]
         if self.exact and all(operand.number is not None for operand in operands):
             constants = [torch.tensor(operand.number, dtype=operand.dtype, device="cpu") for operand in operands]
@@ -113,7 +116,7 @@ def cast(x: Operand, dtype: torch.dtype) -> Value:
 
 
 def working(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which PyTorch does arithmetic on `dtype`."""
+    """The dtype in which PyTorch does arithmetic on `dtype`, which it calls the opmath type."""
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
@@ -126,7 +129,7 @@ def widen(x: Value) -> Value:
 
 
 def _function(name: str, cost: int = 12) -> Elementwise:
-    return Elementwise(name, getattr(torch, name), cost=cost, rounds_alike=False)
+    return Elementwise(name, getattr(torch, name), cost=cost, reproducible=False)
 
 
 def _operator(name: str, function: Callable[..., torch.Tensor], symbol: str, **traits: Any) -> Elementwise:
@@ -148,19 +151,21 @@ def _exact_sqrt(x: torch.Tensor) -> torch.Tensor:
         return torch.as_tensor(np.sqrt(x.detach().clone().numpy()))
 
 
-def _trunc_divide(x: torch.Tensor, y: torch.Tensor) -> Any:
+def _trunc_divide(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return torch.div(x, torch.where(y == 0, 1, y), rounding_mode="trunc")
 
 
 add = _operator("add", torch.add, "+", linear=({0, 1},))
 sub = _operator("sub", torch.sub, "-", linear=({0, 1},))
-mul = _operator("mul", torch.mul, "*", linear=({0}, {1}), neutral=1)
-div = Elementwise("div", torch.div, "{0} / {1}", cost=3, linear=({0},), neutral=1)
+mul = _operator("mul", torch.mul, "*", linear=({0}, {1}), right_identity=1)
+div = Elementwise("div", torch.div, "{0} / {1}", cost=3, linear=({0},), right_identity=1)
 neg = Elementwise("neg", torch.neg, "-{0}", linear=({0},))
 absolute = Elementwise("abs", torch.abs, c_integer="{0} < 0 ? -{0} : {0}")
 maximum = Elementwise("maximum", torch.maximum, c_integer="{0} > {1} ? {0} : {1}")
 minimum = Elementwise("minimum", torch.minimum, c_integer="{0} < {1} ? {0} : {1}")
-select = Elementwise("where", torch.where, "{0} ? {1} : {2}", triton="tl.where({0} != 0, {1}, {2})", linear=({1, 2},))
+where = Elementwise(
+    "where", torch.where, "{0} ? {1} : {2}", triton="tl.where({0} != 0, {1}, {2})", conditional=True, linear=({1, 2},)
+)
 sqrt = Elementwise("sqrt", _exact_sqrt, cost=4)
 floor, ceil, trunc, nearest = (Elementwise(name, getattr(torch, name)) for name in ("floor", "ceil", "trunc", "round"))
 fmod = Elementwise("fmod", torch.fmod, cost=20)
@@ -184,7 +189,7 @@ COMBINE = {"sum": add, "max": maximum, "min": minimum}
 
 
 def identity(reduction: str, dtype: torch.dtype) -> float:
-    """The result of reducing nothing."""
+    """The identity element of a reduction."""
     if reduction == "sum":
         return 0
     if dtype == torch.bool:
@@ -192,11 +197,6 @@ def identity(reduction: str, dtype: torch.dtype) -> float:
     if dtype.is_floating_point:
         return math.inf if reduction == "min" else -math.inf
     return torch.iinfo(dtype).max if reduction == "min" else torch.iinfo(dtype).min
-
-
-def where(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
-    """At least one of `chosen` and `otherwise` is a value, and gives the dtype."""
-    return select(condition, chosen, otherwise)
 
 
 def square(x: Value) -> Value:

@@ -1,6 +1,6 @@
 """Gathering and scattering by index.
 
-Both are contractions with a one-hot matrix, so the table can be split too: each shard answers for the positions
+Both are contractions with a one-hot matrix, so the table can be split too: each shard looks up the positions
 that it holds, and gives zero for the others.
 """
 
@@ -8,7 +8,6 @@ import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -19,7 +18,7 @@ from shardwright.ops import library
 from shardwright.ops.checks import check_indices
 from shardwright.ops.creation import Iota, iota
 from shardwright.ops.elementwise import cast, widen
-from shardwright.ops.lowering import Operand, aten, lowers
+from shardwright.ops.lowering import FALLBACK, Lowered, Operand, aten, lowers
 from shardwright.ops.views import Reshape, along, broadcast, full, permute, reshape, take_slice
 
 
@@ -45,10 +44,10 @@ class Gather(Op):
 
     def element(self, node: Node, index: Sequence[Index], body: Body) -> Hashable:
         table, indices = node.operands
-        pick = body.read(indices, self.operand_indices(node, index)[1])
-        found = body.read(table, self.operand_indices(node, index, Lookup(pick, table.shape[self.dim]))[0])
-        present = body.apply(e.ge, [pick, body.read(literal(0, torch.int64), [])], torch.bool)
-        return body.apply(e.select, [present, found, body.read(literal(0, table.dtype), [])], table.dtype)
+        position = body.read(indices, self.operand_indices(node, index)[1])
+        found = body.read(table, self.operand_indices(node, index, Lookup(position, table.shape[self.dim]))[0])
+        present = body.apply(e.ge, [position, body.read(literal(0, torch.int64), [])], torch.bool)
+        return body.apply(e.where, [present, found, body.read(literal(0, table.dtype), [])], table.dtype)
 
 
 @dataclass(frozen=True)
@@ -89,51 +88,53 @@ def scatter_sum(source: Value, dim: int, indices: Value, size: int) -> Value:
     return ScatterSum(dim)(Type(shape, source.dtype), source, cast(indices, torch.int64))
 
 
-def _cropped(x: Value, shape: Sequence[int], spared: int | None = None) -> Value:
+def _cropped(x: Value, shape: Sequence[int], except_dim: int | None = None) -> Value:
     for dim, size in enumerate(shape):
-        x = x if dim == spared else take_slice(x, dim, 0, size)
+        x = x if dim == except_dim else take_slice(x, dim, 0, size)
     return x
 
 
 @lowers(aten.embedding)
-def _embedding(out: Type, weight: Value, indices: Value, *_: Any) -> Value:
-    return reshape(_index_select(out, weight, 0, indices), out.shape)
+def _embedding(out: Type, weight: Value, indices: Value, *_: object) -> Value:
+    return reshape(gather(weight, 0, along(check_indices(indices, weight.shape[0]), 0, weight.rank)), out.shape)
 
 
 @lowers(aten.embedding_dense_backward)
-def _embedding_backward(out: Type, gradient: Value, indices: Value, size: int, padding: int, by_frequency: bool) -> Any:
+def _embedding_backward(
+    out: Type, gradient: Value, indices: Value, size: int, padding: int, by_frequency: bool
+) -> Lowered:
     if by_frequency:
-        return NotImplemented
+        return FALLBACK
     indices = along(check_indices(indices, size), 0, 2)
     indices = e.where(e.eq(indices, padding), -1, indices) if padding >= 0 else indices
     return scatter_sum(reshape(widen(gradient), (indices.type.numel, out.shape[1])), 0, indices, size)
 
 
 @lowers(aten.index_select.default)
-def _index_select(out: Type, x: Value, dim: int, indices: Value) -> Any:
+def _index_select(out: Type, x: Value, dim: int, indices: Value) -> Lowered:
     if x.rank == 0:
-        return NotImplemented
+        return FALLBACK
     return gather(x, dim % x.rank, along(check_indices(indices, x.shape[dim]), dim % x.rank, x.rank))
 
 
 @lowers(aten.gather.default)
-def _gather(out: Type, x: Value, dim: int, indices: Value, sparse_grad: bool = False) -> Any:
+def _gather(out: Type, x: Value, dim: int, indices: Value, sparse_grad: bool = False) -> Lowered:
     if x.rank == 0 or indices.rank == 0:
-        return NotImplemented
+        return FALLBACK
     return gather(_cropped(x, indices.shape, dim % x.rank), dim % x.rank, check_indices(indices, x.shape[dim]))
 
 
 @lowers(aten.scatter_add.default)
-def _scatter_add(out: Type, x: Value, dim: int, indices: Value, source: Value) -> Any:
+def _scatter_add(out: Type, x: Value, dim: int, indices: Value, source: Value) -> Lowered:
     if not x.rank == indices.rank == source.rank > 0 or x.dtype == torch.bool:
-        return NotImplemented
+        return FALLBACK
     size = x.shape[dim]
     added = scatter_sum(_cropped(widen(source), indices.shape), dim % x.rank, check_indices(indices, size), size)
-    return e.add(widen(x), added) if added.shape == x.shape else NotImplemented
+    return e.add(widen(x), added) if added.shape == x.shape else FALLBACK
 
 
-def _scatter(overload: Any, out: Type, x: Value, dim: int, indices: Value, *args: Any, **kwargs: Any) -> Value:
-    """PyTorch's own kernel does the work, but on shards, so it must not be the one to find a bad index."""
+def _scatter(overload: object, out: Type, x: Value, dim: int, indices: Value, *args: object, **kwargs: object) -> Value:
+    """Runs PyTorch's kernel. That sees only a shard, so the indices are checked first, on every rank."""
     indices = check_indices(indices, x.shape[dim] if x.rank else 1)
     return library.call(overload, [x, dim, indices, *args], kwargs, [out]).result
 
@@ -144,45 +145,45 @@ lowers(aten.scatter_reduce.two)(functools.partial(_scatter, aten.scatter_reduce.
 
 
 @lowers(aten.index_add.default)
-def _index_add(out: Type, x: Value, dim: int, indices: Value, source: Value, alpha: Operand = 1) -> Any:
+def _index_add(out: Type, x: Value, dim: int, indices: Value, source: Value, alpha: Operand = 1) -> Lowered:
     if x.rank == 0 or source.rank == 0 or x.dtype == torch.bool:
-        return NotImplemented
+        return FALLBACK
     dim, source = dim % x.rank, widen(source)
     indices = along(check_indices(indices, x.shape[dim]), dim, x.rank)
     return e.add(widen(x), scatter_sum(e.mul(source, cast(alpha, source.dtype)), dim, indices, x.shape[dim]))
 
 
-def _overwritten(x: Value, dim: int, indices: Value, source: Value) -> Value:
+def _scatter_last_wins(x: Value, dim: int, indices: Value, source: Value) -> Value:
     """`x` with the source's slices at `indices`. If a place is named twice, the last one counts.
 
     Only the indices are scattered. Each place then gathers its slice, which can be split and fused.
     """
-    count, nobody = indices.type.numel, full((x.shape[dim],), -1, torch.int64)
-    arguments = [nobody, 0, reshape(cast(indices, torch.int64), (count,)), iota(count), "amax"]
-    writers = along(library.call(aten.scatter_reduce.two, arguments, {}, [nobody.type]).result, dim, x.rank)
+    count, no_writer = indices.type.numel, full((x.shape[dim],), -1, torch.int64)
+    arguments = [no_writer, 0, reshape(cast(indices, torch.int64), (count,)), iota(count), "amax"]
+    writers = along(library.call(aten.scatter_reduce.two, arguments, {}, [no_writer.type]).result, dim, x.rank)
     source = cast(source, x.dtype)
     return e.where(e.ge(writers, 0), gather(source, dim, writers) if source.rank else source, x)
 
 
 @lowers(aten.index_copy.default, aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
-def _index_copy(out: Type, x: Value, dim: int, indices: Value, source: Operand) -> Any:
+def _index_copy(out: Type, x: Value, dim: int, indices: Value, source: Operand) -> Lowered:
     source = cast(source, x.dtype)
     if x.rank == 0 or indices.type.numel == 0:
-        return NotImplemented
+        return FALLBACK
     size, dim = x.shape[dim], dim % x.rank
     indices = check_indices(indices, size, negative=source.rank == 0)  # Only a fill counts from the end.
-    return _overwritten(x, dim, e.where(e.lt(indices, 0), e.add(indices, size), indices), source)
+    return _scatter_last_wins(x, dim, e.where(e.lt(indices, 0), e.add(indices, size), indices), source)
 
 
-def _neighbouring(indices: Sequence[Value | None]) -> dict[int, Value] | None:
-    """The indices by their dimensions, if those are neighbours and none is a mask."""
+def _adjacent_indices(indices: Sequence[Value | None]) -> dict[int, Value] | None:
+    """The indices by their dimensions, if those are adjacent and none is a mask."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     has_mask = any(index.dtype in (torch.bool, torch.uint8) for index in given.values())
     return None if has_mask or max(given) - min(given) + 1 != len(given) else given
 
 
 def _merge_indexed(x: Value, given: Mapping[int, Value]) -> tuple[Value, int, Value]:
-    """Turns indexing of neighbouring dimensions into that of one. Returns the table, the dimension and the indices."""
+    """Turns indexing of adjacent dimensions into that of one. Returns the table, the dimension and the indices."""
     first, last = min(given), max(given)
     sizes = x.shape[first : last + 1]
     flat = literal(0, torch.int64)
@@ -212,7 +213,7 @@ def _number(x: Value) -> Number | None:
     return None if left is None or right is None else left * right
 
 
-def _index_in_step(x: Value, given: Mapping[int, Value]) -> Value | None:
+def _index_along_arange(x: Value, given: Mapping[int, Value]) -> Value | None:
     """In `logits[arange(n), labels]`, the rows are not looked up: they are the result's own, and can stay split."""
     first, last, rank = min(given), max(given), max(index.rank for index in given.values())
     shapes = {dim: (1,) * (rank - index.rank) + index.shape for dim, index in given.items()}
@@ -233,31 +234,33 @@ def _index_in_step(x: Value, given: Mapping[int, Value]) -> Value | None:
 
 
 @lowers(aten.index.Tensor)
-def _index(out: Type, x: Value, indices: Sequence[Value | None]) -> Any:
-    given = _neighbouring(indices)
+def _index(out: Type, x: Value, indices: Sequence[Value | None]) -> Lowered:
+    given = _adjacent_indices(indices)
     if given is None:
-        return NotImplemented
-    if (in_step := _index_in_step(x, given)) is not None:
-        return reshape(in_step, out.shape)
+        return FALLBACK
+    if (along_arange := _index_along_arange(x, given)) is not None:
+        return reshape(along_arange, out.shape)
     table, dim, flat = _merge_indexed(x, given)
     return reshape(gather(table, dim, along(flat, dim, table.rank)), out.shape)
 
 
 @lowers(aten.index_put, aten._index_put_impl)
-def _index_put(out: Type, x: Value, indices: Any, source: Value, accumulate: bool = False, unsafe: bool = False) -> Any:
+def _index_put(
+    out: Type, x: Value, indices: Sequence[Value | None], source: Value, accumulate: bool = False, unsafe: bool = False
+) -> Lowered:
     mask = indices[0]
-    if len(indices) == 1 and mask.dtype == torch.bool and source.type.numel == 1 and not accumulate:
+    if mask and len(indices) == 1 and mask.dtype == torch.bool and source.type.numel == 1 and not accumulate:
         mask = reshape(mask, mask.shape + (1,) * (x.rank - mask.rank))
         return e.where(mask, reshape(cast(source, x.dtype), ()), x)
-    given = None if accumulate and x.dtype == torch.bool else _neighbouring(indices)
+    given = None if accumulate and x.dtype == torch.bool else _adjacent_indices(indices)
     if given is None:
-        return NotImplemented
+        return FALLBACK
     table, dim, flat = _merge_indexed(x, given)
     before, after = table.shape[:dim], table.shape[dim + 1 :]
     if source.rank > len(before + flat.shape + after) or flat.type.numel == 0:
-        return NotImplemented
+        return FALLBACK
     source = reshape(broadcast(widen(source), before + flat.shape + after), (*before, flat.type.numel, *after))
     if not accumulate:
-        return reshape(_overwritten(table, dim, flat, source), x.shape)
+        return reshape(_scatter_last_wins(table, dim, flat, source), x.shape)
     added = scatter_sum(source, dim, along(flat, dim, table.rank), table.shape[dim])
     return e.add(widen(x), reshape(added, x.shape))

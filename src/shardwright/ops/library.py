@@ -5,7 +5,7 @@ import enum
 import functools
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +15,11 @@ from shardwright.ir import Node, Op, Signature, Strides, Type, Value
 from shardwright.ops.convolutions import image_strides
 from shardwright.ops.lowering import aten
 from shardwright.ops.views import aligned_signature
+from shardwright.torch_internals import pytree
 
 
 @dataclass(frozen=True)
-class Slot:
+class OperandSlot:
     """Stands for an operand among the arguments: a tensor, or the `number` that it holds."""
 
     position: int
@@ -29,7 +30,7 @@ class Slot:
         return f"${self.position}"
 
 
-class _Local(enum.Enum):
+class RankDependent(enum.Enum):
     """Stands for an argument that differs from rank to rank."""
 
     DEVICE = "device"
@@ -54,13 +55,13 @@ class Aten(Op):
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
     spelling: str
-    """The arguments as text, which tells 1 from 1.0 and True."""
+    """The arguments as text, so that 1, 1.0 and True give unequal ops."""
     seeded: bool
     present: tuple[bool, ...]
     """Which of the op's results are tensors, and not None."""
     overwrites: bool
     orders: tuple[Order, ...]
-    """How each operand lay in memory in eager PyTorch. A kernel that we know nothing of may rely on it."""
+    """The memory order of each operand in eager PyTorch, on which an unknown kernel may rely."""
 
     @property
     def name(self) -> str:
@@ -77,9 +78,9 @@ class Aten(Op):
     def may_raise(self) -> bool:
         if self.overload.namespace != "aten" or self.effectful:
             return True
-        if _is_pointwise(self.overload) or self.overload.overloadpacket in _descriptions:
+        if _is_pointwise(self.overload) or self.overload.overloadpacket in _SIGNATURE_RULES:
             return False
-        return _checks_values(self.overload) or (self.seeded and any(map(_has_slot, self.args)))
+        return _checks_values(self.overload) or (self.seeded and bool(_slots(self.args)))
 
     @property
     def ordered(self) -> bool:
@@ -89,13 +90,13 @@ class Aten(Op):
     def index_operands(self) -> Sequence[int]:
         named = zip((argument.name for argument in self.overload._schema.arguments), self.args, strict=False)
         given = [value for name, value in (*named, *self.kwargs) if _INDICES.search(name)]
-        return [item.position for item in _flattened(given) if isinstance(item, Slot)]
+        return [slot.position for slot in _slots(given)]
 
     def argument(self, position: int, name: str, default: Any) -> Any:
         return self.args[position] if position < len(self.args) else dict(self.kwargs).get(name, default)
 
     def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
-        describe = _descriptions.get(self.overload.overloadpacket)
+        describe = _SIGNATURE_RULES.get(self.overload.overloadpacket)
         if self.seeded or self.overwrites:
             return Signature.opaque(operands, results)
         if describe is not None:
@@ -112,28 +113,30 @@ class Aten(Op):
             return [image_strides(result, node.operands, operands) for result in node.results]
         return super().result_strides(node, operands)
 
-    def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> Any:
+    def evaluate(
+        self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device
+    ) -> list[torch.Tensor]:
         if self.overload.is_view:  # A view may need strides and an alignment that our own layout lacks.
             operands = [x.clone(memory_format=torch.contiguous_format) for x in operands]
         elif self.orders:
-            operands = [_laid_out(x, order) for x, order in itertools.zip_longest(operands, self.orders)]
+            operands = [_in_memory_order(x, order) for x, order in itertools.zip_longest(operands, self.orders)]
         copies = []
 
-        def fill(argument: Any) -> Any:
-            if isinstance(argument, Slot) and argument.overwritten:
+        def fill(argument: object) -> object:
+            if isinstance(argument, OperandSlot) and argument.overwritten:
                 copies.append(operands[argument.position].clone())
                 return copies[-1]
-            if isinstance(argument, Slot):
+            if isinstance(argument, OperandSlot):
                 return operands[argument.position].item() if argument.number else operands[argument.position]
-            if isinstance(argument, tuple):
+            if isinstance(argument, tuple):  # This runs at every launch, where a pytree would cost microseconds.
                 return [fill(item) for item in argument]
-            if isinstance(argument, _Local):
-                return device if argument is _Local.DEVICE else types[0].shape
+            if isinstance(argument, RankDependent):
+                return device if argument is RankDependent.DEVICE else types[0].shape
             return argument
 
-        args, kwargs = fill(self.args), {name: fill(value) for name, value in self.kwargs}
+        args, kwargs = [*map(fill, self.args)], {name: fill(value) for name, value in self.kwargs}
         with _seeded(device, int(operands[-1])) if self.seeded else contextlib.nullcontext():
-            results = _flattened(self.overload(*args, **kwargs))
+            results = pytree.tree_leaves(self.overload(*args, **kwargs))
         return [result for result, present in zip(results, self.present, strict=False) if present] + copies
 
 
@@ -143,23 +146,19 @@ def _is_pointwise(overload: Any) -> bool:
 
 @functools.cache
 def _checks_values(overload: Any) -> bool:
-    """Whether the op is one that may find fault with a matrix or a range, or takes a tensor of positions or lengths."""
+    """Whether the op may reject a matrix or a range for its values, or takes a tensor of positions or lengths."""
     tensors = [argument.name for argument in overload._schema.arguments if "Tensor" in str(argument.type)]
     return bool(_CHECKING.search(overload.overloadpacket.__name__) or any(map(_POSITIONS.search, tensors)))
 
 
-def _has_slot(argument: Any) -> bool:
-    return isinstance(argument, Slot) or (isinstance(argument, tuple) and any(map(_has_slot, argument)))
+def _slots(arguments: object) -> list[OperandSlot]:
+    return [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, OperandSlot)]
 
 
-def _laid_out(x: torch.Tensor, order: Order) -> torch.Tensor:
+def _in_memory_order(x: torch.Tensor, order: Order) -> torch.Tensor:
     if order is None:
         return x
     return x.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
-
-
-def _flattened(results: Any) -> list[Any]:
-    return [x for part in results for x in _flattened(part)] if isinstance(results, tuple | list) else [results]
 
 
 @contextlib.contextmanager
@@ -175,8 +174,8 @@ def _seeded(device: torch.device, seed: int) -> Iterator[None]:
 
 def call(
     overload: Any,
-    args: Any,
-    kwargs: Any,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
     types: Sequence[Type | None],
     key: Value | None = None,
     changed: Collection[int | str] = (),
@@ -189,28 +188,30 @@ def call(
     operands: list[Value] = []
     copies: list[Type] = []
 
-    def template(argument: Any, overwritten: bool) -> Any:
+    def template(argument: object, overwritten: bool) -> object:
         if isinstance(argument, Value):
             operands.append(argument)
             copies.extend([argument.type] if overwritten else [])
-            return Slot(len(operands) - 1, argument.weak, overwritten)
+            return OperandSlot(len(operands) - 1, argument.weak, overwritten)
         if isinstance(argument, tuple | list):
             return tuple(template(item, overwritten) for item in argument)
-        return _Local.DEVICE if isinstance(argument, torch.device) else argument
+        return RankDependent.DEVICE if isinstance(argument, torch.device) else argument
 
     if overload.overloadpacket in _UPSAMPLINGS and overload.overloadpacket.__name__.endswith("_backward"):
-        args = [*args[:2], _Local.RESULT_SHAPE, *args[3:]]
+        args = [*args[:2], RankDependent.RESULT_SHAPE, *args[3:]]
     positional = tuple(template(argument, position in changed) for position, argument in enumerate(args))
     named = tuple((name, template(argument, name in changed)) for name, argument in kwargs.items())
     spelling = ", ".join([*map(repr, positional), *(f"{name}={value!r}" for name, value in named)])
     present = tuple(type_ is not None for type_ in types)
-    any_layout = overload.namespace == "aten" and (_is_pointwise(overload) or overload.overloadpacket in _descriptions)
+    any_layout = overload.namespace == "aten" and (
+        _is_pointwise(overload) or overload.overloadpacket in _SIGNATURE_RULES
+    )
     orders = () if any_layout else tuple(orders)
     op = Aten(overload, positional, named, spelling, key is not None, present, bool(copies), orders)
     return Node(op, operands + ([key] if key else []), [*filter(None, types), *copies])
 
 
-Description = Callable[[Aten, tuple[Type, ...], tuple[Type, ...]], Signature]
+_SignatureRule = Callable[[Aten, tuple[Type, ...], tuple[Type, ...]], Signature]
 
 
 def _except_along(dims: Sequence[int], operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
@@ -229,7 +230,7 @@ def _except_along(dims: Sequence[int], operands: tuple[Type, ...], results: tupl
     return Signature.of(named[: len(operands)], named[len(operands) :], whole=whole)
 
 
-def _along(position: int, name: str = "dim", default: int = -1) -> Description:
+def _along(position: int, name: str = "dim", default: int = -1) -> _SignatureRule:
     def describe(op: Aten, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
         dims = op.argument(position, name, default)
         return _except_along(dims if isinstance(dims, tuple) else [dims], operands, results)
@@ -237,7 +238,7 @@ def _along(position: int, name: str = "dim", default: int = -1) -> Description:
     return describe
 
 
-def _spatial(rank: int) -> Description:
+def _spatial(rank: int) -> _SignatureRule:
     return lambda op, operands, results: _except_along(range(-rank, 0), operands, results)
 
 
@@ -273,7 +274,7 @@ _UPSAMPLINGS = {
     for name in ["_" * ("_" in kind) + f"upsample_{kind}"]
     for suffix in ("", "_backward")
 }
-_ORDERED: dict[Any, Description] = {
+_ORDERED: dict[object, _SignatureRule] = {
     **_POOLS,
     **_UPSAMPLINGS,
     **{
@@ -288,7 +289,7 @@ _ORDERED: dict[Any, Description] = {
     **dict.fromkeys([aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp], _along(1)),
 }
 """The ops that work along time or space."""
-_descriptions: dict[Any, Description] = {
+_SIGNATURE_RULES: dict[object, _SignatureRule] = {
     **_ORDERED,
     **dict.fromkeys([aten.sort, aten.scatter, aten.scatter_reduce, aten.flip], _along(1)),
     aten.topk: _along(2),

@@ -1,7 +1,6 @@
 """Log-likelihood losses. The numerator and the denominator of a mean are separate sums, so both come out global."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -11,8 +10,8 @@ from shardwright.ops.checks import check_indices
 from shardwright.ops.creation import positions
 from shardwright.ops.elementwise import cast, widen
 from shardwright.ops.indexing import gather
-from shardwright.ops.lowering import aten, lowers
-from shardwright.ops.reductions import mean, probabilities, total
+from shardwright.ops.lowering import FALLBACK, LoweredTuple, aten, lowers
+from shardwright.ops.reductions import checked_probabilities, reduce_mean, total
 from shardwright.ops.views import along, broadcast, reshape
 
 _NONE, _MEAN = 0, 1
@@ -30,9 +29,11 @@ def _labels(x: Value, target: Value, weight: Value | None, ignored: int) -> tupl
 
 
 @lowers(aten.nll_loss_forward, aten.nll_loss2d_forward)
-def _nll_loss(out: Sequence[Type], x: Value, target: Value, weight: Value | None, reduction: int, ignored: int) -> Any:
+def _nll_loss(
+    out: Sequence[Type], x: Value, target: Value, weight: Value | None, reduction: int, ignored: int
+) -> LoweredTuple:
     if x.type.numel == 0:
-        return NotImplemented
+        return FALLBACK
     x, dims = widen(x), range(x.rank)
     dim, target, weights = _labels(x, target, weight, ignored)
     losses = e.neg(gather(x, dim, target))
@@ -45,7 +46,14 @@ def _nll_loss(out: Sequence[Type], x: Value, target: Value, weight: Value | None
 
 @lowers(aten.nll_loss_backward, aten.nll_loss2d_backward)
 def _nll_loss_backward(
-    out: Type, gradient: Value, x: Value, target: Value, weight: Any, reduction: int, ignored: int, denominator: Value
+    out: Type,
+    gradient: Value,
+    x: Value,
+    target: Value,
+    weight: Value | None,
+    reduction: int,
+    ignored: int,
+    denominator: Value,
 ) -> Value:
     dim, target, weights = _labels(widen(x), target, weight, ignored)
     gradient = reshape(widen(gradient), target.shape if reduction == _NONE else ())
@@ -57,12 +65,14 @@ def _nll_loss_backward(
 
 
 @lowers(aten.binary_cross_entropy)
-def _binary_cross_entropy(out: Type, x: Value, target: Value, weight: Any = None, reduction: int = _MEAN) -> Value:
-    x = probabilities(widen(x), "all elements of input should be between 0 and 1")
-    target = probabilities(reshape(widen(target), x.shape), "all elements of target should be between 0 and 1")
+def _binary_cross_entropy(
+    out: Type, x: Value, target: Value, weight: Value | None = None, reduction: int = _MEAN
+) -> Value:
+    x = checked_probabilities(widen(x), "all elements of input should be between 0 and 1")
+    target = checked_probabilities(reshape(widen(target), x.shape), "all elements of target should be between 0 and 1")
     yes, no = (e.maximum(logarithm, -100) for logarithm in (e.log(x), e.log1p(e.neg(x))))
     losses = e.sub(e.mul(e.sub(target, 1), no), e.mul(target, yes))
     losses = losses if weight is None else e.mul(losses, cast(weight, x.dtype))
     if reduction == _NONE:
         return losses
-    return reshape((mean if reduction == _MEAN else total)(losses, range(x.rank)), ())
+    return reshape((reduce_mean if reduction == _MEAN else total)(losses, range(x.rank)), ())

@@ -2,12 +2,13 @@
 
 A lowering is called as its ATen op is, with `Value`s for tensors, after one more argument: the `Type` that PyTorch
 gives the result, or a tuple of them. It may compute in a wider dtype, since the caller casts what it returns. It
-returns `NotImplemented` for a case that it leaves to PyTorch.
+returns `FALLBACK` for a case that it leaves to PyTorch.
 """
 
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 import torch
 
@@ -16,14 +17,26 @@ from shardwright.ir import Number, Value
 
 aten = torch.ops.aten
 
+
+class Fallback(enum.Enum):
+    """What a lowering returns to have capture decompose the op, or call PyTorch's own kernel."""
+
+    FALLBACK = enum.auto()
+
+
+FALLBACK: Final = Fallback.FALLBACK
+
 Operand = Value | Number
+Lowered = Value | Fallback
+LoweredTuple = Sequence[Value | None] | Fallback
+"""A result is None where PyTorch's is, as for a gradient that was not asked for."""
 F = TypeVar("F", bound=Callable[..., Any])
 
 _lowerings: dict[Any, Callable[..., Any]] = {}
 
 
 @dataclass(frozen=True)
-class Updating:
+class WithMutations:
     """What a lowering returns if its op also overwrites arguments, which `updates` gives by position."""
 
     results: Sequence[Value | None]
@@ -48,10 +61,24 @@ def lowered_ops() -> list[Any]:
     return list(_lowerings)
 
 
-def refuse_gradient(op: str, what: str) -> None:
-    """For the backward pass of an op of ours. Left alone, autograd would only warn, and take its gradient for zero."""
+def define_differentiable_op(
+    name: str,
+    schemas: tuple[str, str],
+    fakes: tuple[Callable[..., object], Callable[..., object]],
+    setup_context: Callable[..., None],
+    backward: Callable[..., object],
+    description: str,
+) -> None:
+    """Defines `torch.ops.shardwright.NAME` and `NAME_backward`, which have no kernels and exist only to be captured."""
+    forward_op, backward_op = f"shardwright::{name}", f"shardwright::{name}_backward"
+    for op, schema, fake in zip((forward_op, backward_op), schemas, fakes, strict=True):
+        torch.library.define(op, schema)
+        torch.library.register_fake(op, fake)
 
-    def refuse(*_: Any) -> None:
-        raise Error(f"The second derivative of {what} cannot be captured. Write it out as products and activations.")
+    def refuse(*_: object) -> None:
+        """Without this, autograd would only warn, and take the second derivative for zero."""
+        advice = "Write it out as products and activations."
+        raise Error(f"The second derivative of {description} cannot be captured. {advice}")
 
-    torch.library.register_autograd(op, refuse)
+    torch.library.register_autograd(forward_op, backward, setup_context=setup_context)
+    torch.library.register_autograd(backward_op, refuse)

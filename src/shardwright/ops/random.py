@@ -6,7 +6,6 @@ Threefry-2x32 with 13 rounds (Salmon et al., 2011), which needs only 32-bit addi
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -14,8 +13,8 @@ from shardwright.ir import Type, Value
 from shardwright.ops import elementwise as e
 from shardwright.ops.creation import iota
 from shardwright.ops.elementwise import Elementwise, cast, widen, working
-from shardwright.ops.lowering import Operand, aten, lowers
-from shardwright.ops.reductions import probabilities
+from shardwright.ops.lowering import FALLBACK, Lowered, Operand, aten, lowers
+from shardwright.ops.reductions import checked_probabilities
 from shardwright.ops.views import full, reshape
 
 _WORD = 0xFFFFFFFF
@@ -28,9 +27,9 @@ def threefry(key: torch.Tensor, counter: torch.Tensor) -> torch.Tensor:
     keys.append(keys[0] ^ keys[1] ^ 0x1BD11BDA)
     x, y = (counter + keys[0]) & _WORD, ((counter >> 32) + keys[1]) & _WORD
     for step in range(13):
-        turn = _ROTATIONS[step % 8]
+        rotation = _ROTATIONS[step % 8]
         x = (x + y) & _WORD
-        y = ((y << turn) & _WORD | y >> (32 - turn)) ^ x
+        y = ((y << rotation) & _WORD | y >> (32 - rotation)) ^ x
         if step % 4 == 3:
             injection = step // 4 + 1
             x, y = (x + keys[injection % 3]) & _WORD, (y + keys[(injection + 1) % 3] + injection) & _WORD
@@ -44,8 +43,8 @@ def counters(shape: Sequence[int]) -> Value:
     return reshape(iota(math.prod(shape)), shape)
 
 
-def chance(key: Value, counter: Value, probability: Operand) -> Value:
-    """True with `probability`."""
+def bernoulli_mask(key: Value, counter: Value, probability: Operand) -> Value:
+    """A mask that is true with `probability` at each counter."""
     if isinstance(probability, Value):
         threshold = cast(e.mul(cast(probability, torch.float64), 2.0**32), torch.int64)
         return e.lt(random_bits(key, counter), threshold)
@@ -74,51 +73,53 @@ def _wide_bits(key: Value, counter: Value) -> Value:
 
 
 @lowers(aten.rand, aten.rand_like)
-def _rand(out: Type, *_: Any, key: Value, **__: Any) -> Value:
+def _rand(out: Type, *_: object, key: Value, **__: object) -> Value:
     return _uniform(key, out.shape, out.dtype)
 
 
 @lowers(aten.uniform)
-def _uniform_between(out: Type, x: Value, low: float = 0, high: float = 1, *, key: Value, **_: Any) -> Value:
+def _uniform_between(out: Type, x: Value, low: float = 0, high: float = 1, *, key: Value, **_: object) -> Value:
     return e.add(e.mul(_uniform(key, out.shape, out.dtype), high - low), low)
 
 
 @lowers(aten.randn, aten.randn_like)
-def _randn(out: Type, *_: Any, key: Value, **__: Any) -> Value:
+def _randn(out: Type, *_: object, key: Value, **__: object) -> Value:
     """By the Box-Muller transform."""
     first, second = (_uniform(key, out.shape, working(out.dtype), stream) for stream in (0, 1))
     return e.mul(e.sqrt(e.mul(e.log1p(e.neg(first)), -2)), e.cos(e.mul(second, 2 * math.pi)))
 
 
 @lowers(aten.normal_functional)
-def _normal(out: Type, x: Value, mean: float = 0, std: float = 1, *, key: Value, **_: Any) -> Value:
+def _normal(out: Type, x: Value, mean: float = 0, std: float = 1, *, key: Value, **_: object) -> Value:
     return e.add(e.mul(_randn(out, key=key), std), mean)
 
 
 @lowers(aten.randint.default, aten.randint.low, aten.randint_like.default, aten.randint_like.low_dtype)
-def _randint(out: Type, *args: Any, key: Value, **_: Any) -> Any:
+def _randint(out: Type, *args: object, key: Value, **_: object) -> Lowered:
     low, high = [0, *(bound for bound in args if isinstance(bound, int))][-2:]
     if high - low > 1 << 40:
-        return NotImplemented  # Beyond this, the remainder of 62 bits would be measurably biased.
+        return FALLBACK  # Beyond this, the remainder of 62 bits would be measurably biased.
     bits = _wide_bits(key, counters(out.shape))
     return e.add(e.sub(bits, e.mul(e.quotient(bits, high - low), high - low)), low)
 
 
 @lowers(aten.bernoulli)
-def _bernoulli(out: Type, x: Value, p: Operand = 0.5, *, key: Value, **_: Any) -> Value:
-    return chance(key, counters(out.shape), p)
+def _bernoulli(out: Type, x: Value, p: Operand = 0.5, *, key: Value, **_: object) -> Value:
+    return bernoulli_mask(key, counters(out.shape), p)
 
 
 @lowers(aten.bernoulli.default)
-def _bernoulli_of(out: Type, x: Value, *, key: Value, **_: Any) -> Value:
-    return chance(key, counters(out.shape), probabilities(widen(x), "bernoulli expects p to be between 0 and 1"))
+def _bernoulli_of(out: Type, x: Value, *, key: Value, **_: object) -> Value:
+    return bernoulli_mask(
+        key, counters(out.shape), checked_probabilities(widen(x), "bernoulli expects p to be between 0 and 1")
+    )
 
 
 @lowers(aten.native_dropout)
 def _dropout(out: Sequence[Type], x: Value, p: float, train: bool | None, *, key: Value) -> tuple[Value, Value]:
     if train is False:
         return x, full(x.shape, True, torch.bool)
-    kept = chance(key, counters(x.shape), 1 - p)
+    kept = bernoulli_mask(key, counters(x.shape), 1 - p)
     return e.mul(e.mul(widen(x), cast(kept, working(x.dtype))), 1 / (1 - p) if p < 1 else 0), kept
 
 

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from shardwright.ir import Node, Op, Signature, Type, Value
-from shardwright.ops.lowering import lowers, refuse_gradient
+from shardwright.ir.op import Results
+from shardwright.ops.lowering import define_differentiable_op, lowers
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,15 @@ class Recurrence(Op):
         steps, samples, _ = node.operands[0].shape
         return 2 * steps * samples * sum(x.type.numel for x in node.operands if x.rank == 2)
 
-    def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> Any:
+    def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> Results:
         return self._run([x.contiguous() for x in operands], training=False)
 
-    def _run(self, inputs: Sequence[torch.Tensor], training: bool) -> Any:
+    def _run(self, inputs: Sequence[torch.Tensor], training: bool) -> Results:
         states, weights = (inputs[1:3], inputs[3:]) if self.cell == "lstm" else (inputs[1], inputs[2:])
         # The libraries warn of weights that do not lie in one block, and of routes that they cannot take.
         with warnings.catch_warnings(action="ignore"):
             run = getattr(torch, self.cell)
-            return run(inputs[0], states, weights, self.biased, 1, 0.0, training, self.bidirectional, False)
+            return tuple(run(inputs[0], states, weights, self.biased, 1, 0.0, training, self.bidirectional, False))
 
 
 @dataclass(frozen=True)
@@ -56,22 +57,22 @@ class RecurrenceGradient(Recurrence):
     def flops(self, node: Node) -> float:
         return 3 * super().flops(node)
 
-    def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> Any:
+    def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> Results:
         with torch.inference_mode(False), torch.enable_grad():
             copies = [x.clone(memory_format=torch.contiguous_format) for x in operands]
             inputs = [x.requires_grad_() for x in copies[: len(types)]]
             return torch.autograd.grad(self._run(inputs, training=True), inputs, copies[len(types) :])
 
 
-# Capture turns each recurrent layer into these two PyTorch ops, which exist only to be recorded.
+# Capture turns each recurrent layer into a PyTorch op with these schemas, forward and backward.
 _OPTIONS = "str cell, bool biased, bool bidirectional"
-torch.library.define("shardwright::recurrence", f"(Tensor[] inputs, {_OPTIONS}) -> Tensor[]")
-torch.library.define(
-    "shardwright::recurrence_backward", f"(Tensor[] inputs, Tensor[] gradients, {_OPTIONS}) -> Tensor[]"
+_SCHEMAS = (
+    f"(Tensor[] inputs, {_OPTIONS}) -> Tensor[]",
+    f"(Tensor[] inputs, Tensor[] gradients, {_OPTIONS}) -> Tensor[]",
 )
 
 
-def _fake_forward(inputs: Sequence[torch.Tensor], *_: Any) -> list[torch.Tensor]:
+def _fake_forward(inputs: Sequence[torch.Tensor], *_: object) -> list[torch.Tensor]:
     x, *states = (tensor for tensor in inputs if tensor.dim() == 3)
     directions, _samples, features = states[0].shape
     return [x.new_empty(*x.shape[:2], directions * features), *(state.new_empty(state.shape) for state in states)]
@@ -82,14 +83,12 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> No
     ctx.options = inputs[1:]
 
 
-def _differentiate(ctx: Any, gradients: Sequence[torch.Tensor]) -> Any:
+def _differentiate(ctx: Any, gradients: Sequence[torch.Tensor]) -> tuple[object, ...]:
     return torch.ops.shardwright.recurrence_backward(ctx.saved_tensors, gradients, *ctx.options), None, None, None
 
 
-torch.library.register_fake("shardwright::recurrence", _fake_forward)
-torch.library.register_fake("shardwright::recurrence_backward", lambda xs, *_: [x.new_empty(x.shape) for x in xs])
-torch.library.register_autograd("shardwright::recurrence", _differentiate, setup_context=_save)
-refuse_gradient("shardwright::recurrence_backward", "a recurrent layer")
+_FAKES = _fake_forward, lambda inputs, *_: [x.new_empty(x.shape) for x in inputs]
+define_differentiable_op("recurrence", _SCHEMAS, _FAKES, _save, _differentiate, "a recurrent layer")
 
 
 @lowers(torch.ops.shardwright.recurrence)
@@ -98,5 +97,7 @@ def _recurrence(out: Sequence[Type], inputs: Sequence[Value], *options: Any) -> 
 
 
 @lowers(torch.ops.shardwright.recurrence_backward)
-def _recurrence_backward(out: Sequence[Type], inputs: Any, gradients: Any, *options: Any) -> Sequence[Value]:
+def _recurrence_backward(
+    out: Sequence[Type], inputs: Sequence[Value], gradients: Sequence[Value], *options: Any
+) -> Sequence[Value]:
     return Node(RecurrenceGradient(*options), [*inputs, *gradients], out).results

@@ -1,7 +1,8 @@
 """Reductions: the one primitive, and the sums, extremes, variances and norms that are made of it."""
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +13,12 @@ from shardwright.ops import elementwise as e
 from shardwright.ops.checks import CheckTrue
 from shardwright.ops.creation import positions
 from shardwright.ops.elementwise import cast, widen, working
-from shardwright.ops.lowering import aten, lowers
+from shardwright.ops.lowering import FALLBACK, Fallback, Lowered, Operand, aten, lowers
 from shardwright.ops.pointwise import raise_to
 from shardwright.ops.views import full, reshape
 
 Dims = int | Sequence[int] | None
+Pair = tuple[Value, Value] | Fallback
 
 
 @dataclass(frozen=True)
@@ -62,28 +64,28 @@ def total(x: Value, dims: Iterable[int]) -> Value:
     return reduce("sum", x, dims)
 
 
-def require(x: Value, valid: Value, message: str) -> Value:
-    """`x`, once all of `valid` is seen to hold. Only the verdict is checked whole, so `x` may stay split."""
-    verdict = reshape(reduce("min", valid, range(valid.rank)), ())
-    return e.where(CheckTrue(message)(verdict.type, verdict), x, 0)
+def _checked(x: Value, valid: Value, message: str) -> Value:
+    """`x`, once all of `valid` is seen to hold. Only that one boolean is checked unsplit, so `x` may stay split."""
+    all_valid = reshape(reduce("min", valid, range(valid.rank)), ())
+    return e.where(CheckTrue(message)(all_valid.type, all_valid), x, 0)
 
 
-def probabilities(x: Value, message: str) -> Value:
-    return require(x, e.bitwise_and(e.ge(x, 0), e.le(x, 1)), message)
+def checked_probabilities(x: Value, message: str) -> Value:
+    return _checked(x, e.bitwise_and(e.ge(x, 0), e.le(x, 1)), message)
 
 
 def count(x: Value, dims: Iterable[int]) -> int:
     return math.prod(x.shape[dim] for dim in dims) if x.rank else 1
 
 
-def mean(x: Value, dims: Sequence[int]) -> Value:
+def reduce_mean(x: Value, dims: Sequence[int]) -> Value:
     return e.div(total(x, dims), count(x, dims))
 
 
 def moments(x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
     """The mean, and the sum of squared deviations from it. Two passes, so that a large mean costs no precision."""
-    centre = mean(x, dims)
-    return centre, total(e.square(e.sub(x, centre)), dims)
+    mean = reduce_mean(x, dims)
+    return mean, total(e.square(e.sub(x, mean)), dims)
 
 
 def _dims(x: Value, dims: Dims) -> Sequence[int]:
@@ -95,16 +97,16 @@ def _accumulable(x: Value, dtype: torch.dtype) -> Value:
 
 
 @lowers(aten.sum)
-def _sum(out: Type, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
+def _sum(out: Type, x: Value, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Value:
     return reshape(total(_accumulable(x, out.dtype), _dims(x, dims)), out.shape)
 
 
 @lowers(aten.mean)
-def _mean(out: Type, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
-    return reshape(mean(_accumulable(x, out.dtype), _dims(x, dims)), out.shape)
+def _mean(out: Type, x: Value, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Value:
+    return reshape(reduce_mean(_accumulable(x, out.dtype), _dims(x, dims)), out.shape)
 
 
-def _register_extreme(reduction: str, logical: Any) -> None:
+def _register_extreme(reduction: str, logical: object) -> None:
     @lowers(getattr(aten, f"a{reduction}"), getattr(aten, reduction).default)
     def extreme(out: Type, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
         return reshape(reduce(reduction, widen(x), _dims(x, dims)), out.shape)
@@ -131,37 +133,38 @@ _register_extreme("min", aten.all)
 
 
 @lowers(aten.var_mean.correction)
-def _var_mean(out: Sequence[Type], x: Value, dims: Dims = None, correction: Any = None, keepdim: bool = False) -> Any:
+def _var_mean(
+    out: Sequence[Type], x: Value, dims: Dims = None, correction: Operand | None = None, keepdim: bool = False
+) -> Pair:
     if isinstance(correction, Value):
-        return NotImplemented
+        return FALLBACK
     dims = _dims(x, dims)
-    centre, squares = moments(widen(x), dims)
-    freedom = max(count(x, dims) - (1 if correction is None else correction), 0)
-    return reshape(e.div(squares, freedom), out[0].shape), reshape(centre, out[0].shape)
+    mean, squares = moments(widen(x), dims)
+    degrees_of_freedom = max(count(x, dims) - (1 if correction is None else correction), 0)
+    return reshape(e.div(squares, degrees_of_freedom), out[0].shape), reshape(mean, out[0].shape)
 
 
 @lowers(aten.std_mean.correction)
-def _std_mean(out: Sequence[Type], *args: Any, **kwargs: Any) -> Any:
+def _std_mean(out: Sequence[Type], *args: Any, **kwargs: Any) -> Pair:
     both = _var_mean(out, *args, **kwargs)
-    return both if both is NotImplemented else (e.sqrt(both[0]), both[1])
+    return both if both is FALLBACK else (e.sqrt(both[0]), both[1])
 
 
-def _first_of(lowering: Any) -> Any:
-    def first(out: Type, *args: Any, **kwargs: Any) -> Any:
-        both = lowering([out], *args, **kwargs)
-        return both if both is NotImplemented else both[0]
-
-    return first
+def _without_mean(lowering: Callable[..., Pair], out: Type, *args: object, **kwargs: object) -> Lowered:
+    both = lowering([out], *args, **kwargs)
+    return both if both is FALLBACK else both[0]
 
 
-lowers(aten.var.correction)(_first_of(_var_mean))
-lowers(aten.std.correction)(_first_of(_std_mean))
+lowers(aten.var.correction)(functools.partial(_without_mean, _var_mean))
+lowers(aten.std.correction)(functools.partial(_without_mean, _std_mean))
 
 
 @lowers(aten.linalg_vector_norm)
-def _norm(out: Type, x: Value, order: Any = 2, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Any:
+def _norm(
+    out: Type, x: Value, order: Operand = 2, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> Lowered:
     if isinstance(order, Value) or x.type.numel == 0:
-        return NotImplemented
+        return FALLBACK
     x, dims = _accumulable(x, out.dtype), _dims(x, dims)
     if math.isinf(order):
         norm = reduce("max" if order > 0 else "min", e.absolute(x), dims)

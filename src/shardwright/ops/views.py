@@ -1,4 +1,4 @@
-"""Ops that only move elements: reshape, permute, broadcast, slice and concatenate."""
+"""Ops that only move elements: reshape, permute, broadcast, slice, concatenate, and views with arbitrary strides."""
 
 import itertools
 from collections.abc import Hashable, Sequence
@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from shardwright.ir import Index, Kind, Node, Op, Signature, Type, Value, literal
-from shardwright.ir.index import Lookup, flatten, unflatten
-from shardwright.ops.lowering import aten, lowers
+from shardwright.ir import Index, Kind, Node, Op, Signature, Strides, Type, Value, literal
+from shardwright.ir.index import Lookup, flatten, is_dense, memory_order, unflatten
+from shardwright.ops.lowering import FALLBACK, Lowered, aten, lowers
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Reshape(View):
             raise ValueError(f"{operand} cannot be reshaped to {result}")
         if operand.numel == 0:
             return Signature.opaque(operands, results)
-        # Lay both shapes along the flat index. The stretch between two neighbouring ends of dimensions is a factor,
+        # Lay both shapes along the flat index. The span between two neighbouring ends of dimensions is a factor,
         # unless an end of one shape cuts through the other's rows, as when 2 x 3 becomes 3 x 2.
         ends = [[1, *itertools.accumulate(type_.shape, lambda a, b: a * b)] for type_ in (operand, result)]
         cuts = sorted({*ends[0], *ends[1]})
@@ -66,7 +66,7 @@ class Reshape(View):
         (x,) = operands
         if x.node is not None and isinstance(x.node.op, Reshape):
             return reshape(x.node.operands[0], types[0].shape)
-        return x if x.type == types[0] else _respread(x, types[0])
+        return x if x.type == types[0] else _rebroadcast_scalar(x, types[0])
 
     def write_back(self, operand: Value, result: Value) -> Value:
         return reshape(result, operand.shape)
@@ -86,7 +86,7 @@ class Permute(View):
         (x,) = operands
         if x.node is not None and isinstance(x.node.op, Permute):
             return permute(x.node.operands[0], [x.node.op.order[dim] for dim in self.order])
-        return _respread(x, types[0])
+        return _rebroadcast_scalar(x, types[0])
 
     def write_back(self, operand: Value, result: Value) -> Value:
         return permute(result, [self.order.index(dim) for dim in range(result.rank)])
@@ -119,7 +119,7 @@ class Slice(View):
         length = results[0].shape[self.dim]
         if length and self.start + (length - 1) * self.step >= operands[0].shape[self.dim]:
             raise ValueError(f"the slice runs past the end of {operands[0]}")
-        return _along(self.dim, operands, results[0])
+        return _signature_along(self.dim, operands, results[0])
 
     def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> torch.Tensor:
         stop = self.start + types[0].shape[self.dim] * self.step
@@ -131,14 +131,14 @@ class Slice(View):
         ]
 
     def simplify(self, operands: Sequence[Value], types: Sequence[Type]) -> Value | None:
-        return operands[0] if operands[0].type == types[0] else _respread(operands[0], types[0])
+        return operands[0] if operands[0].type == types[0] else _rebroadcast_scalar(operands[0], types[0])
 
     def write_back(self, operand: Value, result: Value) -> Value:
         dim, length, size = self.dim, result.shape[self.dim], operand.shape[self.dim]
         if length == 0:
             return operand
         if self.step > 1 and length > 1:
-            # Fold the stretch into rows of `step`: all but the last new element begin a row.
+            # Fold the span into rows of `step`: all but the last new element begin a row.
             rows = _resized(operand.shape, dim, length - 1, self.step)
             old = reshape(take_slice(operand, dim, self.start, (length - 1) * self.step), rows)
             new = reshape(take_slice(result, dim, 0, length - 1), _resized(operand.shape, dim, length - 1, 1))
@@ -158,10 +158,52 @@ class Concatenate(Op):
     def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
         if sum(operand.shape[self.dim] for operand in operands) != results[0].shape[self.dim]:
             raise ValueError(f"the operands do not add up to {results[0]}")
-        return _along(self.dim, operands, results[0])
+        return _signature_along(self.dim, operands, results[0])
 
     def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> torch.Tensor:
         return torch.cat(list(operands), self.dim)
+
+
+@dataclass(frozen=True)
+class Strided(Op):
+    """Reads a vector through arbitrary strides, as `as_strided` does, for the views that no other op expresses."""
+
+    exact = True
+    strides: Strides
+    offset: int
+
+    def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
+        return Signature.opaque(operands, results)
+
+    def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> torch.Tensor:
+        vector = operands[0].contiguous()
+        return vector.as_strided(types[0].shape, self.strides, vector.storage_offset() + self.offset)
+
+    def _order(self, view: Type, vector: Type) -> list[int] | None:
+        """The view's dimensions from outermost to innermost, if it only rearranges the whole vector."""
+        rearranges = is_dense(view.shape, self.strides) and view.numel == vector.numel
+        return memory_order(self.strides) if rearranges else None
+
+    def simplify(self, operands: Sequence[Value], types: Sequence[Type]) -> Value | None:
+        order = self._order(types[0], operands[0].type)
+        if order is None:
+            return None
+        laid_out = reshape(operands[0], [types[0].shape[dim] for dim in order])
+        return permute(laid_out, [order.index(dim) for dim in range(len(order))])
+
+
+@dataclass(frozen=True)
+class StridedWrite(Strided):
+    """The vector with its strided view overwritten by the second operand."""
+
+    def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> torch.Tensor:
+        vector = operands[0].clone(memory_format=torch.contiguous_format)
+        vector.as_strided(operands[1].shape, self.strides, self.offset).copy_(operands[1])
+        return vector
+
+    def simplify(self, operands: Sequence[Value], types: Sequence[Type]) -> Value | None:
+        order = self._order(operands[1].type, types[0])
+        return None if order is None else reshape(permute(operands[1], order), types[0].shape)
 
 
 def aligned_signature(operands: Sequence[Type], result: Type, linear: Sequence[set[int]] = ()) -> Signature:
@@ -172,7 +214,7 @@ def aligned_signature(operands: Sequence[Type], result: Type, linear: Sequence[s
     return Signature.of(named[:-1], named[-1:], linear=linear)
 
 
-def _along(dim: int, operands: Sequence[Type], result: Type) -> Signature:
+def _signature_along(dim: int, operands: Sequence[Type], result: Type) -> Signature:
     """The signature of an op that rearranges one dimension, and leaves the others alone."""
     named = [
         (type_, [("along", tensor) if other == dim else other for other in range(len(type_.shape))])
@@ -182,7 +224,7 @@ def _along(dim: int, operands: Sequence[Type], result: Type) -> Signature:
     return Signature.of(named[:-1], named[-1:], whole=whole, linear=[range(len(operands))])
 
 
-def _respread(x: Value, type_: Type) -> Value | None:
+def _rebroadcast_scalar(x: Value, type_: Type) -> Value | None:
     """Any view of one repeated element is that element, repeated."""
     source = unbroadcast(x)
     return broadcast(source, type_.shape) if source is not x and source.rank == 0 else None
@@ -280,7 +322,7 @@ def overwrite(base: Value, view: Value, contents: Value) -> Value:
     aten._conj,
     aten._neg_view,
 )
-def _reshape(out: Type, x: Value, *_: Any, **__: Any) -> Value:
+def _reshape(out: Type, x: Value, *_: object, **__: object) -> Value:
     return reshape(x, out.shape)
 
 
@@ -295,12 +337,14 @@ def _transpose(out: Type, x: Value, first: int = 0, second: int = -1) -> Value:
 
 
 @lowers(aten.expand)
-def _expand(out: Type, x: Value, *_: Any, **__: Any) -> Value:
+def _expand(out: Type, x: Value, *_: object, **__: object) -> Value:
     return broadcast(x, out.shape)
 
 
 @lowers(aten.slice.Tensor)
-def _slice(out: Type | None, x: Value, dim: int = 0, start: Any = None, stop: Any = None, step: int = 1) -> Value:
+def _slice(
+    out: Type | None, x: Value, dim: int = 0, start: int | None = None, stop: int | None = None, step: int = 1
+) -> Value:
     positions = range(x.shape[dim])[start:stop:step]
     return take_slice(x, dim % x.rank, positions.start, len(positions), step)
 
@@ -317,28 +361,28 @@ def _unbind(out: Sequence[Type], x: Value, dim: int = 0) -> list[Value]:
 
 
 @lowers(aten.split.Tensor, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_split_with_sizes)
-def _split(out: Sequence[Type], x: Value, sizes: Any, dim: int = 0) -> list[Value]:
+def _split(out: Sequence[Type], x: Value, sizes: object, dim: int = 0) -> list[Value]:
     stops = [0, *itertools.accumulate(type_.shape[dim] for type_ in out)]
     return [take_slice(x, dim % x.rank, start, stop - start) for start, stop in itertools.pairwise(stops)]
 
 
 @lowers(aten.slice_scatter)
-def _slice_scatter(out: Type, x: Value, source: Value, *where: Any) -> Any:
-    return overwrite(x, _slice(None, x, *where), source) if x.dtype == source.dtype else NotImplemented
+def _slice_scatter(out: Type, x: Value, source: Value, *where: Any) -> Lowered:
+    return overwrite(x, _slice(None, x, *where), source) if x.dtype == source.dtype else FALLBACK
 
 
 @lowers(aten.select_scatter)
-def _select_scatter(out: Type, x: Value, source: Value, dim: int, position: int) -> Any:
-    return overwrite(x, _select(None, x, dim, position), source) if x.dtype == source.dtype else NotImplemented
+def _select_scatter(out: Type, x: Value, source: Value, dim: int, position: int) -> Lowered:
+    return overwrite(x, _select(None, x, dim, position), source) if x.dtype == source.dtype else FALLBACK
 
 
 @lowers(aten.slice_backward)
-def _slice_backward(out: Type, gradient: Value, sizes: Any, *where: int) -> Any:
+def _slice_backward(out: Type, gradient: Value, sizes: object, *where: int) -> Lowered:
     return _slice_scatter(out, full(out.shape, 0, out.dtype), gradient, *where)
 
 
 @lowers(aten.select_backward)
-def _select_backward(out: Type, gradient: Value, sizes: Any, dim: int, position: int) -> Any:
+def _select_backward(out: Type, gradient: Value, sizes: object, dim: int, position: int) -> Lowered:
     return _select_scatter(out, full(out.shape, 0, out.dtype), gradient, dim, position)
 
 

@@ -12,7 +12,7 @@ from shardwright.capture.dynamic.host_scalars import hint_of
 from shardwright.capture.introspection.callers import user_line, value_error
 from shardwright.capture.introspection.tensors import is_strided
 from shardwright.errors import Error
-from shardwright.ops.grouped import fake_grouped_mm
+from shardwright.ops.contractions import fake_grouped_mm
 from shardwright.torch_internals import (
     DataDependentOutputException,
     DynamicOutputShapeException,

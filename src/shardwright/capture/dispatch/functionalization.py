@@ -19,8 +19,7 @@ from shardwright.ir.structure import NO_MODULE
 from shardwright.ops import library
 from shardwright.ops.elementwise import neg
 from shardwright.ops.lowering import aten
-from shardwright.ops.strided import Strided, StridedWrite
-from shardwright.ops.views import Broadcast, View, full, overwrite, permute, reshape, take_slice
+from shardwright.ops.views import Broadcast, Strided, StridedWrite, View, full, overwrite, permute, reshape, take_slice
 from shardwright.torch_internals import disable_dispatch_modes
 
 _Geometry = tuple[tuple[int, ...], Strides, int, torch.dtype]

@@ -19,7 +19,7 @@ from shardwright.ir.index import dense_strides, memory_order
 from shardwright.ir.program import NATIVE_DTYPES
 from shardwright.ops import custom, library
 from shardwright.ops.elementwise import add, cast
-from shardwright.ops.lowering import Updating, aten, lowering_for
+from shardwright.ops.lowering import FALLBACK, WithMutations, aten, lowering_for
 from shardwright.ops.views import Reshape, full
 from shardwright.torch_internals import (
     DispatchKey,
@@ -119,9 +119,9 @@ class Lowerer:
             with no_dispatch():  # A lowering may fold constants with real tensors.
                 keyed = {**call.named, "key": key} if key else call.named
                 lowered = lowering(types[0] if single else types, *call.positional, **keyed)
-            if isinstance(lowered, Updating):
+            if isinstance(lowered, WithMutations):
                 return lowered.results, [(call.args[position], new) for position, new in lowered.updates.items()]
-            if lowered is not NotImplemented:
+            if lowered is not FALLBACK:
                 return leaves(lowered), []
         decomposition = decomposition_for(op)
         parts = NotImplemented if decomposition is None else retrace(decomposition, call.args, call.kwargs)

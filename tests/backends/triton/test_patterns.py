@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import shardwright as sw
-from tests.backends.triton_rig import TritonBackend, kernels_of, on_each_device
+from tests.backends.triton.rig import TritonBackend, kernels_of, on_each_device
 from tests.oracle import assert_same, our_generator, state_of
 
 

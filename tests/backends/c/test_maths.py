@@ -26,7 +26,7 @@ HARD_INPUTS = """
 
 def documented_bounds():
     """The table in the docs is the one that is tested. Maps (name, width) to (bound in ulp, whether it vectorises)."""
-    text = (Path(__file__).parents[2] / "docs" / "maths.md").read_text("utf-8")
+    text = (Path(__file__).parents[3] / "docs" / "maths.md").read_text("utf-8")
     bounds = {}
     for row in re.finditer(r"^\| (`.*`) \| ([\d.]+) \| (vector|libm) \| ([\d.]+) \| (vector|libm) \|$", text, re.M):
         for name in re.findall(r"`(\w+)`", row[1]):

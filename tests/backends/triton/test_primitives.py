@@ -13,13 +13,13 @@ from shardwright.ir.index import Variable
 from shardwright.ir.program import NATIVE_DTYPES
 from shardwright.ops import elementwise as e
 from shardwright.ops.random import random_bits
-from tests.backends.triton_rig import compile_for_h100, on_each_device, run
+from tests.backends.triton.rig import compile_for_h100, on_each_device, run
 
 DTYPES = sorted(NATIVE_DTYPES, key=str)
 PRIMITIVES = [op for op in vars(e).values() if isinstance(op, e.Elementwise)]
 BITWISE = [e.bitwise_and, e.bitwise_or, e.bitwise_xor]
 INTEGER_ONLY = [*BITWISE, e.quotient, e.shift_left, e.shift_right]
-ANY_DTYPE = [e.add, e.mul, e.maximum, e.minimum, e.select, e.eq, e.ne, e.lt, e.le, e.gt, e.ge]
+ANY_DTYPE = [e.add, e.mul, e.maximum, e.minimum, e.where, e.eq, e.ne, e.lt, e.le, e.gt, e.ge]
 SETTINGS = {"rows": 128, "block": 1, "warps": 4}
 
 
@@ -67,7 +67,7 @@ class Table:
 
 def operands_of(op, x, y, condition):
     binary = [*ANY_DTYPE, *INTEGER_ONLY, e.sub, e.div, e.fmod, e.atan2, e.power, random_bits]
-    return (condition, x, y) if op == e.select else (x, y) if op in binary else (x,)
+    return (condition, x, y) if op == e.where else (x, y) if op in binary else (x,)
 
 
 def table_of(ops, dtype):

@@ -7,7 +7,7 @@ import torch
 
 import shardwright as sw
 from benchmarks import workloads
-from tests.backends.triton_rig import needs_gpu, on_each_device
+from tests.backends.triton.rig import needs_gpu, on_each_device
 from tests.oracle import assert_same, no_narrowing, our_generator, state_of
 
 MODELS = {

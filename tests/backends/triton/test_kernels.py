@@ -17,7 +17,7 @@ from shardwright.backends import backend_for
 from shardwright.fuse import Buffer, Kernel, LoopNest, Scalar, Store
 from shardwright.ir import Index
 from shardwright.ir.index import Variable
-from tests.backends.triton_rig import H100, TritonBackend, compile_for_h100, kernels_of, load, on_each_device, run, tile
+from tests.backends.triton.rig import H100, TritonBackend, compile_for_h100, kernels_of, load, on_each_device, run, tile
 
 GPU = TritonBackend(torch.device("cuda"))
 
