@@ -132,6 +132,9 @@ def test_only_entries_are_counted_and_deleted(folder, monkeypatch):
         os.utime(path, (0, 0))
     for kind, key in [("kernel", "a"), ("kernel", "b"), ("plan", "a")]:
         cache.store(kind, key, bytes(1000))
-    assert cache.usage() == {"kernel": cache.Usage(entries=2, size=2128), "plan": cache.Usage(entries=1, size=1064)}
+    assert cache.usage() == {
+        "kernel": cache.CacheUsage(entries=2, size=2128),
+        "plan": cache.CacheUsage(entries=1, size=1064),
+    }
     cache.clear()
     assert set(folder.iterdir()) == strangers

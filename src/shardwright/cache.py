@@ -31,7 +31,7 @@ _unwritable_folders: set[Path] = set()
 
 
 @dataclass(frozen=True)
-class Usage:
+class CacheUsage:
     """How many entries of one kind the cache holds, and their size in bytes."""
 
     entries: int
@@ -94,12 +94,12 @@ def store(kind: str, key: str, data: bytes) -> None:
         _keep_within_limit(path.parent, len(content))
 
 
-def usage() -> dict[str, Usage]:
+def usage() -> dict[str, CacheUsage]:
     """What the cache holds, by kind."""
     sizes: dict[str, list[int]] = {}
     for entry in _entries(folder()):
         sizes.setdefault(entry.kind, []).append(entry.size)
-    return {kind: Usage(len(sizes[kind]), sum(sizes[kind])) for kind in sorted(sizes)}
+    return {kind: CacheUsage(len(sizes[kind]), sum(sizes[kind])) for kind in sorted(sizes)}
 
 
 def clear() -> None:

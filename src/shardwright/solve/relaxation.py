@@ -16,7 +16,7 @@ from shardwright.solve.limits import MemoryLimits, most_violated_times
 from shardwright.solve.message_passing import MessagePassing
 from shardwright.solve.network import CostNetwork, Tables
 from shardwright.solve.problem import Floats, Integers
-from shardwright.solve.state import Assignment, Clock, SearchState
+from shardwright.solve.state import Clock, ScoredChoices, SearchState
 
 TOLERANCE = 1e-7
 
@@ -36,11 +36,11 @@ class MasterProblem:
 
     def __init__(self, memory: MemoryLimits, clock: Clock) -> None:
         self.memory, self.clock = memory, clock
-        self.candidates: list[Assignment] = []
+        self.candidates: list[ScoredChoices] = []
         self.excesses: list[Floats] = []
         self.times: list[int] = []
 
-    def add(self, candidate: Assignment) -> None:
+    def add(self, candidate: ScoredChoices) -> None:
         self.candidates.append(candidate)
         self.excesses.append(self.memory.excess(candidate.choices))
 

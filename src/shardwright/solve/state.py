@@ -54,7 +54,7 @@ class Clock:
 
 
 @dataclass(frozen=True)
-class Assignment:
+class ScoredChoices:
     """Choices for one network, with their cost and the largest fraction by which they exceed a limit."""
 
     choices: Integers
@@ -79,7 +79,7 @@ class SearchState:
 
     def __init__(self, network: CostNetwork, clock: Clock, gap: float) -> None:
         self.network, self.clock, self.gap = network, clock, gap
-        self.best: Assignment | None = None
+        self.best: ScoredChoices | None = None
         self.lower_bound = -math.inf
         self._parent: tuple[SearchState, Callable[[Integers], Integers], bool] | None = None
 
@@ -110,8 +110,8 @@ class SearchState:
         margin = max(self.gap, 1e-12) * abs(cost) if cost < math.inf else 0.0
         return self.lower_bound >= cost - margin
 
-    def offer(self, choices: Integers) -> Assignment:
-        candidate = Assignment(choices.copy(), self.network.cost(choices), self.network.violation(choices))
+    def offer(self, choices: Integers) -> ScoredChoices:
+        candidate = ScoredChoices(choices.copy(), self.network.cost(choices), self.network.violation(choices))
         if self.best is None or candidate.rank < self.best.rank:
             if self._parent is not None:
                 self._parent[0].offer(self._parent[1](choices))

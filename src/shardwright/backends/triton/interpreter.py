@@ -19,6 +19,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interpreter_builder
+from triton.runtime.jit import JITFunction
 
 from shardwright.backends.triton import maths
 
@@ -54,10 +55,12 @@ def _portable_maths() -> types.ModuleType:
     module = types.ModuleType(maths.__name__)
     members = vars(module)
     for name, member in vars(maths).items():
-        if getattr(member, "__module__", None) == maths.libdevice.__name__:
+        if isinstance(member, types.FunctionType) and member.__module__ == maths.libdevice.__name__:
             members[name] = functools.partial(_apply, getattr(torch, name))
+        elif isinstance(member, JITFunction | InterpretedFunction):
+            members[name] = _with_globals(member.fn, members)
         else:
-            members[name] = _with_globals(member.fn, members) if hasattr(member, "fn") else member
+            members[name] = member
     members["fmod"] = operator.mod  # The interpreter's is exact, where PyTorch's overflows.
     members["convert"] = _convert
     members["reduce_sum"] = lambda x, axis: _apply(lambda tile: tile.sum(axis, keepdim=True, dtype=tile.dtype), x)
