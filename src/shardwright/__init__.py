@@ -33,7 +33,7 @@ _HOMES = {
     "save": "shardwright.checkpoint",
     "save_adapter": "shardwright.checkpoint",
     "state_dict": "shardwright.checkpoint",
-    "verify": "shardwright.verify.comparison",
+    "verify": "shardwright.verification.comparison",
 }
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from shardwright.frontends.exported import Exported
     from shardwright.plan import Plan
     from shardwright.runtime.state.distribute import gather
-    from shardwright.verify.comparison import verify
+    from shardwright.verification.comparison import verify
 else:
 
     def __getattr__(name):

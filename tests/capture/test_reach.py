@@ -6,6 +6,7 @@ import functools
 import io
 import itertools
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -42,6 +43,7 @@ def test_an_optimizer_out_of_reach_is_refused(method):
     hidden = np.array([torch.optim.SGD(model.parameters(), lr=0.1)]).item
     with pytest.raises(sw.Error, match=r"test_reach.py:\d+: this uses an optimizer .* Pass it as an argument"):
         jit(lambda model, x: (model(x).sum().backward(), getattr(hidden(), method)()))(model, data())
+    assert sys.exc_info() == (None, None, None)
 
 
 def test_an_optimizer_made_inside_the_step_works():

@@ -28,7 +28,7 @@ def lose(*_, **__):
         ("pipeline.fuse", "fusing"),
         ("pipeline.schedule", "scheduling"),
         ("pipeline.tune", "building"),
-        ("entry.Executable", "building"),
+        ("compiler.Runner", "building"),
     ],
 )
 def test_the_function_and_the_stage_are_named(target, stage):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
-from shardwright.verify.comparison import judge
+from shardwright.verification.comparison import judge
 from tests.compile.test_ranks import UNEQUAL, message_of, set_up, train_step
 from tests.oracle import assert_same, state_of
 

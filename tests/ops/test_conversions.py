@@ -7,11 +7,10 @@ import torch
 
 from shardwright.cluster.mesh import mesh_of
 from shardwright.ir import Origin, Program, Value
-from shardwright.plan.cost.model import collective_name
 from shardwright.plan.costs import Costs
 from shardwright.plan.distributed import Builder, Keep, Move
 from shardwright.plan.routes import Cargo, Routes
-from shardwright.sharding.distributed import Wait
+from shardwright.sharding.distributed import Wait, collective_name
 from shardwright.sharding.placement import ONE_DEVICE, Partial, Shares, Split, is_valid
 from tests.ops.cases import reals, type_of
 from tests.oracle import cluster

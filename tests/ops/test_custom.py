@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 import shardwright as sw
-from shardwright.ir.printer import format_program
+from shardwright.ir.program import format_program
 from shardwright.ops import custom
 from tests.ops.cases import reals
 from tests.ops.test_strategies import MESHES, check_strategies

@@ -12,8 +12,7 @@ import shardwright as sw
 from benchmarks import workloads
 from benchmarks.models import VGG, MixtureOfExperts
 from shardwright.ir import Phase
-from shardwright.plan.cost.model import collective_name
-from shardwright.sharding.distributed import Reshard
+from shardwright.sharding.distributed import Reshard, collective_name
 from shardwright.sharding.placement import Partial
 from tests.oracle import assert_same, cluster, no_narrowing, state_of
 

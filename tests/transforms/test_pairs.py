@@ -9,6 +9,7 @@ import torch
 from torch import func, nn
 
 import shardwright as sw
+from shardwright.capture import tracer
 from tests.oracle import assert_same, cluster, state_of
 from tests.transforms.matrix import PLACES, TRANSFORMATIONS, function, kernel_launches, pattern, point
 
@@ -49,20 +50,15 @@ def test_each_pair_matches_eager(outer, place):
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
-def test_a_transformed_function_runs_on_generated_kernels(name, capsys):
-    def announced(x):
-        print("ran")
-        return function(x)
-
-    transformed = TRANSFORMATIONS[name](sw.jit(announced, tune=0))
-    with kernel_launches() as launches:
+def test_a_transformed_function_runs_on_generated_kernels(name):
+    transformed = TRANSFORMATIONS[name](sw.jit(function, tune=0))
+    with kernel_launches() as launches, mock.patch.object(tracer, "_Trace", wraps=tracer._Trace) as traces:
         for _ in range(3):
             transformed(point())
-        launched = len(launches)
-        assert capsys.readouterr().out
+        launched, traced = len(launches), traces.call_count
         close(transformed(point()), TRANSFORMATIONS[name](function)(point()))
     assert len(launches) > launched > 0
-    assert not capsys.readouterr().out
+    assert traces.call_count == traced > 0
 
 
 @pytest.mark.parametrize("name", ["grad", "jacrev", "jacfwd"])

@@ -2,29 +2,17 @@
 
 import contextlib
 import os
-import sys
 from collections.abc import Iterator, Mapping
-from types import FrameType
-from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-import shardwright.errors
+from shardwright.capture.introspection.callers import Author, author_of, callers, module_of
 from shardwright.ir import Origin, Phase, QualifiedName
 from shardwright.ir.structure import NO_MODULE
 from shardwright.torch_internals import bindings, current_autograd_node
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_INTERNAL = (_TORCH, os.path.dirname(shardwright.errors.__file__) + os.sep, contextlib.__file__)
-_OPTIMIZER = (os.path.join(_TORCH, "optim"), os.path.join(_TORCH, "nn", "utils", "clip_grad"))
-
-
-def _callers() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+_OPTIMIZER_MODULES = ("torch.optim.", "torch.nn.utils.clip_grad")
 
 
 class Origins:
@@ -38,10 +26,10 @@ class Origins:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        def enter(module: torch.nn.Module, _: Any) -> None:
+        def enter(module: torch.nn.Module, _: object) -> None:
             self._modules.append(self._names.get(id(module), self._modules[-1]))
 
-        def leave(*_: Any) -> None:
+        def leave(*_: object) -> None:
             self._modules.pop()
 
         with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True):
@@ -55,12 +43,11 @@ class Origins:
             forward = self._forward.get(node._sequence_nr(), Origin(owner))
             return Origin(self._modules[-1] if torch.is_grad_enabled() else forward.path, forward.line, Phase.BACKWARD)
         optimizing, line = self._backward_ran and not torch.is_grad_enabled(), ""
-        for frame in _callers():
-            file = frame.f_code.co_filename
-            if not file.startswith(_INTERNAL):
-                line = f"{os.path.basename(file)}:{frame.f_lineno}"
+        for frame in callers():
+            if author_of(module := module_of(frame.f_globals)) > Author.TORCH:
+                line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
                 break
-            optimizing = optimizing or file.startswith(_OPTIMIZER)
+            optimizing = optimizing or module.startswith(_OPTIMIZER_MODULES)
         if optimizing and len(self._modules) == 1:
             return Origin(owner, line, Phase.OPTIMIZER)
         origin = Origin(self._modules[-1], line, Phase.FORWARD)

@@ -412,7 +412,8 @@ _HANDLERS: dict[str, Callable[..., None]] = {
         "operator": "BINARY_OP BINARY_SLICE COMPARE_OP UNARY_NEGATIVE UNARY_INVERT UNARY_POSITIVE BUILD_SLICE "
         "BUILD_STRING BUILD_SET FORMAT_VALUE FORMAT_SIMPLE FORMAT_WITH_SPEC CONVERT_VALUE",
         "consume": "STORE_DEREF",
-        "drop": "POP_TOP STORE_FAST STORE_FAST_STORE_FAST POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE",
+        # Raising at POP_EXCEPT or PUSH_EXC_INFO would corrupt `sys.exc_info()`, so neither may reach the listener.
+        "drop": "POP_TOP POP_EXCEPT STORE_FAST STORE_FAST_STORE_FAST POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE",
         "test": "POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE IS_OP UNARY_NOT TO_BOOL",
         "replace": "MAKE_FUNCTION SET_FUNCTION_ATTRIBUTE",
         "build": "BUILD_TUPLE BUILD_LIST BUILD_CONST_KEY_MAP LIST_TO_TUPLE",
@@ -428,7 +429,17 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     for name in names.split()
 }
 _IDLE = {
-    *("RESUME", "NOP", "NOT_TAKEN", "KW_NAMES", "PRECALL", "MAKE_CELL", "COPY_FREE_VARS", "DELETE_FAST"),
+    *(
+        "RESUME",
+        "NOP",
+        "NOT_TAKEN",
+        "KW_NAMES",
+        "PRECALL",
+        "MAKE_CELL",
+        "COPY_FREE_VARS",
+        "DELETE_FAST",
+        "PUSH_EXC_INFO",
+    ),
     *("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT", "RETURN_VALUE", "RETURN_CONST"),
 }
 

@@ -53,6 +53,8 @@ from shardwright.torch_internals import TensorBase, pytree
 Covered = Callable[[ScopeId, Hashable], bool]
 _OPERATORS = [name for name in vars(TensorBase) if name.startswith("__") and name.endswith("__")]
 """`Tensor` inherits these, so a patch would add them."""
+_TRANSFORM_DEPTHS = ("_current_level", "JVP_NESTING")
+"""PyTorch's counts of the transformations around the running code. A capture is the same under any of them."""
 _BOOKKEEPING = {"__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__slotnames__", "__slots__"}
 
 
@@ -160,7 +162,7 @@ class AccessRecorder:
 
     def _read_namespace(self, scope: Scope, path: str, key: str, author: Author) -> Any:
         """When PyTorch or Python reads its own globals, only functions and plain values are logged."""
-        if author is Author.SHARDWRIGHT:
+        if author is Author.SHARDWRIGHT or (author is Author.TORCH and key in _TRANSFORM_DEPTHS):
             return scope.get(key)
         record = self.log.record(scope, path)
         if key in record.keys:

@@ -24,7 +24,7 @@ from shardwright.frontends.function import CompiledFunction, is_disabled
 from shardwright.runtime.state.distribute import full_tensor
 from shardwright.runtime.state.tensor import ShardedTensor, make_sharded, placeholder
 from shardwright.torch_internals import DisableTorchFunctionSubclass
-from shardwright.verify.eager import SameDraws, on_copies, silently
+from shardwright.verification.eager import SameDraws, on_copies, silently
 
 Values = Mapping[str, torch.Tensor]
 
