@@ -330,6 +330,9 @@ def _functions_with(code: types.CodeType) -> list[types.FunctionType]:
     if id(code) in _stateless:
         return []
     functions = [thing for thing in gc.get_referrers(code) if type(thing) is types.FunctionType]
+    if not functions and gc.get_freeze_count():  # The search passes over what `gc.freeze` has set aside.
+        gc.unfreeze()
+        return _functions_with(code)
     if not any(x.__closure__ or x.__defaults__ or x.__kwdefaults__ for x in functions):
         _stateless[id(code)] = code
     return functions
