@@ -60,3 +60,10 @@ def aot_autograd(compiler: Callable[[torch.fx.GraphModule], torch.fx.GraphModule
     from torch._functorch._aot_autograd.utils import make_boxed_func
 
     return aot_autograd(fw_compiler=lambda module, _: make_boxed_func(compiler(module)))
+
+
+def dcp_storage_info(file: str, offset: int, length: int) -> object:
+    """Where `torch.distributed.checkpoint` finds a chunk. Its format names this class, so PyTorch has to keep it."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)

@@ -9,14 +9,14 @@ from safetensors.torch import save_file
 from torch import nn
 
 import shardwright as sw
-from shardwright.checkpoint import copies
-from shardwright.checkpoint.filling import Fill
+from shardwright.checkpoint import loading
+from shardwright.checkpoint.load_plan import TensorLoad
 from tests.checkpoint.training import message_of
 
 
 def load_own_copy(folders):
     model = nn.Linear(20, 20, device="meta")
-    with mock.patch.object(copies, "BLOCK_BYTES", 500):
+    with mock.patch.object(loading, "BLOCK_BYTES", 500):
         try:
             sw.load(folders[dist.get_rank()], model=model)
         except sw.Error as error:
@@ -44,12 +44,12 @@ def test_ranks_with_copies_of_their_own_have_to_find_the_same_bytes(ranks, tmp_p
 
 
 def test_a_file_that_is_replaced_during_the_load_is_an_error(tmp_path, monkeypatch):
-    def replace_and_run(fill, run=Fill.run):
+    def replace_and_run(fill, run=TensorLoad.run):
         save_file(nn.Linear(2, 2).state_dict(), tmp_path / "next")
         (tmp_path / "next").replace(file)
         os.utime(file, (0, 0))
         run(fill)
 
     save_file(nn.Linear(2, 2).state_dict(), file := tmp_path / "model.safetensors")
-    monkeypatch.setattr(Fill, "run", replace_and_run)
+    monkeypatch.setattr(TensorLoad, "run", replace_and_run)
     assert "changed while it was being read" in message_of(lambda: sw.load(tmp_path, model=nn.Linear(2, 2)))

@@ -245,7 +245,7 @@ def lose_contact_after_writing(path):
 
     def deaf(group, work):
         kept, told = together(group, work)
-        if isinstance(told[0], saving._Part) and dist.get_rank() == 1:
+        if isinstance(told[0], saving._RankFile) and dist.get_rank() == 1:
             raise WORLD.lost_contact("while exchanging results", RuntimeError("Connection closed by peer"))
         return kept, told
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardwright as sw
-from shardwright.export import folder
+from shardwright import files
 from tests.export.launches import launches
 from tests.oracle import assert_same, cluster, our_generator, state_of
 
@@ -221,7 +221,7 @@ def contents(path):
 @pytest.mark.parametrize("exchanges", [True, False])
 def test_an_export_is_replaced_whole_or_not_at_all(tmp_path, monkeypatch, exchanges):
     if not exchanges:
-        monkeypatch.setattr(folder, "_exchanged", lambda *_: False)
+        monkeypatch.setattr(files, "ctypes", mock.Mock(CDLL=lambda _: None))
     path, second = tmp_path / "deep" / "export", lower(lambda x: x + 1, X)
     lower(LAYER, X).export(path)
     before = contents(tmp_path)

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardwright as sw
-from shardwright.export import arithmetic, folder, vocabulary
+from shardwright.export import folder, tape, vocabulary
 from shardwright.export.document import read_document, write_document
 from shardwright.ir import Op
 from shardwright.ops.elementwise import Elementwise
@@ -80,7 +80,7 @@ def test_each_op_keeps_its_stored_form():
 def test_the_fixtures_use_the_whole_vocabulary():
     ops = {node["op"] for stored in documents() for node in stored["nodes"]}
     assert {op for op in ops if not op.startswith("aten.")} == {*vocabulary.STRUCTURED, *vocabulary.ELEMENTWISE}
-    assert {step["function"] for stored in documents() for step in stored["arithmetic"]} >= {*arithmetic.FUNCTIONS}
+    assert {step["function"] for stored in documents() for step in stored["arithmetic"]} >= {*tape.FUNCTIONS}
 
 
 def descendants(kind):

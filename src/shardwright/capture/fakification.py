@@ -164,7 +164,7 @@ class FakeState:
             if any(tables):
                 self._restart(value)
 
-    def _restart(self, value: Any) -> None:
+    def _restart(self, value: object) -> None:
         """Restarts the trace with a fake for the value, unless that has been tried in vain."""
         if self._may_restart and self._heuristic.tries(value, self.observer.frame):
             self._heuristic.learn(self.log, self.observer.callers())
@@ -178,7 +178,7 @@ class FakeState:
         caller = author_of_frame(sys._getframe(2))
         return original() or (caller > Author.TORCH and self._frame.modes.is_inference)
 
-    def memoized(self, result: Any) -> None:
+    def memoized(self, result: object) -> None:
         """A function under `functools.cache` has computed this, and eager code would never do so again."""
         if fakes := fakes_in(result):
             with DisableTorchFunction():
@@ -212,7 +212,7 @@ class FakeState:
         for number in (number for number in self.recorder.touched if number not in kept and number in self.values):
             raise Error(f"Capture cannot tell how {title} gets to {self.values[number].name}. Pass it as an argument.")
 
-    def for_builtin(self, function: Any, author: Author) -> Any:
+    def for_builtin(self, function: object, author: Author) -> Any:
         """Replacements for `type` and `id`, which would otherwise describe the fake."""
         if function is type:
             return _type if author > Author.TORCH else None
@@ -233,5 +233,5 @@ def _type(*args: Any, **options: Any) -> type:
     return type(vars(thing)["original"] if is_proxy(thing) else hint_of(thing))
 
 
-def _address(thing: Any) -> int:
+def _address(thing: object) -> int:
     return vars(thing).get(REAL_ID, id(thing)) if isinstance(thing, FakeTensor) else id(thing)

@@ -64,7 +64,7 @@ def _agreement(old: Key, new: Key) -> int:
     return next((position for position, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
-def _is_tensor(entry: Any) -> bool:
+def _is_tensor(entry: object) -> bool:
     return type(entry) is tuple and len(entry) == len(TENSOR_FIELDS) and isinstance(entry[0], Role)
 
 
@@ -82,7 +82,7 @@ class _AnnotatedFrame(Frame):
         """Inner values end first."""
         return next((path for span, path in self._spans if position in span), "")
 
-    def _note(self, path: Source, visit: Callable[..., None], *args: Any, **options: Any) -> None:
+    def _note(self, path: Source, visit: Callable[..., None], *args: object, **options: object) -> None:
         start = self._start + len(self._key)
         visit(*args, **options)
         self._spans.append((range(start, self._start + len(self._key)), path))
@@ -91,20 +91,20 @@ class _AnnotatedFrame(Frame):
         super()._walk_arguments()
         self._start = len(self._key)
 
-    def _visit(self, value: Any, path: Source, *args: Any) -> None:
+    def _visit(self, value: object, path: Source, *args: object) -> None:
         self._note(path, super()._visit, value, path, *args)
 
-    def _visit_tensor(self, tensor: torch.Tensor, path: Source, *args: Any) -> None:
+    def _visit_tensor(self, tensor: torch.Tensor, path: Source, *args: object) -> None:
         self._note(path, super()._visit_tensor, tensor, path, *args)
 
-    def _visit_stateful(self, value: Any, path: Source) -> None:
+    def _visit_stateful(self, value: object, path: Source) -> None:
         self._note(path, super()._visit_stateful, value, path)
 
     def _visit_optimizer(self, optimizer: torch.optim.Optimizer, path: Source) -> None:
         self._note(path, super()._visit_optimizer, optimizer, path)
 
-    def _visit_scope(self, scope: Any, owner: Any, path: Source, *args: Any, **options: Any) -> None:
+    def _visit_scope(self, scope: object, owner: object, path: Source, *args: object, **options: object) -> None:
         self._note(path, super()._visit_scope, scope, owner, path, *args, **options)
 
-    def _poll(self, path: Source, *args: Any) -> None:
+    def _poll(self, path: Source, *args: object) -> None:
         self._note(path, super()._poll, path, *args)

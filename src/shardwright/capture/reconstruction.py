@@ -38,7 +38,7 @@ from shardwright.capture.introspection.scopes import (
 )
 from shardwright.capture.introspection.sources import (
     Key,
-    Region,
+    Provenance,
     Role,
     class_of,
     device_of,
@@ -48,7 +48,7 @@ from shardwright.capture.introspection.sources import (
 )
 from shardwright.capture.introspection.tensors import own_attributes
 from shardwright.capture.output_aliasing import find_aliases
-from shardwright.capture.side_effects import SideEffect
+from shardwright.capture.side_effects import RecordedEffect
 from shardwright.errors import Error
 from shardwright.ir import Boundary, Number, Program, State, Value, simplify
 from shardwright.torch_internals import FakeTensor, pytree
@@ -61,7 +61,7 @@ def rebuild_number(number: Symbol | Number) -> Rebuild:
     return lambda call: number
 
 
-def _scopes_of(thing: Any) -> list[Scope]:
+def _scopes_of(thing: object) -> list[Scope]:
     items = items_of(thing) if category_of(thing) is Category.CONTAINER else None
     return [*([items] if items and items.container is thing else []), *attributes_of(thing)]
 
@@ -80,11 +80,11 @@ def _children(thing: Any) -> list[Any]:
     return []
 
 
-def _is_registered(thing: Any) -> bool:
+def _is_registered(thing: object) -> bool:
     return type(thing) in pytree.SUPPORTED_NODES and author_of_class(type(thing)) is not Author.PYTHON
 
 
-def value_at(address: ResultPath, result: Any, contents: Sequence[Contents]) -> Any:
+def value_at(address: ResultPath, result: object, contents: Sequence[Contents]) -> Any:
     """What another run of the function has left at a path, given its result and what its scopes hold."""
     root, way = address
     thing = result if root is None else contents[root[0]][root[1]]
@@ -136,7 +136,7 @@ class Reconstructor:
             self._built[id(thing)] = thing, _once(len(self._built), self._rebuilt(thing, address, within))
         return self._built[id(thing)][1]
 
-    def _is_rebuilt(self, thing: Any) -> bool:
+    def _is_rebuilt(self, thing: object) -> bool:
         """Each call gets a new object, as in eager code, unless it may be one of PyTorch's or Python's own."""
         category = category_of(thing)
         if category is Category.COMPOSITE:
@@ -145,11 +145,11 @@ class Reconstructor:
             return _is_registered(thing) or isinstance(thing, torch.nn.Module) or _is_traced(thing, set())
         return category in (Category.CONTAINER, Category.INSTANCE)
 
-    def _parts(self, thing: Any, address: ResultPath, within: tuple[int, ...]) -> list[Rebuild]:
+    def _parts(self, thing: object, address: ResultPath, within: tuple[int, ...]) -> list[Rebuild]:
         (root, way), within = address, (*within, id(thing))
         return [self.rebuild(child, (root, (*way, number)), within) for number, child in enumerate(_children(thing))]
 
-    def _rebuilt(self, thing: Any, address: ResultPath, within: tuple[int, ...]) -> Rebuild:
+    def _rebuilt(self, thing: object, address: ResultPath, within: tuple[int, ...]) -> Rebuild:
         parts, kind = self._parts(thing, address, within), type(thing)
         if _is_registered(thing):
             node = pytree.SUPPORTED_NODES[kind]
@@ -221,7 +221,7 @@ def _once(number: int, rebuild: Rebuild) -> Rebuild:
     return build
 
 
-def _emptied(thing: Any) -> Any:
+def _emptied(thing: object) -> Any:
     """An object of the same class that holds nothing."""
     if category_of(thing) is Category.INSTANCE and not isinstance(thing, BaseException):
         return object.__new__(type(thing))
@@ -231,7 +231,7 @@ def _emptied(thing: Any) -> Any:
     return shell
 
 
-def _is_traced(thing: Any, seen: set[int]) -> bool:
+def _is_traced(thing: object, seen: set[int]) -> bool:
     if isinstance(thing, FakeTensor) or isinstance(symbol_of(thing), Symbol):
         return True
     if id(thing) in seen:
@@ -252,13 +252,19 @@ class CapturedBuilder:
         self.frame, self.fake_state, self.function_tracer = frame, fake_state, function_tracer
         self.recorder, self.title, self.repeated = fake_state.recorder, title, repeated
         self.fakes: list[torch.Tensor] = [fake_state.proxies[id(real)] for real in frame.tensors]
-        self.regions: dict[ScopeId, Region] = {}
+        self.regions: dict[ScopeId, Provenance] = {}
         """The region of each scope that the function may have changed."""
         self.creates_state = False
         """Whether the function leaves something behind that the next call will find."""
 
     def captured(
-        self, key: Key, spec: GuardSpec, symbols: list[Symbol], after: Frame, result: Any, changes: Sequence[Mutation]
+        self,
+        key: Key,
+        spec: GuardSpec,
+        symbols: list[Symbol],
+        after: Frame,
+        result: object,
+        changes: Sequence[Mutation],
     ) -> Captured:
         recorder, frame, fake_state = self.recorder, self.frame, self.fake_state
         hosts = [fake_state.symbols[id(fake)] for fake in self.fakes if id(fake) in fake_state.symbols]
@@ -334,7 +340,7 @@ class CapturedBuilder:
         frame, assignments = self.frame, []
         homes = {scope_id(scope): (n, path, region) for n, (scope, path, region) in enumerate(frame.scopes)}
         for number, (fake, path, role) in enumerate(zip(self.fakes, frame.tensor_sources, frame.roles, strict=True)):
-            region = Region.ARGUMENT if role is Role.DATA else Region.MODULE
+            region = Provenance.ARGUMENT if role is Role.DATA else Provenance.MODULE
             homes[id(fake), GradientScope] = len(frame.scopes) + number, path, region
             if (attributes := homes.get((id(vars(frame.tensors[number])), Scope))) is not None:
                 homes[id(vars(fake)), Scope] = attributes[0], path, region
@@ -358,11 +364,11 @@ class CapturedBuilder:
                 assignments.append(
                     Assignment(position, results.rebuild(key, _NOWHERE), results.rebuild(value, address))
                 )
-                if region is Region.ARGUMENT and not grows:
+                if region is Provenance.ARGUMENT and not grows:
                     continue
                 if value is None or (key in old and _same_kind(old[key], value)):
                     continue
-                self.creates_state = self.creates_state or region is not Region.ARGUMENT
+                self.creates_state = self.creates_state or region is not Provenance.ARGUMENT
                 if (self.repeated and not on_tensor) or (isinstance(scope, ListScope) and key not in old):
                     raise Error(
                         f"{self.title} changes {source_name(path if grows else (path, key))} on every call, "
@@ -407,7 +413,7 @@ class CapturedBuilder:
         return AutogradInfo(tuple(reaches), differentiates)
 
 
-def _repeated(effect: SideEffect, results: Reconstructor) -> Rebuild:
+def _repeated(effect: RecordedEffect, results: Reconstructor) -> Rebuild:
     function, arguments = effect.function, results.rebuild(effect.arguments, _NOWHERE)
     return lambda call: function(*arguments(call))
 

@@ -27,7 +27,7 @@ from shardwright.capture.patches.table import Patch, patched
 from shardwright.errors import Error
 
 
-class SideEffect(NamedTuple):
+class RecordedEffect(NamedTuple):
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     """They may hold host scalars, and proxies for files."""
@@ -39,7 +39,7 @@ class SideEffect(NamedTuple):
 
 class EffectRecorder:
     def __init__(self, tracer: BytecodeTracer, stop: Callable[[Error], NoReturn]) -> None:
-        self.recorded: list[SideEffect] = []
+        self.recorded: list[RecordedEffect] = []
         self._tracer, self.stop = tracer, stop
         self._thread: int | None = None
 
@@ -75,12 +75,12 @@ class EffectRecorder:
 
         return choose
 
-    def _print(self, original: Callable[..., None], *values: Any, file: Any = None, **options: Any) -> None:
+    def _print(self, original: Callable[..., None], *values: object, file: object = None, **options: object) -> None:
         target = sys.stdout if file is None else file
         if target is self._stdout or (isinstance(target, FileProxy) and target.original is not None):
             texts = [x if isinstance(symbol_of(x), Symbol) else str(x) for x in values]
             self.recorded.append(
-                SideEffect(_print_values, (texts, None if target is self._stdout else target, options))
+                RecordedEffect(_print_values, (texts, None if target is self._stdout else target, options))
             )
         else:
             original(*values, file=file, **options)
@@ -96,7 +96,7 @@ class EffectRecorder:
                 )
             )
         stream = FileProxy(None, self)
-        self.recorded.append(SideEffect(_write_file, ((os.fspath(file), mode, *args), options, stream.written)))
+        self.recorded.append(RecordedEffect(_write_file, ((os.fspath(file), mode, *args), options, stream.written)))
         return stream
 
     def _log(self, original: Callable[..., None], logger: logging.Logger, record: logging.LogRecord) -> None:
@@ -104,12 +104,12 @@ class EffectRecorder:
             return self._tracer.untraced(original, logger, record)  # type: ignore[no-any-return]
         fields = vars(record) | {"msg": record.getMessage(), "args": (), "exc_info": None}
         self.recorded.append(
-            SideEffect(_log_record, (logger.name, {k: x for k, x in fields.items() if k not in _PER_CALL_FIELDS}))
+            RecordedEffect(_log_record, (logger.name, {k: x for k, x in fields.items() if k not in _PER_CALL_FIELDS}))
         )
         return None
 
     def _warn(
-        self, original: Any, message: Any, category: Any = None, stacklevel: int = 1, *rest: Any, **options: Any
+        self, original: Any, message: Any, category: Any = None, stacklevel: int = 1, *rest: object, **options: object
     ) -> None:
         frame = sys._getframe(_DEPTH)
         if author_of_frame(frame) <= Author.TORCH or warnings.filters is not self._filters:
@@ -118,7 +118,7 @@ class EffectRecorder:
             frame = frame.f_back or frame
         category = type(message) if isinstance(message, Warning) else category or UserWarning
         where = frame.f_code.co_filename, frame.f_lineno, module_of(frame.f_globals)
-        self.recorded.append(SideEffect(_warn_at, (str(message), category, *where)))
+        self.recorded.append(RecordedEffect(_warn_at, (str(message), category, *where)))
         return None
 
     def _warn_now(self, original: Any, message: Any, category: Any = None, stacklevel: int = 1, **options: Any) -> None:
@@ -148,7 +148,7 @@ def _warn_at(message: str, category: type[Warning], file: str, line: int, module
     warnings.warn_explicit(message, category, file, line, module, _warned.setdefault(module, {}))
 
 
-def _call_method(file: Any, method: str, *args: Any) -> None:
+def _call_method(file: object, method: str, *args: object) -> None:
     getattr(file, method)(*args)
 
 
@@ -165,15 +165,15 @@ class FileProxy:
 
     _proxy_for = Category.FILE
 
-    def __init__(self, original: Any, effects: EffectRecorder) -> None:
+    def __init__(self, original: object, effects: EffectRecorder) -> None:
         self.original, self._effects = original, effects
         self.written: list[Any] = []
 
-    def _do(self, method: str, *args: Any) -> None:
+    def _do(self, method: str, *args: object) -> None:
         if self.original is None:
             self.written += args
         elif self._effects.is_recording:
-            self._effects.recorded.append(SideEffect(_call_method, (self, method, *args)))
+            self._effects.recorded.append(RecordedEffect(_call_method, (self, method, *args)))
         else:
             _call_method(self.original, method, *args)
 
@@ -223,13 +223,13 @@ class IteratorProxy:
 
     _proxy_for = Category.ITERATOR
 
-    def __init__(self, original: Any, stop: Callable[[Error], NoReturn]) -> None:
+    def __init__(self, original: object, stop: Callable[[Error], NoReturn]) -> None:
         self.original, self._stop = original, stop
 
     def __iter__(self) -> "IteratorProxy":
         return self
 
-    def __next__(self, *_: Any) -> NoReturn:
+    def __next__(self, *_: object) -> NoReturn:
         self._stop(advancing_error())
 
     send = __next__

@@ -35,12 +35,12 @@ from shardwright.capture.introspection.objects import (
     keeping_weight_lists,
 )
 from shardwright.capture.introspection.scopes import GradientScope
-from shardwright.capture.introspection.sources import Region, Role, qualified_name
+from shardwright.capture.introspection.sources import Provenance, Role, qualified_name
 from shardwright.capture.patches.functions import STATELESS_PATCHES, traceable_optimizers, traceable_scalers
 from shardwright.capture.patches.kernels import overridden_kernels
 from shardwright.capture.patches.table import patched
 from shardwright.capture.reconstruction import CapturedBuilder
-from shardwright.capture.side_effects import SideEffect
+from shardwright.capture.side_effects import RecordedEffect
 from shardwright.errors import Error
 from shardwright.ir.passes import infrequent_gc
 from shardwright.torch_internals import DisableTorchFunction
@@ -156,7 +156,7 @@ class _Trace:
             log.transient.add(id(record.scope.container))
         with fake_state.substitution:
             for scope, _, region in self.frame.scopes:  # Before capture's own hooks and settings are there.
-                if scope.names is None or region is not Region.AMBIENT:
+                if scope.names is None or region is not Provenance.AMBIENT:
                     log.record(scope)
             changes: list[Mutation] = []
             try:
@@ -182,7 +182,7 @@ class _Trace:
             captured = builder.captured(key, spec, symbols, after, result, changes)
         if not builder.creates_state or self.repeated or self.frame.failed_assumptions:
             return captured
-        kept = [change for change in changes if builder.regions[scope_id(change.scope)] is not Region.ARGUMENT]
+        kept = [change for change in changes if builder.regions[scope_id(change.scope)] is not Provenance.ARGUMENT]
         return dataclasses.replace(captured, steady=self._steady(kept))
 
     def _invoke(self) -> Any:
@@ -233,7 +233,9 @@ class _Trace:
         """Copies the caller's tensors that the step keeps as state, since state gets sharded and overwritten."""
         data = {id(x) for x, role in zip(self.fake_state.fakes, self.frame.roles, strict=True) if role is Role.DATA}
         data |= {id(x) for x, role in zip(after.tensors, after.roles, strict=True) if role is Role.DATA}
-        homes = [scope for scope, _, region in after.walked if region in (Region.BUFFERS, Region.OPTIMIZER_STATE)]
+        homes = [
+            scope for scope, _, region in after.walked if region in (Provenance.BUFFERS, Provenance.OPTIMIZER_STATE)
+        ]
         homes += [GradientScope(x) for x, role in zip(after.tensors, after.roles, strict=True) if role is Role.STATE]
         log, copied = self.fake_state.log, False
         for scope in homes:
@@ -247,7 +249,7 @@ class _Trace:
                     scope.write(new)
         return copied
 
-    def _note_results(self, result: Any, changes: Sequence[Mutation]) -> None:
+    def _note_results(self, result: object, changes: Sequence[Mutation]) -> None:
         """Guards what the function returns or stores, even if no instruction looked at it."""
         observer, heuristic = self.fake_state.observer, self.options.heuristic
         guessed = {scope_id(scope): scope.names for scope, _, _ in self.frame.walked}
@@ -295,7 +297,7 @@ _INTERNAL_ERRORS = (KeyError, AttributeError, NotImplementedError, TypeError, As
 
 
 @contextlib.contextmanager
-def _explained(title: str, effects: Sequence[SideEffect]) -> Iterator[None]:
+def _explained(title: str, effects: Sequence[RecordedEffect]) -> Iterator[None]:
     """Turns an exception that only a trace would raise into an error that names the user's line.
 
     One that eager code would raise too stays as it is, and comes after what the step has printed.

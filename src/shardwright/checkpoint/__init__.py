@@ -1,6 +1,6 @@
 """Saves and loads state shard by shard, whatever the plan and the number of ranks."""
 
-from shardwright.checkpoint.export import save_adapter, state_dict
+from shardwright.checkpoint.full_state import save_adapter, state_dict
 from shardwright.checkpoint.loading import load
 from shardwright.checkpoint.saving import save
 

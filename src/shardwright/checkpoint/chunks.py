@@ -1,22 +1,27 @@
-"""The data files. Each is a row of chunks as `torch.save` writes them, and a chunk is one box of one tensor."""
+"""The data files, in the layout of `torch.distributed.checkpoint`, and the metadata through which that reads them.
+
+Each file is a row of chunks as `torch.save` writes them, and a chunk is one box of one tensor.
+"""
 
 import contextlib
 import io
 import os
 import pickle
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 import torch
 
+from shardwright.checkpoint.encoding import Tree, decode
 from shardwright.errors import Error
 from shardwright.ir import Shape
 from shardwright.sharding.boxes import SLAB_BYTES, overlap, slabs, within
 from shardwright.sharding.placement import Box, extents
+from shardwright.torch_internals import dcp_storage_info
 
 _ARCHIVE = b"PK\x03\x04"
 
@@ -29,7 +34,7 @@ class Chunk(NamedTuple):
     box: Box
 
 
-class Writer:
+class ChunkWriter:
     """One rank's file. After a failure it writes no more, and raises on leaving: the ranks have to stay in step."""
 
     def __init__(self, path: Path) -> None:
@@ -61,7 +66,7 @@ class Writer:
             for slab in slabs(box, SLAB_BYTES // values.element_size())
         ]
 
-    def add(self, value: Any, box: Box = ()) -> Chunk:
+    def add(self, value: object, box: Box = ()) -> Chunk:
         buffer = io.BytesIO()
         torch.save(value, buffer)
         data = buffer.getbuffer()
@@ -75,7 +80,7 @@ class Writer:
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """A tensor in a checkpoint."""
 
     folder: Path
@@ -108,3 +113,56 @@ class Stored:
         if type(values) is not torch.Tensor or (values.shape, values.dtype) != (extents(chunk.box), self.dtype):
             raise Error(f"{self.folder / chunk.file} is damaged: it has something else in place of {self.key}.")
         return values
+
+
+KeyPath = tuple[str | int, ...]
+
+
+class TensorKey(str):
+    """Stands for a tensor among plain values."""
+
+
+def dcp_items(trees: Mapping[str, Tree]) -> dict[KeyPath, Any]:
+    """By the keys that DCP's own `save` would give: each tensor's key, and each value that holds no tensor or
+    dictionary.
+    """
+    return dict(_walk({name: decode(tree, TensorKey) for name, tree in trees.items()}, ()))
+
+
+def _walk(value: object, route: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _walk(item, (*route, str(key)))
+    elif isinstance(value, list | tuple) and not _is_plain(value):
+        for position, item in enumerate(value):
+            yield from _walk(item, (*route, position))
+    else:
+        yield route, str(value) if isinstance(value, PurePath) else value
+
+
+def _is_plain(value: object) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, list | tuple) else not isinstance(value, dict | TensorKey)
+
+
+def dcp_metadata(items: Mapping[KeyPath, StoredTensor | Chunk], save_id: str) -> bytes:
+    """The contents of `.metadata`. A chunk by itself holds a plain value."""
+    from torch.distributed.checkpoint import metadata as dcp  # It takes seconds to import.
+
+    entries: dict[str, Any] = {}
+    routes, places = {}, {}
+    for route, item in items.items():
+        key = ".".join(map(str, route))
+        routes[key] = route
+        if isinstance(item, Chunk):
+            entries[key] = dcp.BytesStorageMetadata()
+            places[dcp.MetadataIndex(key)] = dcp_storage_info(item.file, item.offset, item.length)
+            continue
+        boxes: list[dcp.ChunkStorageMetadata] = []
+        for chunk in item.chunks:
+            corner = torch.Size(start for start, _ in chunk.box)
+            places[dcp.MetadataIndex(key, corner, len(boxes))] = dcp_storage_info(
+                chunk.file, chunk.offset, chunk.length
+            )
+            boxes.append(dcp.ChunkStorageMetadata(corner, torch.Size(extents(chunk.box))))
+        entries[key] = dcp.TensorStorageMetadata(dcp.TensorProperties(item.dtype), torch.Size(item.shape), boxes)
+    return pickle.dumps(dcp.Metadata(entries, routes, places, dcp.StorageMeta(save_id=save_id), "1.0.0"))

@@ -16,9 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardwright.checkpoint.chunks import Chunk, Stored
-from shardwright.checkpoint.trees import dtype_named
+from shardwright.checkpoint.chunks import Chunk, StoredTensor
+from shardwright.checkpoint.encoding import dtype_named
 from shardwright.errors import Error
+from shardwright.files import atomic_write, sync
 from shardwright.sharding.boxes import tiles
 
 FORMAT, VERSION = "shardwright-checkpoint", 1
@@ -26,7 +27,7 @@ METADATA = ".metadata"
 _OURS = re.compile(r"shardwright-[0-9a-f]{16}(\.json|\.tmp|-\d+\.distcp)")
 
 
-def local_path(path: Any) -> Path:
+def local_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise Error(f"The first argument is the path of a folder, not {path!r:.80}. Pass the state by keyword.")
     if "://" in os.fspath(path):
@@ -91,18 +92,19 @@ class Draft:
                         f"Rank 0 cannot see {file}, which another rank wrote. Every rank has to pass sw.save the same "
                         "folder, on a file system that they all share."
                     )
-            _write(folder / name, text)
-            _write(pending, metadata)
-            _flush_names(folder)
-            _require_replaceable(folder)
-            os.replace(pending, folder / METADATA)
+            with atomic_write(folder / METADATA, draft=pending):
+                (folder / name).write_bytes(text)
+                pending.write_bytes(metadata)
+                sync(folder / name)
+                sync(folder)
+                _require_replaceable(folder)
             if self.is_new:
-                _flush_names(folder)
                 os.rename(folder, self.target.resolve())
         except (OSError, Error):
             self.discard(name)
             raise
-        _flush_names(folder.parent if self.is_new else folder)
+        if self.is_new:
+            sync(folder.parent)
         _remove_ours(self.target, keep=[name, *manifest["files"]])
 
     def discard(self, *others: str) -> None:
@@ -119,22 +121,6 @@ def _require_replaceable(folder: Path) -> None:
             f"{folder} holds a {METADATA} that sw.save did not write, as a checkpoint of torch.distributed.checkpoint "
             "does, and saving there would destroy it. Name another folder. Nothing was changed."
         )
-
-
-def _write(path: Path, data: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _flush_names(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # Not every file system lets a folder be synced.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def _size_of(path: Path) -> int | None:
@@ -172,7 +158,7 @@ class Checkpoint:
     ranks: int
     state: dict[str, Any]
     random: dict[str, Any]
-    tensors: dict[str, Stored]
+    tensors: dict[str, StoredTensor]
 
     @staticmethod
     def open(folder: Path) -> "Checkpoint":
@@ -191,7 +177,7 @@ class Checkpoint:
         return Checkpoint(folder, name, manifest["ranks"], manifest["state"], manifest["random"], tensors)
 
 
-def stored_tensors(folder: Path, manifest: dict[str, Any]) -> dict[str, Stored]:
+def stored_tensors(folder: Path, manifest: dict[str, Any]) -> dict[str, StoredTensor]:
     tensors = {}
     for key, record in manifest["tensors"].items():
         shape = tuple(record["shape"])
@@ -201,7 +187,7 @@ def stored_tensors(folder: Path, manifest: dict[str, Any]) -> dict[str, Stored]:
         )
         if not tiles(shape, [chunk.box for chunk in chunks]) or any(c.file not in manifest["files"] for c in chunks):
             raise Error(f"The checkpoint {folder} is incomplete: its shards do not hold each element of {key} once.")
-        tensors[key] = Stored(folder, key, shape, dtype_named(record["dtype"]), chunks)
+        tensors[key] = StoredTensor(folder, key, shape, dtype_named(record["dtype"]), chunks)
     return tensors
 
 

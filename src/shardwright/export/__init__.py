@@ -2,6 +2,6 @@
 
 from shardwright.export.folder import read_folder, write_folder
 from shardwright.export.packing import pack
-from shardwright.export.portable import Portable
+from shardwright.export.program import ExportedProgram
 
-__all__ = ["Portable", "pack", "read_folder", "write_folder"]
+__all__ = ["ExportedProgram", "pack", "read_folder", "write_folder"]

@@ -1,4 +1,4 @@
-"""A portable function as the keys of `export.json`, and back."""
+"""An `ExportedProgram` as the keys of `export.json`, and back."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,8 +9,9 @@ import torch
 
 from shardwright.capture.dynamic.host_scalars import Symbol
 from shardwright.errors import Error
-from shardwright.export import arithmetic, vocabulary
-from shardwright.export.portable import NumberSlot, Portable, TensorSlot
+from shardwright.export import vocabulary
+from shardwright.export.program import ExportedProgram, NumberSlot, TensorSlot
+from shardwright.export.tape import TapeStep, read_step, read_tape, write_tape
 from shardwright.export.values import (
     look_up,
     read_dtype,
@@ -42,7 +43,7 @@ class _Document:
     weights: dict[str, str]
     constants: dict[str, str]
     numbers: dict[str, Any]
-    arithmetic: tuple[arithmetic.Step, ...]
+    arithmetic: tuple[TapeStep, ...]
     scalars: dict[str, str]
     seed: str | None
     nodes: tuple[_Node, ...]
@@ -52,10 +53,10 @@ class _Document:
     result: Any
 
 
-def write_document(portable: Portable) -> dict[str, Any]:
-    program = portable.program
-    steps, numbers = arithmetic.write_tape(portable.tape, list(portable.numbers))
-    names = dict(zip(program.inputs, [*portable.inputs, *portable.weights, *portable.constants], strict=False))
+def write_document(exported: ExportedProgram) -> dict[str, Any]:
+    program = exported.program
+    steps, numbers = write_tape(exported.tape, list(exported.numbers))
+    names = dict(zip(program.inputs, [*exported.inputs, *exported.weights, *exported.constants], strict=False))
 
     def define(value: Value) -> str:
         return names.setdefault(value, f"%{len(names)}")
@@ -74,22 +75,22 @@ def write_document(portable: Portable) -> dict[str, Any]:
         stored = {"results": results, "op": op, "operands": [*map(use, node.operands)]}
         return stored | ({"attributes": attributes} if attributes else {})
 
-    scalars = zip(program.inputs[len(names) :], portable.scalars, strict=False)
+    scalars = zip(program.inputs[len(names) :], exported.scalars, strict=False)
     return {
-        "arguments": list(portable.arguments),
-        "inputs": _write_types(portable.inputs),
-        "fixed": {name: write_plain(value) for name, value in portable.fixed.items()},
-        "weights": _write_types(portable.weights),
-        "constants": _write_types(portable.constants),
-        "numbers": {name: write_plain(number) for name, number in portable.numbers.items()},
+        "arguments": list(exported.arguments),
+        "inputs": _write_types(exported.inputs),
+        "fixed": {name: write_plain(value) for name, value in exported.fixed.items()},
+        "weights": _write_types(exported.weights),
+        "constants": _write_types(exported.constants),
+        "numbers": {name: write_plain(number) for name, number in exported.numbers.items()},
         "arithmetic": steps,
         "scalars": {define(value): numbers[position] for value, position in scalars},
-        "seed": define(program.inputs[-1]) if portable.random else None,
+        "seed": define(program.inputs[-1]) if exported.random else None,
         "nodes": [write_node(node) for node in program.nodes],
-        "outputs": {name: use(value) for name, value in zip(portable.outputs, program.outputs, strict=False)},
+        "outputs": {name: use(value) for name, value in zip(exported.outputs, program.outputs, strict=False)},
         "updates": {use(program.inputs[at]): use(program.outputs[output]) for output, at in program.updates.items()},
-        "counters": {name: numbers[position] for name, position in portable.counters.items()},
-        "result": _write_result(portable.result, portable.outputs, numbers),
+        "counters": {name: numbers[position] for name, position in exported.counters.items()},
+        "result": _write_result(exported.result, exported.outputs, numbers),
     }
 
 
@@ -97,7 +98,7 @@ def _write_types(types: Mapping[str, Type]) -> dict[str, str]:
     return {name: write_type(type_) for name, type_ in types.items()}
 
 
-def _write_result(result: Any, outputs: Sequence[str], numbers: Sequence[str]) -> Any:
+def _write_result(result: object, outputs: Sequence[str], numbers: Sequence[str]) -> Any:
     if isinstance(result, TensorSlot):
         return {"output": outputs[result.position]}
     if isinstance(result, NumberSlot):
@@ -111,7 +112,7 @@ def _write_result(result: Any, outputs: Sequence[str], numbers: Sequence[str]) -
 
 @contextlib.contextmanager
 def _reading(where: str) -> Iterator[None]:
-    """Ops and PyTorch find fault with what they are given in all manner of ways."""
+    """Adds the place to any exception, since ops and PyTorch reject bad input with all kinds."""
     try:
         yield
     except KeyError as error:
@@ -120,15 +121,15 @@ def _reading(where: str) -> Iterator[None]:
         raise Error(f"{where}: {error}") from None
 
 
-def read_document(members: Mapping[str, Any]) -> Portable:
+def read_document(members: Mapping[str, Any]) -> ExportedProgram:
     document: _Document = typed(_Document, members, "")
     with _reading("numbers"):
         given = {name: read_plain(number) for name, number in document.numbers.items()}
         require(all(type(number) in (int, float) for number in given.values()), "one is not a number")
-        tape, numbers = arithmetic.read_tape(given)
+        tape, numbers = read_tape(given)
     for position, step in enumerate(document.arithmetic):
         with _reading(f"arithmetic[{position}]"):
-            arithmetic.read_step(step, tape, numbers)
+            read_step(step, tape, numbers)
     symbols = {name: number for name, number in numbers.items() if isinstance(number, Symbol)}
     values: dict[str, Value] = {}
 
@@ -141,7 +142,7 @@ def read_document(members: Mapping[str, Any]) -> Portable:
                 define(name, Value(read_type(text), name=name))
         return {name: values[name].type for name in getattr(document, key)}
 
-    def use(operand: Any) -> Value:
+    def use(operand: object) -> Value:
         if isinstance(operand, str):
             value: Value = look_up(values, operand, "a tensor that is defined by now")
             return value
@@ -177,7 +178,7 @@ def read_document(members: Mapping[str, Any]) -> Portable:
         fixed = {name: read_plain(value) for name, value in document.fixed.items()}
     with _reading("result"):
         result = _read_result(document.result, {name: at for at, name in enumerate(document.outputs)}, symbols)
-    return Portable(
+    return ExportedProgram(
         program=program,
         arguments=document.arguments,
         inputs=inputs,

@@ -1,13 +1,10 @@
 """An export on disk: written whole or not at all, and checked before anything in it is used."""
 
 import contextlib
-import ctypes
 import hashlib
 import json
 import os
 import re
-import shutil
-import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,8 +17,9 @@ import torch
 from shardwright.cluster.memory import memory_pools
 from shardwright.errors import Error
 from shardwright.export.document import read_document, write_document
-from shardwright.export.portable import Portable
+from shardwright.export.program import ExportedProgram
 from shardwright.export.values import require
+from shardwright.files import atomic_write
 from shardwright.ir import Type
 from shardwright.schema import typed
 
@@ -39,14 +37,17 @@ class _File:
     sha256: str
 
 
-def write_folder(folder: Path, portable: Portable, tensors: Tensors, texts: Mapping[str, str]) -> None:
+def write_folder(folder: Path, exported: ExportedProgram, tensors: Tensors, texts: Mapping[str, str]) -> None:
     """`tensors` has the constants, and all of the weights or none. `texts` are files for people, by their paths."""
-    members = json.loads(json.dumps(write_document(portable)))
+    members = json.loads(json.dumps(write_document(exported)))
     read_document(members)  # What could not be loaded is better refused now.
     try:
-        with _replacing(Path(os.path.realpath(folder))) as draft:
+        _require_replaceable(target := Path(os.path.realpath(folder)))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(target) as draft:
+            draft.mkdir()
             files = {}
-            for file, names in ((WEIGHTS, portable.weights), (CONSTANTS, portable.constants)):
+            for file, names in ((WEIGHTS, exported.weights), (CONSTANTS, exported.constants)):
                 if names and names.keys() <= tensors.keys():
                     safetensors.torch.save_file(_storable({name: tensors[name] for name in names}), draft / file)
                     (draft / file).chmod(draft.stat().st_mode & 0o666)  # The library makes it private.
@@ -57,6 +58,7 @@ def write_folder(folder: Path, portable: Portable, tensors: Tensors, texts: Mapp
             for name, text in {**texts, DOCUMENT: document}.items():
                 (draft / name).parent.mkdir(exist_ok=True)
                 (draft / name).write_text(text, encoding="utf-8", errors="replace")
+            _require_replaceable(target)
     except (OSError, safetensors.SafetensorError) as error:
         raise Error(f"the folder cannot be written: {getattr(error, 'strerror', None) or error}") from error
 
@@ -70,7 +72,7 @@ def checksum(members: Mapping[str, Any]) -> str:
 def _laid_out(members: Mapping[str, Any]) -> str:
     """One line for each node, step and tensor."""
 
-    def spread(value: Any) -> str:
+    def spread(value: object) -> str:
         if isinstance(value, dict) and value:
             return "{\n" + ",\n".join(f"  {json.dumps(key)}: {json.dumps(x)}" for key, x in value.items()) + "\n }"
         if isinstance(value, list) and value and isinstance(value[0], dict):
@@ -97,33 +99,6 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-@contextlib.contextmanager
-def _replacing(target: Path) -> Iterator[Path]:
-    """Yields an empty folder, which takes the target's place if the block ends well."""
-    _require_replaceable(target)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft, former = (target.with_name(f".export-{uuid.uuid4().hex}.{end}") for end in ("new", "old"))
-    draft.mkdir()
-    try:
-        yield draft
-        for path in (*draft.rglob("*"), draft):
-            _flush(path)
-        _require_replaceable(target)
-        if not target.exists():
-            draft.rename(target)
-        elif not _exchanged(draft, target):
-            target.rename(former)
-            try:
-                draft.rename(target)
-            except BaseException:
-                former.rename(target)
-                raise
-            shutil.rmtree(former, ignore_errors=True)
-        _flush(target.parent)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
 def _require_replaceable(target: Path) -> None:
     if not target.exists():
         return
@@ -144,46 +119,23 @@ def _require_replaceable(target: Path) -> None:
         require(ours, f"its {path.name} is not the one that was exported, and would be lost. Name another folder")
 
 
-def _exchanged(first: Path, second: Path) -> bool:
-    """Swaps two folders in one step, where the system can. That is Linux, on most file systems."""
-    rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    working_directory, exchange = -100, 2
-    return rename is not None and not rename(
-        working_directory, bytes(first), working_directory, bytes(second), exchange
-    )
-
-
-def _flush(path: Path) -> None:
-    with contextlib.suppress(*[OSError] * path.is_dir()):  # Not every file system lets a folder be synced.
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _contents(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(LARGEST_DOCUMENT + 1)
-
-
-def read_folder(folder: Path, weights: bool) -> tuple[Portable, dict[str, torch.Tensor]]:
+def read_folder(folder: Path, weights: bool) -> tuple[ExportedProgram, dict[str, torch.Tensor]]:
     """The function with its constants and, if asked for, its `weights`."""
     try:
         members = _members(folder)
         with _damaged():
             require(members.get("checksum") == checksum(members), f"{DOCUMENT} does not match its checksum")
-            portable = read_document(members)
+            exported = read_document(members)
             files = typed(dict[str, _File], members.get("files"), "files")
-        wanted = {CONSTANTS: portable.constants, WEIGHTS: portable.weights if weights else {}}
+        wanted = {CONSTANTS: exported.constants, WEIGHTS: exported.weights if weights else {}}
         require(WEIGHTS in files or not wanted[WEIGHTS], "it was exported without its weights. Pass them as weights=")
-        _require_room([*(type_ for types in wanted.values() for type_ in types.values()), *_results(portable)])
+        _require_room([*(type_ for types in wanted.values() for type_ in types.values()), *_results(exported)])
         tensors: dict[str, torch.Tensor] = {}
         with _damaged():
             for file in filter(wanted.get, wanted):
                 require(file in files and (folder / file).is_file(), f"{file} is missing")
                 tensors |= _tensors(folder / file, files[file], wanted[file])
-        return portable, tensors
+        return exported, tensors
     except OSError as error:
         raise Error(f"cannot read the export: {error.strerror or error}") from error
 
@@ -199,10 +151,12 @@ def _damaged() -> Iterator[None]:
 def _members(folder: Path) -> dict[str, Any]:
     require(folder.is_dir(), "an export is a folder, and this is a file" if folder.exists() else "no such folder")
     require((folder / DOCUMENT).is_file(), f"not an export: it has no {DOCUMENT}")
-    data = _contents(folder / DOCUMENT)
-    require(len(data) <= LARGEST_DOCUMENT, f"{DOCUMENT} is over the limit of {LARGEST_DOCUMENT >> 20} MiB")
+    require(
+        (folder / DOCUMENT).stat().st_size <= LARGEST_DOCUMENT,
+        f"{DOCUMENT} is over the limit of {LARGEST_DOCUMENT >> 20} MiB",
+    )
     try:
-        members: dict[str, Any] = json.loads(data)
+        members: dict[str, Any] = json.loads((folder / DOCUMENT).read_bytes())
     except (ValueError, RecursionError) as error:
         raise Error(f"{DOCUMENT} is damaged or cut short: {error}") from None
     marked = isinstance(members, dict) and members.get("format") == FORMAT
@@ -214,8 +168,8 @@ def _members(folder: Path) -> dict[str, Any]:
     return members
 
 
-def _results(portable: Portable) -> list[Type]:
-    return [value.type for value in portable.program.outputs[: len(portable.outputs)]]
+def _results(exported: ExportedProgram) -> list[Type]:
+    return [value.type for value in exported.program.outputs[: len(exported.outputs)]]
 
 
 def _require_room(types: list[Type]) -> None:

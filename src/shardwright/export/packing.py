@@ -9,43 +9,44 @@ import torch
 
 from shardwright.capture import Captured, Frame, Role
 from shardwright.capture.captured import FlatCall
+from shardwright.capture.introspection.objects import leaves_of
 from shardwright.capture.introspection.sources import source_name
-from shardwright.export.naming import members, named_leaves, named_parts
-from shardwright.export.portable import NumberSlot, Portable, TensorSlot
+from shardwright.export.program import ExportedProgram, NumberSlot, TensorSlot, members, named_leaves, named_parts
 from shardwright.export.values import is_plain, require
 from shardwright.ir import Number, Program, Value
-from shardwright.runtime.state.tensor import ShardedTensor
+from shardwright.runtime.state.tensor import ShardedTensor, extent
 
 Tensors = dict[str, torch.Tensor]
 STALE = "its state has changed since it was lowered. Lower it again"
 
 
-def pack(captured: Captured, frame: Frame, arguments: Mapping[str, Any], weights: bool) -> tuple[Portable, Tensors]:
+def pack(
+    captured: Captured, frame: Frame, arguments: Mapping[str, Any], weights: bool
+) -> tuple[ExportedProgram, Tensors]:
     """Also gives the tensors to store. `arguments` are the frame's, with the positional ones first."""
-    _require_settled(captured)
+    _require_steady(captured)
     packer = _Packer(captured, frame, arguments)
-    portable = packer.portable()
-    stored = {name: x for name, x in packer.held.items() if weights or name in portable.constants}
+    exported = packer.exported()
+    stored = {name: x for name, x in packer.held.items() if weights or name in exported.constants}
     for name, tensor in stored.items():
         require(not tensor.is_meta, f"{name} is on the meta device. Export with weights=False")
         require(
             not isinstance(tensor, ShardedTensor),
             f"{name} is split. Call sw.gather first, or export with weights=False",
         )
-    _require_apart(portable, packer.held)
-    return portable, stored
+    _require_apart(exported, packer.held)
+    return exported, stored
 
 
-def _require_apart(portable: Portable, held: Tensors) -> None:
+def _require_apart(exported: ExportedProgram, held: Tensors) -> None:
     """Each tensor is stored by itself, so a write to one would no longer reach another."""
-    program = portable.program
-    names = [*portable.inputs, *portable.weights, *portable.constants]
+    program = exported.program
+    names = [*exported.inputs, *exported.weights, *exported.constants]
     updated = {names[position] for position in program.updates.values()}
     spans = []
     for name, x in held.items():
         if x.numel() and not (x.is_meta or isinstance(x, ShardedTensor)):
-            last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
-            spans.append((x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size(), name))
+            spans.append((x.data_ptr(), x.data_ptr() + extent(x.shape, x.stride(), x.itemsize), name))
     reaching: list[tuple[int, str]] = []
     for start, end, name in sorted(spans):
         reaching = [*((stop, other) for stop, other in reaching if stop > start), (end, name)]
@@ -53,7 +54,7 @@ def _require_apart(portable: Portable, held: Tensors) -> None:
             require(not {name, other} & updated, f"{other} and {name} share memory, and one is overwritten. Clone one")
 
 
-def _require_settled(captured: Captured) -> None:
+def _require_steady(captured: Captured) -> None:
     """An export does the same at each call. A first call that only sets a flag does so too."""
     steady = captured.steady or captured
     require(
@@ -76,23 +77,23 @@ class _Packer:
         """Of the tensors that the export takes, by position."""
         self.fixed: dict[str, Any] = {}
         reached = [*(value for scope, _, _ in frame.scopes for value in scope.read().values()), *captured.constants]
-        self.mentions = Counter(id(thing) for value in reached for thing in _unpacked(value))
+        self.mentions = Counter(id(thing) for value in reached for thing in leaves_of(value))
         """In how many places the function can find each object."""
-        self.numbers, sites = _numbers(frame)
+        self.numbers, sources = _numbers(frame)
         self.arguments = [name for name, value in arguments.items() if self._take(name, value)]
         self.inputs = list(self.names)
         given = tuple(f"{argument}." for argument in self.arguments)
-        self.sites = {site: name for site, name in sites.items() if not f"{name}.".startswith(given)}
+        self.sources = {source: name for source, name in sources.items() if not f"{name}.".startswith(given)}
         """The numbers that are state."""
-        # Recipes are run on stand-ins, which then show where each output and number ends up.
+        # The results are rebuilt from meta tensors and slots, which then show where each output and number ends up.
         made = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in program.outputs[: len(captured.outputs)]]
-        self.made = {id(stand_in): value for stand_in, value in zip(made, program.outputs, strict=False)}
+        self.made = {id(meta): value for meta, value in zip(made, program.outputs, strict=False)}
         tape = captured.tape.replay(list(self.numbers.values()))
         require(tape is not None, STALE)
         slots: list[Any] = [NumberSlot(position) for position in range(len(tape or ()))]
         self.call = FlatCall(frame, [], slots, made)
 
-    def _take(self, argument: str, value: Any) -> bool:
+    def _take(self, argument: str, value: object) -> bool:
         """Whether the argument is one that the export takes too. Modules and optimizers are not."""
         taken, leaves = False, list(named_leaves(argument, value))
         for name in (name for name, count in Counter(name for name, _ in leaves).items() if count > 1):
@@ -112,7 +113,7 @@ class _Packer:
             )
         return taken or not leaves
 
-    def portable(self) -> Portable:
+    def exported(self) -> ExportedProgram:
         captured, program = self.captured, self.captured.program
         result = self._result("output", captured.result(self.call))
         self._follow_effects()
@@ -124,7 +125,7 @@ class _Packer:
         updates = dict(enumerate(map(order.index, self.updates), len(self.outputs)))
         inputs = (*(program.inputs[position] for position in order), *program.inputs[len(self.tensors) :])
         types = [{self.names[at]: program.inputs[at].type for at in part} for part in (self.inputs, weights, constants)]
-        return Portable(
+        return ExportedProgram(
             program=Program(inputs, nodes, tuple(outputs), updates),
             arguments=tuple(self.arguments),
             inputs=types[0],
@@ -140,7 +141,7 @@ class _Packer:
             result=result,
         )
 
-    def _final(self, tensor: Any) -> Value | None:
+    def _final(self, tensor: object) -> Value | None:
         """What the tensor holds when the function returns."""
         position, program = self.positions.get(id(tensor)), self.captured.program
         if position is None:
@@ -148,7 +149,7 @@ class _Packer:
         written = (program.outputs[output] for output, target in program.updates.items() if target == position)
         return next(written, program.inputs[position])
 
-    def _result(self, name: str, thing: Any, within: tuple[int, ...] = ()) -> Any:
+    def _result(self, name: str, thing: object, within: tuple[int, ...] = ()) -> Any:
         if isinstance(thing, NumberSlot) or is_plain(thing):
             return thing
         if (value := self._final(thing)) is not None:
@@ -169,23 +170,23 @@ class _Packer:
         """A tensor or a number that the function stores in place of another is an update of that one."""
         frame, call, names = self.frame, self.call, list(self.numbers)
         hosts = [position for position, role in enumerate(frame.roles) if role is Role.HOST]
-        for host, recipe in self.captured.host_updates:
-            name, new = names[len(frame.numbers) + hosts.index(host)], recipe(call)
+        for host, rebuild in self.captured.host_updates:
+            name, new = names[len(frame.numbers) + hosts.index(host)], rebuild(call)
             require(isinstance(new, NumberSlot), f"it sets {name} to a constant or from a tensor. Do that outside")
             self.counters[name] = new.position
         paths = [path for _, path, _ in frame.scopes] + frame.tensor_sources
         for assignment in self.captured.assignments:
             key, scope = assignment.key(call), assignment.scope
             old, new = frame.scope(scope).read().get(key), assignment.value(call) if assignment.value else None
-            position, value, site = self.positions.get(id(old)), self._final(new), self.sites.get((scope, key))
+            position, value, source = self.positions.get(id(old)), self._final(new), self.sources.get((scope, key))
             if position is not None and position not in self.inputs and self.mentions[id(old)] <= 1:
                 if value is not None and value.type == self.captured.program.inputs[position].type:
                     self.updates[position] = value
                     continue
-            elif site is not None and isinstance(new, NumberSlot):
-                self.counters[site] = new.position
+            elif source is not None and isinstance(new, NumberSlot):
+                self.counters[source] = new.position
                 continue
-            elif site is None and self.captured.steady is not None and not (_is_traced(old) or _is_traced(new)):
+            elif source is None and self.captured.steady is not None and not (_is_traced(old) or _is_traced(new)):
                 continue  # Set-up that the first call does, and that changes no program.
             require(
                 False,
@@ -212,24 +213,20 @@ class _Packer:
         return weights, constants
 
 
-def _unpacked(value: Any) -> list[Any]:
-    return [thing for item in value for thing in _unpacked(item)] if isinstance(value, tuple) else [value]
-
-
-def _is_traced(value: Any) -> bool:
+def _is_traced(value: object) -> bool:
     return any(isinstance(leaf, torch.Tensor | NumberSlot) for _, leaf in named_leaves("", value))
 
 
 def _numbers(frame: Frame) -> tuple[dict[str, Number], dict[tuple[int, Any], str]]:
     """The tape's inputs by name. Also the names of those that are not within tuples, by where they lie."""
     numbers: dict[str, Number] = {}
-    sites = {}
-    for name, number, site in itertools.zip_longest(frame.host_names(), frame.host_inputs(), frame.number_sources):
-        ending = "".join(f".{position}" for position in site.within) if site else ""
+    sources = {}
+    for name, number, source in itertools.zip_longest(frame.host_names(), frame.host_inputs(), frame.number_sources):
+        ending = "".join(f".{position}" for position in source.within) if source else ""
         numbers[name := _unused(name + ending, numbers)] = number
-        if site and not ending:
-            sites[site.scope, site.key] = name
-    return numbers, sites
+        if source and not ending:
+            sources[source.scope, source.key] = name
+    return numbers, sources
 
 
 def _unused(name: str, taken: Container[str]) -> str:

@@ -33,7 +33,7 @@ def require(holds: object, complaint: str) -> None:
         raise Error(complaint)
 
 
-def look_up(table: Mapping[Any, Any], name: Any, what: str) -> Any:
+def look_up(table: Mapping[Any, Any], name: object, what: str) -> Any:
     require(isinstance(name, str) and name in table, f"{name!r:.80} is not {what}")
     return table[name]
 
@@ -43,7 +43,7 @@ def write_dtype(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def read_dtype(name: Any) -> torch.dtype:
+def read_dtype(name: object) -> torch.dtype:
     dtype: torch.dtype = look_up(_NAMED["dtype"], name, "a known dtype")
     return dtype
 
@@ -63,11 +63,11 @@ def read_type(text: str) -> Type:
     return type_
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: object) -> bool:
     return value is None or type(value) in (bool, int, float, complex, str, torch.dtype)
 
 
-def write_plain(value: Any) -> Any:
+def write_plain(value: object) -> Any:
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else {"float": repr(float(value))}
     if isinstance(value, complex):
@@ -80,7 +80,7 @@ def write_plain(value: Any) -> Any:
     raise Error(f"{value!r:.80} has no stored form")
 
 
-def read_plain(stored: Any) -> Any:
+def read_plain(stored: object) -> Any:
     if stored is None or type(stored) in (bool, int, float, str):
         return stored
     kind, contents = tagged(stored)

@@ -11,8 +11,7 @@ from shardwright.cluster.group import Group, as_bytes
 from shardwright.errors import Error
 from shardwright.runtime.rows import local_rows
 from shardwright.runtime.state import writes
-from shardwright.runtime.state.aliases import Alias
-from shardwright.runtime.state.tensor import ShardedTensor
+from shardwright.runtime.state.tensor import DatalessTensor, ShardedTensor
 
 
 def checksum(tensor: torch.Tensor) -> str:
@@ -25,7 +24,7 @@ def checksum(tensor: torch.Tensor) -> str:
 def _checksums(frame: Frame) -> Iterator[tuple[int, str]]:
     proxies = local_rows(frame.tensors)
     for position, (tensor, role) in enumerate(zip(frame.tensors, frame.roles, strict=True)):
-        if role is Role.DATA and not (tensor.is_meta or isinstance(tensor, Alias)) and position not in proxies:
+        if role is Role.DATA and not (tensor.is_meta or isinstance(tensor, DatalessTensor)) and position not in proxies:
             yield position, checksum(tensor)
 
 

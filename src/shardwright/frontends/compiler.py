@@ -22,6 +22,7 @@ from shardwright.frontends.lowered import Lowered
 from shardwright.frontends.options import KernelOptions
 from shardwright.frontends.pipeline import arithmetic_digest, localize
 from shardwright.frontends.planning import PlanCache, shards_of
+from shardwright.frontends.sharded_results import with_sharded_results
 from shardwright.ir.passes import infrequent_gc
 from shardwright.plan import Plan, fingerprint
 from shardwright.runtime import Arena
@@ -51,7 +52,7 @@ class Compiler:
         self._arenas: dict[torch.device, Arena] = {}
 
     def lower(self, frame: Frame) -> Lowered:
-        captured, device = with_row_inputs(self.capture(frame), frame), self.device_for(frame)
+        captured, device = self._capture_for_planning(frame), self.device_for(frame)
         if self.planning is None:
             return Lowered(self.name, captured, frame, Target(self.group, device), self._options)
         if self.planning.cluster is None:
@@ -94,7 +95,7 @@ class Compiler:
 
         def trace() -> tuple[Captured, Hashable]:
             planning.check_ranks()
-            captured = with_row_inputs(self.capture(frame), frame)
+            captured = self._capture_for_planning(frame)
             constants = [zlib.crc32(as_bytes(x.cpu().contiguous()).numpy().data) for x in captured.constants]
             computed = fingerprint(captured.program, captured.boundary), captured.tape.fingerprint(), captured.numbers
             return captured, (*computed, *constants, planning.cluster is None)
@@ -159,6 +160,11 @@ class Compiler:
             self._note_cause(frame)
         self._captures = [captured, *filter(None, [captured.steady]), *self._captures][:MOST_PROGRAMS]
         return captured
+
+    def _capture_for_planning(self, frame: Frame) -> Captured:
+        """The capture, with the inputs and outputs marked that are sharded though they are not a model's state."""
+        captured = with_row_inputs(self.capture(frame), frame)
+        return with_sharded_results(captured, frame, self.planning.keeps_results) if self.planning else captured
 
     def _note_cause(self, frame: Frame) -> None:
         change = recompile_reason(self._captures, frame)

@@ -57,7 +57,7 @@ def jit(fn: M, **options: Unpack[JitOptions]) -> M: ...  # type: ignore[overload
 def jit(fn: Callable[P, R], **options: Unpack[JitOptions]) -> Decorated[P, R]: ...
 @overload
 def jit(**options: Unpack[JitOptions]) -> Callable[[Callable[P, R]], Decorated[P, R]]: ...
-def jit(fn: Any = None, **options: Any) -> Any:
+def jit(fn: object = None, **options: object) -> Any:
     """Compiles a function for one device. It means what the plain function means.
 
     Modules and optimizers among the arguments are state, and are updated in place. Python numbers are inputs,
@@ -149,7 +149,7 @@ class Decorated(CompiledFunction[P, R]):
     def __get__(
         self: Decorated[Concatenate[Any, Q], R], instance: object, owner: type | None = None
     ) -> CompiledMethod[Q, R]: ...
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         """Binds whatever the function itself would bind: an instance, a class or nothing."""
         bind = getattr(type(self._function), "__get__", None)
         bound = bind(self._function, instance, owner) if bind else None
@@ -209,7 +209,7 @@ def decorate(function: Any, decorator: Callable[[Any], Any], *settings: Any) -> 
     return module
 
 
-def unwrap_module(compiled: Any) -> Any:
+def unwrap_module(compiled: object) -> Any:
     """The function that a compiled module calls. Anything else is returned as it is."""
     return compiled._compiled if isinstance(compiled, _CompiledModule) else compiled
 
@@ -221,7 +221,7 @@ class _CompiledModule:
     __slots__ = ()
     _compiled: Decorated[..., Any]
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self._compiled(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -232,7 +232,7 @@ class _CompiledModule:
                 return getattr(self._compiled, name)
             raise
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return self._compiled._decorator, (self._compiled._function,)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:

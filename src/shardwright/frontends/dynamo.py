@@ -48,7 +48,7 @@ class _BySize:
         self._stretch, self._compiled = stretch, CompiledFunction(stretch, (), None, None, options)
         self._sizes: set[Hashable] = set()
 
-    def __call__(self, *arguments: Any) -> Sequence[Any]:
+    def __call__(self, *arguments: object) -> Sequence[Any]:
         sizes = tuple((x.shape, x.stride()) for x in arguments if isinstance(x, torch.Tensor))
         if sizes not in self._sizes and len(self._sizes) >= MOST_PROGRAMS:
             warnings.warn(
@@ -173,7 +173,7 @@ def _reads_memory(node: fx.Node, members: set[fx.Node]) -> bool:
 def _call_in_place(
     graph: fx.Graph, run: Run, inputs: Sequence[fx.Node], nodes: Sequence[fx.Node], outputs: Sequence[fx.Node]
 ) -> None:
-    def stretch(*arguments: Any) -> Sequence[Any]:
+    def stretch(*arguments: object) -> Sequence[Any]:
         return run(*(x.detach() if isinstance(x, torch.Tensor) else x for x in arguments))
 
     # The call stands where the last node stood, so the light nodes that read the results move behind it.
@@ -207,6 +207,6 @@ class _Stretch:
     def __init__(self, module: fx.GraphModule) -> None:
         self._module = module
 
-    def __call__(self, *arguments: Any) -> Sequence[Any]:
+    def __call__(self, *arguments: object) -> Sequence[Any]:
         results: Sequence[Any] = self._module.forward(*arguments)
         return results

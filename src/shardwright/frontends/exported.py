@@ -15,13 +15,13 @@ from shardwright.capture import is_capturing
 from shardwright.capture.introspection.objects import is_number
 from shardwright.errors import Error
 from shardwright.export import read_folder
-from shardwright.export.naming import named_leaves
-from shardwright.export.portable import NumberSlot, Portable, TensorSlot, map_result
+from shardwright.export.program import ExportedProgram, NumberSlot, TensorSlot, named_leaves
 from shardwright.export.values import is_plain, require
 from shardwright.frontends.function import CompiledFunction
 from shardwright.frontends.options import KernelArguments, KernelOptions, check_names, device_named, kernel_options
 from shardwright.ir import Node, Number, Program, Type, Value, interpret
 from shardwright.ops.lowering import lowers
+from shardwright.torch_internals import pytree
 
 Tensors = Sequence[torch.Tensor]
 
@@ -36,13 +36,13 @@ class Exported:
         numbers: The value of each Python number that a call leaves out, such as a learning rate or a step count.
     """
 
-    def __init__(self, portable: Portable, held: Mapping[str, torch.Tensor], options: KernelOptions) -> None:
-        self.inputs: Mapping[str, Type] = dict(portable.inputs)
-        self.outputs = {name: x.type for name, x in zip(portable.outputs, portable.program.outputs, strict=False)}
-        self.weights = {name: held[name] for name in portable.weights}
-        self.numbers = dict(portable.numbers)
-        self._portable, self._constants = portable, [held[name] for name in portable.constants]
-        self._function = CompiledFunction(_Splice(portable), (), None, None, options)
+    def __init__(self, exported: ExportedProgram, held: Mapping[str, torch.Tensor], options: KernelOptions) -> None:
+        self.inputs: Mapping[str, Type] = dict(exported.inputs)
+        self.outputs = {name: x.type for name, x in zip(exported.outputs, exported.program.outputs, strict=False)}
+        self.weights = {name: held[name] for name in exported.weights}
+        self.numbers = dict(exported.numbers)
+        self._exported, self._constants = exported, [held[name] for name in exported.constants]
+        self._function = CompiledFunction(_Splice(exported), (), None, None, options)
         self._lock = threading.RLock()
 
     @staticmethod
@@ -65,68 +65,68 @@ class Exported:
         kernels, home = kernel_options(options), device_named(device) or torch.device("cpu")
         try:
             with torch.inference_mode(False):
-                portable, held = read_folder(Path(folder), weights is None)
+                exported, held = read_folder(Path(folder), weights is None)
                 held = {name: tensor.to(home) for name, tensor in held.items()}
                 if weights is not None:
                     require(isinstance(weights, Mapping), "weights maps names to tensors, as a state_dict() does")
                     given = dict(pair for name, value in weights.items() for pair in named_leaves(name, value))
-                    found = zip(portable.weights, _checked("weight", portable.weights, given), strict=True)
+                    found = zip(exported.weights, _checked("weight", exported.weights, given), strict=True)
                     held |= {name: tensor.detach().to(home, copy=True) for name, tensor in found}
         except Error as error:
             raise Error(f"{os.fspath(folder)}: {error}.") from None
-        return Exported(portable, held, kernels)
+        return Exported(exported, held, kernels)
 
     def __repr__(self) -> str:
         sides = (", ".join(f"{name}: {type_}" for name, type_ in side.items()) for side in (self.inputs, self.outputs))
         return "<Exported ({}) -> ({})>".format(*sides)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        portable = self._portable
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        exported = self._exported
         with self._lock:
             try:
                 given = self._named(args, kwargs)
-                inputs = _checked("input", portable.inputs, given)
-                weights = _checked("weight", portable.weights, self.weights)
+                inputs = _checked("input", exported.inputs, given)
+                weights = _checked("weight", exported.weights, self.weights)
                 numbers = self._replay(given)
                 differentiable = torch.is_grad_enabled() and any(x.requires_grad for x in inputs + weights)
                 require(not differentiable, "it has no derivative. Detach the inputs, or use torch.no_grad()")
-                require(not (portable.counters and is_capturing()), "it counts its calls, so cannot be compiled again")
+                require(not (exported.counters and is_capturing()), "it counts its calls, so cannot be compiled again")
             except Error as error:
                 raise Error(f"The export cannot be called so: {error}.") from None
-            scalars = [numbers[position] for position in portable.scalars]
+            scalars = [numbers[position] for position in exported.scalars]
             floats = torch.tensor([x for x in scalars if isinstance(x, float)], dtype=torch.float64, device="cpu")
             integers = torch.tensor([x for x in scalars if not isinstance(x, float)], dtype=torch.int64, device="cpu")
-            seed = [torch.randint(1 << 62, (), device="cpu")] if portable.random else []
+            seed = [torch.randint(1 << 62, (), device="cpu")] if exported.random else []
             with torch.no_grad():
                 outputs = self._function([*inputs, *weights, *self._constants], floats, integers, seed)
-            for name, position in portable.counters.items():
+            for name, position in exported.counters.items():
                 self.numbers[name] = numbers[position]
 
-        def fill(slot: Any) -> Any:
+        def fill(slot: object) -> Any:
             if isinstance(slot, TensorSlot | NumberSlot):
                 return (outputs if isinstance(slot, TensorSlot) else numbers)[slot.position]
             return slot
 
-        return map_result(fill, portable.result)
+        return pytree.tree_map(fill, exported.result)
 
     def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        portable, given = self._portable, {}
-        takes = f"It takes ({', '.join(portable.arguments)}), and holds its modules and optimizers itself"
-        require(len(args) <= len(portable.arguments), f"{len(args)} arguments are too many. {takes}")
-        for argument, value in (*zip(portable.arguments, args, strict=False), *kwargs.items()):
+        exported, given = self._exported, {}
+        takes = f"It takes ({', '.join(exported.arguments)}), and holds its modules and optimizers itself"
+        require(len(args) <= len(exported.arguments), f"{len(args)} arguments are too many. {takes}")
+        for argument, value in (*zip(exported.arguments, args, strict=False), *kwargs.items()):
             for name, leaf in named_leaves(argument, value):
                 require(name not in given, f"{name} is given twice")
                 given[name] = leaf
-                if name in portable.fixed:
-                    fixed = portable.fixed[name]
+                if name in exported.fixed:
+                    fixed = exported.fixed[name]
                     same = is_plain(leaf) and repr(leaf) == repr(fixed)
                     require(same, f"it was exported for {name}={fixed!r}, and not {_described(leaf)}")
-                elif name not in portable.inputs and name not in portable.numbers:
-                    raise Error(f"it has no input {name}. Its inputs are {', '.join(portable.inputs) or 'none'}")
+                elif name not in exported.inputs and name not in exported.numbers:
+                    raise Error(f"it has no input {name}. Its inputs are {', '.join(exported.inputs) or 'none'}")
         return given
 
     def _replay(self, given: Mapping[str, Any]) -> list[Any]:
-        stored = self._portable.numbers
+        stored = self._exported.numbers
         for name in self.numbers.keys() ^ stored.keys():
             raise Error(f"numbers has {'lost' if name in stored else 'the unknown name'} {name}")
         numbers: dict[str, Number] = {}
@@ -135,7 +135,7 @@ class Exported:
             fits = is_number(number) and isinstance(number, kind)
             require(fits, f"{name} has to be of type {kind.__name__}, and not {_described(number)}")
             numbers[name] = kind(number)
-        replayed = self._portable.tape.replay(list(numbers.values()))
+        replayed = self._exported.tape.replay(list(numbers.values()))
         if replayed is None:
             changed = [f"{name}={x!r}" for name, x in numbers.items() if repr(x) != repr(stored[name])]
             raise Error(
@@ -155,7 +155,7 @@ def _checked(what: str, types: Mapping[str, Type], given: Mapping[str, Any]) -> 
     return [given[name] for name in types]
 
 
-def _described(value: Any) -> str:
+def _described(value: object) -> str:
     if isinstance(value, torch.Tensor):
         return "a meta tensor" if value.is_meta else str(Type(tuple(value.shape), value.dtype))
     return repr(value) if is_plain(value) else f"a {type(value).__name__}"
@@ -170,9 +170,9 @@ class _Splice:
 
     __slots__ = ("_effects", "_outputs", "_program", "_updates")
 
-    def __init__(self, portable: Portable) -> None:
-        program = portable.program
-        self._outputs, self._updates = len(portable.outputs), program.updates
+    def __init__(self, exported: ExportedProgram) -> None:
+        program = exported.program
+        self._outputs, self._updates = len(exported.outputs), program.updates
         # An op with no result, such as an assertion, would be dropped from the splice. It is called after it.
         self._effects = [node for node in program.nodes if node.op.effectful]
         outputs = [*program.outputs, *(operand for node in self._effects for operand in node.operands)]

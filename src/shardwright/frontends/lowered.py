@@ -88,9 +88,9 @@ class Lowered:
             require(frame.key == self._first.key, STALE)
             # The export takes all that the function was given, even what it never reads.
             captured = capture(frame, arguments.invoke, all_arguments=True) if self._first.spec.skips else self._first
-            portable, tensors = pack(captured, frame, positional | keywords, weights)
+            exported, tensors = pack(captured, frame, positional | keywords, weights)
             ending = "py" if self._options.backend == "triton" or self._target.device.type == "cuda" else "c"
             texts = {f"kernels/{number}.{ending}": source for number, source in enumerate(self.kernels)}
-            write_folder(Path(folder), portable, tensors, texts | {"program.txt": f"{self.program}\n"})
+            write_folder(Path(folder), exported, tensors, texts | {"program.txt": f"{self.program}\n"})
         except Error as error:
             raise Error(f"Cannot export to {os.fspath(folder)}: {error}.") from None

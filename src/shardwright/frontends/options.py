@@ -30,7 +30,7 @@ class KernelOptions:
             raise Error(f"tune is the number of seconds to spend on timing kernels, or 0 for none, not {self.tune!r}.")
 
 
-def check_names(taker: str, options: Mapping[str, Any], known: Any) -> None:
+def check_names(taker: str, options: Mapping[str, Any], known: object) -> None:
     for name in options.keys() - known.__annotations__.keys():
         raise Error(f"{taker} has no option {name!r}. It takes {', '.join(known.__annotations__)}.")
 

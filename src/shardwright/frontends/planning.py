@@ -52,7 +52,11 @@ def shards_of(group: Group, captured: Captured, frame: Frame) -> dict[str, Shard
 class PlanCache:
     """The steady training step is planned freely. Every other program then takes the state as that plan places it."""
 
-    def __init__(self, cluster: Cluster | None, request: Request, given: Plan | None, group: Group) -> None:
+    def __init__(
+        self, cluster: Cluster | None, request: Request, given: Plan | None, group: Group, keeps_results: bool = False
+    ) -> None:
+        """With `keeps_results`, the function's results stay sharded as its plan leaves them."""
+        self.keeps_results = keeps_results
         self.cluster = given.cluster if given else cluster
         self.request, self.given, self.group = request, given, group
         self.plans: list[Plan] = [given] if given else []
@@ -73,7 +77,7 @@ class PlanCache:
 
     def start_over(self, name: str, captured: Captured, cluster: Cluster) -> Plan:
         """Collective. Plans for a changed cluster, and unpins the state. If no plan fits, nothing changes."""
-        fresh = PlanCache(cluster, self.request, None, self.group)
+        fresh = PlanCache(cluster, self.request, None, self.group, self.keeps_results)
         plan = fresh.plan_on_first_rank(name, captured.steady or captured, {}, cluster)
         for owner in self._owners:
             owner.withdrawn = True

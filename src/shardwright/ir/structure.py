@@ -66,6 +66,8 @@ class StateRole(enum.StrEnum):
     GRADIENT = "gradient"
     """Only a gradient may be a partial sum between calls."""
     OPTIMIZER = "optimizer"
+    RESULT = "result"
+    """One call's result, which stays sharded for a later call to take."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from shardwright.backends import Backend, Choices
 from shardwright.capture import Captured
 from shardwright.cluster.group import Group, as_bytes, describe_failure
 from shardwright.errors import Error
-from shardwright.ir import Number, Program
+from shardwright.ir import Number, Program, StateRole
 from shardwright.ops.checks import AssumptionFailed
 from shardwright.plan import Plan
 from shardwright.profiling.chrome_trace import TracedProgram
@@ -24,7 +24,7 @@ from shardwright.runtime.rows import RowScatter, local_rows
 from shardwright.runtime.state import writes
 from shardwright.runtime.state.aliases import Alias
 from shardwright.runtime.state.distribute import StateSpec, shard_state
-from shardwright.runtime.state.tensor import Owner, Shard, ShardedTensor, make_sharded, placeholder
+from shardwright.runtime.state.tensor import Owner, Shard, ShardedTensor, is_sharded_result, make_sharded, placeholder
 from shardwright.schedule.actions import Schedule
 
 
@@ -71,6 +71,8 @@ class Runner:
         self._rows = RowScatter(program, boundary, plan, device, target.group) if plan and boundary.rows else None
         sharded = sorted(boundary.state) if target.splits_state else []
         self._specs = {n: StateSpec(program.inputs[n].name, plan.decisions.input_placement(n)) for n in sharded if plan}
+        self._results = {n for n, state in boundary.state.items() if state.role is StateRole.RESULT}
+        self._data = [n for n in range(len(captured.tensors)) if n in self._results or n not in boundary.state]
         self.checks = InputChecks(program, sharded, target.splits_state, captured)
         self.trains = target.owner is not None and target.owner.trains
         self.shards_state = bool(sharded or (target.splits_state and boundary.created))
@@ -102,7 +104,7 @@ class Runner:
         )
 
     def accepts(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """Whether the pinned state, and the rows of a local batch, are split as this program expects."""
+        """Whether the pinned state, earlier results and the rows of a local batch are split as this program expects."""
         plan, group = self.target.plan, self.target.group
         for position, spec in self._specs.items():
             if plan and isinstance(tensor := tensors[position], ShardedTensor):
@@ -111,6 +113,8 @@ class Runner:
                     return False
                 if shard.group is not group and shard.group != group:
                     return False
+        if plan and {n for n in self._data if is_sharded_result(tensors[n])} != self._results:
+            return False
         return {position: own.rows.dim for position, own in local_rows(tensors).items()} == self._row_dims
 
     def check(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -212,7 +216,15 @@ class Runner:
         if state is None or not (target.plan and target.owner):
             return tensor.to(output.device)
         placement, shape = target.plan.decisions.output_placement(position), captured.program.outputs[position].shape
-        shard = Shard(tensor, target.plan.mesh, placement, state.name, target.group, owner=target.owner)
+        shard = Shard(
+            tensor,
+            target.plan.mesh,
+            placement,
+            state.name,
+            target.group,
+            state.role is StateRole.RESULT,
+            owner=target.owner,
+        )
         return make_sharded(placeholder(shape, tensor.dtype, output.device).detach(), shard, output.strides)
 
 

@@ -86,7 +86,7 @@ class Snapshot:
         return Substitution(self.scopes, replace)
 
 
-def _is_alike(old: Any, new: Any) -> bool:
+def _is_alike(old: object, new: object) -> bool:
     first, second = leaves_of(old), leaves_of(new)
     return len(first) == len(second) and all(
         is_unchanged(a, b) or category_of(a) is category_of(b) is Category.TENSOR
@@ -211,7 +211,7 @@ class Retracer:
             "Run the backward pass before changing it."
         )
 
-    def _run(self, snapshot: Snapshot, tensors: list[Tensor], numbers: Any, stack: contextlib.ExitStack) -> Results:
+    def _run(self, snapshot: Snapshot, tensors: list[Tensor], numbers: object, stack: contextlib.ExitStack) -> Results:
         """The function's tensors require gradients as they did in the call, whatever is being differentiated now."""
         missing = [position for position in self._tracked if not tensors[position].requires_grad]
         if not missing or (in_torch_func() and not self.captured.graph.differentiates):

@@ -17,7 +17,6 @@ from shardwright.capture.introspection import functorch
 from shardwright.capture.introspection.functorch import GradLevel, VmapLevel
 from shardwright.errors import Error
 from shardwright.ops.checks import AssumptionFailed
-from shardwright.transform import rules
 from shardwright.transform.programs import Run, Seed, TransformCache, TransformedCall, TransformedProgram
 from shardwright.transform.retracing import is_variable
 from shardwright.transform.transforms import Jvp, Results, Vjp, Vmap
@@ -57,7 +56,7 @@ def _undifferentiated(level: GradLevel, task: TransformedCall, operands: list[Te
     """Once forward mode has been seen to."""
     if not level.number:
         older = functorch.legacy_vmap_level(operands)
-        return _batched(older, task, operands, run) if older else run(task, operands)
+        return _batched(older, task, operands, run_plain) if older else run_plain(task, operands)
     task, inner = task.below(level.number), [level.unwrap(x) for x in operands]
     with level.lowered():
         results = evaluate(task, inner)
@@ -67,7 +66,7 @@ def _undifferentiated(level: GradLevel, task: TransformedCall, operands: list[Te
     return _Backward(task.promised(operands), operands, edges, ends).after(results) if edges else results
 
 
-def run(task: TransformedCall, operands: list[Tensor]) -> Results:
+def run_plain(task: TransformedCall, operands: list[Tensor]) -> Results:
     """Where only plain reverse mode is left."""
     if task.run is None:
         operands = [functorch.materialize(x) for x in operands]
@@ -176,7 +175,7 @@ def call(family: TransformCache, frame: Frame, seed: Seed | None, run: Run | Non
         operands = list(tensors)
         for position in original.written:
             operands[position] = tensors[position].clone()
-        results = cast(list[Tensor], (rules.run if run else rules.evaluate)(task, operands))
+        results = cast(list[Tensor], (run_plain if run else evaluate)(task, operands))
     outputs = results[: len(captured.outputs)]
     for position, contents in zip(original.written, results[len(outputs) :], strict=True):
         with torch.set_grad_enabled(differentiating and not is_variable(tensors[position])):

@@ -112,7 +112,7 @@ _PERTURBATIONS = ((0, 1), (0, -1), (1, 1), (1, -1))
 """Seeds and signs. A value that rounding could take across a ReLU's corner crosses it under one of two signs."""
 
 
-def verify(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verification:
+def verify(step: Callable[..., Any], /, *args: object, **kwargs: object) -> Verification:
     """Runs a compiled function and the plain one on copies of all that they use, and compares every result and update.
 
     Print the report, or assert it. Call it on all ranks. Rank 0 runs the plain function, so it needs room for that.
@@ -236,7 +236,7 @@ def _copy(real: torch.Tensor, values: torch.Tensor | None = None) -> torch.Tenso
     return copy
 
 
-def _outcome(frame: Frame, result: Any, without_batch: bool) -> dict[str, torch.Tensor]:
+def _outcome(frame: Frame, result: object, without_batch: bool) -> dict[str, torch.Tensor]:
     """Every tensor and number that a call has returned, or has left where the next call will see it."""
     after, returned = Frame(frame.function, frame.arguments, frame.static), Frame(len, {"result": result})
     found: dict[str, Any] = {}

@@ -24,6 +24,7 @@ import torch
 
 from shardwright import cache
 from shardwright.errors import Error
+from shardwright.torch_internals import bindings
 
 KernelFunction = Callable[[object, object, int], None]
 """`void KERNEL(char *const *table, const int64_t *slots, int threads)`. A call releases the GIL."""
@@ -49,7 +50,7 @@ _REQUIRED_FLAGS = (
 _TARGET_CHOICES = (("-march=native", "-mprefer-vector-width=512"), ("-mcpu=native",), ())
 
 # From PyTorch's stable C interface, so kernels have threads whether or not their compiler has OpenMP.
-_PARALLEL_FOR = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
+_PARALLEL_FOR = ctypes.cast(ctypes.CDLL(bindings.__file__).torch_parallel_for, ctypes.c_void_p)
 
 _PROBE_KERNEL = "void KERNEL(char *const *table, const int64_t *slots, int threads) {}"
 

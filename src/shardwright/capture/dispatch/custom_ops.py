@@ -55,7 +55,7 @@ def register_op(
 def options_of(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
     """What may change the roles of a call's dimensions: any argument but a tensor or a float."""
 
-    def option(leaf: Any) -> Any:
+    def option(leaf: object) -> Any:
         if isinstance(leaf, torch.Tensor):
             return torch.Tensor
         return float if isinstance(hint_of(leaf), float) else hint_of(leaf)
@@ -79,7 +79,7 @@ def _overload(op: object) -> OpOverload:
     return overload
 
 
-def _example_call(op: OpOverload, example: Any) -> tuple[Node, Hashable, list[torch.Tensor]]:
+def _example_call(op: OpOverload, example: object) -> tuple[Node, Hashable, list[torch.Tensor]]:
     if not isinstance(example, tuple | list | Mapping) or not tensors_in(example):
         raise Error(f"The example holds the arguments of {op}, as a tuple or by name, with at least one tensor.")
     args, kwargs = ((), example) if isinstance(example, Mapping) else (example, {})

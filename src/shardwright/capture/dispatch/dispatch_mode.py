@@ -148,7 +148,7 @@ class DispatchTracer(TorchDispatchMode):
             return args, kwargs
         device = tensors[0].device if schema_of(op).targets else self._device
 
-        def moved(x: Any) -> Any:
+        def moved(x: object) -> Any:
             stays = not isinstance(x, torch.Tensor) or x.device == device
             return x if stays else self._record(aten._to_copy.default, [x], {"device": device})
 
@@ -172,12 +172,12 @@ class DispatchTracer(TorchDispatchMode):
         stamp([self.memory.stored(tensor) for tensor in results + tensors], origin, since)
         return result
 
-    def _retrace(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _retrace(self, function: Callable[..., Any], args: object, kwargs: object) -> Any:
         """Records the ops that `function` calls."""
         with self:
             return function(*map_leaves(_proxied, args), **map_leaves(_proxied, kwargs))
 
-    def _admit(self, argument: Any, numeric: bool) -> Any:
+    def _admit(self, argument: object, numeric: bool) -> Any:
         """Replaces real tensors by fakes, and proxies by symbols, or by their values where they are not data."""
         if isinstance(argument, list | tuple):
             return [self._admit(part, numeric) for part in argument]
@@ -191,7 +191,7 @@ class DispatchTracer(TorchDispatchMode):
         fixed = isinstance(argument, Symbol) and (not numeric or isinstance(argument.hint, bool))
         return self.tape.guard(argument) if fixed else argument
 
-    def _operand(self, argument: Any, stored: bool) -> Any:
+    def _operand(self, argument: object, stored: bool) -> Any:
         if isinstance(argument, torch.Tensor):
             return self.memory.stored(argument) if stored else self.memory.read(argument)
         return self.host_value(argument) if isinstance(argument, Symbol) else argument
@@ -228,7 +228,7 @@ class DispatchTracer(TorchDispatchMode):
         return fake
 
 
-def _proxied(argument: Any) -> Any:
+def _proxied(argument: object) -> Any:
     return proxy(argument) if isinstance(argument, Symbol) else argument
 
 
@@ -246,7 +246,7 @@ class HostOp:
     options: tuple[tuple[str, Any], ...]
     result: torch.dtype
 
-    def __call__(self, *numbers: Any) -> Number:
+    def __call__(self, *numbers: object) -> Number:
         return _evaluate_on_host(self, numbers, repr(numbers))
 
 

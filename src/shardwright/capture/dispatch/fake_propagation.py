@@ -77,13 +77,13 @@ def _is_plain(op: OpOverload) -> bool:
     )
 
 
-def _described(argument: Any) -> Hashable:
+def _described(argument: object) -> Hashable:
     if isinstance(argument, FakeTensor):
         return argument.shape, argument.stride(), argument.dtype, argument.fake_device
     return tuple(map(_described, argument)) if isinstance(argument, list) else repr(hint_of(argument))
 
 
-def _run(op: OpOverload, args: Any, kwargs: Any) -> Any:
+def _run(op: OpOverload, args: object, kwargs: object) -> Any:
     try:
         result = _FAKE_KERNELS.get(op, op)(*map_leaves(hint_of, args), **map_leaves(hint_of, kwargs))
     except DataDependentOutputException:
@@ -130,8 +130,8 @@ def _with_eager_strides(op: OpOverload, args: Any, kwargs: Any, result: Any) -> 
     return type(result)(map(laid_out, result)) if type(result) in (tuple, list) else laid_out(result)
 
 
-def _try_on_zeros(op: OpOverload, args: Any, kwargs: Any) -> list[tuple[torch.Size, tuple[int, ...]]]:
-    def zeros(x: Any) -> Any:
+def _try_on_zeros(op: OpOverload, args: object, kwargs: object) -> list[tuple[torch.Size, tuple[int, ...]]]:
+    def zeros(x: object) -> Any:
         if not isinstance(x, torch.Tensor):
             return hint_of(x)
         memory = torch.zeros(x.untyped_storage().nbytes() // x.itemsize, dtype=x.dtype, device="cpu")

@@ -46,7 +46,7 @@ class FunctionTracer(TorchFunctionMode):
     def active(self) -> Iterator[None]:
         """Enters the mode, in backward passes too. Afterwards it raises what was deferred."""
 
-        def run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def run_backward(original: Callable[..., Any], *args: object, **kwargs: Any) -> Any:
             self.differentiated = True
             self.accumulated = self.accumulated or kwargs.get("accumulate_grad", False)
             with self:
@@ -74,7 +74,7 @@ class FunctionTracer(TorchFunctionMode):
         return handler(function, *args, **(kwargs or {})) if handler else function(*args, **(kwargs or {}))
 
 
-def _refuse_values(*_: Any, **__: Any) -> None:
+def _refuse_values(*_: object, **__: object) -> None:
     raise value_error()
 
 

@@ -76,7 +76,7 @@ class Lowerer:
     draws: RandomKeys
     effects: list[Node]
 
-    def record(self, call: AtenCall, result: Any, owner: QualifiedName, retrace: Callable[..., Any]) -> None:
+    def record(self, call: AtenCall, result: object, owner: QualifiedName, retrace: Callable[..., Any]) -> None:
         """Notes what the results and the overwritten arguments now hold. `retrace` records a decomposition."""
         op = call.op
         if op.overloadpacket in (aten.as_strided, aten.as_strided_):
@@ -170,7 +170,7 @@ def _order_of(operand: torch.Tensor | Symbol) -> library.Order:
     return tuple(order) if all(size == 1 or step == dense for size, step, dense in steps) else None
 
 
-def _is_native(leaf: Any) -> bool:
+def _is_native(leaf: object) -> bool:
     return leaf.dtype in NATIVE_DTYPES if isinstance(leaf, Value | Type) else not isinstance(leaf, complex)
 
 
@@ -236,7 +236,7 @@ def decomposition_for(op: OpOverload) -> Callable[..., Any] | None:
 
 
 def _add_product(name: str) -> Callable[..., Any]:
-    def add_product(x: torch.Tensor, y: torch.Tensor, z: torch.Tensor, value: Any = 1) -> Any:
+    def add_product(x: torch.Tensor, y: torch.Tensor, z: torch.Tensor, value: object = 1) -> Any:
         method = getattr(x, name)
         return method(y * value, z) if isinstance(value, torch.Tensor) else method(y, z, value=value)
 

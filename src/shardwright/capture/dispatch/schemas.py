@@ -18,13 +18,13 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     return map_aggregate(nest, function)
 
 
-def leaves(nest: Any) -> list[Any]:
+def leaves(nest: object) -> list[Any]:
     found: list[Any] = []
     map_leaves(found.append, nest)
     return found
 
 
-def tensors_in(nest: Any) -> list[torch.Tensor]:
+def tensors_in(nest: object) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(nest) if isinstance(leaf, torch.Tensor)]
 
 

@@ -56,7 +56,7 @@ class MaskedSelection(Tensor):
         vars(self).update(rows=rows, axis=axis, mask=mask, shared=False)
         return self
 
-    def __init__(self, *_: Any) -> None:
+    def __init__(self, *_: object) -> None:
         pass
 
     @property
@@ -97,7 +97,7 @@ class Selector:
         self._masks.add(mask := _Mask(flags, self, line))
         return mask
 
-    def index(self, original: Callable[..., Any], x: Tensor, index: Any) -> Any:
+    def index(self, original: Callable[..., Any], x: Tensor, index: object) -> Any:
         """Replaces `x[index]`."""
         found = None if isinstance(x, MaskedSelection) else _find_mask(x, index)
         if found is None:
@@ -121,7 +121,7 @@ class Selector:
             raise mask.refusal("returned or kept")
 
 
-def _find_mask(x: Tensor, index: Any) -> tuple[int, Tensor, tuple[Any, ...]] | None:
+def _find_mask(x: Tensor, index: object) -> tuple[int, Tensor, tuple[Any, ...]] | None:
     """For an index with whole slices, one mask and then plain indices: the mask's dimension, the mask and the rest."""
     parts = index if isinstance(index, tuple) else (index,)
     at = next((at for at, part in enumerate(parts) if isinstance(part, Tensor)), None)
@@ -138,11 +138,11 @@ def _find_mask(x: Tensor, index: Any) -> tuple[int, Tensor, tuple[Any, ...]] | N
     return axis, flags, rest
 
 
-def _is_whole(part: Any) -> bool:
+def _is_whole(part: object) -> bool:
     return isinstance(part, slice) and part.start is part.stop is part.step is None
 
 
-def _is_plain(part: Any) -> bool:
+def _is_plain(part: object) -> bool:
     return part is None or part is ... or (isinstance(part, int | slice) and not isinstance(part, bool))
 
 
@@ -161,19 +161,19 @@ class _FunctionCall:
     def tensors(self) -> list[Tensor]:
         return [x for x in (*self.args, *self.kwargs.values()) if isinstance(x, Tensor)]
 
-    def argument(self, position: int, *names: str, default: Any = None) -> Any:
+    def argument(self, position: int, *names: str, default: object = None) -> Any:
         named = (self.kwargs[name] for name in names if name in self.kwargs)
         return self.args[position] if position < len(self.args) else next(named, default)
 
     def apply(
         self, convert: Callable[[MaskedSelection], Tensor], plain: Callable[[Tensor], Tensor] = lambda x: x
     ) -> Any:
-        def given(x: Any) -> Any:
+        def given(x: object) -> Any:
             return convert(x) if isinstance(x, MaskedSelection) else plain(x) if isinstance(x, Tensor) else x
 
         return self.function(*map(given, self.args), **{name: given(x) for name, x in self.kwargs.items()})
 
-    def with_kwargs(self, **kwargs: Any) -> _FunctionCall:
+    def with_kwargs(self, **kwargs: object) -> _FunctionCall:
         return _FunctionCall(self.function, self.name, self.args, self.kwargs | kwargs)
 
 

@@ -131,7 +131,7 @@ _NATIVE_GUARDS = {"bool_", "int_", "maybe_as_int", "expect_true", "statically_kn
 class Symbol:
     """A scalar on the tape. It also serves as the `SymNode` that PyTorch's C++ expects inside a symbolic number."""
 
-    def __init__(self, tape: Tape, position: int, hint: Any) -> None:
+    def __init__(self, tape: Tape, position: int, hint: object) -> None:
         self.tape = tape
         self.position = position
         self.hint = hint
@@ -159,7 +159,7 @@ class Symbol:
     str = _graph_repr
 
 
-def second_operand(_: Any, number: Number) -> Number:
+def second_operand(_: object, number: Number) -> Number:
     return number
 
 
@@ -168,7 +168,7 @@ def symbol_of(x: Any) -> Any:
     return x.node if issubclass(type(x), torch.SymFloat | torch.SymInt | torch.SymBool) else x
 
 
-def hint_of(x: Any) -> Any:
+def hint_of(x: object) -> Any:
     x = symbol_of(x)
     return x.hint if isinstance(x, Symbol) else x
 
@@ -192,12 +192,12 @@ class _Proxy:
     def __bool__(self) -> bool:
         return bool(proxy(self.node.tape.apply(bool, self.node)))
 
-    def __deepcopy__(self, memo: Any) -> _Proxy:
+    def __deepcopy__(self, memo: object) -> _Proxy:
         return self
 
 
 def _traced(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
-    def method(self: _Proxy, *others: Any) -> Any:
+    def method(self: _Proxy, *others: object) -> Any:
         operands = [self.node, *map(symbol_of, others)]
         if not all(isinstance(operand, Symbol | int | float) for operand in operands):
             return NotImplemented

@@ -68,7 +68,7 @@ class Mutation(NamedTuple):
         self.scope.write({key: contents[key] for key in order if key in contents} | contents)
 
 
-def is_unchanged(old: Any, new: Any) -> bool:
+def is_unchanged(old: object, new: object) -> bool:
     return new is old or (type(new) is type(old) and type(new) in (bool, int, float, str) and repr(new) == repr(old))
 
 

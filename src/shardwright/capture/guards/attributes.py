@@ -56,7 +56,7 @@ class AttributeResolver(AccessRecorder):
         self._reflected: set[str] = set()
         """The names that `attrgetter`s and format strings have been made with."""
 
-    def attribute(self, owner: Any, name: str) -> Operand:
+    def attribute(self, owner: object, name: str) -> Operand:
         if type(owner) is not AbstractValue:
             return self._attribute(owner, name)
         if name == "__getattribute__" and len(owner) == 2 and owner[0] is super:
@@ -169,7 +169,7 @@ class AttributeResolver(AccessRecorder):
             return Operand(member)
         return Operand(self.abstract([member, owner]), getattr(getter, "__code__", None))
 
-    def _read_whole(self, owner: Any, name: str, value: Any) -> None:
+    def _read_whole(self, owner: object, name: str, value: object) -> None:
         """For an attribute that C code keeps, such as a partial's `args` or a function's `__defaults__`."""
         if name in ("__defaults__", "__kwdefaults__", "__closure__") and category_of(owner) is FUNCTION:
             self._read_function(owner)

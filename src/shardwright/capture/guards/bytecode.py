@@ -54,24 +54,24 @@ class Listener(Protocol):
     """The frame whose instruction is being reported."""
 
     def enter(self, frame: FrameType) -> FrameAction: ...
-    def leave(self, frame: FrameType, result: Any) -> None:
+    def leave(self, frame: FrameType, result: object) -> None:
         """Only for a frame that suspended the tracer."""
 
     def global_name(self, name: str) -> Any: ...
-    def replacement(self, function: Any) -> Any:
+    def replacement(self, function: object) -> Any:
         """What to call in place of a global function, or None."""
 
     def imported(self, name: str) -> None: ...
-    def attribute(self, owner: Any, name: str) -> Operand: ...
-    def item(self, container: Any, key: Any) -> Operand: ...
-    def call(self, function: Any, arguments: Sequence[Any], unpacked: bool) -> Operand: ...
-    def inspect(self, value: Any) -> None:
+    def attribute(self, owner: object, name: str) -> Operand: ...
+    def item(self, container: object, key: object) -> Operand: ...
+    def call(self, function: object, arguments: Sequence[Any], unpacked: bool) -> Operand: ...
+    def inspect(self, value: object) -> None:
         """The value's length, keys or truth is read, but not what it holds."""
 
-    def read_structure(self, value: Any) -> None:
+    def read_structure(self, value: object) -> None:
         """The same, for every container within the value."""
 
-    def use(self, value: Any) -> None:
+    def use(self, value: object) -> None:
         """Code that cannot be followed gets the value."""
 
     def abstract(self, values: Iterable[Any], stored: bool = False) -> AbstractValue:
@@ -98,7 +98,7 @@ class BytecodeTracer:
             sys.settrace(before)
             self.shadows.clear()
 
-    def untraced(self, function: Callable[..., Any], *args: Any) -> Any:
+    def untraced(self, function: Callable[..., Any], *args: object) -> Any:
         """Calls the function at full speed."""
         before, was = sys.gettrace(), self.suspended
         self.suspended = True
@@ -110,7 +110,7 @@ class BytecodeTracer:
             sys.settrace(before)
             self.suspended = was
 
-    def _enter(self, frame: FrameType, event: str, _: Any) -> Any:
+    def _enter(self, frame: FrameType, event: str, _: object) -> Any:
         if self.suspended:
             return None
         action = self.listener.enter(frame)
@@ -127,7 +127,7 @@ class BytecodeTracer:
         self.shadows.append(shadow)
         return shadow
 
-    def _resume(self, frame: FrameType, event: str, result: Any) -> Any:
+    def _resume(self, frame: FrameType, event: str, result: object) -> Any:
         if event == "return":
             self.suspended = False
             self.listener.leave(frame, result)
@@ -162,7 +162,7 @@ class _ShadowStack:
         self.returned: list[Any] = []
         """By the Python functions that the last instruction called."""
 
-    def __call__(self, frame: FrameType, event: str, result: Any) -> _ShadowStack:
+    def __call__(self, frame: FrameType, event: str, result: object) -> _ShadowStack:
         self.listener.frame = frame
         if event == "opcode":
             if self.pending is not None or self.returned:
@@ -188,7 +188,7 @@ class _ShadowStack:
             self.below.update((id(value), value) for value in self.listener.abstract(self.returned))
         self.returned.clear()
 
-    def _return(self, frame: FrameType, result: Any) -> None:
+    def _return(self, frame: FrameType, result: object) -> None:
         shadows = self.tracer.shadows
         while shadows and shadows.pop() is not self:
             pass
@@ -216,19 +216,19 @@ class _ShadowStack:
         self.pending = len(self.stack), result.code
         self.stack.append(result.value)
 
-    def flush(self, *_: Any) -> None:
+    def flush(self, *_: object) -> None:
         for value in self.stack:
             self.listener.use(value)
         self.below.update((id(value), value) for value in self.listener.abstract(self.stack))
         self.stack.clear()
 
-    def constant(self, frame: FrameType, value: Any, effect: int) -> None:
+    def constant(self, frame: FrameType, value: object, effect: int) -> None:
         self.stack.append(value)
 
-    def null(self, frame: FrameType, _: Any, effect: int) -> None:
+    def null(self, frame: FrameType, _: object, effect: int) -> None:
         self.stack.append(_NULL)
 
-    def unknown(self, frame: FrameType, _: Any, effect: int) -> None:
+    def unknown(self, frame: FrameType, _: object, effect: int) -> None:
         self.stack.append(UNKNOWN)
 
     def local(self, frame: FrameType, name: str | tuple[str, ...], effect: int) -> None:
@@ -284,14 +284,14 @@ class _ShadowStack:
         self.listener.attribute(self.pop(), name)
         self.consume(frame, name, effect + 1)
 
-    def item(self, frame: FrameType, _: Any, effect: int) -> None:
+    def item(self, frame: FrameType, _: object, effect: int) -> None:
         self.give(self.listener.item(*self.take(2)))
 
-    def store_item(self, frame: FrameType, _: Any, effect: int) -> None:
+    def store_item(self, frame: FrameType, _: object, effect: int) -> None:
         self.listener.item(*self.take(2))
         self.consume(frame, None, effect + 2)
 
-    def contains(self, frame: FrameType, _: Any, effect: int) -> None:
+    def contains(self, frame: FrameType, _: object, effect: int) -> None:
         key, container = self.take(2)
         if issubclass(type(container), dict):
             self.listener.item(container, key)
@@ -305,20 +305,20 @@ class _ShadowStack:
             first = self.listener.abstract([first, second])
         self.give(self.listener.call(second if first is _NULL else first, arguments, unpacked))
 
-    def call_unpacked(self, frame: FrameType, _: Any, effect: int) -> None:
+    def call_unpacked(self, frame: FrameType, _: object, effect: int) -> None:
         self.call(frame, 1 - effect, effect, unpacked=True)
 
-    def operator(self, frame: FrameType, _: Any, effect: int) -> None:
+    def operator(self, frame: FrameType, _: object, effect: int) -> None:
         operands = self.take(1 - effect)
         for operand in operands:
             self.listener.use(operand)
         self.give(Operand(self.listener.abstract(operands)))
 
-    def consume(self, frame: FrameType, _: Any, effect: int) -> None:
+    def consume(self, frame: FrameType, _: object, effect: int) -> None:
         for operand in self.take(-effect):
             self.listener.use(operand)
 
-    def drop(self, frame: FrameType, _: Any, effect: int) -> None:
+    def drop(self, frame: FrameType, _: object, effect: int) -> None:
         del self.stack[effect:]
 
     def test(self, frame: FrameType, pushed: int, effect: int) -> None:
@@ -326,14 +326,14 @@ class _ShadowStack:
             self.listener.inspect(operand)
         self.stack += [UNKNOWN] * pushed
 
-    def replace(self, frame: FrameType, _: Any, effect: int) -> None:
+    def replace(self, frame: FrameType, _: object, effect: int) -> None:
         self.drop(frame, None, effect - 1)
         self.stack.append(UNKNOWN)
 
-    def build(self, frame: FrameType, _: Any, effect: int) -> None:
+    def build(self, frame: FrameType, _: object, effect: int) -> None:
         self.stack.append(self.listener.abstract(self.take(1 - effect)))
 
-    def build_keyed(self, frame: FrameType, _: Any, effect: int) -> None:
+    def build_keyed(self, frame: FrameType, _: object, effect: int) -> None:
         operands = self.take(1 - effect)
         for key in operands[::2]:
             self.listener.use(key)
@@ -343,7 +343,7 @@ class _ShadowStack:
         self.listener.inspect(source := self.pop())
         self.append(frame, depth, 0, source)
 
-    def append(self, frame: FrameType, depth: int, effect: int, *more: Any) -> None:
+    def append(self, frame: FrameType, depth: int, effect: int, *more: object) -> None:
         """A container that is being built `depth` places down gets the top operands."""
         items = [*self.take(-effect), *more]
         if effect == -2:
@@ -353,7 +353,7 @@ class _ShadowStack:
         else:
             self.below.update((id(value), value) for value in self.listener.abstract(items, stored=True))
 
-    def unpack(self, frame: FrameType, _: Any, effect: int) -> None:
+    def unpack(self, frame: FrameType, _: object, effect: int) -> None:
         source = self.pop()
         is_item = any(source is each for each in self.loops.values())
         self.listener.read_structure(source) if is_item else self.listener.inspect(source)
@@ -372,7 +372,7 @@ class _ShadowStack:
         if offset < frame.f_lasti < exit_:
             self.stack.append(self.loops.get(offset, UNKNOWN))
 
-    def iterator(self, frame: FrameType, _: Any, effect: int) -> None:
+    def iterator(self, frame: FrameType, _: object, effect: int) -> None:
         self.iterable = self.pop()
         self.listener.inspect(self.iterable)
         self.stack.append(UNKNOWN)

@@ -89,7 +89,7 @@ _caches: weakref.WeakSet[GuardCache] = weakref.WeakSet()
 def _dropping(cache: GuardCache) -> Callable[[Any], None]:
     reference = weakref.ref(cache)
 
-    def drop(finalizer: Any) -> None:
+    def drop(finalizer: object) -> None:
         if (owner := reference()) is not None:
             owner.entries = [x for x in owner.entries if not any(each is finalizer for each in x.finalizers)]
 
@@ -110,7 +110,7 @@ class CachedGuards:
     def __init__(
         self,
         frame: Flattener,
-        start: Any,
+        start: object,
         key: tuple[Any, ...],
         counts: dict[str, int],
         polls: int,

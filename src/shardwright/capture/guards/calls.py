@@ -169,7 +169,7 @@ class CallObserver(AttributeResolver):
             self._ask(Query("the environment", os.environ.copy))
         return FrameAction.SUSPEND
 
-    def leave(self, frame: types.FrameType, result: Any) -> None:
+    def leave(self, frame: types.FrameType, result: object) -> None:
         if frame.f_code is self._memoized:
             self._memoized = None
             self._hooks.memoized(result)
@@ -190,7 +190,7 @@ class CallObserver(AttributeResolver):
         value = self._read_module(self.frame.f_builtins, name) if value is MISSING else value
         return UNKNOWN if value is MISSING else value
 
-    def replacement(self, function: Any) -> Any:
+    def replacement(self, function: object) -> Any:
         assert self.frame is not None
         if function is not type and function is not id:
             return None
@@ -200,7 +200,7 @@ class CallObserver(AttributeResolver):
         if name in sys.modules and author_of(name) > Author.TORCH:
             self._read(self.log.record(Scope(sys.modules), "sys.modules"), name)
 
-    def call(self, function: Any, arguments: Sequence[Any], unpacked: bool) -> Operand:
+    def call(self, function: object, arguments: Sequence[Any], unpacked: bool) -> Operand:
         if type(function) is not AbstractValue:
             if (code := self._followed_code(function)) is not None:
                 self._expected = code
@@ -218,7 +218,7 @@ class CallObserver(AttributeResolver):
             found += self._call_cached(cache, operands)
         return Operand(self.abstract([*(x for x in operands if not _is_spent(x)), *found]))
 
-    def _within_methods(self, function: Any) -> Sequence[Any]:
+    def _within_methods(self, function: object) -> Sequence[Any]:
         candidates = function if type(function) is AbstractValue else [function]
         return [each.__func__ if type(each) is types.MethodType else each for each in candidates]
 
@@ -283,7 +283,7 @@ class CallObserver(AttributeResolver):
             return self._call_on_dictionary(function.__self__, function.__name__, arguments)
         return None
 
-    def _call_on_dictionary(self, container: Any, name: str, arguments: Sequence[Any]) -> Operand | None:
+    def _call_on_dictionary(self, container: object, name: str, arguments: Sequence[Any]) -> Operand | None:
         if name in ("items", "values", "keys"):
             self.inspect(container)
             return Operand(getattr(dict, name)(container))
@@ -309,7 +309,7 @@ class CallObserver(AttributeResolver):
         return held
 
 
-def _is_spent(operand: Any) -> bool:
+def _is_spent(operand: object) -> bool:
     """Whether nothing can be reached through a function that has been called."""
     return type(operand) is types.BuiltinFunctionType and not parts_of(operand)
 

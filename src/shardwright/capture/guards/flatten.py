@@ -57,7 +57,7 @@ from shardwright.capture.introspection.sources import (
     CPU,
     Identity,
     NumberSource,
-    Region,
+    Provenance,
     Role,
     Source,
     class_of,
@@ -70,7 +70,7 @@ from shardwright.ir import Number
 
 # Looking up an enum's member takes as long as looking at a tensor's shape.
 _DATA, _STATE, _GRADIENT, _HOST = Role
-_ARGUMENT, _AMBIENT, _MODULE, _BUFFERS, _OPTIMIZER, _OPTIMIZER_STATE = Region
+_ARGUMENT, _AMBIENT, _MODULE, _BUFFERS, _OPTIMIZER, _OPTIMIZER_STATE = Provenance
 _UNUSED, _INPUT, _ADDRESS, _CONSTANT = Use
 _VARYING = (_ARGUMENT, _OPTIMIZER, _OPTIMIZER_STATE)
 
@@ -115,7 +115,7 @@ class Flattener:
         self.numbers: list[Number] = []
         self.number_sources: list[NumberSource] = []
         self.objects: list[Any] = []
-        self.walked: list[tuple[Scope, Source, Region]] = []
+        self.walked: list[tuple[Scope, Source, Provenance]] = []
         self.hook_tables: list[tuple[dict[Any, Any], Source]] = []
         """They are scopes too, but few calls need those listed."""
         self.watched_tables: list[dict[Any, Any]] = []
@@ -161,12 +161,12 @@ class Flattener:
     def _is_visited(self, token: ScopeId) -> bool:
         return token in self._visited
 
-    def _poll(self, path: Source, function: Callable[..., Any], *arguments: Any) -> None:
+    def _poll(self, path: Source, function: Callable[..., Any], *arguments: object) -> None:
         """Adds a function's result to the key. The cache calls it again for each call."""
         self.polls.append((function, arguments, answer := function(*arguments)))
         self._key.append((answer, type(answer)))
 
-    def _visit(self, value: Any, path: Source, region: Region, site: tuple[Any, ...] | None = None) -> None:
+    def _visit(self, value: Any, path: Source, region: Provenance, site: tuple[Any, ...] | None = None) -> None:
         category, key = category_of(value), self._key
         if category is TENSOR:
             self._visit_loose_tensor(value, path, region)
@@ -194,7 +194,7 @@ class Flattener:
             self.objects.append(value)
             self._visit_object(value, category, path, region)
 
-    def _visit_composite(self, value: Any, path: Source, region: Region, site: tuple[Any, ...] | None) -> None:
+    def _visit_composite(self, value: Any, path: Source, region: Provenance, site: tuple[Any, ...] | None) -> None:
         kind, key = type(value), self._key
         if not issubclass(kind, tuple):
             parts = parts_of(value)
@@ -217,12 +217,12 @@ class Flattener:
         if kind.__dictoffset__:
             self._visit_scope(Scope(vars(value)), value, path, region)
 
-    def _order(self, member: Any) -> tuple[int, str]:
+    def _order(self, member: object) -> tuple[int, str]:
         """A stable order for the members of a set, whose own order goes by addresses."""
         known = self._tensor_positions.get(id(member), self._seen.get(id(member), -1))
         return known, repr(member) if category_of(member) in (VALUE, NUMBER) else ""
 
-    def _visit_object(self, value: Any, category: Category, path: Source, region: Region) -> None:
+    def _visit_object(self, value: object, category: Category, path: Source, region: Provenance) -> None:
         self._key.append(category if category is Category.FILE else type(value))
         if (category is INSTANCE or category is CONTAINER) and self._policy.use_of(value, region) is _ADDRESS:
             self._key.append(Identity(value))
@@ -263,7 +263,7 @@ class Flattener:
             self._visit_scope(CellScope(cell), cell, name, _AMBIENT)
         self._visit_scope(Scope(vars(function)), function, function.__name__, _AMBIENT)
 
-    def _enter(self, scope: Scope, path: Source, region: Region) -> int:
+    def _enter(self, scope: Scope, path: Source, region: Provenance) -> int:
         self._visited[scope_id(scope)] = position = len(self.walked)
         self.walked.append((scope, path, region))
         return position
@@ -271,9 +271,9 @@ class Flattener:
     def _visit_scope(
         self,
         scope: Scope,
-        owner: Any,
+        owner: object,
         path: Source,
-        region: Region,
+        region: Provenance,
         whole: bool = False,
         always: bool = False,
         without: Callable[[Any], bool] | None = None,
@@ -296,7 +296,7 @@ class Flattener:
                 self._visit_item(name, value, position)
         self._key.append(None)
 
-    def _visit_item(self, name: Hashable, value: Any, scope: int) -> None:
+    def _visit_item(self, name: Hashable, value: object, scope: int) -> None:
         _, path, region = self.walked[scope]
         if type(name) is str:
             self._key.append(name)
@@ -339,7 +339,7 @@ class Flattener:
                 self._visit(hook, (path, "hook"), _AMBIENT)
             self._key.append(None)
 
-    def _visit_loose_tensor(self, tensor: Tensor, path: Source, region: Region) -> None:
+    def _visit_loose_tensor(self, tensor: Tensor, path: Source, region: Provenance) -> None:
         state = region is _BUFFERS or region is _OPTIMIZER_STATE or issubclass(class_of(tensor), Parameter)
         use = self._policy.use_of(tensor, region)
         if use is _INPUT or use is _ADDRESS:
@@ -353,7 +353,7 @@ class Flattener:
         else:
             self._key.append(class_of(tensor))
 
-    def _visit_tensor(self, tensor: Tensor, path: Source, role: Role, region: Region) -> None:
+    def _visit_tensor(self, tensor: Tensor, path: Source, role: Role, region: Provenance) -> None:
         count = len(self.tensors)
         position = self._tensor_positions.setdefault(id(tensor), count)
         if position != count:
@@ -436,7 +436,7 @@ def _described(value: Any) -> tuple[Any, type]:
     return repr(value) if not issubclass(kind, np.generic) else (value.tobytes(), repr(value)), kind
 
 
-def _contents_of(array: Any) -> tuple[Any, ...]:
+def _contents_of(array: object) -> tuple[Any, ...]:
     array = np.asarray(array)
     return array.shape, array.dtype.str, array.tobytes()
 

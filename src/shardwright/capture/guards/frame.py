@@ -21,7 +21,7 @@ from shardwright.capture.guards.flatten import Flattener
 from shardwright.capture.guards.policies import GuardSpec, HeuristicPolicy, SpecPolicy, VisitPolicy
 from shardwright.capture.introspection.modes import Modes, is_intercepted, settings
 from shardwright.capture.introspection.scopes import GradientScope, Scope
-from shardwright.capture.introspection.sources import Key, NumberSource, Region, Role, Source, source_name
+from shardwright.capture.introspection.sources import Key, NumberSource, Provenance, Role, Source, source_name
 from shardwright.ir import Number
 from shardwright.torch_internals import DisableTorchFunction
 
@@ -82,8 +82,8 @@ class Frame(Flattener):
                 self.key = own, key
 
     @functools.cached_property
-    def scopes(self) -> list[tuple[Scope, Source, Region]]:
-        return self.walked + [(Scope(table), path, Region.MODULE) for table, path in self.hook_tables]
+    def scopes(self) -> list[tuple[Scope, Source, Provenance]]:
+        return self.walked + [(Scope(table), path, Provenance.MODULE) for table, path in self.hook_tables]
 
     def scope(self, position: int) -> Scope:
         """After the `scopes` comes one for each tensor, with its gradient."""
@@ -104,10 +104,10 @@ class Frame(Flattener):
     def _object_index(self) -> dict[int, int]:
         return {id(thing): position for position, thing in enumerate(self.objects)}
 
-    def position(self, tensor: Any) -> int | None:
+    def position(self, tensor: object) -> int | None:
         return self._tensor_index.get(id(tensor))
 
-    def object_position(self, thing: Any) -> int | None:
+    def object_position(self, thing: object) -> int | None:
         return self._object_index.get(id(thing))
 
     def number_at(self, source: NumberSource) -> Any:

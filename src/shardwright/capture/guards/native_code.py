@@ -86,7 +86,7 @@ def call_refusal_reason(module: str, name: str) -> str | None:
     return reason if name.startswith(names) and name not in ("logger", "loggers") else None
 
 
-def getter_for(function: Any) -> Any:
+def getter_for(function: object) -> Any:
     """If the function changes one of PyTorch's settings, the query for that setting."""
     name = function.__name__ if type(function) is types.BuiltinFunctionType else ""
     if not name.startswith(("_set_", "set_")) or function.__module__ not in ("torch", "torch._C"):
@@ -99,7 +99,7 @@ def getter_for(function: Any) -> Any:
     return None
 
 
-def is_query(function: Any) -> bool:
+def is_query(function: object) -> bool:
     """Whether a call without arguments asks for one of PyTorch's settings."""
     if type(function) is not types.BuiltinFunctionType or function.__module__ not in ("torch", "torch._C"):
         return False

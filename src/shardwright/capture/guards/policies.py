@@ -20,7 +20,7 @@ from shardwright.capture.guards.access_log import AccessLog, Query, ScopeAccess,
 from shardwright.capture.introspection.callers import Author, author_of, author_of_frame, module_of, names_in
 from shardwright.capture.introspection.objects import Category, category_of, leaves_of
 from shardwright.capture.introspection.scopes import Scope
-from shardwright.capture.introspection.sources import Region, Source
+from shardwright.capture.introspection.sources import Provenance, Source
 from shardwright.capture.introspection.tensors import REAL_ID, unsupported_kind
 from shardwright.torch_internals import FakeTensor
 
@@ -56,8 +56,8 @@ class VisitPolicy(Protocol):
     accumulates: bool
     """Whether the hooks on gradient accumulators count."""
 
-    def select(self, scope: Scope, owner: Any, region: Region) -> Names: ...
-    def use_of(self, value: Any, region: Region) -> Use: ...
+    def select(self, scope: Scope, owner: object, region: Provenance) -> Names: ...
+    def use_of(self, value: object, region: Provenance) -> Use: ...
     def roots(self, visited: Callable[[ScopeId], bool], namespaces: bool) -> Iterable[Root]:
         """The `namespaces` come before the optimizers, so that a parameter gets the name that its model has."""
 
@@ -88,7 +88,7 @@ class HeuristicPolicy(VisitPolicy):
         self._names |= names_in(code)
         self._globals.setdefault(id(namespace), namespace)
 
-    def tries(self, thing: Any, frame: types.FrameType | None = None) -> bool:
+    def tries(self, thing: object, frame: types.FrameType | None = None) -> bool:
         """Whether the trace may restart for this object. It does so once for each instruction that meets it."""
         is_fake = isinstance(thing, FakeTensor)
         address = vars(thing).get(REAL_ID, len(self._records)) if is_fake else id(thing)
@@ -121,7 +121,7 @@ class HeuristicPolicy(VisitPolicy):
             if author_of_frame(frame) is Author.USER:
                 self._expect(frame.f_code, frame.f_globals)
 
-    def select(self, scope: Scope, owner: Any, region: Region) -> Names:
+    def select(self, scope: Scope, owner: Any, region: Provenance) -> Names:
         record, category = self._records.get(scope_id(scope)), category_of(owner)
         if record is not None and record.whole:
             return None
@@ -143,7 +143,7 @@ class HeuristicPolicy(VisitPolicy):
         likely = (name for name, x in contents.items() if is_record or name in self._names or _is_flat(x))
         return list(dict.fromkeys(itertools.chain(likely, read)))
 
-    def use_of(self, value: Any, region: Region) -> Use:
+    def use_of(self, value: Any, region: Provenance) -> Use:
         return Use.NONE if category_of(value) is Category.TENSOR and unsupported_kind(value) else Use.INPUT
 
     def roots(self, visited: Callable[[ScopeId], bool], namespaces: bool) -> Iterator[Root]:
@@ -199,7 +199,7 @@ class SpecPolicy(VisitPolicy):
     def __init__(self, spec: GuardSpec) -> None:
         self.spec, self.accumulates, self.position = spec, spec.accumulates, 0
 
-    def _next(self, question: Any, default: Any) -> Any:
+    def _next(self, question: object, default: object) -> Any:
         """After a question that the spec does not expect, the key differs already, and nothing more is visited."""
         answers, position = self.spec.answers, self.position
         if position >= len(answers) or answers[position] is not question:
@@ -208,10 +208,10 @@ class SpecPolicy(VisitPolicy):
         self.position = position + 2
         return answers[position + 1]
 
-    def select(self, scope: Scope, owner: Any, region: Region) -> Names:
+    def select(self, scope: Scope, owner: object, region: Provenance) -> Names:
         return self._next(type(scope), ())  # type: ignore[no-any-return]
 
-    def use_of(self, value: Any, region: Region) -> Use:
+    def use_of(self, value: object, region: Provenance) -> Use:
         return self._next(Use, Use.NONE)  # type: ignore[no-any-return]
 
     def roots(self, visited: Callable[[ScopeId], bool], namespaces: bool) -> Iterable[Root]:
@@ -237,22 +237,22 @@ class LogPolicy(VisitPolicy):
         roots = tuple(self._roots[0]), tuple(self._roots[1])
         return GuardSpec(tuple(self._answers), roots, tuple(self.queries()), self.accumulates, self._skips)
 
-    def select(self, scope: Scope, owner: Any, region: Region) -> Names:
+    def select(self, scope: Scope, owner: object, region: Provenance) -> Names:
         record = self._log.records.get(scope_id(scope))
         names = () if record is None else None if record.whole else tuple(record.keys)
         self._answers += type(scope), names
-        self._skips |= region is Region.ARGUMENT and names is not None and not scope.everything().keys() <= {*names}
+        self._skips |= region is Provenance.ARGUMENT and names is not None and not scope.everything().keys() <= {*names}
         return names
 
-    def use_of(self, value: Any, region: Region) -> Use:
+    def use_of(self, value: object, region: Provenance) -> Use:
         use = self._use_of(value, region)
         self._answers += Use, use
-        self._skips |= region is Region.ARGUMENT and use is Use.NONE
+        self._skips |= region is Provenance.ARGUMENT and use is Use.NONE
         return use
 
-    def _use_of(self, value: Any, region: Region) -> Use:
+    def _use_of(self, value: object, region: Provenance) -> Use:
         category, used = category_of(value), id(value) in self._log.used
-        needed, varying = used or region is not Region.ARGUMENT, Use.INPUT
+        needed, varying = used or region is not Provenance.ARGUMENT, Use.INPUT
         if id(value) in self._log.addressed:
             varying = Use.ADDRESS
         if category is Category.TENSOR and id(value) not in self._fakes:

@@ -69,14 +69,14 @@ class AbortTrace(BaseException):
 class TraceHooks(Protocol):
     """What the tracer does about the objects that the step must not use as they are."""
 
-    def meet(self, value: Any, known: bool) -> None:
+    def meet(self, value: object, known: bool) -> None:
         """The step is about to use the value. This may raise `AbortTrace`."""
 
     def show_class(self) -> None:
         """A tensor's `__class__` is about to be read."""
 
-    def memoized(self, result: Any) -> None: ...
-    def for_builtin(self, function: Any, author: Author) -> Any: ...
+    def memoized(self, result: object) -> None: ...
+    def for_builtin(self, function: object, author: Author) -> Any: ...
 
 
 class AccessRecorder:
@@ -206,7 +206,7 @@ class AccessRecorder:
                 break
         return unpatched(found)
 
-    def _own(self, owner: Any, name: str) -> Any:
+    def _own(self, owner: object, name: str) -> Any:
         """Logs and returns what an object holds under a name, in its dictionary or in a slot."""
         found = MISSING
         for scope in attributes_of(owner):
@@ -240,7 +240,7 @@ class AccessRecorder:
             return self._read_all(scope)
         return [*scope.everything(), *scope.everything().values()] if scope.keyed else scope.everything().values()
 
-    def inspect(self, value: Any) -> None:
+    def inspect(self, value: object) -> None:
         if type(value) is AbstractValue:
             self._within_shallow(value)
             return
@@ -254,7 +254,7 @@ class AccessRecorder:
         elif id(value) in self.known or (id(value), Scope) in self.log.records:
             self._contents(value)
 
-    def read_structure(self, value: Any) -> None:
+    def read_structure(self, value: object) -> None:
         """Reads all containers and records within the value, but uses nothing that they hold."""
         pending, seen = list(value) if type(value) is AbstractValue else [value], {}
         while pending:
@@ -267,7 +267,7 @@ class AccessRecorder:
             elif category is INSTANCE and id(value) in self.known and _is_record(type(value)):
                 pending += [part for scope in attributes_of(value) for part in self._read_all(scope)]
 
-    def _holds_items(self, value: Any) -> bool:
+    def _holds_items(self, value: object) -> bool:
         """An iterator that the trace has made leads to what it goes over, and an array of objects to those."""
         category = category_of(value)
         if category is Category.ITERATOR:
@@ -328,11 +328,11 @@ class AccessRecorder:
             self._member(type(value), "__call__")
             self._meet(value)
 
-    def _note_use(self, value: Any) -> None:
+    def _note_use(self, value: object) -> None:
         if id(value) in self.known:
             self.log.used[id(value)] = value
 
-    def _meet(self, value: Any) -> None:
+    def _meet(self, value: object) -> None:
         category, known = category_of(value), id(value) in self.known
         if category is not INSTANCE and known:
             self.log.used[id(value)] = value
@@ -340,7 +340,7 @@ class AccessRecorder:
             self._require_harmless(value)
         self._hooks.meet(value, known)
 
-    def _require_harmless(self, thing: Any) -> None:
+    def _require_harmless(self, thing: object) -> None:
         owner = thing.__self__ if type(thing) is types.BuiltinFunctionType else None
         if category_of(owner) not in (VALUE, NAMESPACE, Category.OPAQUE):
             return
@@ -360,7 +360,7 @@ class AccessRecorder:
         return AbstractValue(kept.values()) if kept else UNKNOWN
 
 
-def _leads_nowhere(value: Any) -> bool:
+def _leads_nowhere(value: object) -> bool:
     category = category_of(value)
     return category is NUMBER or (category is VALUE and not issubclass(type(value), enum.Enum))
 
@@ -369,7 +369,7 @@ def _is_record(kind: type) -> bool:
     return hasattr(kind, "__dataclass_fields__") or issubclass(kind, Mapping) or kind in pytree.SUPPORTED_NODES
 
 
-def _is_special_method(name: Any) -> bool:
+def _is_special_method(name: object) -> bool:
     """Whether Python may look the name up on a class, with no instruction that says so."""
     return type(name) is str and name.startswith("__") and name.endswith("__") and name not in _BOOKKEEPING
 

@@ -200,7 +200,7 @@ class _CompiledBackward(SingleLevelFunction):
         return None, None, *results
 
 
-def _is_needed(node: Any) -> bool:
+def _is_needed(node: object) -> bool:
     try:
         return node is not None and bool(bindings._will_engine_execute_node(node))
     except RuntimeError:  # It does not answer for a leaf whose gradient `autograd.grad` asks for.

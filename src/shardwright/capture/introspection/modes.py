@@ -105,6 +105,6 @@ def _modes_popped() -> Iterator[None]:
         yield
 
 
-def _is_tracer(mode: Any) -> bool:
+def _is_tracer(mode: object) -> bool:
     module = type(mode).__module__
     return hasattr(mode, "_mode_key") or module.startswith(("torch.fx.", "torch.utils.checkpoint", "shardwright."))

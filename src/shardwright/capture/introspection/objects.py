@@ -89,7 +89,7 @@ _CATEGORIES: Sequence[tuple[Any, Category]] = (
 _known: dict[type, Category] = {}
 
 
-def category_of(value: Any) -> Category:
+def category_of(value: object) -> Category:
     kind = type(value)
     if (category := _known.get(kind)) is None:
         if len(_known) > 1 << 14:
@@ -118,7 +118,7 @@ _MACHINERY = (
 )
 
 
-def is_infrastructure(module_name: Any) -> bool:
+def is_infrastructure(module_name: object) -> bool:
     """Whether a module's code only passes calls on, so that neither it nor its objects are guarded."""
     return f"{module_name}.".startswith(_MACHINERY)
 
@@ -140,7 +140,7 @@ def unproxied(value: object) -> Any:
     return vars(value)["original"] if hasattr(type(value), "_proxy_for") else value
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     return category_of(value) is Category.NUMBER
 
 
@@ -165,7 +165,7 @@ def parts_of(value: Any) -> Sequence[Any]:
     return (value.__func__,) if issubclass(kind, staticmethod | classmethod) else gc.get_referents(value)[:1]
 
 
-def map_parts(function: Callable[[Any], Any], value: Any) -> Any:
+def map_parts(function: Callable[[Any], Any], value: object) -> Any:
     """A composite is built anew if a part of it changes."""
     if category_of(value) is not Category.COMPOSITE:
         return function(value)
@@ -188,7 +188,7 @@ def with_parts(value: Any, parts: Sequence[Any]) -> Any:
     return weakref.ref(parts[0]) if kind is weakref.ref else value
 
 
-def leaves_of(value: Any) -> list[Any]:
+def leaves_of(value: object) -> list[Any]:
     """What lies in a composite, however deep."""
     if category_of(value) is not Category.COMPOSITE:
         return [value]
@@ -247,14 +247,14 @@ def cached_results(cache: Any) -> list[Any]:
     return [result for thing in held if type(thing) is dict for result in thing.values()]
 
 
-def _is_index(thing: Any) -> bool:
+def _is_index(thing: object) -> bool:
     return type(thing) is dict and any(type(link).__name__ == "_lru_list_elem" for link in thing.values())
 
 
 class CacheGuard:
     """A guard that an `lru_cache` still has the results that it had when the guard was first called."""
 
-    def __init__(self, cache: Any) -> None:
+    def __init__(self, cache: object) -> None:
         self._cache = cache
         self._held: list[Any] | None = None
 

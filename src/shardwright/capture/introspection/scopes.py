@@ -60,10 +60,10 @@ class Scope:
     def _base(self) -> Any:
         return collections.OrderedDict if issubclass(type(self.container), collections.OrderedDict) else dict
 
-    def _set(self, key: Any, value: Any) -> None:
+    def _set(self, key: object, value: object) -> None:
         self._base().__setitem__(self.container, key, value)
 
-    def _delete(self, key: Any) -> None:
+    def _delete(self, key: object) -> None:
         self._base().__delitem__(self.container, key)
 
 
@@ -179,7 +179,7 @@ class ContextScope(_Attributes):
     def _set(self, key: Any, value: Any) -> None:
         self.container.set(value)
 
-    def _delete(self, key: Any) -> None:
+    def _delete(self, key: object) -> None:
         pass
 
 
@@ -256,7 +256,7 @@ _ITEMS: tuple[tuple[Any, type[Scope]], ...] = (
 )
 
 
-def items_of(value: Any) -> Scope | None:
+def items_of(value: object) -> Scope | None:
     """The scope of what a container holds."""
     kind = type(value)
     if kind is types.SimpleNamespace:
@@ -264,7 +264,7 @@ def items_of(value: Any) -> Scope | None:
     return next((scope(value) for bases, scope in _ITEMS if issubclass(kind, bases)), None)
 
 
-def attributes_of(value: Any) -> list[Scope]:
+def attributes_of(value: object) -> list[Scope]:
     """The scopes of an object's own attributes."""
     kind = type(value)
     if issubclass(kind, type):
@@ -287,7 +287,7 @@ def swapped(contents: Contents, proxies: Mapping[int, Any]) -> Contents:
         return {}
     twin = proxies.get
 
-    def swap(value: Any) -> Any:
+    def swap(value: object) -> Any:
         return twin(id(unproxied(value)), value)
 
     return {twin(id(key), key): map_parts(swap, value) for key, value in contents.items()}
@@ -303,7 +303,7 @@ def with_numbers(contents: Sequence[Contents], sites: Sequence[NumberSource], nu
     return changed
 
 
-def _with_item(value: Any, within: Sequence[int], item: Any) -> Any:
+def _with_item(value: Any, within: Sequence[int], item: object) -> Any:
     if not within:
         return item
     items = list(value)

@@ -35,7 +35,7 @@ class Role(enum.Enum):
     """An optimizer's counter or hyperparameter, held in a tensor of no dimensions."""
 
 
-class Region(enum.Enum):
+class Provenance(enum.Enum):
     """Where a value was found, which decides whether its numbers may vary and whether its tensors are state."""
 
     ARGUMENT = enum.auto()
@@ -60,7 +60,7 @@ class Identity:
 
     __slots__ = ("thing",)
 
-    def __init__(self, thing: Any) -> None:
+    def __init__(self, thing: object) -> None:
         self.thing = thing
 
     def __hash__(self) -> int:

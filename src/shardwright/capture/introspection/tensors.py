@@ -29,7 +29,7 @@ def _internal_names() -> frozenset[str]:
         return frozenset([*vars(torch.empty(0)), "_is_param", "item", "_debug_trace"])
 
 
-def is_internal(tensor: Tensor, name: Any) -> bool:
+def is_internal(tensor: Tensor, name: object) -> bool:
     """Whether an attribute of this name belongs to fake or sharded tensors, and not to the user."""
     if str(name).startswith("_shardwright"):
         return True

@@ -38,7 +38,7 @@ def traceable_optimizers(optimizers: Sequence[Optimizer]) -> Iterator[None]:
     """Refuses optimizers that cannot be captured, and makes the others work one tensor at a time."""
     thread = threading.get_ident()
 
-    def require_known(optimizer: Optimizer, *_: Any) -> None:
+    def require_known(optimizer: Optimizer, *_: object) -> None:
         """One that was made inside the function has fakes for parameters, and so does its work."""
         parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
         known = optimizer in optimizers or all(isinstance(parameter, FakeTensor) for parameter in parameters)
@@ -48,7 +48,7 @@ def traceable_optimizers(optimizers: Sequence[Optimizer]) -> Iterator[None]:
                 "Pass it as an argument."
             )
 
-    def before_step(optimizer: Optimizer, *_: Any) -> None:
+    def before_step(optimizer: Optimizer, *_: object) -> None:
         for kind, reason in _REFUSED.items():
             if type(optimizer) is kind and threading.get_ident() == thread:
                 raise Error(
@@ -57,7 +57,7 @@ def traceable_optimizers(optimizers: Sequence[Optimizer]) -> Iterator[None]:
                 )
         require_known(optimizer)
 
-    def zero_grad(original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    def zero_grad(original: Callable[..., None], optimizer: Optimizer, *args: object, **kwargs: object) -> None:
         require_known(optimizer)
         original(optimizer, *args, **kwargs)
 
@@ -111,7 +111,7 @@ def _stages(scaler: GradScaler) -> list[Any]:
     return [state["stage"] for state in scaler._per_optimizer_states.values()]
 
 
-def _unscale(_: Any, gradients: Sequence[Tensor], found: Tensor, inverse: Tensor) -> None:
+def _unscale(_: object, gradients: Sequence[Tensor], found: Tensor, inverse: Tensor) -> None:
     finite = torch.stack([gradient.isfinite().all() for gradient in gradients]).all()
     found.masked_fill_(~finite, 1)
     for gradient in gradients:
@@ -119,7 +119,7 @@ def _unscale(_: Any, gradients: Sequence[Tensor], found: Tensor, inverse: Tensor
 
 
 def _step_if_finite(
-    original: Callable[..., Any], scaler: Any, optimizer: Any, state: Any, *args: Any, **kw: Any
+    original: Callable[..., Any], scaler: object, optimizer: object, state: Any, *args: object, **kw: object
 ) -> Any:
     """Once the branch is taken the flags are constants, so a step that is skipped needs no backward pass again."""
     flags = state["found_inf_per_device"]
@@ -129,7 +129,7 @@ def _step_if_finite(
 
 
 def _update_scale(
-    _: Any, scale: Tensor, streak: Tensor, found: Tensor, growth: float, backoff: float, interval: int
+    _: object, scale: Tensor, streak: Tensor, found: Tensor, growth: float, backoff: float, interval: int
 ) -> None:
     overflowed, due = found != 0, streak + 1 == interval
     grown, shrunk = ((scale.double() * factor).float() for factor in (growth, backoff))
@@ -137,7 +137,7 @@ def _update_scale(
     streak.copy_(torch.where(overflowed | due, 0, streak + 1))
 
 
-def _math(original: Callable[..., Any], *args: Any) -> Any:
+def _math(original: Callable[..., Any], *args: object) -> Any:
     operands = [symbol_of(argument) for argument in args]
     symbol = next((operand for operand in operands if isinstance(operand, Symbol)), None)
     if symbol is not None and all(isinstance(operand, Symbol | int | float) for operand in operands):
@@ -153,7 +153,7 @@ def _as_subclass(_: object, tensor: Tensor, cls: type) -> Tensor:
 
 
 def _make_subclass(
-    original: Callable[..., Tensor], cls: type[Tensor], data: Tensor, *args: Any, **options: Any
+    original: Callable[..., Tensor], cls: type[Tensor], data: Tensor, *args: object, **options: object
 ) -> Tensor:
     if cls is FakeTensor or not isinstance(data, FakeTensor) or not has_plain_dispatch(cls):
         return original(cls, data, *args, **options)
@@ -175,7 +175,7 @@ def class_shown() -> contextlib.ExitStack:
     return stack
 
 
-def new_subclass(original: Callable[..., Tensor], cls: type, *args: Any, **options: Any) -> Tensor:
+def new_subclass(original: Callable[..., Tensor], cls: type, *args: object, **options: object) -> Tensor:
     """Replaces the `__new__` that a subclass inherits from `Tensor`."""
     return with_class(original(Tensor, *args, **options), cls)
 

@@ -124,7 +124,7 @@ def _one_hot(labels: torch.Tensor, num_classes: int = -1) -> Any:
     return (classes.gather(0, labels.flatten()).view(*labels.shape, 1) == classes).long()
 
 
-def _view_of_zeros(op: OpOverload, zeros: torch.Tensor, *args: Any) -> Any:
+def _view_of_zeros(op: OpOverload, zeros: torch.Tensor, *args: object) -> Any:
     with disable_dispatch_modes():
         shape = op(torch.empty_strided(zeros.shape, zeros.stride(), device="meta"), *args).shape
     return zero_tensor(shape, dtype=zeros.dtype, device=zeros.device)
@@ -135,7 +135,7 @@ def _kernel(op: OpOverload, replacement: Callable[..., Any]) -> Callable[..., An
     if replacement in (_view_of_zeros, _recurrent):
         replacement = functools.partial(replacement, op)
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def kernel(*args: object, **kwargs: object) -> Any:
         traced = any(isinstance(unwrap_all(x), FakeTensor) for x in args if isinstance(x, torch.Tensor))
         return (replacement if traced else op.decompose)(*args, **kwargs)
 

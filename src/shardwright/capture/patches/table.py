@@ -101,7 +101,7 @@ def _replaced(owner: object, name: str, replacement: Callable[..., Any]) -> Iter
     original, thread = getattr(owner, name), threading.get_ident()
 
     @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> Any:
         return replacement(original, *args, **kwargs) if threading.get_ident() == thread else original(*args, **kwargs)
 
     was = vars(owner).get(name)
@@ -114,7 +114,7 @@ def _replaced(owner: object, name: str, replacement: Callable[..., Any]) -> Iter
         thread = -1  # Something may have imported the wrapper meanwhile.
 
 
-def unpatched(value: Any) -> Any:
+def unpatched(value: object) -> Any:
     """The original, if the value is one of our patches. Anything else is returned as it is."""
     if type(value) is types.FunctionType and value.__globals__ is globals():
         return vars(value).get(_ORIGINAL, value)

@@ -9,8 +9,8 @@ from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 
-from shardwright.checkpoint import kinds
-from shardwright.checkpoint.changes import listed
+from shardwright.checkpoint import stateful
+from shardwright.checkpoint.load_plan import listed
 from shardwright.errors import Error
 
 PREFIX = "base_model.model."
@@ -27,28 +27,30 @@ _INNER = {
 Substitute = Callable[[torch.Tensor], torch.Tensor]
 
 
-def unwrapped(module: Any) -> Any:
+def unwrapped(module: object) -> Any:
     inner = next((name for kind, name in _INNER.items() if isinstance(module, kind)), None)
     return unwrapped(getattr(module, inner)) if inner else module
 
 
-def twin_of(module: Any, substitute: Substitute, look: Callable[[Any], Any] = lambda module: module) -> Any:
+def shallow_copy(module: object, substitute: Substitute, look: Callable[[Any], Any] = lambda module: module) -> Any:
     """New modules of the same structure, around substitutes for the tensors. `look` picks the module to copy."""
     module = look(module)
-    twin: Any = object.__new__(type(module))
-    vars(twin).update({key: copy.copy(x) if isinstance(x, dict | set) else x for key, x in vars(module).items()})
-    for table in (twin._parameters, twin._buffers):
+    clone: Any = object.__new__(type(module))
+    vars(clone).update({key: copy.copy(x) if isinstance(x, dict | set) else x for key, x in vars(module).items()})
+    for table in (clone._parameters, clone._buffers):
         table.update({key: substitute(tensor) for key, tensor in table.items() if tensor is not None})
-    twin._modules.update({key: twin_of(x, substitute, look) for key, x in twin._modules.items() if x is not None})
-    return twin
+    clone._modules.update(
+        {key: shallow_copy(x, substitute, look) for key, x in clone._modules.items() if x is not None}
+    )
+    return clone
 
 
-def base_of(model: Any, substitute: Substitute = lambda tensor: tensor) -> Any:
-    """A twin of the model as it was before it got adapters."""
-    twin = twin_of(model, substitute, unwrapped)
-    vars(twin).pop("peft_config", None)
-    vars(twin).pop("_hf_peft_config_loaded", None)
-    return twin
+def base_of(model: object, substitute: Substitute = lambda tensor: tensor) -> Any:
+    """A shallow copy of the model as it was before it got adapters."""
+    clone = shallow_copy(model, substitute, unwrapped)
+    vars(clone).pop("peft_config", None)
+    vars(clone).pop("_hf_peft_config_loaded", None)
+    return clone
 
 
 def active_adapter(name: str, model: Any) -> str:
@@ -72,7 +74,7 @@ def held_tensors(model: Any) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def adapter_tensors(model: Any) -> dict[str, torch.Tensor]:
+def adapter_tensors(model: object) -> dict[str, torch.Tensor]:
     base = set(map(id, held_tensors(base_of(model)).values()))
     return {key: tensor for key, tensor in held_tensors(model).items() if id(tensor) not in base}
 
@@ -81,7 +83,7 @@ def add_empty_adapter(model: Any, config: Any) -> None:
     """Adds an adapter on the meta device. PEFT sees only stand-ins for the weights, which may be split."""
     modules = set(model.modules())
     tables = [(table, dict(table)) for module in modules for table in (module._parameters, module._buffers)]
-    stand_ins = {id(x): on_meta(x) for x in kinds.own_tensors(model).values()}
+    stand_ins = {id(x): on_meta(x) for x in stateful.own_tensors(model).values()}
     for table, tensors in tables:
         table.update({key: stand_ins[id(tensor)] for key, tensor in tensors.items() if tensor is not None})
     try:

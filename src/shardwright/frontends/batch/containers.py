@@ -12,14 +12,14 @@ import torch
 from shardwright.torch_internals import pytree
 
 
-def named_leaves(value: Any, name: str = "") -> dict[str, Any]:
+def named_leaves(value: object, name: str = "") -> dict[str, Any]:
     """The leaves by names such as `batch.input_ids`."""
     found: dict[str, Any] = {}
     map_named(found.setdefault, value, name)
     return found
 
 
-def outline(value: Any) -> list[Any]:
+def outline(value: object) -> list[Any]:
     """Equal for two values that differ only in their leaves."""
     found: list[Any] = []
     names: dict[str, Any] = {}
@@ -72,10 +72,10 @@ class Substitutes:
         self._tables: list[tuple[Any, Any, Any]] = []
         """The items or attributes of an original, those of its substitute, and what the latter were at first."""
 
-    def map_named(self, function: Callable[[str, Any], Any], value: Any, name: str) -> Any:
+    def map_named(self, function: Callable[[str, Any], Any], value: object, name: str) -> Any:
         """`value` with the leaves that `function` gives."""
 
-        def substitute(name: str, leaf: Any) -> Any:
+        def substitute(name: str, leaf: object) -> Any:
             new = function(name, leaf)
             if new is not leaf and isinstance(new, torch.Tensor):
                 self._pairs[id(new)] = leaf, new
@@ -83,13 +83,13 @@ class Substitutes:
 
         return map_named(substitute, value, name, self._note)
 
-    def original(self, thing: Any) -> Any:
+    def original(self, thing: object) -> Any:
         return self._pairs[id(thing)][0] if id(thing) in self._pairs else thing
 
     def pass_back(self, stored: Callable[[Any], Any] = lambda leaf: leaf) -> None:
         """Repeats the changes in the original containers. `stored` gives what to put there for a leaf that is new."""
 
-        def restored(thing: Any) -> Any:
+        def restored(thing: object) -> Any:
             if id(thing) in self._pairs:
                 return self.original(thing)
             return map_named(lambda _, leaf: self.original(leaf) if id(leaf) in self._pairs else stored(leaf), thing)
@@ -109,14 +109,14 @@ class Substitutes:
                 original.clear()
                 original.extend(items)
 
-    def _note(self, original: Any, substitute: Any) -> None:
+    def _note(self, original: object, substitute: object) -> None:
         if substitute is not original:
             self._pairs[id(substitute)] = original, substitute
             for old, new in zip(_tables_of(original), _tables_of(substitute), strict=False):
                 self._tables.append((old, new, dict(new) if isinstance(new, dict) else list(new)))
 
 
-def _tables_of(container: Any) -> Iterator[Any]:
+def _tables_of(container: object) -> Iterator[Any]:
     if isinstance(container, dict | list | deque):
         yield container
     if hasattr(container, "__dict__"):

@@ -246,7 +246,7 @@ def _replaced(
 ) -> tuple[Arguments, Substitutes]:
     """The arguments with a `new` leaf for each of the named ones. It looks into no argument that holds none."""
 
-    def function(name: str, leaf: Any) -> Any:
+    def function(name: str, leaf: object) -> Any:
         return new(name, leaf) if name in names else leaf
 
     holders, substitutes = (key for key in arguments if any(_is_within(name, key) for name in names)), Substitutes()
@@ -292,7 +292,7 @@ def _from_first_rank(group: Group, batch: Arguments, arguments: Arguments, subst
     slots = map_named(lambda _, leaf: _TensorSpec(leaf) if isinstance(leaf, torch.Tensor) else leaf, batch)
     sent_slots = group.run_on_first(lambda: slots)
 
-    def share(name: str, slot: Any) -> Any:
+    def share(name: str, slot: object) -> Any:
         if not isinstance(slot, _TensorSpec):
             return own[name] if first else slot
         wire = group.transport_device()
@@ -301,7 +301,7 @@ def _from_first_rank(group: Group, batch: Arguments, arguments: Arguments, subst
             group.broadcast(tensor, 0)
         return tensor.to(HOST if slot.on_host else "cuda" if torch.cuda.is_available() else HOST)
 
-    def argument(key: str, theirs: Any) -> Any:
+    def argument(key: str, theirs: object) -> Any:
         if not (first or (key in arguments and outline(arguments[key]) == outline(theirs))):
             return map_named(share, theirs, key)
         sent = named_leaves(theirs, key)

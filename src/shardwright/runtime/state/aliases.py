@@ -77,7 +77,7 @@ class Alias(DatalessTensor):
             raise refusal_for((args, kwargs))
         return _on_copies(function, args, kwargs)
 
-    def _dispatch(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    def _dispatch(self, op: OpOverload, args: object, kwargs: object) -> Any:
         if op.overloadpacket.__name__ in (*_RAW, "alias", "_has_compatible_shallow_copy_type"):
             raise self._refusal()
         return _on_copies(op, args, kwargs)
@@ -96,7 +96,7 @@ class Alias(DatalessTensor):
             return f"<an alias of {_names(self._shardwright_link)}: {list(self.shape)}, split over the ranks>"
         return repr(values)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return readable(self).__reduce_ex__(protocol)
 
     def __copy__(self) -> torch.Tensor:

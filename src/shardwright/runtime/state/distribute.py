@@ -6,7 +6,7 @@ import ctypes
 import itertools
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
 import torch
@@ -121,21 +121,31 @@ def require_valid(shard: Shard) -> None:
         )
 
 
-def _tensors_in(thing: object) -> Iterator[torch.Tensor]:
+def sharded_tensors(thing: object, refuse_others: bool = False) -> Iterator[ShardedTensor]:
+    """The sharded tensors of modules, optimizers, tensors and containers of those. An alias stands for its bases."""
+    inner: Iterable[object] = ()
     if isinstance(thing, torch.Tensor):
-        yield from aliases.bases_of(thing) if isinstance(thing, aliases.Alias) else [thing]
-        if thing.is_leaf and thing.grad is not None:
-            yield thing.grad
+        tensors = [*(aliases.bases_of(thing) if isinstance(thing, aliases.Alias) else [thing])]
+        yield from (x for x in (*tensors, thing.grad if thing.is_leaf else None) if isinstance(x, ShardedTensor))
     elif isinstance(thing, torch.nn.Module):
-        yield from _tensors_in([*thing.parameters(), *thing.buffers()])
+        inner = [*thing.parameters(), *thing.buffers()]
     elif isinstance(thing, torch.optim.Optimizer):
-        yield from _tensors_in([group["params"] for group in thing.param_groups])
-        yield from _tensors_in([x for x in pytree.tree_leaves([*thing.state.values()]) if isinstance(x, torch.Tensor)])
+        held = pytree.tree_leaves([[group["params"] for group in thing.param_groups], [*thing.state.values()]])
+        inner = [x for x in held if isinstance(x, torch.Tensor)]
     elif isinstance(thing, dict | list | tuple):
-        for item in thing.values() if isinstance(thing, dict) else thing:
-            yield from _tensors_in(item)
-    else:
+        inner = thing.values() if isinstance(thing, dict) else thing
+    elif refuse_others:
         raise Error(f"sw.gather takes modules, optimizers and parameters, not {type(thing).__name__}.")
+    for item in inner:
+        yield from sharded_tensors(item, refuse_others)
+
+
+def group_of(state: object, handle: object = None) -> Group:
+    """The group for a collective call on some state: the one that it is sharded over, or else the one given."""
+    groups = {tensor.shard.group for tensor in sharded_tensors(state)}
+    if len(groups | ({Group.of(handle)} if handle is not None else set())) > 1:
+        raise Error("This state is split over another process group, or over several. Use one call for each group.")
+    return groups.pop() if groups else Group.of(handle)
 
 
 def gather(*state: object) -> None:
@@ -144,7 +154,7 @@ def gather(*state: object) -> None:
     Tensors that shared memory with them do so again. The next step splits them again, from rank 0's values,
     with no new planning.
     """
-    sharded = {id(tensor): tensor for tensor in _tensors_in(state) if isinstance(tensor, ShardedTensor)}.values()
+    sharded = {id(tensor): tensor for tensor in sharded_tensors(state, refuse_others=True)}.values()
     for group in dict.fromkeys(tensor.shard.group for tensor in sharded):
         _gather([tensor for tensor in sharded if tensor.shard.group == group], group)
 

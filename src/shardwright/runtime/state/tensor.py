@@ -151,7 +151,7 @@ class DatalessTensor(torch.Tensor):
     def _refusal(self) -> Error:
         raise NotImplementedError
 
-    def _dispatch(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    def _dispatch(self, op: OpOverload, args: object, kwargs: object) -> Any:
         """Called when an op reaches the dispatcher with this as its first dataless argument."""
         raise self._refusal()
 
@@ -162,11 +162,11 @@ def name_of(function: Any) -> str:
     return getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else name
 
 
-def _first_dataless(arguments: Any) -> DatalessTensor | None:
+def _first_dataless(arguments: object) -> DatalessTensor | None:
     return next((x for x in pytree.tree_leaves(arguments) if isinstance(x, DatalessTensor)), None)
 
 
-def refusal_for(arguments: Any) -> Error:
+def refusal_for(arguments: object) -> Error:
     if (first := _first_dataless(arguments)) is None:
         return Error("This tensor was taken from split state, and has no values. Call sw.gather, and take it again.")
     return first._refusal()
@@ -217,7 +217,7 @@ def _nothing(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> tor
     return tensor
 
 
-def _kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+def _kernel(op: OpOverload, *args: object, **kwargs: object) -> Any:
     if (
         op is torch.ops.aten.view_as.default
     ):  # PyTorch's way to a leaf's gradient accumulator. The view is dataless too.
@@ -250,6 +250,8 @@ class Shard:
     name: str
     group: Group = WORLD
     """The mesh's ranks count within it."""
+    is_result: bool = False
+    """Whether it is a call's result, which any distributed function may take, and not a model's state."""
     valid: bool = True
     owner: Owner | None = None
     """With no owner, as after loading, the next compiled function reshards the tensor as its plan wants."""
@@ -292,7 +294,7 @@ class ShardedTensor(DatalessTensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<{self.shard.name}: {list(self.shape)}, split over the ranks>"
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         raise self._refusal()
 
 
@@ -338,7 +340,7 @@ def allow_sharded(optimizer: torch.optim.Optimizer) -> Iterator[None]:
         _allowed.discard(id(optimizer))
 
 
-def _refuse(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _refuse(optimizer: torch.optim.Optimizer, *_: object) -> None:
     tensors = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     tensors += [value for state in optimizer.state.values() for value in state.values()]
     if id(optimizer) not in _allowed and any(isinstance(tensor, DatalessTensor) for tensor in tensors):
@@ -348,3 +350,7 @@ def _refuse(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 _refuse._shardwright_hook = True  # type: ignore[attr-defined]  # Guards look past it.
 _GUARDED = "_shardwright_hook"
 _allowed: set[int] = set()
+
+
+def is_sharded_result(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, ShardedTensor) and tensor.shard.is_result

@@ -1,4 +1,4 @@
-"""The tape, which works out a call's Python numbers, in its stored form."""
+"""The tape of host scalars, in its stored form."""
 
 import functools
 import math
@@ -11,8 +11,8 @@ import torch
 
 from shardwright.capture.dispatch.dispatch_mode import HostOp
 from shardwright.capture.dynamic.host_scalars import Symbol, Tape, second_operand
-from shardwright.export.library import overload_named, read_argument, write_argument
 from shardwright.export.values import look_up, read_dtype, read_plain, require, write_dtype, write_plain
+from shardwright.export.vocabulary import overload_named, read_argument, write_argument
 from shardwright.ir import Number
 from shardwright.ops.library import RankDependent
 from shardwright.schema import typed
@@ -40,7 +40,7 @@ _MOST_BITS = 1 << 12
 
 
 @dataclass(frozen=True)
-class Step:
+class TapeStep:
     name: str
     function: str
     operands: tuple[str, ...] = ()
@@ -81,7 +81,7 @@ def read_tape(inputs: Mapping[str, Number]) -> tuple[Tape, dict[str, Any]]:
     return tape, dict(zip(inputs, tape.inputs, strict=True))
 
 
-def read_step(step: Step, tape: Tape, numbers: dict[str, Any]) -> None:
+def read_step(step: TapeStep, tape: Tape, numbers: dict[str, Any]) -> None:
     require(step.name not in numbers, f"{step.name} is defined twice")
     operands = [look_up(numbers, name, "a number that is defined by now") for name in step.operands]
     attributes = step.attributes or {}
@@ -101,7 +101,7 @@ def read_step(step: Step, tape: Tape, numbers: dict[str, Any]) -> None:
         numbers[step.name] = tape.apply(_bounded(look_up(FUNCTIONS, step.function, "a known function")), *operands)
 
 
-def _on_host(stored: Any) -> Any:
+def _on_host(stored: object) -> Any:
     value = read_argument(stored, [])
     require(not (isinstance(value, tuple) and value), "a tensor among the numbers has dimensions")
     return torch.device("cpu") if value is RankDependent.DEVICE else value
@@ -112,7 +112,7 @@ def _bounded(function: Callable[..., Any]) -> Callable[..., Any]:
     """Python's integers grow without limit, and a few steps could fill the memory."""
 
     @functools.wraps(function, assigned=(), updated=())
-    def call(*numbers: Any) -> Any:
+    def call(*numbers: object) -> Any:
         whole = [number for number in numbers if isinstance(number, int)]
         grows = function in (operator.pow, operator.lshift, round) and len(whole) == 2 and abs(whole[1]) > _MOST_BITS
         if grows or any(number.bit_length() > _MOST_BITS for number in whole):

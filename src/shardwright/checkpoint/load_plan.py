@@ -1,14 +1,17 @@
-"""Puts values from files into tensors, in place. Each rank reads only the boxes that it is to hold."""
+"""What a load is going to do. All of it is worked out and checked, on all ranks, before any of it is done."""
 
+import contextlib
+import warnings
 import weakref
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 
 from shardwright.cluster import Link, Mesh
-from shardwright.cluster.group import WORLD
+from shardwright.cluster.group import WORLD, Group
 from shardwright.errors import Error
 from shardwright.ir import Shape
 from shardwright.runtime.state.aliases import Alias
@@ -20,7 +23,7 @@ from shardwright.sharding.placement import Box, Partial, Placement, Shares, Spli
 CPU = torch.device("cpu")
 
 
-class Source(Protocol):
+class TensorSource(Protocol):
     def check(self, wanted: Sequence[Box]) -> None:
         """Raises if these boxes cannot be read."""
 
@@ -29,7 +32,7 @@ class Source(Protocol):
 
 
 @dataclass(frozen=True)
-class Ready:
+class InMemory:
     """Values that are in memory already."""
 
     values: torch.Tensor
@@ -42,20 +45,22 @@ class Ready:
 
 
 @dataclass(frozen=True)
-class Fill:
-    """A tensor keeps its placement. One on the meta device gets memory on `device`, in `shares` if it `may_split`.
+class TensorLoad:
+    """Reads a tensor in place. Each rank reads only the boxes that it is to hold.
 
-    That split is provisional: the first step moves each shard to where its plan wants it.
+    A sharded tensor keeps its placement. One on the meta device gets memory on `device`, sharded in `shares` if it
+    `may_split`. That split is provisional: the first step moves each shard to where its plan wants it.
     """
 
     name: str
     tensor: torch.Tensor
-    source: Source
+    source: TensorSource
     device: torch.device = CPU
     may_split: bool = True
     dtype: torch.dtype | None = None
     """The one that the tensor is to have from now on, if that is not its own."""
     shares: Shares | None = None
+    group: Group = WORLD
 
     def check(self) -> None:
         if isinstance(self.tensor, Alias):
@@ -95,7 +100,7 @@ class Fill:
         return None
 
     def _boxes(self) -> list[tuple[Box, Index]]:
-        layout, shape, (rank, _) = self._layout(), tuple(self.tensor.shape), (WORLD.rank, WORLD.size)
+        layout, shape, rank = self._layout(), tuple(self.tensor.shape), self.group.rank
         if layout is None:
             return held_boxes(shape, (), ())
         mesh, placement = layout
@@ -111,10 +116,10 @@ class Fill:
             leave_meta(tensor, torch.empty_like(tensor, dtype=dtype, device=self.device))
             return
         (mesh, placement), strides = layout, tensor.stride()
-        shape = local_shape(tuple(tensor.shape), placement, mesh.coordinates(WORLD.rank))
+        shape = local_shape(tuple(tensor.shape), placement, mesh.coordinates(self.group.rank))
         local = torch.empty(shape, dtype=dtype, device=self.device)
         leave_meta(tensor, placeholder(tensor.shape, dtype, self.device))
-        make_sharded(tensor, Shard(local, mesh, placement, self.name), strides)
+        make_sharded(tensor, Shard(local, mesh, placement, self.name, self.group), strides)
 
 
 def _provisional_split(shape: Shape, shares: Shares) -> tuple[Mesh, Placement]:
@@ -124,7 +129,80 @@ def _provisional_split(shape: Shape, shares: Shares) -> tuple[Mesh, Placement]:
     return Mesh((size,), tuple(range(size)), (unmeasured,)), (Split(dim, 1, shape[dim], shares),)
 
 
-def read_whole(source: Source, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+def read_whole(source: TensorSource, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
     tensor = torch.empty(shape, dtype=dtype, device=CPU)
-    Fill("", tensor, source).run()
+    TensorLoad("", tensor, source).run()
     return tensor
+
+
+@dataclass(frozen=True)
+class ObjectLoad:
+    """A load by an object's own code, which may refuse it."""
+
+    name: str
+    apply: Callable[[], object]
+    undo: Callable[[], object]
+
+
+@dataclass
+class LoadPlan:
+    identity: str | None = None
+    """A checkpoint's digest, which has to be the same on all ranks."""
+    files: list[Path] = field(default_factory=list)
+    """Those that carry no digest of their own. They too have to be the same."""
+    object_loads: list[ObjectLoad] = field(default_factory=list)
+    loads: list[TensorLoad] = field(default_factory=list)
+    assignments: list[Callable[[], object]] = field(default_factory=list)
+    """These come last, and cannot fail."""
+    notes: list[str] = field(default_factory=list)
+    values: dict[str, Any] = field(default_factory=dict)
+
+    def execute(self, group: Group, after_reading: Callable[[], None]) -> None:
+        """Collective. `after_reading` may still reject what was read."""
+        # Where warnings are errors, that has to stop all ranks.
+        group.run_on_first(self._warn)
+        with contextlib.ExitStack() as rollback:
+            group.run(lambda: self._load_objects(rollback))
+            rollback.pop_all()
+        try:
+            group.run(lambda: self._load_tensors(after_reading))
+        except BaseException:
+            for load in self.loads:
+                if isinstance(load.tensor, ShardedTensor):
+                    load.tensor.shard.valid = False
+            raise
+
+    def _warn(self) -> None:
+        for note in self.notes:
+            warnings.warn(note, stacklevel=6)
+
+    def _load_objects(self, rollback: contextlib.ExitStack) -> None:
+        for each in self.object_loads:
+            rollback.callback(_quietly, each.undo)
+            try:
+                each.apply()
+            except Exception as error:
+                raise Error(
+                    f"{each.name} refused its saved state, so nothing was loaded. {type(error).__name__}: {error}"
+                ) from error
+
+    def _load_tensors(self, after_reading: Callable[[], None]) -> None:
+        for load in self.loads:
+            try:
+                load.run()
+            except Exception as error:
+                raise Error(f"Reading {load.name} failed, and left the state half loaded: {error}") from error
+        after_reading()
+        for assignment in self.assignments:
+            assignment()
+
+
+def _quietly(undo: Callable[[], object]) -> None:
+    """An object that refused its new state may refuse the old one too, and the first refusal is the one to report."""
+    with contextlib.suppress(Exception):
+        undo()
+
+
+def listed(names: Iterable[str], most: int = 6) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

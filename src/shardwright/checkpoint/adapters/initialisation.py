@@ -11,20 +11,19 @@ import torch
 from peft.tuners.lora import LoraLayer
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.utils.other import ModulesToSaveWrapper
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardwright.checkpoint import kinds
+from shardwright.checkpoint import stateful
 from shardwright.checkpoint.adapters.wrappers import adapter_tensors, base_of, like
-from shardwright.checkpoint.changes import listed
-from shardwright.checkpoint.filling import CPU, Fill, Ready, read_whole
+from shardwright.checkpoint.load_plan import CPU, InMemory, TensorLoad, listed, read_whole
 from shardwright.errors import Error
 from shardwright.runtime.state.tensor import ShardedTensor
+from shardwright.torch_internals import TorchDispatchMode
 
 _WAY_OUT = "Load the base weights first, with sw.gather if they are split, and add or load the adapter afterwards"
 
 
 @dataclass(frozen=True)
-class _Derived:
+class _Dependent:
     """A tensor of an adapter that starts as a function of one base weight, and perhaps of the adapter's others."""
 
     tensor: torch.Tensor
@@ -41,16 +40,18 @@ class _Derived:
         return torch.equal(expected.to(self.tensor), self.tensor)
 
 
-def initialise(name: str, model: Any, fills: Mapping[int, Fill], loads_base: bool) -> list[Fill]:
-    """Fills for the adapters' tensors that are on the meta device, or were made from weights that are being replaced.
+def initialise_adapters(
+    name: str, model: object, loads: Mapping[int, TensorLoad], loads_base: bool
+) -> list[TensorLoad]:
+    """Loads for the adapters' tensors that are on the meta device, or were made from weights that are being replaced.
 
-    `fills` has what the files provide, by the tensor's id. The model itself is not touched.
+    `loads` has what the files provide, by the tensor's id. The model itself is not touched.
     """
     tensors = adapter_tensors(model)
     names = {id(tensor): key for key, tensor in reversed(tensors.items())}
-    derived = {id(each.tensor): each for each in _derived(model) if id(each.tensor) not in fills}
-    lacking = [key for key in names.values() if tensors[key].is_meta and id(tensors[key]) not in {*fills, *derived}]
-    made: dict[int, Fill] = {}
+    derived = {id(each.tensor): each for each in _dependents(model) if id(each.tensor) not in loads}
+    lacking = [key for key in names.values() if tensors[key].is_meta and id(tensors[key]) not in {*loads, *derived}]
+    made: dict[int, TensorLoad] = {}
     if loads_base or any(tensor.is_meta for tensor in tensors.values()):
         with torch.random.fork_rng(devices=[], enabled=not lacking):
             fresh = _fresh_adapters(model)
@@ -59,45 +60,45 @@ def initialise(name: str, model: Any, fills: Mapping[int, Fill], loads_base: boo
         if empty := [key for key in lacking if key not in fresh or fresh[key].shape != tensors[key].shape]:
             raise Error(f"{listed(empty)} would stay empty, so nothing was loaded. {_WAY_OUT}.")
         made = {id(tensors[key]): _ready(f"{name}.{key}", tensors[key], fresh[key]) for key in lacking}
-    known = {**fills, **made}
+    known = {**loads, **made}
 
     def new_values(tensor: torch.Tensor) -> torch.Tensor:
-        fill = known.get(id(tensor))
-        return read_whole(fill.source, tuple(tensor.shape), fill.dtype or tensor.dtype) if fill else tensor.to(CPU)
+        load = known.get(id(tensor))
+        return read_whole(load.source, tuple(tensor.shape), load.dtype or tensor.dtype) if load else tensor.to(CPU)
 
     for identity, each in derived.items():
         where, weight = f"{name}.{names[identity]}", each.inputs[0]
         if not each.tensor.is_meta:
-            if not loads_base or id(weight) not in fills or weight.is_meta:
+            if not loads_base or id(weight) not in loads or weight.is_meta:
                 continue
             if not each.is_untouched():
                 raise Error(
                     f"{where} starts from the base weights, but has been trained, loaded or split since. It would be "
                     f"either lost or stale, so nothing was loaded. {_WAY_OUT}."
                 )
-        if each.compute is None and id(weight) in fills:
-            made[identity] = replace(fills[id(weight)], name=where, tensor=each.tensor)
+        if each.compute is None and id(weight) in loads:
+            made[identity] = replace(loads[id(weight)], name=where, tensor=each.tensor)
         else:
             values = [new_values(tensor) for tensor in each.inputs]
             made[identity] = _ready(where, each.tensor, each.compute(*values) if each.compute else values[0])
     return list(made.values())
 
 
-def _ready(name: str, tensor: torch.Tensor, values: torch.Tensor) -> Fill:
-    return Fill(name, tensor, Ready(values.detach()), may_split=False)
+def _ready(name: str, tensor: torch.Tensor, values: torch.Tensor) -> TensorLoad:
+    return TensorLoad(name, tensor, InMemory(values.detach()), may_split=False)
 
 
-def _derived(model: Any) -> Iterator[_Derived]:
+def _dependents(model: Any) -> Iterator[_Dependent]:
     for module in model.modules():
         if isinstance(module, ModulesToSaveWrapper):
-            originals = kinds.own_tensors(module.original_module)
+            originals = stateful.own_tensors(module.original_module)
             for copied in module.modules_to_save.values():
-                yield from (_Derived(x, (originals[key],), None) for key, x in kinds.own_tensors(copied).items())
+                yield from (_Dependent(x, (originals[key],), None) for key, x in stateful.own_tensors(copied).items())
         elif isinstance(module, TrainableTokensLayer) and not module.tied_adapter:
             for adapter, rows in module.token_indices.items():
                 pick = functools.partial(_rows, rows)
                 for table in (module.trainable_tokens_delta, module.trainable_tokens_original):
-                    yield _Derived(table[adapter], (module.weight,), pick)
+                    yield _Dependent(table[adapter], (module.weight,), pick)
         elif isinstance(module, LoraLayer):
             yield from _magnitudes(module)
 
@@ -106,7 +107,7 @@ def _rows(rows: list[int], weight: torch.Tensor) -> torch.Tensor:
     return weight[rows]
 
 
-def _magnitudes(layer: Any) -> Iterator[_Derived]:
+def _magnitudes(layer: Any) -> Iterator[_Dependent]:
     """DoRA's start as the norms of the adapted weight."""
 
     def norms(adapter: str, weight: torch.Tensor, first: torch.Tensor, second: torch.Tensor) -> Any:
@@ -122,7 +123,7 @@ def _magnitudes(layer: Any) -> Iterator[_Derived]:
             factors = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
         else:
             factors = layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter]
-        yield _Derived(dora.weight, (layer.get_base_layer().weight, *factors), functools.partial(norms, adapter))
+        yield _Dependent(dora.weight, (layer.get_base_layer().weight, *factors), functools.partial(norms, adapter))
 
 
 class _Unreadable(TorchDispatchMode):
@@ -145,7 +146,7 @@ class _Unreadable(TorchDispatchMode):
 
 
 def _fresh_adapters(model: Any) -> dict[str, torch.Tensor]:
-    """Has PEFT make the adapters again, on a model without values, and without the parts that `_derived` finds."""
+    """Has PEFT make the adapters again, on a model without values, and without the parts that `_dependents` finds."""
     unreadable = _Unreadable()
     tensors: dict[str, torch.Tensor] = {}
     for adapter, original in model.peft_config.items():

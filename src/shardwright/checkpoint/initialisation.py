@@ -7,18 +7,17 @@ from typing import Any
 
 import torch
 
-from shardwright.checkpoint import kinds
-from shardwright.checkpoint.changes import listed
-from shardwright.checkpoint.filling import CPU, Fill, Ready
+from shardwright.checkpoint import stateful
+from shardwright.checkpoint.load_plan import CPU, InMemory, TensorLoad, listed
 from shardwright.errors import Error
 
 _UNWRITTEN = 0xA5
 """The bytes of an integer tensor that nothing has initialised. A floating one starts as NaN."""
 
 
-def initialise(name: str, model: torch.nn.Module, loaded: Collection[int]) -> list[Fill]:
+def initialise(name: str, model: torch.nn.Module, loaded: Collection[int]) -> list[TensorLoad]:
     """`loaded` has the ids of the tensors that the files provide. The model itself is not touched."""
-    tensors = kinds.own_tensors(model)
+    tensors = stateful.own_tensors(model)
     for prefix, module in model.named_modules():
         tensors |= {f"{prefix}.{key}".lstrip("."): x for key, x in vars(module).items() if isinstance(x, torch.Tensor)}
     lacking: dict[int, str] = {}
@@ -28,16 +27,16 @@ def initialise(name: str, model: torch.nn.Module, loaded: Collection[int]) -> li
     if not lacking:
         return []
     # Initialisers work on whole modules, so they get a copy in which only the lacking tensors have memory.
-    double = copy.deepcopy(model, {id(x): _stand_in(x, id(x) in lacking) for x in tensors.values()})
-    _run_initialisers(double, lacking.values())
-    made: dict[str, Any] = {key: functools.reduce(getattr, key.split("."), double) for key in lacking.values()}
+    clone = copy.deepcopy(model, {id(x): _stand_in(x, id(x) in lacking) for x in tensors.values()})
+    _run_initialisers(clone, lacking.values())
+    made: dict[str, Any] = {key: functools.reduce(getattr, key.split("."), clone) for key in lacking.values()}
     empty = [f"{name}.{key}" for key, values in made.items() if not _is_written(values, tensors[key])]
     if empty:
         raise Error(
             f"{listed(empty)} would stay empty: the files lack it, and no code of the model initialises it again. "
             "Give it values before sw.load, or give its module a reset_parameters(). Nothing was loaded."
         )
-    return [Fill(f"{name}.{key}", tensors[key], Ready(x.detach()), may_split=False) for key, x in made.items()]
+    return [TensorLoad(f"{name}.{key}", tensors[key], InMemory(x.detach()), may_split=False) for key, x in made.items()]
 
 
 def _stand_in(tensor: torch.Tensor, is_lacking: bool) -> torch.Tensor:
@@ -62,7 +61,7 @@ def _run_initialisers(model: torch.nn.Module, keys: Collection[str]) -> None:
             module.initialize_weights()  # type: ignore[operator]
 
 
-def _is_written(values: Any, like: torch.Tensor) -> bool:
+def _is_written(values: object, like: torch.Tensor) -> bool:
     if not isinstance(values, torch.Tensor) or values.is_meta or values.shape != like.shape:
         return False
     if values.is_floating_point():

@@ -1,27 +1,27 @@
 """`sw.state_dict` and `sw.save_adapter`: a split model's whole tensors, on rank 0."""
 
-import collections
 import copy
 import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from shardwright.checkpoint import kinds
-from shardwright.checkpoint.filling import CPU
+from shardwright.checkpoint import stateful
 from shardwright.checkpoint.folder import local_path
+from shardwright.checkpoint.load_plan import CPU
 from shardwright.cluster import format_bytes, join
-from shardwright.cluster.group import WORLD
+from shardwright.cluster.group import Group
 from shardwright.cluster.memory import memory_pools
 from shardwright.errors import Error
 from shardwright.runtime.state.aliases import readable
-from shardwright.runtime.state.distribute import full_tensor, require_valid, slabs_of
+from shardwright.runtime.state.distribute import full_tensor, group_of, require_valid, slabs_of
 from shardwright.runtime.state.tensor import ShardedTensor
 from shardwright.runtime.state.writes import settle_zeroing
 
 
-def state_dict(model: torch.nn.Module) -> dict[str, Any]:
+def state_dict(model: torch.nn.Module, *, group: dist.ProcessGroup | None = None) -> dict[str, Any]:
     """A copy of `model.state_dict()` on rank 0's CPU, and an empty dictionary elsewhere. Call it on all ranks.
 
     The shards stay where they are. Tensors travel one at a time, and tied ones stay tied.
@@ -32,17 +32,19 @@ def state_dict(model: torch.nn.Module) -> dict[str, Any]:
             raise Error(f"sw.state_dict takes a module, not {type(model).__name__}. sw.save takes other state too.")
         return model.state_dict(keep_vars=True)
 
-    return _on_first_rank("sw.state_dict", contents)
+    return _on_first_rank("sw.state_dict", group_of(model, group), contents)
 
 
-def save_adapter(path: str | os.PathLike[str], model: torch.nn.Module) -> None:
+def save_adapter(
+    path: str | os.PathLike[str], model: torch.nn.Module, *, group: dist.ProcessGroup | None = None
+) -> None:
     """Writes the model's active PEFT adapter to the folder `path`, as PEFT would. Call it on all ranks.
 
     The shards stay where they are. Rank 0 writes, and needs no room for the base model's layers.
     """
 
     def contents() -> dict[str, Any]:
-        if not kinds.has_adapters(model):
+        if not stateful.has_adapters(model):
             raise Error(f"sw.save_adapter takes a model with a PEFT adapter, and {type(model).__name__} has none.")
         from shardwright.checkpoint.adapters import needed_tensors
 
@@ -54,14 +56,15 @@ def save_adapter(path: str | os.PathLike[str], model: torch.nn.Module) -> None:
         with torch.no_grad():
             write_adapter(local_path(path), model, values)
 
-    values = _on_first_rank("sw.save_adapter", contents)
-    WORLD.run(lambda: write() if WORLD.rank == 0 else None)
+    ranks = group_of(model, group)
+    values = _on_first_rank("sw.save_adapter", ranks, contents)
+    ranks.run_on_first(write)
 
 
-def _on_first_rank(call: str, get_contents: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def _on_first_rank(call: str, group: Group, get_contents: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     join()
-    WORLD.handshake(call, [])
-    is_first = WORLD.rank == 0
+    group.handshake(call)
+    is_first = group.rank == 0
 
     def look() -> tuple[dict[str, Any], list[str]]:
         contents = get_contents()
@@ -80,19 +83,18 @@ def _on_first_rank(call: str, get_contents: Callable[[], dict[str, Any]]) -> dic
             )
         return contents, [key for key, tensor in tensors.items() if isinstance(tensor, ShardedTensor)]
 
-    contents, split = WORLD.run_and_gather(look)
+    contents, split = group.run_and_gather(look)
     for rank in (rank for rank, keys in enumerate(split) if keys != split[0]):
         raise Error(f"{call} was given another model on rank {rank} than on rank 0.")
-    settle_zeroing([contents[key] for key in split[0]], WORLD)
+    settle_zeroing([contents[key] for key in split[0]], group)
     copies: dict[int, Any] = {}
     with torch.no_grad():
         for value in {id(value): value for value in contents.values()}.values():
             if isinstance(value, ShardedTensor) and is_first:
                 copies[id(value)] = full_tensor(value, CPU)
             elif isinstance(value, ShardedTensor):
-                collections.deque(
-                    slabs_of(value, value.shard.name, WORLD), maxlen=0
-                )  # It takes part, and keeps nothing.
+                for _ in slabs_of(value, value.shard.name, group):
+                    pass  # This rank takes part, and keeps nothing.
             elif is_first:
                 is_tensor = isinstance(value, torch.Tensor)
                 copies[id(value)] = value.detach().to(CPU, copy=True) if is_tensor else copy.deepcopy(value)

@@ -36,7 +36,7 @@ class Encoder:
         self.tensors: dict[str, torch.Tensor] = {}
         self._keys: dict[int, str] = {}
 
-    def encode(self, value: Any, path: str) -> Tree:
+    def encode(self, value: object, path: str) -> Tree:
         if isinstance(value, np.bool_ | np.integer | np.floating | np.str_):
             value = value.item()
         if type(value) is float and not math.isfinite(value):

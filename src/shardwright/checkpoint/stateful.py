@@ -6,13 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
+from shardwright.cluster import join
+from shardwright.cluster.group import Group
+from shardwright.runtime.state.distribute import group_of
 from shardwright.runtime.state.tensor import ShardedTensor, allow_sharded
 
 _METHODS = (("state_dict", "load_state_dict"), ("get_state", "set_state"), ("getstate", "setstate"))
 
 
-def kind_of(thing: Any) -> str:
+def kind_of(thing: object) -> str:
     if isinstance(thing, torch.nn.Module):
         return "module"
     if isinstance(thing, torch.optim.Optimizer):
@@ -22,17 +26,19 @@ def kind_of(thing: Any) -> str:
     return "object" if access_to(thing) else "value"
 
 
-class Access(NamedTuple):
+class StateAccess(NamedTuple):
     get: Callable[[], Any]
     set: Callable[[Any], Any]
 
 
-def access_to(thing: Any) -> Access | None:
+def access_to(thing: object) -> StateAccess | None:
     """For an object with a `state_dict()`, and for the generators of PyTorch, Python and NumPy."""
     if isinstance(thing, np.random.Generator):
-        return Access(lambda: thing.bit_generator.state, lambda state: setattr(thing.bit_generator, "state", state))
+        return StateAccess(
+            lambda: thing.bit_generator.state, lambda state: setattr(thing.bit_generator, "state", state)
+        )
     getter, setter = next((pair for pair in _METHODS if callable(getattr(thing, pair[0], None))), ("", ""))
-    return Access(getattr(thing, getter), lambda state: getattr(thing, setter)(state)) if getter else None
+    return StateAccess(getattr(thing, getter), lambda state: getattr(thing, setter)(state)) if getter else None
 
 
 def global_generators() -> dict[str, Any]:
@@ -84,3 +90,11 @@ def parameter_names(optimizer: torch.optim.Optimizer, state: Mapping[str, Any]) 
         return None
     several = len({name for name, _ in found}) > 1
     return [f"{name}.{key}" if several and key else key or name for name, key in found]
+
+
+def open_call(name: str, state: dict[str, object]) -> Group:
+    """Collective. Begins `sw.save` or its like. Takes a process group that is passed as `group=` out of the state."""
+    join()
+    handle = state.pop("group") if isinstance(state.get("group"), dist.ProcessGroup) else None
+    (group := group_of(state, handle)).handshake(name)
+    return group

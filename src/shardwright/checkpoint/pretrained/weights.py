@@ -1,8 +1,12 @@
-"""Finds a model's safetensors files, as `from_pretrained` would, and reads tensors from them box by box."""
+"""A model's safetensors files: finding them as `from_pretrained` would, reading boxes, and
+transformers' conversions.
+"""
 
+import copy
+import functools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,8 +14,7 @@ from typing import Any, Protocol
 import safetensors
 import torch
 
-from shardwright.checkpoint.changes import listed
-from shardwright.checkpoint.filling import Source
+from shardwright.checkpoint.load_plan import TensorSource, listed
 from shardwright.errors import Error
 from shardwright.ir import Shape
 from shardwright.sharding.boxes import SLAB_BYTES, overlap, slabs, whole
@@ -24,7 +27,7 @@ STANDARD_NAMES = (_SINGLE, _INDEX, ADAPTER_WEIGHTS, "pytorch_model.bin", "pytorc
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
 
-class Weight(Source, Protocol):
+class Weight(TensorSource, Protocol):
     @property
     def shape(self) -> Shape: ...
 
@@ -34,7 +37,7 @@ class Weight(Source, Protocol):
 
 
 @dataclass(frozen=True)
-class InFile:
+class FileTensor:
     """A tensor as a file has it. The file is mapped only while it is read, so that its pages do not pile up."""
 
     file: Path
@@ -85,7 +88,7 @@ def is_entry(path: Path) -> bool:
     return path.is_file() and path.name.endswith((".safetensors", ".safetensors.index.json"))
 
 
-def read_weights(entry: Path) -> dict[str, InFile]:
+def read_weights(entry: Path) -> dict[str, FileTensor]:
     """The tensors of a safetensors file, or of all the files that an index lists."""
     if not is_entry(entry):
         raise Error(f"{entry} is not a safetensors file. No pickles are read.")
@@ -96,7 +99,7 @@ def read_weights(entry: Path) -> dict[str, InFile]:
     weight_map = read_json(entry).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise Error(f"{entry} is damaged: it has no weight_map.")
-    weights: dict[str, InFile] = {}
+    weights: dict[str, FileTensor] = {}
     for name in sorted(set(weight_map.values())):
         weights |= _tensors_in(_member(entry.parent, name, entry.name))
     for key in (key for key in weight_map if key not in weights):
@@ -122,10 +125,10 @@ def _member(folder: Path, name: object, listed_in: str) -> Path:
     return file
 
 
-def _tensors_in(file: Path) -> dict[str, InFile]:
+def _tensors_in(file: Path) -> dict[str, FileTensor]:
     with _open(file) as opened:
         slices = ((key, opened.get_slice(key)) for key in opened.keys())  # noqa: SIM118
-        return {key: InFile(file, key, tuple(x.get_shape()), x.get_dtype()) for key, x in slices}
+        return {key: FileTensor(file, key, tuple(x.get_shape()), x.get_dtype()) for key, x in slices}
 
 
 def _open(file: Path) -> Any:
@@ -133,3 +136,66 @@ def _open(file: Path) -> Any:
         return safetensors.safe_open(file, "pt")
     except safetensors.SafetensorError as error:
         raise Error(f"{file} is truncated or damaged: {error}") from None
+
+
+@dataclass(frozen=True)
+class _Converted:
+    """A tensor that transformers makes from several, or by cutting one. It is whole while it is being read."""
+
+    key: str
+    shape: Shape
+    code: str
+    convert: Callable[[], Mapping[str, torch.Tensor]]
+
+    def check(self, wanted: Sequence[Box]) -> None:
+        """The conversion has been tried on the meta device."""
+
+    def pieces(self, wanted: Sequence[Box]) -> Iterator[tuple[Box, torch.Tensor]]:
+        if wanted:
+            yield whole(self.shape), self.convert()[self.key]
+
+
+def converted(
+    weights: Mapping[str, FileTensor], model: Any, wanted: dict[str, torch.Tensor]
+) -> tuple[dict[str, Weight], list[Any]]:
+    """The weights after the model's renamings and conversions, such as the stacking of experts, and the rules used."""
+    from transformers import core_model_loading as library
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    rules, prefix = get_model_conversion_mapping(model), model.base_model_prefix
+    renamings = [rule for rule in rules if isinstance(rule, library.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, library.WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    found: dict[str, Weight] = {}
+    groups: dict[str, list[tuple[str, FileTensor]]] = {}
+    for key in sorted(weights, key=library.dot_natural_key):
+        new, pattern = library.rename_source_key(key, renamings, converters, prefix, wanted)
+        if new not in wanted and key in wanted:
+            new, pattern = library.rename_source_key(key, [], [], prefix, wanted)
+        if pattern is None or new not in wanted:
+            found[new] = weights[key]
+        else:
+            groups.setdefault(new, []).append((pattern, weights[key]))
+
+    def convert(target: str, read: Callable[[FileTensor], torch.Tensor]) -> dict[str, torch.Tensor]:
+        converter = copy.deepcopy(by_pattern[groups[target][0][0]])
+        for pattern, weight in groups[target]:
+            converter.add_tensor(target, weight.key, pattern, functools.partial(read, weight))  # type: ignore[arg-type]
+        made = converter.convert(target, model=model, config=model.config)
+        return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
+
+    for target, group in groups.items():
+        try:
+            shapes = convert(target, lambda weight: torch.empty(weight.shape, device="meta"))
+        except Exception as error:
+            sources = listed(weight.key for _, weight in group)
+            raise Error(f"{target} cannot be made from {sources}, so nothing was loaded: {error}") from error
+        real = functools.partial(convert, target, FileTensor.read)
+        found |= {key: _Converted(key, tuple(x.shape), group[0][1].code, real) for key, x in shapes.items()}
+    return found, [rule for rule in rules if rule.was_used()]
+
+
+def wider_dtype(model: Any, key: str, tensor: torch.Tensor) -> torch.dtype | None:
+    """A model in half precision may keep some weights in float32, which only `from_pretrained` sees to."""
+    plan: dict[str, torch.dtype] = model._get_dtype_plan(tensor.dtype)
+    return next((dtype for pattern, dtype in plan.items() if re.search(pattern.replace("*", ".*"), key)), None)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from shardwright.checkpoint.changes import listed
-from shardwright.checkpoint.weights import CONFIG, read_json
+from shardwright.checkpoint.load_plan import listed
+from shardwright.checkpoint.pretrained.weights import CONFIG, read_json
 from shardwright.errors import Error
 
 GENERATION = "generation_config.json"
@@ -91,7 +91,7 @@ def _differences(
 ) -> Iterator[str]:
     for key, theirs in saved.items():
         own = ours.get(key)
-        if key in ignored or _plain(theirs) == _plain(own) or (theirs is None and key in _OFTEN_UNSET):
+        if key in ignored or _as_json(theirs) == _as_json(own) or (theirs is None and key in _OFTEN_UNSET):
             continue
         if isinstance(theirs, dict) and isinstance(own, dict) and "model_type" in theirs:
             yield from _differences(theirs, own, ignored, f"{within}{key}.")
@@ -99,8 +99,8 @@ def _differences(
             yield f"{within}{key} is {theirs!r:.100} there and {own!r:.100} here"
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: object) -> Any:
     """As it would come back from JSON."""
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+        return {str(key): _as_json(item) for key, item in value.items()}
+    return [_as_json(item) for item in value] if isinstance(value, list | tuple) else value
