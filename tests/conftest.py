@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.cuda import native, rig
 from tests.ranks import RankPool
 
 
@@ -35,11 +36,24 @@ def seed() -> None:
 @pytest.fixture(scope="session")
 def ranks() -> Iterator[Callable[[int], RankPool]]:
     """`ranks(3).run(function, *args)` calls a module-level function on three ranks and lists their results."""
+    yield from _pools(None)
+
+
+@pytest.fixture(scope="session")
+def cuda_ranks() -> Iterator[Callable[[int], RankPool]]:
+    """Like `ranks`, with the stand-in's four cards in each process. Rank `n` has `cuda:n`, and they talk over NCCL."""
+    if obstacle := native.obstacle():
+        pytest.skip(obstacle)
+    native.build()
+    yield from _pools(rig.start_rank)
+
+
+def _pools(prepare: Callable[[int], str] | None) -> Iterator[Callable[[int], RankPool]]:
     pools: dict[int, RankPool] = {}
 
     def pool_of(size: int) -> RankPool:
         if size not in pools:
-            pools[size] = RankPool(size)
+            pools[size] = RankPool(size, prepare)
         return pools[size]
 
     yield pool_of

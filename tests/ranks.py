@@ -29,10 +29,13 @@ class RankFailure(Exception):
 
 
 class RankPool:
-    """`size` processes in one process group, with one thread each. They start on first use and after a failure."""
+    """`size` processes in one process group, with one thread each. They start on first use and after a failure.
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    Each first calls `prepare` with its rank, which returns the group's back end.
+    """
+
+    def __init__(self, size: int, prepare: Callable[[int], str] | None = None) -> None:
+        self.size, self._prepare = size, prepare
         self._processes: list[BaseProcess] = []
         self._connections: list[Connection] = []
         self._folder = tempfile.TemporaryDirectory(prefix="ranks-")
@@ -63,7 +66,7 @@ class RankPool:
         store = os.path.join(tempfile.mkdtemp(dir=self._folder.name), "store")
         for rank in range(self.size):
             ours, theirs = _CONTEXT.Pipe()
-            process = _CONTEXT.Process(target=_serve, args=(rank, self.size, store, theirs), daemon=True)
+            process = _CONTEXT.Process(target=_serve, args=(rank, self.size, store, theirs, self._prepare), daemon=True)
             process.start()
             theirs.close()
             self._processes.append(process)
@@ -105,12 +108,11 @@ def _settings() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name.startswith("SHARDWRIGHT_")}
 
 
-def _serve(rank: int, size: int, store: str, connection: Connection) -> None:
+def _serve(rank: int, size: int, store: str, connection: Connection, prepare: Callable[[int], str] | None) -> None:
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
     torch.set_num_threads(1)
-    dist.init_process_group(
-        "gloo", init_method=f"file://{store}", rank=rank, world_size=size, timeout=timedelta(seconds=TIMEOUT_SECONDS)
-    )
+    backend, timeout = prepare(rank) if prepare else "gloo", timedelta(seconds=TIMEOUT_SECONDS)
+    dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size, timeout=timeout)
     while True:
         try:
             call = connection.recv_bytes()
