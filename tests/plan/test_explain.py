@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardwright as sw
-from shardwright.plan.report.page import page as page_of
+from shardwright.plan.report import render
+from shardwright.plan.report.render import explanation, summary
 from shardwright.plan.report.sections import fold, spans
 from shardwright.plan.report.summary import Baseline, WholeOp
-from shardwright.plan.report.text import explanation, summary
 from shardwright.plan.report.wording import describe_placement
 from shardwright.sharding.placement import ONE_DEVICE, Partial, Shares, Split
 from tests.oracle import cluster
@@ -170,7 +170,7 @@ class Page(HTMLParser):
 
 def test_the_page_is_self_contained_and_names_in_it_stay_text(data_parallel):
     devices = tuple(dataclasses.replace(device, name=MARKUP) for device in data_parallel.report.devices)
-    source = page_of(dataclasses.replace(data_parallel.report, devices=devices))
+    source = render.page(dataclasses.replace(data_parallel.report, devices=devices))
     page = Page(source)
     assert {MARKUP, f"Rank 1 ({MARKUP})"} <= set(page.texts)
     assert not {"script", "img", "link", "iframe"} & set(page.tags)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import shardwright as sw
 from benchmarks.workloads import train_step
 from shardwright.ir import Op
-from shardwright.schedule.actions import CollectiveAction, SideEffect
+from shardwright.schedule.actions import ActionEffect, CollectiveAction
 from shardwright.schedule.printer import format_schedule
 from shardwright.sharding.partition import Exchange
 from tests.fuse.compare import actions, random, same_as_eager
@@ -87,11 +87,11 @@ def test_a_failed_check_leaves_the_state_alone():
 
 def test_the_schedule_declares_its_checks_and_puts_them_before_its_writes_to_state(training):
     schedule = sw.jit(train_step).lower(*training)._local.schedule
-    effects = [effect for _, effect in sorted(schedule.side_effects.items())]
-    assert [effect for effect, _ in itertools.groupby(effects)] == [SideEffect.CHECK, SideEffect.STATE_WRITE]
-    late_check = {**schedule.side_effects, len(schedule.actions) - 1: SideEffect.CHECK}
+    effects = [effect for _, effect in sorted(schedule.effects.items())]
+    assert [effect for effect, _ in itertools.groupby(effects)] == [ActionEffect.CHECK, ActionEffect.STATE_WRITE]
+    late_check = {**schedule.effects, len(schedule.actions) - 1: ActionEffect.CHECK}
     with pytest.raises(ValueError, match="is a check, but state has been written"):
-        dataclasses.replace(schedule, side_effects=late_check).verify()
+        dataclasses.replace(schedule, effects=late_check).verify()
 
 
 def test_a_schedule_is_pure_data_that_survives_pickling(training):
@@ -117,7 +117,7 @@ def test_a_schedule_is_pure_data_that_survives_pickling(training):
     restored = Unpickler(io.BytesIO(file.getvalue())).load()
     restored.verify()
     assert rounds(restored) == rounds(schedule) != []
-    assert restored.side_effects == schedule.side_effects
+    assert restored.effects == schedule.effects
     assert format_schedule(restored, {}, []) == format_schedule(schedule, {}, [])
 
 

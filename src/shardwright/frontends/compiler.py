@@ -20,7 +20,7 @@ from shardwright.frontends.batch.rows import with_row_inputs
 from shardwright.frontends.faults import stage
 from shardwright.frontends.lowered import Lowered
 from shardwright.frontends.options import KernelOptions
-from shardwright.frontends.pipeline import arithmetic_digest, localize
+from shardwright.frontends.pipeline import arithmetic_digest, build_local_program
 from shardwright.frontends.planning import PlanCache, shards_of
 from shardwright.frontends.sharded_results import with_sharded_results
 from shardwright.ir.passes import infrequent_gc
@@ -196,7 +196,7 @@ class Compiler:
         arenas = _JOINT_ARENAS if target.splits_state and self.group.size > 1 else self._arenas
         arena = arenas.setdefault(target.device, Arena(target.device))
         arena.release()  # Tuning has the use of that memory meanwhile.
-        local = localize(self.name, captured, target, self._options) if working else None
+        local = build_local_program(self.name, captured, target, self._options) if working else None
         with stage("building", self.name):
             return Runner(captured, target, local, arena)
 

@@ -12,7 +12,7 @@ from shardwright.export.values import require
 from shardwright.frontends.binding import ArgumentBinder
 from shardwright.frontends.faults import stage
 from shardwright.frontends.options import KernelOptions
-from shardwright.frontends.pipeline import localize
+from shardwright.frontends.pipeline import build_local_program
 from shardwright.fuse.printer import format_kernel
 from shardwright.ir import Program
 from shardwright.plan import Plan
@@ -50,7 +50,7 @@ class Lowered:
 
     @cached_property
     def _local(self) -> LocalProgram:
-        return localize(self._name, self._captured, self._target, self._options, measures=False)
+        return build_local_program(self._name, self._captured, self._target, self._options, measures=False)
 
     @cached_property
     def kernels(self) -> Kernels:
@@ -70,7 +70,7 @@ class Lowered:
 
     def profile(self) -> Profile:
         """Builds this rank's share and times each kernel and library call, on made-up data of the step's size."""
-        local = localize(self._name, self._captured, self._target, self._options)
+        local = build_local_program(self._name, self._captured, self._target, self._options)
         with stage("building", self._name):
             executable = Executable(
                 local.schedule, local.backend, local.choices, Arena(self._target.device), self._target.group

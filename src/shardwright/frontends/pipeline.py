@@ -24,7 +24,7 @@ _SPARE_BYTES = 128 << 20
 """The scratch memory that tuning may take, unless the arena, which is not allocated yet, is larger."""
 
 
-def localize(
+def build_local_program(
     name: str, captured: Captured, target: Target, options: KernelOptions, measures: bool = True
 ) -> LocalProgram:
     """`name` is the function's. Without `measures`, nothing is run, and only what the cache holds is tuned."""
@@ -39,9 +39,8 @@ def localize(
     with stage("scheduling", name):
         if target.plan is None:  # A plan has chosen the order already, and predicts its memory from it.
             fused = order_for_memory(fused, program.updates)
-        scheduled = schedule(
-            fused, program.updates, outputs, through_host=target.group.is_mixed and device.type != "cpu"
-        )
+        through_host = target.group.is_mixed and device.type != "cpu"
+        scheduled = schedule(fused, program.updates, outputs, through_host)
     with stage("building", name):
         budget = Budget(options.tune, max(scheduled.arena_bytes, _SPARE_BYTES), measures)
         return LocalProgram(program, scheduled, backend, tune(fused.steps, backend, device, budget))

@@ -17,7 +17,7 @@ from shardwright.errors import Error
 from shardwright.frontends.faults import stage
 from shardwright.ir import Phase, StateRole
 from shardwright.plan import DoesNotFit, Pinned, Plan, Request, SteadyStep, fingerprint, make_plan, state_types
-from shardwright.plan.search.constraints import pin_for, satisfies_pin
+from shardwright.plan.search.space import pin_for, satisfies_pin
 from shardwright.runtime.state import distribute
 from shardwright.runtime.state.tensor import Owner, Shard, ShardedTensor
 from shardwright.sharding.placement import Placement

@@ -84,8 +84,8 @@ def format_program(program: Program, note: Callable[[Value], str] = lambda _: ""
         call = f"{node.op}({', '.join(map(use, node.operands))})"
         lines.append(f"{', '.join(map(define, node.results))} = {call}" if node.results else call)
     for position, output in enumerate(program.outputs):
-        target = program.updates.get(position)
-        lines.append(
-            f"output {use(output)}" if target is None else f"update {use(program.inputs[target])} <- {use(output)}"
+        kind = (
+            f"update {use(program.inputs[program.updates[position]])} <-" if position in program.updates else "output"
         )
+        lines.append(f"{kind} {use(output)}")
     return "\n".join(lines)

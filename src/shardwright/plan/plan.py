@@ -14,8 +14,7 @@ from shardwright.plan import serialization
 from shardwright.plan.cost.model import CostModel
 from shardwright.plan.decisions import Decisions
 from shardwright.plan.passes.recomputation import recompute
-from shardwright.plan.report import text
-from shardwright.plan.report.page import page
+from shardwright.plan.report import render
 from shardwright.plan.report.summary import Report
 from shardwright.schedule.bucketing import bucket_and_order
 from shardwright.sharding.distributed import DistributedProgram
@@ -52,10 +51,10 @@ class Plan:
         """The plan layer by layer, as "text" or as one self-contained "html" page."""
         if format not in ("text", "html"):
             raise Error(f'A plan is explained as "text" or as "html", not as {format!r}.')
-        return page(self.report) if format == "html" else text.explanation(self.report)
+        return render.page(self.report) if format == "html" else render.explanation(self.report)
 
     def __str__(self) -> str:
-        return text.summary(self.report)
+        return render.summary(self.report)
 
     def __repr__(self) -> str:
         return f"<Plan for {len(self.cluster)} ranks on a mesh of {self.mesh.shape}: {self.step_time:.3g} s a step>"

@@ -105,9 +105,7 @@ def _search(
         found = _best_of(searches, pinned.recomputed if pinned else 0, found)
     if request.strategy == "auto" and not (request.pin or request.mesh or request.shares):
         found = best(found, *baselines.values())  # The search is not exhaustive, and may run out of time.
-    compared = [
-        Baseline(name, c.estimate.step_time, int(c.estimate.peak.max()), c.fits) for name, c in baselines.items()
-    ]
+    compared = [Baseline(key, c.estimate.step_time, int(c.estimate.peak.max()), c.fits) for key, c in baselines.items()]
     solving = sum(search.solve_seconds for search in searches)
     report = report_of(found, request.limits(cluster), compared, time.monotonic() - started, solving)
     mesh = found.costs.mesh

@@ -134,9 +134,8 @@ def decode(data: str | bytes) -> tuple[Cluster, Mesh, Decisions, Report]:
         members = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise Error(f"not a plan, or one that is damaged or cut short: {error}") from None
-    _require(
-        isinstance(members, dict) and members.get("format") == FORMAT, f'not a plan: it lacks "format": "{FORMAT}"'
-    )
+    if not isinstance(members, dict) or members.get("format") != FORMAT:
+        raise Error(f'not a plan: it lacks "format": "{FORMAT}"')
     version = members.get("version")
     if type(version) is int and version > VERSION:
         raise Error(f"the plan has version {version}, and this release reads up to {VERSION}. Upgrade Shardwright.")

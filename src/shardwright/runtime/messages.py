@@ -6,7 +6,7 @@ import torch
 
 from shardwright.cluster.group import Group
 from shardwright.runtime.padded import start_padded
-from shardwright.schedule.messages import Region, RegionCopy, Round
+from shardwright.schedule.messages import RegionCopy, Round, TensorRegion
 
 _REDUCE: dict[str, Callable[..., torch.Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
@@ -41,7 +41,7 @@ class RoundInFlight:
             for result in range(len(self._round.exchange.transfers), len(self._given) - 1):
                 self._given[result].copy_(self._tensors[result])
 
-    def _view(self, region: Region) -> torch.Tensor:
+    def _view(self, region: TensorRegion) -> torch.Tensor:
         view = self._tensors[region.tensor][region.slices]
         return view if region.type is None else view.view(region.type.dtype).view(region.type.shape)
 

@@ -55,7 +55,7 @@ def origin_of(action: Action) -> Origin:
     return (action.call if isinstance(action, CollectiveAction) else action).node.origin
 
 
-class SideEffect(enum.Enum):
+class ActionEffect(enum.Enum):
     """What an action does that the caller can observe, apart from computing the outputs."""
 
     CHECK = enum.auto()
@@ -67,7 +67,7 @@ class SideEffect(enum.Enum):
 @dataclass(frozen=True)
 class Schedule:
     actions: tuple[Action, ...]
-    side_effects: Mapping[int, SideEffect]
+    effects: Mapping[int, ActionEffect]
     """By the position of the action. Every check comes before every write to state."""
     external: tuple[Window, ...]
     """The tensors that the caller provides: the inputs, and then the outputs that are not updates."""
@@ -82,7 +82,7 @@ class Schedule:
     @property
     def first_state_write(self) -> int:
         """The position of the first action that overwrites an input, or else the number of actions."""
-        writes = (at for at, effect in self.side_effects.items() if effect is SideEffect.STATE_WRITE)
+        writes = (at for at, effect in self.effects.items() if effect is ActionEffect.STATE_WRITE)
         return min(writes, default=len(self.actions))
 
     @property
@@ -104,5 +104,5 @@ class Schedule:
             if any(buffer.size and buffer in needed and buffer not in written for buffer in action.reads):
                 raise ValueError(f"action {position} reads a buffer that nothing has written")
             written.update(action.writes)
-            if position > first_state_write and self.side_effects.get(position) is SideEffect.CHECK:
+            if position > first_state_write and self.effects.get(position) is ActionEffect.CHECK:
                 raise ValueError(f"action {position} is a check, but state has been written before it")

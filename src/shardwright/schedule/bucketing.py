@@ -51,9 +51,7 @@ class _ListScheduler:
         self.missing = {node: len({x for x in node.operands if x.node}) for node in program.nodes}
         self.ready = [position for node, position in self.positions.items() if not self.missing[node]]
         self.timeline = _LinkTimeline(source, costs)
-        self.prefetchable = [
-            position for position in self.ready if program.nodes[position] in self.timeline.prefetchable
-        ]
+        self.prefetchable = [at for at in self.ready if program.nodes[at] in self.timeline.prefetchable]
         self.scheduled, self.head = [False] * (len(program.nodes) + 1), 0
         """Every node before `head` has been scheduled."""
         self.open_buckets: dict[Hashable, list[Node]] = {}
@@ -143,9 +141,8 @@ class _ListScheduler:
         operands = [self.new.get(reshard.operands[0], reshard.operands[0]) for reshard in reshards]
         placed = [self.source.placements[reshard.result] for reshard in reshards]
         types = [reshard.result.type for reshard in reshards]
-        self.in_flight.append(
-            (reshards, self.builder.emit(reshards[0].op, operands, types, placed, reshards[0].origin))
-        )
+        bucket = self.builder.emit(reshards[0].op, operands, types, placed, reshards[0].origin)
+        self.in_flight.append((reshards, bucket))
 
     def wait(self) -> None:
         for key in list(self.open_buckets):
@@ -185,9 +182,8 @@ class _LinkTimeline:
             readers = [reader for result in node.results for reader in users[result]]
             later = min((self._needed[reader] for reader in readers), default=len(nodes))
             self._needed[node] = position if node.op.kind is Kind.LIBRARY else later
-            if isinstance(node.op, Reshard) or (
-                node.op.kind is Kind.VIEW and not self.prefetchable.isdisjoint(readers)
-            ):
+            feeds_collective = node.op.kind is Kind.VIEW and not self.prefetchable.isdisjoint(readers)
+            if isinstance(node.op, Reshard) or feeds_collective:
                 self.prefetchable.add(node)
         ready_at: dict[Node | None, int] = {}
         for position, node in enumerate(nodes):
@@ -221,10 +217,8 @@ class _LinkTimeline:
         self._free[axis] = 0.0
 
     def _transfer_seconds(self, reshard: Node, axis: int) -> float:
-        where = self._source.placements
-        return self._costs.reshard_seconds(
-            reshard.result.type.nbytes, where[reshard.operands[0]], axis, where[reshard.result][axis]
-        )
+        ((nbytes, source, target),) = self._source.transfers(reshard)
+        return self._costs.reshard_seconds(nbytes, source, axis, target[axis])
 
     def _seconds(self, node: Node) -> float:
         if node.op.kind is not Kind.LIBRARY or not node.results or node not in self._source.strategies:

@@ -10,7 +10,7 @@ import torch
 from shardwright.fuse import Buffer, Call, Fused, Kernel, Window
 from shardwright.ir import Strides, verified
 from shardwright.ir.index import dense_strides
-from shardwright.schedule.actions import Action, CollectiveAction, Copy, Schedule, SideEffect
+from shardwright.schedule.actions import Action, ActionEffect, CollectiveAction, Copy, Schedule
 from shardwright.schedule.messages import aligned, plan_round
 from shardwright.sharding.distributed import Wait
 from shardwright.sharding.partition import Exchange
@@ -25,18 +25,18 @@ def schedule(
     """The fused steps keep their order. `updates` is the program's, and `through_host` is for every `Round`."""
     actions, external, aliases = _place_outputs(_with_rounds(fused, through_host), fused, updates, output_strides)
     updated = set(updates.values())
-    side_effects: dict[int, SideEffect] = {}
+    effects: dict[int, ActionEffect] = {}
     live_ranges: dict[Buffer, tuple[int, int]] = {}
     for time, action in enumerate(actions):
         if _is_check(action):
-            side_effects[time] = SideEffect.CHECK
+            effects[time] = ActionEffect.CHECK
         elif any(aliases.get(buffer) in updated for buffer in _changed_by(action)):
-            side_effects[time] = SideEffect.STATE_WRITE
+            effects[time] = ActionEffect.STATE_WRITE
         for buffer in action.reads + action.writes:
             if buffer not in aliases and buffer.constant is None:
                 live_ranges[buffer] = live_ranges.get(buffer, (time, time))[0], time
     offsets, size = _pack_arena(live_ranges, actions)
-    return Schedule(tuple(actions), side_effects, tuple(external), aliases, offsets, live_ranges, size)
+    return Schedule(tuple(actions), effects, tuple(external), aliases, offsets, live_ranges, size)
 
 
 def _is_check(action: Action) -> bool:

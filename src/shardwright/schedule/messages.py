@@ -27,7 +27,7 @@ _LARGE_BYTES = 1 << 16
 _STAGING = -1
 
 
-class Region(NamedTuple):
+class TensorRegion(NamedTuple):
     """A part of one of a round's tensors, which are numbered as its operands, its results and then its staging bytes.
 
     A region of the staging bytes may be viewed as a `type`.
@@ -41,12 +41,12 @@ class Region(NamedTuple):
 class RegionCopy(NamedTuple):
     """Writes the `reduction` of the `sources`, in their order, to the `target`. A single source is just copied."""
 
-    target: Region
-    sources: tuple[Region, ...]
+    target: TensorRegion
+    sources: tuple[TensorRegion, ...]
     reduction: str | None = None
 
 
-Messages = tuple[tuple[Region, int], ...]
+Messages = tuple[tuple[TensorRegion, int], ...]
 """Contiguous regions, each with the rank at its other end."""
 
 
@@ -74,25 +74,25 @@ def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
-def _staged(offset: int, type_: Type) -> Region:
-    return Region(_STAGING, (slice(offset, offset + type_.nbytes),), type_)
+def _staged(offset: int, type_: Type) -> TensorRegion:
+    return TensorRegion(_STAGING, (slice(offset, offset + type_.nbytes),), type_)
 
 
-def _in_operand(exchange: Exchange, transfer: int, box: Box) -> Region:
-    return Region(transfer, within(box, exchange.transfers[transfer].have[exchange.me]))
+def _in_operand(exchange: Exchange, transfer: int, box: Box) -> TensorRegion:
+    return TensorRegion(transfer, within(box, exchange.transfers[transfer].have[exchange.me]))
 
 
-def _in_result(exchange: Exchange, transfer: int, box: Box) -> Region:
-    return Region(len(exchange.transfers) + transfer, within(box, exchange.transfers[transfer].want[exchange.me]))
+def _in_result(exchange: Exchange, transfer: int, box: Box) -> TensorRegion:
+    return TensorRegion(len(exchange.transfers) + transfer, within(box, exchange.transfers[transfer].want[exchange.me]))
 
 
 class _DirectRound:
     def __init__(self, exchange: Exchange, windows: Sequence[Window]) -> None:
         self.exchange, self.windows, self.staging_bytes = exchange, windows, 0
-        self.sends: list[tuple[Region, int]] = []
-        self.receives: list[tuple[Region, int]] = []
+        self.sends: list[tuple[TensorRegion, int]] = []
+        self.receives: list[tuple[TensorRegion, int]] = []
         self.packs: list[RegionCopy] = []
-        self.arrivals: dict[tuple[int, int], Region] = {}
+        self.arrivals: dict[tuple[int, int], TensorRegion] = {}
         """Where each piece is once it has arrived, by its transfer and its sender."""
 
     def plan(self, through_host: bool) -> Round:
@@ -107,6 +107,7 @@ class _DirectRound:
     def _add_messages(self, sender: int, receiver: int) -> None:
         """Both ends group the same pieces into the same messages, since they go by sizes alone."""
         exchange, sending = self.exchange, sender == self.exchange.me
+        messages, peer = (self.sends, receiver) if sending else (self.receives, sender)
         boxes = {number: box for number, t in enumerate(exchange.transfers) if (box := t.piece(sender, receiver))}
         types = {number: Type(extents(box), self.windows[number].buffer.dtype) for number, box in boxes.items()}
         small = [number for number in boxes if types[number].nbytes < _LARGE_BYTES]
@@ -123,10 +124,8 @@ class _DirectRound:
                     piece = staged
                 if not sending:
                     self.arrivals[number, sender] = piece
-            content = Region(_STAGING, (slice(start, self.staging_bytes),)) if message is small else piece
-            (self.sends if sending else self.receives).append(
-                (content, exchange.ranks[receiver if sending else sender])
-            )
+            content = TensorRegion(_STAGING, (slice(start, self.staging_bytes),)) if message is small else piece
+            messages.append((content, exchange.ranks[peer]))
 
     def _unpacks(self, number: int) -> Iterator[RegionCopy]:
         exchange, transfer = self.exchange, self.exchange.transfers[number]
@@ -155,7 +154,7 @@ def _padded_round(exchange: Exchange, dtype: torch.dtype, through_host: bool) ->
     width = max(1, *(sum(math.prod(extents(box)) for box in boxes) for boxes in shards))
     row = Type((width,), dtype)
 
-    def slots(position: int, member: int) -> Iterator[tuple[int, Box, Region]]:
+    def slots(position: int, member: int) -> Iterator[tuple[int, Box, TensorRegion]]:
         """Each of a member's shards that is not empty, with its transfer and its place in the row at `position`."""
         types = [Type(extents(box), dtype) for box in shards[member]]
         offsets = itertools.accumulate((type_.nbytes for type_ in types), initial=position * row.nbytes)

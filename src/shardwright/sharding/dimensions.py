@@ -192,10 +192,8 @@ class DimensionTracer:
                 loop.mixed.add(node)
                 loop.positions.append(node.operands[signature.lookup[0]])
             elif not any(subfactor.of in dim for dims in signature.results for dim in dims):
-                is_final = (
-                    op.kind is Kind.REDUCTION and signature.reduction == "sum" and node.result in self._only_summed
-                )
-                loop.mixed.update([] if is_final else [node])
+                is_sum = op.kind is Kind.REDUCTION and signature.reduction == "sum"
+                loop.mixed.update([] if is_sum and node.result in self._only_summed else [node])
 
     def _makes_table(self, lookup: Node) -> bool:
         """Whether the table is one that the step has sized for itself. Only its size can tie that to a loop."""

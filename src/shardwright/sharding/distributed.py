@@ -85,9 +85,12 @@ class DistributedProgram:
     """The values that are expected to take memory."""
 
     def __str__(self) -> str:
-        return format_program(
-            self.program, lambda value: f" {{{format_placement(self.placements[value], value.shape)}}}"
-        )
+        return format_program(self.program, lambda x: f" {{{format_placement(self.placements[x], x.shape)}}}")
+
+    def transfers(self, node: Node) -> list[tuple[int, Placement, Placement]]:
+        """For each tensor that a `Reshard` sends: its whole size in bytes, and its placements before and after."""
+        pairs = zip(node.operands, node.results, strict=True)
+        return [(new.type.nbytes, self.placements[old], self.placements[new]) for old, new in pairs]
 
     def verify(self) -> None:
         """Raises `ValueError` unless the program is well formed, and every node gets its operands as it needs them."""
@@ -114,12 +117,11 @@ class DistributedProgram:
             needs, gives = placements(node.signature, self.strategies[node])
             agrees = gives == given and all(map(self._is_placed, node.operands, needs))
             return None if agrees else "the placements are not those of its strategy"
+        allowed = {op.axis} if isinstance(op, LocalReshard | Reshard) else set()
         for operand, result, target in zip(node.operands, node.results, given, strict=True):
             source = self.placements.get(operand, (None,) * len(target))
             changed = {axis for axis, entry in enumerate(target) if entry != source[axis]}
-            if operand.type != result.type or not changed <= (
-                {op.axis} if isinstance(op, LocalReshard | Reshard) else set()
-            ):
+            if operand.type != result.type or not changed <= allowed:
                 return "changes more than the placement on its own axis"
             if isinstance(op, LocalReshard) and source[op.axis] is not None:
                 return "keeps a part of what is not replicated"

@@ -62,9 +62,7 @@ class Factors:
         find = self._classes.find
         for value, split in fixed:
             self._cut(find((value, split.dim)), [split.outer, split.outer * split.size])
-        products = list(
-            dict.fromkeys((find(whole), tuple((find(part), n) for part, n in parts)) for whole, parts in composite)
-        )
+        products = dict.fromkeys((find(x), tuple((find(part), n) for part, n in parts)) for x, parts in composite)
         while any([self._propagate(whole, parts) for whole, parts in products]):  # noqa: C419  (every one has to run)
             pass
 

@@ -25,7 +25,17 @@ from shardwright.sharding.distributed import (
     Wait,
     collective_name,
 )
-from shardwright.sharding.placement import Box, FactorView, Partial, Placement, Split, extents, local_shape, ranges
+from shardwright.sharding.placement import (
+    Box,
+    FactorView,
+    Partial,
+    Placement,
+    Split,
+    extents,
+    local_shape,
+    ranges,
+    with_axis,
+)
 from shardwright.sharding.strategies import Strategy
 
 
@@ -77,13 +87,13 @@ def partition(
 class _Partitioner:
     def __init__(self, distributed: DistributedProgram, mesh: Mesh, rank: int) -> None:
         self.distributed, self.mesh, self.rank = distributed, mesh, rank
-        self.coordinates = mesh.coordinates(rank)
+        self.at = mesh.coordinates(rank)
 
     def placement(self, value: Value) -> Placement:
-        return self.distributed.placements.get(value, (None,) * len(self.coordinates))
+        return self.distributed.placements.get(value, (None,) * len(self.at))
 
     def local_type(self, value: Value) -> Type:
-        return Type(local_shape(value.shape, self.placement(value), self.coordinates), value.dtype)
+        return Type(local_shape(value.shape, self.placement(value), self.at), value.dtype)
 
     def run(self, replicas: Mapping[Node, tuple[int, ...]]) -> Program:
         program = self.distributed.program
@@ -116,7 +126,7 @@ class _Partitioner:
 
     def compute(self, node: Node, strategy: Strategy, operands: list[Value], types: Sequence[Type]) -> Sequence[Value]:
         signature = node.signature
-        if any(start == stop for start, stop in ranges(strategy, self.coordinates).values()):
+        if any(start == stop for start, stop in ranges(strategy, self.at).values()):
             # With nothing to work on, each result is empty, or is a partial result to which this rank adds nothing.
             return [full(t.shape, e.identity(signature.reduction, t.dtype), t.dtype) for t in types]
         if signature.lookup is not None:
@@ -129,7 +139,7 @@ class _Partitioner:
     def local_indices(self, positions: Value, size: int, placement: Placement) -> Value:
         """Turns positions along a split dimension into positions within this rank's part, or -1 outside it."""
         view = FactorView.of((size,), placement)
-        box = view.box(placement, self.coordinates)
+        box = view.box(placement, self.at)
         inside, local, rest = e.ge(positions, 0), literal(0, positions.dtype), positions
         units, strides = dense_strides(view.shape), dense_strides(extents(box))
         for (start, stop), unit, stride in zip(box, units, strides, strict=True):
@@ -143,12 +153,12 @@ class _Partitioner:
         source, target = self.placement(node.operands[0]), self.placement(node.result)
         entry = target[op.axis]
         if isinstance(entry, Partial):
-            neutral = entry.reduction == "sum" and self.coordinates[op.axis] > 0
+            neutral = entry.reduction == "sum" and self.at[op.axis] > 0
             return full(type_.shape, 0, type_.dtype) if neutral else x
         if type_.numel == 0:
             return full(type_.shape, 0, type_.dtype)
         view = FactorView.of(node.result.shape, source, target)
-        have, want = view.box(source, self.coordinates), view.box(target, self.coordinates)
+        have, want = view.box(source, self.at), view.box(target, self.at)
         x = reshape(x, extents(have))
         for dim, (old, part) in enumerate(zip(have, want, strict=True)):
             if old != part:
@@ -158,10 +168,8 @@ class _Partitioner:
 
     def exchange(self, node: Node, op: Reshard, operands: Sequence[Value]) -> Node:
         axis = op.axis
-        members = [
-            (*self.coordinates[:axis], member, *self.coordinates[axis + 1 :]) for member in range(self.mesh.shape[axis])
-        ]
-        me, transfers, boxed, types = self.coordinates[axis], [], [], []
+        members = [with_axis(self.at, axis, member) for member in range(self.mesh.shape[axis])]
+        me, transfers, boxed, types = self.at[axis], [], [], []
         for old, new, operand in zip(node.operands, node.results, operands, strict=True):
             source, target = self.placement(old), self.placement(new)
             view, entry = FactorView.of(new.shape, source, target), source[axis]

@@ -143,9 +143,7 @@ class _ReshardInserter:
         self.graph, self.choices, self.resharder = graph, choices, resharder
         self.replicated: Placement = (None,) * len(resharder.costs.mesh.shape)
         self.builder = DistributedBuilder(placements=dict(zip(graph.program.inputs, choices.inputs, strict=True)))
-        self.persistent: dict[Value, dict[Placement, Value]] = {
-            value: {placement: value} for value, placement in zip(graph.program.inputs, choices.inputs, strict=True)
-        }
+        self.persistent = {value: {placement: value} for value, placement in self.builder.placements.items()}
         """The copies of each value that last for as long as it is used."""
         self.temporary: dict[tuple[Value, Phase | None], dict[Placement, Value]] = {}
         """The copies that last for one phase."""
@@ -158,12 +156,10 @@ class _ReshardInserter:
             needs, gives = placements(node.signature, strategy)
             operands = [self.fetch(operand, need, origin) for operand, need in zip(node.operands, needs, strict=True)]
             for old, new, given in zip(node.results, self.compute(node, operands, strategy), gives, strict=True):
-                hoisted = self.choices.hoisted.get(old, given)
-                self.builder.stored.update([new] if old in self.graph.stored else [])
+                hoisted, is_stored = self.choices.hoisted.get(old, given), old in self.graph.stored
+                self.builder.stored.update([new] if is_stored else [])
                 self.temporary[old, origin.phase] = {given: new}
-                self.persistent[old] = {
-                    hoisted: self.reshard(old, {given: new}, hoisted, origin, old in self.graph.stored)
-                }
+                self.persistent[old] = {hoisted: self.reshard(old, {given: new}, hoisted, origin, copy=is_stored)}
         wanted = zip(self.graph.program.outputs, self.choices.outputs, strict=True)
         outputs = [self.output(x, need, x.node.origin if x.node else origin) for x, need in wanted]
         return self.builder.finish(self.graph.program, outputs)
@@ -224,11 +220,8 @@ class _ReshardInserter:
             axis = next(axis for axis, entry in enumerate(target) if entry != source[axis])
             op: Op = Reshard(axis, self.resharder.costs.is_padded(source[axis], target[axis], axis))
             if collective_name(source[axis], target[axis]) is None:
-                op = (
-                    LocalReshardCopy(axis)
-                    if copy and target == need and isinstance(target[axis], Split)
-                    else LocalReshard(axis)
-                )
+                frees_source = copy and target == need and isinstance(target[axis], Split)
+                op = LocalReshardCopy(axis) if frees_source else LocalReshard(axis)
             dtype = working(value.dtype) if self.is_wide(value, target) else value.dtype
             old = builder.cast(copies[source], dtype, origin) if self.is_wide(value, target) else copies[source]
             copies[target] = builder.cast(builder.emit(op, [old], [old.type], [target], origin).result, dtype, origin)

@@ -94,11 +94,10 @@ class Estimate:
 def bucket_seconds(distributed: DistributedProgram, costs: CostModel, node: Node) -> list[float]:
     """The time for each tensor in a bucket."""
     assert isinstance(node.op, Reshard)
-    axis, where = node.op.axis, distributed.placements
+    axis = node.op.axis
     return [
-        costs.reshard_seconds(result.type.nbytes, where[operand], axis, where[result][axis])
-        + costs.latency(axis, position > 0)
-        for position, (operand, result) in enumerate(zip(node.operands, node.results, strict=True))
+        costs.reshard_seconds(nbytes, source, axis, target[axis]) + costs.latency(axis, shared=position > 0)
+        for position, (nbytes, source, target) in enumerate(distributed.transfers(node))
     ]
 
 
@@ -143,9 +142,8 @@ def estimate(distributed: DistributedProgram, costs: CostModel, start: float = 0
     for live in ranges:
         changes[live.start] += live.sizes
         changes[live.stop + 1] -= live.sizes
-    return Estimate(
-        classes.columns, compute, finish, changes[:-1].cumsum(axis=0), flops[classes.columns], ranges, communication
-    )
+    memory = changes[:-1].cumsum(axis=0)
+    return Estimate(classes.columns, compute, finish, memory, flops[classes.columns], ranges, communication)
 
 
 def _live_ranges(

@@ -56,9 +56,8 @@ def recompute(program: Program, count: int) -> Program:
         dropped = [x for x in node.operands if is_dropped(x)] if node.origin.phase is Phase.BACKWARD else []
         for operand in dropped:
             restore(operand)
-        copy = Node(
-            node.op, [recomputed[x] if x in dropped else new.get(x, x) for x in node.operands], node.types, node.origin
-        )
+        operands = [recomputed[x] if x in dropped else new.get(x, x) for x in node.operands]
+        copy = Node(node.op, operands, node.types, node.origin)
         new.update(zip(node.results, copy.results, strict=True))
         effects += [copy] if node.op.effectful else []
     return Program.of(program.inputs, [new.get(output, output) for output in program.outputs], program.updates, effects)

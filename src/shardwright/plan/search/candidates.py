@@ -52,9 +52,8 @@ class ProgramVariants:
     def _factors(self, recomputed: int) -> Factors:
         graph = self.graph(recomputed)
         created = [(graph.program.outputs[position], state) for position, state in self.boundary.created.items()]
-        fixed = [
-            (x, s) for x, state in [*graph.state.items(), *created] for s in splits(self.pinned.get(state.name, ()))
-        ]
+        every = [*graph.state.items(), *created]
+        fixed = [(value, split) for value, state in every for split in splits(self.pinned.get(state.name, ()))]
         return Factors(graph.program, fixed) if graph.factors.would_change(fixed) else graph.factors
 
 

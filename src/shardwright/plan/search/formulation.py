@@ -7,7 +7,7 @@ share variables.
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from shardwright.ir.structure import Rows
 from shardwright.ops.elementwise import wide
 from shardwright.plan.cost.model import CostModel, Work, work_of
 from shardwright.plan.search.space import Options, SearchSpace
-from shardwright.sharding.graph import ShardingChoices, ShardingGraph, ValueUse, needed_through
+from shardwright.sharding.graph import ShardingChoices, ValueUse, needed_through
 from shardwright.sharding.placement import Floats, Partial, Placement
 from shardwright.sharding.resharding import Payload, Resharder
 from shardwright.sharding.strategies import Strategy, linear_choices, placements
@@ -55,34 +55,25 @@ class _ReshardTables:
         choice, which takes no memory."""
         distinct = list(dict.fromkeys([*given, *(placement for options in needs for placement in options)]))
         table = functools.partial(resharder.table, payload, resharder.entries(payload.type, distinct))
-        self._table: Callable[[Placements, Placements], Floats] = lambda sources, targets: (
-            exposed * table(sources, targets)
-        )
-        self.table = functools.cache(self._table)
+        self.table = functools.cache(lambda sources, targets: exposed * table(sources, targets))
         self.given = given
         self.hoisted = Options(distinct + list(dict.fromkeys(given)) * as_given)
         self.occupies = np.arange(len(self.hoisted)) < len(distinct)
 
     @functools.cached_property
     def to_hoisted(self) -> Floats:
-        costs = self._table(self.given, self.hoisted)
+        costs = self.table.__wrapped__(self.given, self.hoisted)  # Only the masked table is worth keeping.
         return np.where(self.occupies | (costs == 0), costs, np.inf)
 
 
 class Formulation:
     def __init__(
-        self,
-        graph: ShardingGraph,
-        space: SearchSpace,
-        costs: CostModel,
-        resharder: Resharder,
-        limited: bool,
-        overlap: float,
+        self, space: SearchSpace, costs: CostModel, resharder: Resharder, limited: bool, overlap: float
     ) -> None:
         """With `limited`, the problem also tracks memory. The part `overlap` of resharding a value that has slack is
         taken to overlap with computing."""
-        self.overlap = overlap
-        self.graph, self.space, self.costs, self.limited = graph, space, costs, limited
+        self.space, self.costs, self.limited, self.overlap = space, costs, limited, overlap
+        graph = self.graph = space.graph
         self._tables = functools.cache(functools.partial(_ReshardTables, resharder))
         self._seconds = functools.cache(self._list_seconds)
         self._placements = functools.cache(self._list_placements)
@@ -96,9 +87,7 @@ class Formulation:
         self._matrices: dict[int, Floats] = {}
         self._usages: list[Usage] = []
         self._classes = self._memory_classes()
-        self._replicated = self._variable(
-            "replicated", space.intern(((None,) * len(self.costs.mesh.shape),)), np.zeros(1)
-        )
+        self._replicated = self._variable("replicated", space.intern(((None,) * len(costs.mesh.shape),)), np.zeros(1))
         self._nodes: dict[Node, _Endpoint] = {}
         self._given: dict[Value, _Endpoint] = {}
         self._hoisted: dict[Value, _Endpoint] = {}
@@ -159,9 +148,8 @@ class Formulation:
         if rows is None:
             return self._state(value, self.graph.state[value]) if value in self.graph.state else self._replicated
         options = self.space.row_placements(value, rows, self.costs.mesh)
-        return self._variable(
-            value, options, np.array([self.costs.scatter_seconds(rows, value.type, x) for x in options])
-        )
+        seconds = [self.costs.scatter_seconds(rows, value.type, placement) for placement in options]
+        return self._variable(value, options, np.array(seconds))
 
     def _state(self, value: Value, state: State) -> _Endpoint:
         options = self.space.placements(value, state)

@@ -15,10 +15,9 @@ from shardwright.plan.cost.model import CostModel
 from shardwright.plan.decisions import NamedSharding
 from shardwright.plan.request import Request
 from shardwright.plan.search.candidates import PlanCandidate, ProgramVariants, best
-from shardwright.plan.search.constraints import Constraints
 from shardwright.plan.search.formulation import Formulation
 from shardwright.plan.search.shares import balance, equivalent_members, separate_segments, with_shares
-from shardwright.plan.search.space import PerAxis, SearchSpace, StrategyFilter
+from shardwright.plan.search.space import Constraints, PerAxis, SearchSpace, StrategyFilter
 from shardwright.schedule.bucketing import bucket_and_order
 from shardwright.sharding.batch import local_batch_shares
 from shardwright.sharding.factors import FactorSplit
@@ -54,9 +53,8 @@ class MeshSearch:
         """The budget for prefetching while memory is not short."""
         self.fixed_shares = request.fixed_shares()
         self.solve_seconds = 0.0
-        self.overlap = min(
-            (self.costs.overlappable(axis) for axis, size in enumerate(mesh.shape) if size > 1), default=0.0
-        )
+        self.axes = [axis for axis, members in enumerate(mesh.shape) if members > 1]
+        self.overlap = min(map(self.costs.overlappable, self.axes), default=0.0)
         """How much overlap the solver may count on. It cannot see that transfers queue, so less is tried too."""
         calls = [node for node in variants.program.nodes if node.op.kind is Kind.LIBRARY and node.results]
         heaviest = max(calls, key=lambda node: node.op.flops(node), default=None)
@@ -99,11 +97,8 @@ class MeshSearch:
     def _with_rows_in_place(self, found: PlanCandidate) -> PlanCandidate:
         """If redistributing the batch by speed is slow, it may be faster to work on the rows where they are passed."""
         inputs, rows = self.variants.program.inputs, self.variants.boundary.rows
-        if (
-            self.fixed_shares
-            or self.out_of_time
-            or self._scatter_seconds(found.choices) <= _GAIN * found.estimate.step_time
-        ):
+        is_slow = self._scatter_seconds(found.choices) > _GAIN * found.estimate.step_time
+        if self.fixed_shares or self.out_of_time or not is_slow:
             return found
         shares = local_batch_shares(rows[max(rows, key=lambda position: inputs[position].type.nbytes)], self.mesh)
         return found if shares == self.by_speed else best(found, self.unlimited(shares, self.by_speed))
@@ -114,14 +109,15 @@ class MeshSearch:
 
     def unlimited(self, compute: PerAxis, state: PerAxis) -> PlanCandidate:
         """The fastest program, whatever memory it takes."""
-        formulation = self._formulate(0, compute, state, limited=False)
-        return self.evaluate(0, formulation.choices(self._solve(formulation.problem(self.limits)).choices), self.ample)
+        return self.evaluate(0, self._fastest(self._formulate(0, compute, state, limited=False)), self.ample)
 
     def cheapest_among(self, recomputed: int, preferred: StrategyFilter) -> ShardingChoices:
-        variants = self.variants
-        graph, factors = variants.graph(recomputed), variants.factors(recomputed)
-        space = SearchSpace(graph, factors, self.by_speed, self.by_speed, variants.pinned, preferred=preferred)
-        formulation = Formulation(graph, space, self.costs, self.resharder, False, self.overlap)
+        """The fastest choices among the `preferred` ones, which stand in for the user's constraints."""
+        graph, factors = self.variants.graph(recomputed), self.variants.factors(recomputed)
+        space = SearchSpace(graph, factors, self.by_speed, self.by_speed, self.variants.pinned, preferred=preferred)
+        return self._fastest(Formulation(space, self.costs, self.resharder, False, self.overlap))
+
+    def _fastest(self, formulation: Formulation) -> ShardingChoices:
         return formulation.choices(self._solve(formulation.problem(self.limits)).choices)
 
     def limited(self, recomputed: int, compute: PerAxis, state: PerAxis) -> PlanCandidate:
@@ -161,9 +157,7 @@ class MeshSearch:
 
     def improve(self, found: PlanCandidate) -> PlanCandidate:
         """Alternates between shares for the program and a program for the shares, while the prediction falls."""
-        uneven = [
-            axis for axis in range(len(self.mesh.shape)) if len(equivalent_members(self.costs, self.limits, axis)) > 1
-        ]
+        uneven = [axis for axis in self.axes if len(equivalent_members(self.costs, self.limits, axis)) > 1]
         if self.fixed_shares or self.variants.pinned or not uneven:
             return found
         compute, current = list(self.by_speed), found
@@ -195,16 +189,11 @@ class MeshSearch:
         return self.fixed_shares or tuple(Shares.of(weights.tolist()) for weights in weakest)
 
     def _formulate(self, recomputed: int, compute: PerAxis, state: PerAxis, limited: bool) -> Formulation:
-        variants, request = self.variants, self.request
-        graph, is_constrained = variants.graph(recomputed), request.pin or request.strategy != "auto"
-        constraints = Constraints(graph, request.pin, request.strategy) if is_constrained else None
-        preferred = (
-            _same_loops(graph, variants.precedent) if len(variants.precedent) == len(graph.leaders) > 0 else None
-        )
-        space = SearchSpace(
-            graph, variants.factors(recomputed), compute, state, variants.pinned, constraints, preferred
-        )
-        return Formulation(graph, space, self.costs, self.resharder, limited, self.overlap)
+        graph, pin, strategy = self.variants.graph(recomputed), self.request.pin, self.request.strategy
+        constraints = Constraints(graph, pin, strategy) if pin or strategy != "auto" else None
+        factors, preferred = self.variants.factors(recomputed), _same_loops(graph, self.variants.precedent)
+        space = SearchSpace(graph, factors, compute, state, self.variants.pinned, constraints, preferred)
+        return Formulation(space, self.costs, self.resharder, limited, self.overlap)
 
     def _solve(self, problem: Problem, least: bool = False) -> Solution:
         started, progress = time.monotonic(), self.request.progress
@@ -238,19 +227,17 @@ class MeshSearch:
 
     def _rebalance(self, current: PlanCandidate, axis: int, compute: Shares) -> tuple[PlanCandidate, Shares]:
         """The candidate with better shares on one axis, and the shares of the segment that computes most."""
-        segments = self.evaluate(
-            current.recomputed, separate_segments(current.graph, current.choices, axis), current.budget
-        )
-        proposals = balance(segments, axis, self.by_speed[axis])[: 1 if self.out_of_time else None]
-        alternative, shares = min(
-            ((self._with_shares(segments, axis, shares), shares) for shares in proposals),
-            key=lambda pair: pair[0].sort_key,
-        )
-        return (alternative if _improves(alternative, current) else current), next(iter(shares.values()), compute)
+        evaluate = functools.partial(self.evaluate, current.recomputed, budget=current.budget)
+        segmented = evaluate(separate_segments(current.graph, current.choices, axis))
 
-    def _with_shares(self, segments: PlanCandidate, axis: int, shares: dict[Shares, Shares]) -> PlanCandidate:
-        changed = with_shares(segments.choices, axis, lambda _, old: shares.get(old) or Shares.of(old.fractions))
-        return self.evaluate(segments.recomputed, changed, segments.budget)
+        def under(new: dict[Shares, Shares]) -> PlanCandidate:
+            return evaluate(
+                with_shares(segmented.choices, axis, lambda _, old: new.get(old) or Shares.of(old.fractions))
+            )
+
+        proposals = balance(segmented, axis, self.by_speed[axis])[: 1 if self.out_of_time else None]
+        found, shares = min(zip(map(under, proposals), proposals, strict=True), key=lambda pair: pair[0].sort_key)
+        return (found if _improves(found, current) else current), next(iter(shares.values()), compute)
 
     def _spread_single_device_ops(self, found: PlanCandidate) -> PlanCandidate:
         """Ops that run on one device all start on the fastest. Moves each to the next fastest, if that one is free."""
@@ -271,8 +258,10 @@ class MeshSearch:
         return found
 
 
-def _same_loops(graph: ShardingGraph, precedent: Sequence[NamedSharding]) -> StrategyFilter:
-    """Keeps each node to the loops that it split at other sizes."""
+def _same_loops(graph: ShardingGraph, precedent: Sequence[NamedSharding]) -> StrategyFilter | None:
+    """Keeps each node to the loops that it split at other sizes, if the `precedent` is of this graph."""
+    if not precedent or len(precedent) != len(graph.leaders):
+        return None
 
     def loops(strategy: NamedSharding) -> list[object]:
         return [choice.dim if isinstance(choice, Split | FactorSplit) else choice for choice in strategy]

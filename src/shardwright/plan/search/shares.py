@@ -108,9 +108,7 @@ class _LinearProgram:
 
 def equivalent_members(costs: CostModel, limits: Floats, axis: int) -> list[list[int]]:
     """The members of an axis, grouped by the devices in their slices of the mesh. A group gets equal shares."""
-    kinds = [
-        (device.flops, device.memory_bandwidth, limit) for device, limit in zip(costs.devices, limits, strict=True)
-    ]
+    kinds = [(x.flops, x.memory_bandwidth, limit) for x, limit in zip(costs.devices, limits, strict=True)]
     groups = defaultdict(list)
     for member, positions in enumerate(np.moveaxis(np.arange(len(kinds)).reshape(costs.mesh.shape), axis, 0)):
         groups[tuple(kinds[position] for position in np.ravel(positions))].append(member)
@@ -124,12 +122,8 @@ def balance(candidate: PlanCandidate, axis: int, speeds: Shares) -> list[dict[Sh
     """
     problem = _ShareProblem(candidate, axis)
     exact = problem.solve()
-    grains = {segment: sizes.most_common(1)[0][0] for segment, sizes in problem.sizes.items()}
-    whole = {
-        segment: round_to_rows(shares, grains[segment], speeds)
-        for segment, shares in exact.items()
-        if segment in grains
-    }
+    rows = {segment: sizes.most_common(1)[0][0] for segment, sizes in problem.sizes.items()}
+    whole = {segment: round_to_rows(exact[segment], rows[segment], speeds) for segment in exact if segment in rows}
     return [exact] if whole.items() <= exact.items() else [exact, exact | whole]
 
 
@@ -176,18 +170,17 @@ class _ShareProblem:
         """In each group, the amounts add up to at most `room` plus the variable `name`."""
         for group in range(len(self.groups)):
             terms = {(segment, group): each[group] for segment, each in amounts if segment is not None}
-            self.program.at_most(
-                {**terms, name: -1}, room - sum(each[group] for segment, each in amounts if not segment)
-            )
+            fixed = sum(each[group] for segment, each in amounts if segment is None)
+            self.program.at_most({**terms, name: -1}, room - fixed)
 
     def add_time(self) -> None:
-        seconds_of, placed = functools.cache(self.costs.compute_seconds), self.distributed.placements
+        seconds_of = functools.cache(self.costs.compute_seconds)
         intervals: Counter[_Amounts] = Counter()
         interval: dict[Shares | None, Floats] = defaultdict(self.zeros)
         for node in self.distributed.program.nodes:
             if isinstance(node.op, Reshard):
-                for operand, result in zip(node.operands, node.results, strict=True):
-                    self.add_transfer(result.type.nbytes, node.op.axis, placed[operand], placed[result])
+                for transfer in self.distributed.transfers(node):
+                    self.add_transfer(node.op.axis, *transfer)
                 seconds = sum(bucket_seconds(self.distributed, self.costs, node))
                 interval[None] = interval[None] + seconds * self.costs.device_work(node.op.axis) / self.unit
             elif isinstance(node.op, Wait) and reshard_of(node)[1] == self.axis:
@@ -206,20 +199,17 @@ class _ShareProblem:
             self.bound(amounts, ("interval", number), 0)
             self.program.objective["interval", number] = count
 
-    def add_transfer(self, nbytes: int, axis: int, source: Placement, target: Placement) -> None:
+    def add_transfer(self, axis: int, nbytes: int, source: Placement, target: Placement) -> None:
         objective, (before, whole), (after, _) = self.program.objective, self.unsplit(source), self.unsplit(target)
+        costs, unit = self.costs, self.transfer_unit
         if axis != self.axis:
-            objective["largest", before] += (
-                self.costs.reshard_seconds(nbytes, whole, axis, target[axis]) / self.transfer_unit
-            )
+            objective["largest", before] += costs.reshard_seconds(nbytes, whole, axis, target[axis]) / unit
             return
         # The time is in proportion to the volume. The route is taken to stay the same.
-        seconds = self.costs.reshard_seconds(nbytes, source, axis, target[axis]) / self.transfer_unit
+        seconds = costs.reshard_seconds(nbytes, source, axis, target[axis]) / unit
         sent = traffic_fraction(source[axis], target[axis], self.members)
         if before and after:
-            whole_seconds = (
-                nbytes * self.costs.largest_fraction(whole) * self.costs.seconds_per_byte(axis) / self.transfer_unit
-            )
+            whole_seconds = nbytes * costs.largest_fraction(whole) * costs.seconds_per_byte(axis) / unit
             for segment in (before, after):
                 objective["largest", segment] += whole_seconds * (1 - 1 / self.members) / 2
         elif sent:

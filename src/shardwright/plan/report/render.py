@@ -1,4 +1,4 @@
-"""A plan's report as one HTML page that needs no scripts and loads nothing."""
+"""Lays out a plan's report as text, or as one HTML page that needs no scripts and loads nothing."""
 
 import html
 from collections.abc import Iterable
@@ -7,12 +7,38 @@ from importlib import resources
 from shardwright.cluster import format_bytes, format_seconds
 from shardwright.ir import Phase
 from shardwright.plan.report import sections
-from shardwright.plan.report.sections import Section, Table, counted, spans
+from shardwright.plan.report.sections import Section, Table, counted, printable, spans
 from shardwright.plan.report.summary import Report, Track
 
 _HEIGHT = 100
 _HEADROOM = 2
 """A memory limit is drawn up to this many times the highest peak. Beyond that it would flatten the curves."""
+
+
+def summary(report: Report) -> str:
+    body = [*_aligned(sections.devices(report)), sections.traffic(report), *sections.comparisons(report)]
+    return _indented(sections.headline(report), body)
+
+
+def explanation(report: Report) -> str:
+    return "\n\n".join([summary(report), *map(_as_text, sections.details(report))])
+
+
+def _as_text(section: Section) -> str:
+    return _indented(section.title, [*section.notes, *(_aligned(section.table) if section.table else ())])
+
+
+def _indented(title: str, lines: list[str]) -> str:
+    return "\n  ".join(map(printable, [title, *lines]))
+
+
+def _aligned(table: Table) -> list[str]:
+    rows = [[*map(printable, row)] for row in (table.header, *table.rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    pads = [str.ljust if column < table.words else str.rjust for column in range(len(widths))]
+    return [
+        "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)).rstrip() for row in rows
+    ]
 
 
 def page(report: Report) -> str:
@@ -40,7 +66,7 @@ def page(report: Report) -> str:
 
 def _tag(name: str, text: str, kind: str = "") -> str:
     """All text reaches the page through here. The page is ASCII, so it survives being written in any encoding."""
-    escaped = html.escape(sections.printable(text)).encode("ascii", "xmlcharrefreplace").decode()
+    escaped = html.escape(printable(text)).encode("ascii", "xmlcharrefreplace").decode()
     return f"{_opening(name, kind)}{escaped}</{name}>"
 
 
