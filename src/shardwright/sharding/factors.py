@@ -97,7 +97,7 @@ class Factors:
         return tuple(() if loop in signature.whole else self.of_dim(node, loop) for loop in range(len(signature.sizes)))
 
     def would_change(self, fixed: Iterable[tuple[Value, Split]]) -> bool:
-        """Whether any of these splits is of something that is not a factor here."""
+        """Whether fixing these splits would add a factor that the program does not have by itself."""
         return any(isinstance(self.name(value, split), Split) and split.dim != ONE_DEVICE for value, split in fixed)
 
     def name(self, subject: Node | Value, entry: T) -> T | FactorSplit:

@@ -115,11 +115,8 @@ class _Partitioner:
                 results = effects[-1].results
             else:
                 results = self.compute(node, self.distributed.strategies[node], operands, types)
-            stamp(
-                results,
-                dataclasses.replace(node.origin, twins=replicas[node]) if node in replicas else node.origin,
-                since,
-            )
+            origin = dataclasses.replace(node.origin, twins=replicas[node]) if node in replicas else node.origin
+            stamp(results, origin, since)
             new.update(zip(node.results, results, strict=True))
         outputs = [new.get(output, output) for output in program.outputs]
         return Program.of([new[value] for value in program.inputs], outputs, program.updates, effects)

@@ -210,7 +210,7 @@ def fold(items: Sequence[tuple[ModuleKeys, Hashable]]) -> list[tuple[str, list[i
 
 
 def spans(numbers: Iterable[int]) -> str:
-    """Such as "0-3,8". Numbers at even distances are written as "0,8,...,56"."""
+    """Writes numbers as ranges, such as "0-3,8". Numbers at even distances are written as "0,8,...,56"."""
     ordered = sorted(set(numbers))
     steps = {later - earlier for earlier, later in itertools.pairwise(ordered)}
     if len(ordered) > 4 and len(steps) == 1 and steps != {1}:

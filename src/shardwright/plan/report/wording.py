@@ -15,7 +15,7 @@ Source = tuple[Value, Split]
 
 
 def describe_placement(placement: Placement, shape: Shape) -> tuple[str, ...]:
-    """Such as "split on dim 0: 3072 + 1024"."""
+    """A phrase for each axis, such as "split on dim 0: 3072 + 1024"."""
 
     def phrase(axis: int) -> str:
         entry = placement[axis]
@@ -39,7 +39,7 @@ class StrategyDescriber:
         self._sources: dict[Source, Source] = {}
 
     def describe(self, node: Node, strategy: Strategy) -> tuple[str, ...]:
-        """Such as "split by batch: 36 + 12"."""
+        """A phrase for each axis, such as "split by batch: 36 + 12"."""
         return tuple(self._phrase(node, strategy, axis) for axis in range(len(strategy)))
 
     def _phrase(self, node: Node, strategy: Strategy, axis: int) -> str:
