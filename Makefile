@@ -22,8 +22,8 @@ test: lint
 
 # Compares generated programs with eager PyTorch: Python around a step, and loops around split state.
 sweep: .venv
-	SWEEP_PROGRAMS=10000 $(BIN)/python -m pytest -n 2 tests/capture/test_generated.py $(ARGS)
-	SWEEP_PROGRAMS=300 $(BIN)/python -m pytest tests/loops/test_generated.py $(ARGS)
+	SWEEP_PROGRAMS=10000 $(BIN)/python -m pytest -n 2 tests/capture/guards/test_generated.py $(ARGS)
+	SWEEP_PROGRAMS=300 $(BIN)/python -m pytest tests/integration/loops/test_generated.py $(ARGS)
 
 # Pins each of the named packages to the oldest version that pyproject.toml allows.
 oldest = $(foreach name,$(1),$(shell sed -nE 's/.*"$(name)>=([0-9.]+).*/$(name)==\1/p' pyproject.toml))
@@ -35,7 +35,7 @@ floors:
 	$(FLOORS)/bin/pip install torch==$(TORCH) $(call oldest,numpy scipy highspy msgspec platformdirs rich safetensors tomli-w) \
 		-e . pytest pytest-timeout expecttest hypothesis
 	$(FLOORS)/bin/pytest tests/solve tests/export/test_format.py tests/test_cache.py tests/plan/test_explain.py \
-		tests/command/test_solve.py tests/checkpoint/test_files.py tests/checkpoint/test_copies.py \
+		tests/command/test_solve.py tests/checkpoint/test_files.py tests/checkpoint/test_loading.py \
 		tests/test_schema.py tests/cluster/test_cluster.py
 	$(FLOORS)/bin/pip install $(call oldest,transformers peft triton)
 	$(FLOORS)/bin/pytest tests/checkpoint/test_pretrained.py tests/checkpoint/test_adapters.py \

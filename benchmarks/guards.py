@@ -29,20 +29,22 @@ def train_step(model, optimizer, batch):
 
 
 def steady(rounds: int) -> None:
-    """Each round follows a real step and a scheduler's, so the guards run as they do in a loop."""
+    """Each round follows a real step and a scheduler's, which leave the processor's caches cold."""
     model, optimizer, batch = llama(33)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=rounds + 4)
-    step, seconds = sw.jit(train_step, tune=0), []
+    step, seconds = sw.jit(train_step, tune=0), {"after a step": [], "checked again": []}
     for _ in range(rounds + 3):
         step(model, optimizer, batch)
         schedule.step()
-        captured, start = step._entries[-1].captured, time.perf_counter()
-        captured.is_for(
-            Frame(train_step, {"model": model, "optimizer": optimizer, "batch": batch}, policy=captured.spec)
-        )
-        seconds.append(time.perf_counter() - start)
-    low, median, high = (1e3 * x for x in statistics.quantiles(seconds[3:]))
-    print(f"Guards of {len([*model.parameters()])} parameters: {median:.2f} ms ({low:.2f}-{high:.2f})")
+        captured = step._entries[-1].captured
+        arguments = {"model": model, "optimizer": optimizer, "batch": batch}
+        for times in seconds.values():
+            start = time.perf_counter()
+            assert captured.is_for(Frame(train_step, arguments, policy=captured.spec))
+            times.append(time.perf_counter() - start)
+    for when, times in seconds.items():
+        low, median, high = (1e3 * x for x in statistics.quantiles(times[3:]))
+        print(f"Guards of {len([*model.parameters()])} parameters, {when}: {median:.2f} ms ({low:.2f}-{high:.2f})")
 
 
 def capture_with_trainer(rounds: int) -> None:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
-from tests.capture.test_guards import data, network, train_step
+from tests.capture.guards.test_guards import data, network, train_step
 from tests.oracle import assert_same, our_generator, state_of
 
 

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwright as sw
 from shardwright.capture import fakification
-from tests.capture.test_guards import jit
+from tests.capture.guards.test_guards import jit
 from tests.oracle import cluster
 
 

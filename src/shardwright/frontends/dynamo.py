@@ -1,4 +1,7 @@
-"""The back end of `torch.compile(model, backend="shardwright")`, which PyTorch finds by its entry point."""
+"""The back end of `torch.compile(model, backend="shardwright")`, which PyTorch finds by its entry point.
+
+AOTAutograd differentiates each graph. The runs of ATen ops between those that PyTorch has to run are then compiled.
+"""
 
 import operator
 import warnings
@@ -38,14 +41,14 @@ def backend(
         )
     check_names("The shardwright back end", options or {}, KernelArguments)
     kernels = kernel_options(options or {})
-    return differentiated(graph, examples, lambda stretch: _BySize(stretch, kernels))
+    return differentiated(graph, examples, lambda subgraph: _BySize(subgraph, kernels))
 
 
 class _BySize:
-    """Kernels are made for fixed sizes. Once a stretch has met many, PyTorch runs it for the further ones."""
+    """Kernels are made for fixed sizes. Once a subgraph has met many, PyTorch runs it for the further ones."""
 
-    def __init__(self, stretch: Run, options: KernelOptions) -> None:
-        self._stretch, self._compiled = stretch, CompiledFunction(stretch, (), None, None, options)
+    def __init__(self, subgraph: Run, options: KernelOptions) -> None:
+        self._subgraph, self._compiled = subgraph, CompiledFunction(subgraph, (), None, None, options)
         self._sizes: set[Hashable] = set()
 
     def __call__(self, *arguments: object) -> Sequence[Any]:
@@ -56,16 +59,16 @@ class _BySize:
                 "Pad the inputs to a few sizes.",
                 stacklevel=2,
             )
-            return self._stretch(*arguments)
+            return self._subgraph(*arguments)
         self._sizes.add(sizes)
         return self._compiled(*arguments)
 
 
 def differentiated(graph: fx.GraphModule, examples: Sequence[Any], compile_: Callable[[Run], Run]) -> Any:
-    """A function that means what `graph` means, forward and backward. `compile_` gets each stretch of ATen ops."""
+    """A function that means what `graph` means, forward and backward. `compile_` gets each subgraph of ATen ops."""
 
     def compiler(module: fx.GraphModule) -> fx.GraphModule:
-        for nodes in _stretches(module.graph):
+        for nodes in _subgraphs(module.graph):
             _replace(module.graph, nodes, compile_)
         module.graph.lint()
         module.recompile()
@@ -84,7 +87,7 @@ def _producer(node: fx.Node) -> Any:
     return _producer(source) if isinstance(source, fx.Node) else node.target
 
 
-def _is_light(node: fx.Node) -> bool:
+def _is_free(node: fx.Node) -> bool:
     """Views and arithmetic on sizes move no data, so they may be repeated on either side of a cut."""
     if node.op != "call_function" or node.is_impure() or _needs_values(node):
         return False
@@ -108,7 +111,7 @@ def _needs_values(node: fx.Node) -> bool:
     return True
 
 
-def _is_ours(node: fx.Node) -> bool:
+def _is_compilable(node: fx.Node) -> bool:
     op = _producer(node)
     if not isinstance(op, OpOverload) or _needs_values(node) or op._schema.is_mutable:
         return False
@@ -117,37 +120,37 @@ def _is_ours(node: fx.Node) -> bool:
     return plain and any(isinstance(x, torch.Tensor) for x in _example(node))
 
 
-def _stretches(graph: fx.Graph) -> list[list[fx.Node]]:
+def _subgraphs(graph: fx.Graph) -> list[list[fx.Node]]:
     """The runs of ops that compute, between those that PyTorch has to run."""
-    stretches: list[list[fx.Node]] = [[]]
+    subgraphs: list[list[fx.Node]] = [[]]
     raw = any(node.target in _RAW for node in graph.nodes)
     for node in graph.nodes:
-        if node.op == "call_function" and not _is_light(node):
-            if _is_ours(node) and not (raw and node.target in _SHIFTED):
-                stretches[-1].append(node)
+        if node.op == "call_function" and not _is_free(node):
+            if _is_compilable(node) and not (raw and node.target in _SHIFTED):
+                subgraphs[-1].append(node)
             else:
-                stretches.append([])
-    return [nodes for nodes in stretches if nodes]
+                subgraphs.append([])
+    return [nodes for nodes in subgraphs if nodes]
 
 
-def _replace(graph: fx.Graph, heavy: Sequence[fx.Node], compile_: Callable[[Run], Run]) -> None:
-    """Puts one call in place of the `heavy` nodes.
+def _replace(graph: fx.Graph, computing: Sequence[fx.Node], compile_: Callable[[Run], Run]) -> None:
+    """Puts one call in place of the `computing` nodes.
 
-    The stretch gets copies of the light nodes that it needs, and those that others need stay outside. So it takes and
+    The subgraph gets copies of the free nodes that it needs, and those that others need stay outside. So it takes and
     gives no views, and a result that is a view in eager code is the same view here.
     """
-    inner, members = fx.Graph(), set(heavy)
+    inner, members = fx.Graph(), set(computing)
     copies: dict[fx.Node, fx.Node] = {}
     inputs: list[fx.Node] = []
-    needed, pending = set(heavy), list(heavy)
+    needed, pending = set(computing), list(computing)
     while pending:
         for node in pending.pop().all_input_nodes:
             if node not in needed:
                 needed.add(node)
-                pending += [node] if _is_light(node) and not _reads_memory(node, members) else []
+                pending += [node] if _is_free(node) and not _reads_memory(node, members) else []
     order = [node for node in graph.nodes if node in needed]
     for node in order:
-        if node not in members and (not _is_light(node) or _reads_memory(node, members)):
+        if node not in members and (not _is_free(node) or _reads_memory(node, members)):
             inputs.append(node)
             copies[node] = inner.placeholder(node.name)
     for node in order:
@@ -158,14 +161,14 @@ def _replace(graph: fx.Graph, heavy: Sequence[fx.Node], compile_: Callable[[Run]
             members.add(node)
     outputs = [node for node in order if node in members and not set(node.users) <= members]
     inner.output([copies[node] for node in outputs])
-    run = compile_(_Stretch(fx.GraphModule(torch.nn.Module(), inner)))
+    run = compile_(_Subgraph(fx.GraphModule(torch.nn.Module(), inner)))
     _call_in_place(graph, run, inputs, [node for node in order if node in members], outputs)
 
 
 def _reads_memory(node: fx.Node, members: set[fx.Node]) -> bool:
-    """Whether a light node looks past the elements of a tensor from outside, which capture cannot see."""
+    """Whether a free node looks past the elements of a tensor from outside, which capture cannot see."""
     raw = node.target in _RAW
-    while raw and _is_light(node):
+    while raw and _is_free(node):
         node = node.all_input_nodes[0]
     return raw and node not in members
 
@@ -173,10 +176,10 @@ def _reads_memory(node: fx.Node, members: set[fx.Node]) -> bool:
 def _call_in_place(
     graph: fx.Graph, run: Run, inputs: Sequence[fx.Node], nodes: Sequence[fx.Node], outputs: Sequence[fx.Node]
 ) -> None:
-    def stretch(*arguments: object) -> Sequence[Any]:
+    def subgraph(*arguments: object) -> Sequence[Any]:
         return run(*(x.detach() if isinstance(x, torch.Tensor) else x for x in arguments))
 
-    # The call stands where the last node stood, so the light nodes that read the results move behind it.
+    # The call stands where the last node stood, so the free nodes that read the results move behind it.
     members, last = set(nodes), nodes[-1]
     behind: list[fx.Node] = []
     dependent = set(members)
@@ -188,7 +191,7 @@ def _call_in_place(
             behind.append(node)
     anchor = last.next
     with graph.inserting_before(anchor):
-        call = graph.call_function(stretch, tuple(inputs))
+        call = graph.call_function(subgraph, tuple(inputs))
         for position, node in enumerate(outputs):
             result = graph.call_function(operator.getitem, (call, position))
             result.meta = dict(node.meta)
@@ -199,7 +202,7 @@ def _call_in_place(
         graph.erase_node(node)
 
 
-class _Stretch:
+class _Subgraph:
     """It has no dictionary, so that no call's guard walks the graph."""
 
     __slots__ = ("_module",)

@@ -20,7 +20,7 @@ def stage(doing: str, function: str) -> Iterator[None]:
     except _NO_FAULTS:
         raise
     except Exception as error:
-        node, near = _node_at_hand(error), ""
+        node, near = _failing_node(error), ""
         if node is not None:
             module, line = node.origin.module, node.origin.line
             near = f", near the op {node.op.name}" + f" in {module}" * bool(module) + f" at {line}" * bool(line)
@@ -31,8 +31,8 @@ def stage(doing: str, function: str) -> Iterator[None]:
         ) from error
 
 
-def _node_at_hand(error: Exception) -> Node | None:
-    """What the innermost frame that has one was working on. So no pass has to keep track of it."""
+def _failing_node(error: Exception) -> Node | None:
+    """The node that the innermost frame with one was working on, so that no pass has to keep track of it."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for frame in reversed(frames[2:]):  # The first two are `stage` and its caller.
         code = frame.f_code

@@ -192,7 +192,7 @@ class CompiledFunction(Generic[P, R]):
             self._compiler.capture(frame)  # Only that tells which tensors to look at.
         if functorch.is_transformed(frame.tensors):
             cache = self._transforms.transformed(frame)
-            return transform.call(cache, frame, attempt.seed_for(cache.original.captured))
+            return transform.call_transformed(cache, frame, attempt.seed_for(cache.retracer.captured))
         if (found := self._find(frame)) is None:
             self._remember(runner := self._compiler.compile_local(frame))
             found = runner, cast(FlatCall, _checked_inputs(runner, frame))
@@ -213,7 +213,9 @@ class CompiledFunction(Generic[P, R]):
                 return self._run(runner, call, seed, timer, refusal)
         if runner.has_graph and not (refusal or torch.is_inference_mode_enabled()):
             cache, run = self._transforms.of(captured, call.frame), functools.partial(runner, timer=timer)
-            return transform.call(cache, call.frame, seed, run, adapts=runner.target.plan is None and timer is None)
+            return transform.call_transformed(
+                cache, call.frame, seed, run, may_save_residuals=runner.target.plan is None and timer is None
+            )
         try:
             outputs = runner(call.tensors, call.numbers, int(seed or 0), timer)
         finally:  # A step that fails may have sharded the state already.

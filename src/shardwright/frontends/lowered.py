@@ -69,7 +69,7 @@ class Lowered:
         )
 
     def profile(self) -> Profile:
-        """Builds this rank's share and times each kernel and library call, on made-up data of the step's size."""
+        """Builds this rank's share and times each kernel and library call, on synthetic data of the step's size."""
         local = build_local_program(self._name, self._captured, self._target, self._options)
         with stage("building", self._name):
             executable = Executable(

@@ -1,4 +1,4 @@
-"""One program of a function under some transformations, as a function of tensors that changes nothing."""
+"""The transformed programs of one capture, each compiled when a transformation first needs it."""
 
 from __future__ import annotations
 
@@ -37,6 +37,8 @@ def draw_seed() -> Seed:
 
 
 class TransformedProgram:
+    """One program of a function under some transformations, as a function of tensors with no side effects."""
+
     def __init__(self, captured: Captured, present: Sequence[bool], build: Build) -> None:
         """The program's outputs are the results that are `present`. It is built when it first runs."""
         self.captured, self.present, self.build = captured, present, build
@@ -54,7 +56,7 @@ class TransformedProgram:
     def _run(self) -> Run:
         return self.build(self.captured)
 
-    def serves(self, numbers: Sequence[Number]) -> bool:
+    def accepts(self, numbers: Sequence[Number]) -> bool:
         return self.captured.tape.replay(numbers) is not None
 
     def __call__(
@@ -75,10 +77,11 @@ class TransformedProgram:
 
 
 def split_forward_backward(joint: Captured, operands: int, results: int) -> tuple[Captured, Captured]:
-    """The joint program takes `operands` tensors and then cotangents, and gives `results` tensors and then gradients.
+    """Partitions a joint program into a forward pass that saves residuals, and a backward pass.
 
-    The forward half takes those operands, and gives the results and then the residuals. The backward half takes all
-    the joint program's tensors and then the residuals, and gives the gradients.
+    The joint program takes `operands` tensors and then cotangents, and gives `results` tensors and then gradients. The
+    forward pass takes those operands, and gives the results and then the residuals. The backward pass takes all the
+    joint program's tensors and then the residuals, and gives the gradients.
     """
     program, count = joint.program, len(joint.tensors)
     late = set(program.inputs[operands:count])
@@ -128,40 +131,40 @@ def split_forward_backward(joint: Captured, operands: int, results: int) -> tupl
 
 
 def _is_free(node: Node) -> bool:
-    """Whether to compute it again costs less than to keep it: a view, a constant, or arithmetic on single numbers."""
+    """Whether recomputing it costs less than saving it: a view, a constant, or arithmetic on single numbers."""
     single = node.op.kind is Kind.ELEMENT and node.result.type.numel <= 1
     return node.op.kind is Kind.VIEW or single or not node.operands
 
 
-_MOST_VARIANTS = 64
+_MOST_PROGRAMS = 64
 
 
 class TransformCache:
     def __init__(self, captured: Captured, frame: Frame, invoke: Invoke, build: Build) -> None:
-        self.original, self._build = Retracer(captured, frame, invoke), build
+        self.retracer, self._build = Retracer(captured, frame, invoke), build
         self.plain = TransformedProgram(captured, [True] * len(captured.program.outputs), build)
-        self._variants: dict[Hashable, list[tuple[TransformedProgram, Retraced]]] = {}
+        self._programs: dict[Hashable, list[tuple[TransformedProgram, Retraced]]] = {}
 
-    def variant(self, task: TransformedCall, operands: Sequence[Tensor]) -> TransformedProgram:
+    def program_for(self, request: TransformedCall, operands: Sequence[Tensor]) -> TransformedProgram:
         layouts = tuple([(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in operands])
-        key = task.steps, layouts, *settings()
-        for variant, derived in self._variants.get(key, ()):
-            if variant.serves(task.numbers) and derived.holds_for(task.snapshot):
-                self.original.require_as_called(derived, task.snapshot)
-                return variant
-        derived = self.original.derive(task.snapshot, task.steps, operands, task.numbers)
-        self.original.require_as_called(derived, task.snapshot)
-        variant = TransformedProgram(derived.captured, derived.present, self._build)
-        self._variants[key] = [(variant, derived), *self._variants.pop(key, ())][:_MOST_VARIANTS]
-        if len(self._variants) > _MOST_VARIANTS:
-            del self._variants[next(iter(self._variants))]
-        return variant
+        key = request.steps, layouts, *settings()
+        for transformed, retraced in self._programs.get(key, ()):
+            if transformed.accepts(request.numbers) and retraced.holds_for(request.snapshot):
+                self.retracer.require_as_called(retraced, request.snapshot)
+                return transformed
+        retraced = self.retracer.retrace(request.snapshot, request.steps, operands, request.numbers)
+        self.retracer.require_as_called(retraced, request.snapshot)
+        transformed = TransformedProgram(retraced.captured, retraced.present, self._build)
+        self._programs[key] = [(transformed, retraced), *self._programs.pop(key, ())][:_MOST_PROGRAMS]
+        if len(self._programs) > _MOST_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+        return transformed
 
     def halves(
-        self, task: TransformedCall, step: Vjp, operands: Sequence[Tensor]
+        self, request: TransformedCall, step: Vjp, operands: Sequence[Tensor]
     ) -> tuple[TransformedProgram, TransformedProgram]:
-        """The forward and the backward pass of `task`. The `operands` end with the cotangents."""
-        joint = self.variant(task.then(dataclasses.replace(step, keeps_results=True)), operands)
+        """The forward and the backward pass of `request`. The `operands` end with the cotangents."""
+        joint = self.program_for(request.then(dataclasses.replace(step, keeps_results=True)), operands)
         if joint.halves is None:
             results, gradients = joint.present[: -len(step.wanted)], joint.present[-len(step.wanted) :]
             first, second = split_forward_backward(joint.captured, len(operands) - len(step.given), sum(results))
@@ -177,7 +180,7 @@ class TransformCache:
 class TransformedCall:
     """One call of the function, under the transformations that have been met so far."""
 
-    family: TransformCache
+    cache: TransformCache
     snapshot: Snapshot
     numbers: Sequence[Number]
     seed: Seed | None
@@ -185,11 +188,11 @@ class TransformedCall:
     """The levels up to this one were in force during the call. Any other came later, around a backward pass."""
     run: Run | None
     """What runs the plain program, as long as there is no transformation."""
-    adapts: bool
+    may_save_residuals: bool
     """Whether the forward pass may be one that saves residuals."""
     steps: tuple[Transform, ...] = ()
     versions: tuple[int, ...] = ()
-    """Of the program's constants and then of the operands, as they were when a backward pass was first promised."""
+    """The versions of the program's constants and then of the operands, when the first autograd node was made."""
 
     def then(self, step: Transform) -> TransformedCall:
         return dataclasses.replace(self, steps=(*self.steps, step), run=None)
@@ -197,18 +200,18 @@ class TransformedCall:
     def below(self, level: int) -> TransformedCall:
         return dataclasses.replace(self, depth=min(self.depth, level - 1)) if 0 < level <= self.depth else self
 
-    def promised(self, operands: Sequence[Tensor]) -> TransformedCall:
-        tensors = [*self.family.original.captured.constants, *operands][len(self.versions) :]
+    def with_versions(self, operands: Sequence[Tensor]) -> TransformedCall:
+        tensors = [*self.cache.retracer.captured.constants, *operands][len(self.versions) :]
         return dataclasses.replace(self, versions=self.versions + tuple(map(functorch.version_of, tensors)))
 
-    def require_unchanged(self, variant: TransformedProgram, operands: Sequence[Tensor]) -> None:
-        original, constants = self.family.original, self.family.original.captured.constants
-        watched = [*range(-len(constants), 0), *variant.reads] if self.versions else []
+    def require_unchanged(self, transformed: TransformedProgram, operands: Sequence[Tensor]) -> None:
+        retracer, constants = self.cache.retracer, self.cache.retracer.captured.constants
+        watched = [*range(-len(constants), 0), *transformed.reads] if self.versions else []
         for position in (position for position in watched if position + len(constants) < len(self.versions)):
             tensor = constants[position] if position < 0 else operands[position]
             if functorch.version_of(tensor) != self.versions[position + len(constants)]:
-                name = original.names[position] if 0 <= position < len(original.names) else "a tensor"
+                name = retracer.names[position] if 0 <= position < len(retracer.names) else "a tensor"
                 raise Error(
-                    f"The backward pass of {original.title} needs {name}, which has been overwritten since the call. "
+                    f"The backward pass of {retracer.title} needs {name}, which has been overwritten since the call. "
                     "Pass a clone, or run the backward pass first."
                 )

@@ -1,7 +1,7 @@
-"""Python state as one call found it, so that the function can be captured again later, on other tensors.
+"""Captures a function again, under transformations, as a program with no side effects.
 
-By the time of the backward pass, a module may be in another mode, or have lost the hooks and the parameters that
-`functional_call` lent it.
+Its operands are the tensors of the function's frame. Its results are the outputs of the function's own program: the new
+tensors, and then the new contents of those that it overwrites.
 """
 
 import contextlib
@@ -44,13 +44,19 @@ from shardwright.transform.transforms import Results, Transform
 
 
 class Snapshot:
-    def __init__(self, frame: Frame, stand_ins: Sequence[Tensor]) -> None:
-        """It holds `stand_ins` in place of the frame's tensors, whose graphs would otherwise pile up."""
-        self._stand_ins, self._number_sources, self._polls = stand_ins, frame.number_sources, frame.polls
+    """Python state as one call found it, so that the function can be traced again later, on other tensors.
+
+    By the time of the backward pass, a module may be in another mode, or have lost the hooks and the parameters that
+    `functional_call` lent it.
+    """
+
+    def __init__(self, frame: Frame, placeholders: Sequence[Tensor]) -> None:
+        """It holds `placeholders` for the frame's tensors, whose graphs would otherwise pile up."""
+        self._placeholders, self._number_sources, self._polls = placeholders, frame.number_sources, frame.polls
         self.function, self.failed_assumptions, self.modes = frame.function, frame.failed_assumptions, frame.modes
         self.objects = frame.objects
-        twins = dict(zip(map(id, frame.tensors), stand_ins, strict=True))
-        self._contents = [swapped(scope.read(), twins) for scope, _, _ in frame.scopes]
+        proxies = dict(zip(map(id, frame.tensors), placeholders, strict=True))
+        self._contents = [swapped(scope.read(), proxies) for scope, _, _ in frame.scopes]
         self.arguments: dict[str, Any] = {}
         """Filled while the snapshot is restored."""
         self.scopes = [Scope(self.arguments), *(scope for scope, _, _ in frame.scopes[1:])]
@@ -72,9 +78,9 @@ class Snapshot:
         return [scope.read() for scope in self.scopes]
 
     def restored(self, tensors: Sequence[Tensor], numbers: Sequence[Any], others: Mapping[int, Any]) -> Substitution:
-        """`others` has the stand-ins for files and iterators."""
-        twins = {**others, **dict(zip(map(id, self._stand_ins), tensors, strict=True))}
-        contents = with_numbers([swapped(held, twins) for held in self._contents], self._number_sources, numbers)
+        """Puts the state back for a trace. `others` has the proxies for files and iterators."""
+        proxies = {**others, **dict(zip(map(id, self._placeholders), tensors, strict=True))}
+        contents = with_numbers([swapped(held, proxies) for held in self._contents], self._number_sources, numbers)
 
         def replace(saved: list[Contents]) -> list[Contents]:
             pairs = zip(saved, contents, strict=True)
@@ -114,7 +120,7 @@ _NO_MODES = Modes(())
 
 
 class Retracer:
-    """What all calls with one key have in common."""
+    """Traces a captured function again. It holds what all calls with that capture's key have in common."""
 
     def __init__(self, captured: Captured, frame: Frame, invoke: Invoke) -> None:
         self.captured, self._invoke, self.title = captured, invoke, describe_function(frame)
@@ -130,14 +136,14 @@ class Retracer:
         scopes = ((number, id(scope.container)) for number, (scope, _, _) in enumerate(frame.scopes))
         self._attributes = {owners[container]: number for number, container in scopes if container in owners}
         self._paths = [path for _, path, _ in frame.scopes]
-        self._twins: dict[int, Any] = {}
+        self._proxies: dict[int, Any] = {}
         with functorch.untransformed():
-            self._stand_ins = [torch.empty(0, device="meta") for _ in tensors]
+            self._placeholders = [torch.empty(0, device="meta") for _ in tensors]
 
     def snapshot(self, frame: Frame) -> Snapshot:
-        return Snapshot(frame, self._stand_ins)
+        return Snapshot(frame, self._placeholders)
 
-    def derive(
+    def retrace(
         self,
         snapshot: Snapshot,
         transformation: Sequence[Transform],
@@ -162,7 +168,7 @@ class Retracer:
 
         def invoke(arguments: dict[str, Any]) -> list[Tensor]:
             # A backward pass may run the function's modules again, so they stay restored until it is over.
-            with contextlib.ExitStack() as stack, transforms.allowing(transformation):
+            with contextlib.ExitStack() as stack, transforms.allow_higher_order(transformation):
                 results = transforms.apply_transforms(
                     transformation,
                     lambda tensors: self._run(snapshot, tensors, arguments["host numbers"], stack),
@@ -182,10 +188,10 @@ class Retracer:
             known = [*snapshot.objects, *(scope.container for scope in snapshot.scopes)]
             try:
                 captured = capture(
-                    frame, invoke, all_arguments=True, retrace=RetraceContext(known, covers, self._twins)
+                    frame, invoke, all_arguments=True, retrace=RetraceContext(known, covers, self._proxies)
                 )
             finally:
-                self._twins.clear()
+                self._proxies.clear()
         for position in captured.program.updates.values():
             raise self._writing(captured.program.inputs[position].name)
         if captured.assignments:
@@ -197,9 +203,11 @@ class Retracer:
         bound = [(position, thing) for position, thing, own in owns if not pinned.isdisjoint(map(id, own))]
         return Retraced(captured, present, bound, list(reread))
 
-    def require_as_called(self, derived: Retraced, snapshot: Snapshot) -> None:
-        """Eager's two passes would each see another value, and one trace cannot."""
-        for position, key in derived.reread:
+    def require_as_called(self, retraced: Retraced, snapshot: Snapshot) -> None:
+        """Refuses a backward pass that reads a changed value. Eager's two passes would see two values, and one trace
+        cannot.
+        """
+        for position, key in retraced.reread:
             if position and snapshot.has_changed(position, key):
                 raise self._changed(
                     source_name(self._paths[position] if key is MISSING else (self._paths[position], key))
@@ -227,7 +235,7 @@ class Retracer:
             tensors[position].grad = tensors[gradient]
         for tensor, kind in zip(tensors, self._classes, strict=True):
             with_class(tensor, kind)
-        stack.enter_context(snapshot.restored(tensors, numbers, self._twins))
+        stack.enter_context(snapshot.restored(tensors, numbers, self._proxies))
         for position, scope in self._attributes.items():
             vars(tensors[position]).update(snapshot.scopes[scope].read())
         with snapshot.modes.applied(), snapshot.modes.intercepting():
@@ -257,10 +265,12 @@ class Retracer:
 
 
 def is_variable(tensor: Tensor) -> bool:
-    """Autograd allows no write to such a tensor, so any write to it is made out of its sight."""
+    """Whether it is a leaf that requires a gradient. Autograd allows no write to one, so any write is
+    made without it.
+    """
     return tensor.is_leaf and tensor.requires_grad
 
 
 def _like(tensor: Tensor) -> Tensor:
-    """With none of its hooks, its gradient or its tangent."""
+    """The same values, with none of the tensor's hooks, its gradient or its tangent."""
     return tensor.detach() if not tensor.is_inference() else tensor.new_empty_strided(tensor.shape, tensor.stride())

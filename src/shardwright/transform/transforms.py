@@ -1,4 +1,4 @@
-"""The three transformations that all others are made of, each on a function from a list of tensors to a list.
+"""The three transformations that all others are made of: vmap, jvp and vjp, each on a function of a list of tensors.
 
 They run during capture, on fake tensors. A result is None where eager code would have no tensor.
 """
@@ -19,7 +19,9 @@ Flat = Callable[[list[Tensor]], Results]
 
 @dataclass(frozen=True)
 class Vmap:
-    """Gives each result twice over: first those that vary over the batch, which leads, and then those that do not."""
+    """Returns two lists in one: the results that vary over the batch, which is their first dimension,
+    and the others.
+    """
 
     dims: tuple[int | None, ...]
     size: int
@@ -35,15 +37,15 @@ class Vmap:
 
 @dataclass(frozen=True)
 class Jvp:
-    """Takes the operands, and then the tangents of those that are `moving`. Gives the results, and their tangents."""
+    """Takes the operands, and then the tangents of those `with_tangent`. Returns the results, and their tangents."""
 
-    moving: tuple[int, ...]
+    with_tangent: tuple[int, ...]
 
     def __call__(self, function: Flat, operands: list[Tensor]) -> Results:
-        duals, tangents = _last_apart(operands, len(self.moving))
+        duals, tangents = _split_last(operands, len(self.with_tangent))
         with functorch.forward_mode() as level:
             # PyTorch lays a tangent out like its primal, which it cannot do for an expanded one.
-            for position, tangent in zip(self.moving, tangents, strict=True):
+            for position, tangent in zip(self.with_tangent, tangents, strict=True):
                 duals[position] = forward_ad.make_dual(duals[position].clone(), tangent.clone())
             pairs = [(None, None) if y is None else forward_ad.unpack_dual(y) for y in function(duals)]
             return [None if y is None else level.unwrap(y) for part in (0, 1) for y in (pair[part] for pair in pairs)]
@@ -51,7 +53,9 @@ class Jvp:
 
 @dataclass(frozen=True)
 class Vjp:
-    """Takes the operands, and then the gradients of the results that are `given`. Gives those of the `wanted`."""
+    """Takes the operands, and then the cotangents of the results that are `given`. Returns the gradients that are
+    `wanted`.
+    """
 
     wanted: tuple[int, ...]
     given: tuple[int, ...]
@@ -60,7 +64,7 @@ class Vjp:
     """Whether the function's own results come first."""
 
     def __call__(self, function: Flat, operands: list[Tensor]) -> Results:
-        tracked, cotangents = _last_apart(operands, len(self.given))
+        tracked, cotangents = _split_last(operands, len(self.given))
         with functorch.reverse_mode() as (level, variable):
             # Where it can, this accumulates into leaves: reentrant checkpointing serves `backward` but not `grad`.
             accumulates = not (level.number or self.creates_graph)
@@ -83,17 +87,17 @@ Transform = Vmap | Jvp | Vjp
 
 
 def apply_transforms(steps: Sequence[Transform], function: Flat, operands: list[Tensor]) -> Results:
-    """The last step is the outermost."""
+    """The last of the steps is the outermost."""
     if not steps:
         return function(operands)
     return steps[-1](lambda inner: apply_transforms(steps[:-1], function, inner), operands)
 
 
-def allowing(steps: Sequence[Transform]) -> contextlib.AbstractContextManager[object]:
-    """Makes capture take apart the ops that have only a first derivative, if the steps need a second."""
+def allow_higher_order(steps: Sequence[Transform]) -> contextlib.AbstractContextManager[object]:
+    """Makes capture decompose the ops that have only a first derivative, if the steps need a second."""
     second = sum(isinstance(step, Vjp) for step in steps) > 1
     return functorch.higher_order() if second else contextlib.nullcontext()
 
 
-def _last_apart(tensors: list[Tensor], count: int) -> tuple[list[Tensor], list[Tensor]]:
+def _split_last(tensors: list[Tensor], count: int) -> tuple[list[Tensor], list[Tensor]]:
     return tensors[: len(tensors) - count], tensors[len(tensors) - count :]

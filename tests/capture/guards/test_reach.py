@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwright as sw
-from tests.capture.test_guards import data, jit, network, programs, train_step
+from tests.capture.guards.test_guards import data, jit, network, programs, train_step
 from tests.oracle import assert_same, cluster, state_of
 
 

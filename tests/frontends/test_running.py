@@ -12,7 +12,7 @@ import shardwright as sw
 from shardwright.profiling.speeds import WINDOW
 from shardwright.profiling.timer import StepTimer
 from shardwright.schedule.actions import CollectiveAction
-from tests.compile.test_ranks import message_of, parallelize, set_up, train_step
+from tests.frontends.test_ranks import message_of, parallelize, set_up, train_step
 from tests.oracle import assert_same, cluster, our_generator, state_of
 
 

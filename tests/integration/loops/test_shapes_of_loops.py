@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
-from tests.loops.rig import batch, check, compiled, eager, loss_of, network, train_step
+from tests.integration.loops.rig import batch, check, compiled, eager, loss_of, network, train_step
 from tests.oracle import no_narrowing, state_of
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardwright as sw
-from tests.loops.rig import batch, check, network
+from tests.integration.loops.rig import batch, check, network
 from tests.oracle import state_of
 
 jit = sw.jit(backend="reference")

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import shardwright as sw
-from tests.loops.rig import UNEQUAL, batch, check, eager, loss_of, network
+from tests.integration.loops.rig import UNEQUAL, batch, check, eager, loss_of, network
 from tests.oracle import assert_same, cluster, state_of
 
 jit = sw.jit(backend="reference")

@@ -18,7 +18,7 @@ from shardwright.frontends import planning
 from shardwright.schedule.actions import CollectiveAction
 from tests.checkpoint import training
 from tests.checkpoint.test_resume import eager, second_half
-from tests.compile.test_ranks import set_up, train_step
+from tests.frontends.test_ranks import set_up, train_step
 from tests.oracle import assert_same, cluster, our_generator, state_of
 from tests.ranks import LOOPBACK
 

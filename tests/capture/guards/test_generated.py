@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.capture.programs import verdict
+from tests.capture.guards.programs import verdict
 
 COUNT = int(os.environ.get("SWEEP_PROGRAMS", 150))
 BATCH = 50

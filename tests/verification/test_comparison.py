@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
 from shardwright.verification.comparison import judge
-from tests.compile.test_ranks import UNEQUAL, message_of, set_up, train_step
+from tests.frontends.test_ranks import UNEQUAL, message_of, set_up, train_step
 from tests.oracle import assert_same, state_of
 
 jit = sw.jit(backend="reference")

@@ -23,7 +23,7 @@ from shardwright.runtime.state.tensor import Owner
 from shardwright.runtime.state.writes import note_writes
 from shardwright.sharding.placement import ONE_DEVICE, Partial, Shares, Split
 from tests.checkpoint.test_resume import placed, values_for
-from tests.loops.rig import UNEQUAL, batch, eager, is_split, network, train_step
+from tests.integration.loops.rig import UNEQUAL, batch, eager, is_split, network, train_step
 from tests.oracle import assert_same, cluster, state_of
 
 CPU = torch.device("cpu")

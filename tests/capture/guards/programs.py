@@ -1,7 +1,7 @@
 """Generates Python around a step: where a value lives, how it is reached, where it is used and when it changes.
 
 A program is source text that defines `main(wrap)`, which returns all that a user could observe. Run
-`python -m tests.capture.programs SEED` to see one.
+`python -m tests.capture.guards.programs SEED` to see one.
 """
 
 import contextlib

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
 from tests.oracle import assert_same, state_of
-from tests.transforms.matrix import kernel_launches, pattern
+from tests.transform.matrix import kernel_launches, pattern
 
 jit = functools.partial(sw.jit, backend="reference", tune=0)
 close = functools.partial(torch.testing.assert_close, rtol=1e-10, atol=1e-10)

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.loops.generated import run_loop
+from tests.integration.loops.generated import run_loop
 
 PROGRAMS = int(os.environ.get("SWEEP_PROGRAMS", "24"))
 AT_A_TIME = 24

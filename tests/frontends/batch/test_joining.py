@@ -15,7 +15,7 @@ import shardwright as sw
 from shardwright.ir.structure import Rows
 from shardwright.sharding.batch import is_row_split, local_batch_shares, row_placements, shard_ranges
 from shardwright.sharding.placement import Shares
-from tests.compile.test_ranks import UNEQUAL, message_of, set_up, train_step
+from tests.frontends.test_ranks import UNEQUAL, message_of, set_up, train_step
 from tests.oracle import assert_same, cluster, our_generator, state_of
 from tests.simulate import grid, shard
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.optim import lr_scheduler as schedulers
 
 import shardwright as sw
-from tests.loops.rig import batch, check, eager, loss_of, network, train_step
+from tests.integration.loops.rig import batch, check, eager, loss_of, network, train_step
 from tests.oracle import assert_same, state_of
 
 REFUSED = ("Adafactor", "LBFGS", "SparseAdam")

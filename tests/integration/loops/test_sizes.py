@@ -5,7 +5,7 @@ from torch import nn
 
 import shardwright as sw
 from shardwright.backends.c.toolchain import Toolchain
-from tests.loops.rig import UNEQUAL, batch, eager, network, train_step
+from tests.integration.loops.rig import UNEQUAL, batch, eager, network, train_step
 from tests.oracle import assert_same, state_of
 
 SIZES = [(4, 3), (9, 6), (2, 5)]

@@ -11,7 +11,7 @@ from torch import func, nn
 import shardwright as sw
 from shardwright.capture import tracer
 from tests.oracle import assert_same, cluster, state_of
-from tests.transforms.matrix import PLACES, TRANSFORMATIONS, function, kernel_launches, pattern, point
+from tests.transform.matrix import PLACES, TRANSFORMATIONS, function, kernel_launches, pattern, point
 
 close = functools.partial(torch.testing.assert_close, rtol=1e-10, atol=1e-10)
 

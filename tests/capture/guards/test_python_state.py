@@ -29,7 +29,7 @@ from torch import nn
 import shardwright as sw
 from shardwright.capture import tracer
 from shardwright.capture.guards import flatten
-from tests.capture.test_guards import data, jit, network, programs, train_step
+from tests.capture.guards.test_guards import data, jit, network, programs, train_step
 from tests.oracle import assert_same, state_of
 
 X = torch.arange(3.0)

@@ -235,7 +235,7 @@ def test_replicas_stay_bitwise_equal_on_ranks_that_round_differently(ranks):
 
 SCRIPT = """
 import os, sys, torch, shardwright as sw
-from tests.compile.test_ranks import set_up, train_step
+from tests.frontends.test_ranks import set_up, train_step
 from tests.oracle import cluster
 step, arguments = sw.parallelize(train_step, cluster=cluster([2, 1]), backend="reference"), set_up()
 step(*arguments)

@@ -16,7 +16,7 @@ import shardwright as sw
 from shardwright.runtime.state.aliases import alias_of_sharded
 from shardwright.runtime.state.distribute import full_tensor
 from shardwright.runtime.state.tensor import ShardedTensor
-from tests.loops.rig import UNEQUAL, batch, is_split, loss_of, train_step
+from tests.integration.loops.rig import UNEQUAL, batch, is_split, loss_of, train_step
 from tests.oracle import assert_same, state_of
 
 VIEWS = [

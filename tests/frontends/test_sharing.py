@@ -8,7 +8,7 @@ from torch import nn
 import shardwright as sw
 from shardwright.sharding.factors import FactorSplit
 from shardwright.sharding.placement import Split
-from tests.compile.test_ranks import UNEQUAL, evaluate, message_of, parallelize, set_up, train_step
+from tests.frontends.test_ranks import UNEQUAL, evaluate, message_of, parallelize, set_up, train_step
 from tests.oracle import assert_same, cluster, our_generator, state_of
 
 

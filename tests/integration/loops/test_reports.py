@@ -11,7 +11,7 @@ import torch
 
 import shardwright as sw
 from shardwright.frontends import function as functions
-from tests.loops.rig import batch, loss_of, network
+from tests.integration.loops.rig import batch, loss_of, network
 from tests.oracle import assert_same, state_of
 
 jit = sw.jit(backend="reference")
