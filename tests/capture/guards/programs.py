@@ -117,6 +117,10 @@ class Child(Plain):
     def get(self):
         return super().get()
 
+def static(value):
+    # staticmethod asks for attributes, of which Attributes raises KeyError.
+    return value if isinstance(value, Attributes) else staticmethod(value)
+
 class Attributes(dict):
     __getattr__ = dict.__getitem__
 
@@ -203,7 +207,7 @@ HOLDERS = [
     Holder("filled(Slotted(), v={})", [*ATTRIBUTE, "copy.copy({}).v"], SET),
     Holder("Record({})", [*OWN, "dataclasses.replace({}, other=1).v", "matched({})"], SET),
     Holder("Pair({}, 0)", [*ATTRIBUTE, *INDEX, "{}._asdict()['v']"], None),
-    Holder("type('Local', (), dict(v=staticmethod({})))", ATTRIBUTE, "{}.v = staticmethod({})"),
+    Holder("type('Local', (), dict(v=static({})))", ATTRIBUTE, "{}.v = static({})"),
     Holder(
         "type('Derived', (type('Base', (), dict(v=[{}])),), {{}})()",
         ["{}.v[0]", "type({}).v[0]", "{}.__class__.v[0]"],

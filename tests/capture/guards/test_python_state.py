@@ -375,3 +375,11 @@ def test_a_backward_pass_from_outside_reads_python_state_when_it_runs(monkeypatc
 def test_a_debugger_in_the_step_is_noticed():
     with pytest.raises(sw.Error, match="SHARDWRIGHT_DISABLE"):
         jit(lambda x: sys.settrace(None))(X)
+
+
+def test_what_a_mapping_hands_out_while_it_is_unpacked_is_guarded():
+    layers = collections.ChainMap({}, {"settings": Example(None, [])})
+    step = sw.jit(lambda x: x * hasattr({**layers}["settings"], "on"), backend="reference")
+    assert step(torch.ones(1)).item() == 0
+    layers["settings"].on = True
+    assert step(torch.ones(1)).item() == 1

@@ -342,6 +342,8 @@ class _ShadowStack:
     def extend(self, frame: FrameType, depth: int, effect: int) -> None:
         self.listener.inspect(source := self.pop())
         self.append(frame, depth, 0, source)
+        if depth <= len(self.stack):  # The source's own methods may hand out the items.
+            self.pending = len(self.stack) - depth, None
 
     def append(self, frame: FrameType, depth: int, effect: int, *more: object) -> None:
         """A container that is being built `depth` places down gets the top operands."""
