@@ -15,7 +15,7 @@ import shardwright as sw
 from tests.oracle import cluster
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "benchmarks" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "benchmarks" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NO_EDGES = {"nodes": [], "costs": []}
 
 
@@ -84,3 +84,19 @@ def test_links_lead_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists(), file
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_architecture_page_shows_what_each_stage_prints():
+    page, names = ROOT / "docs" / "architecture.md", {"torch": torch, "sw": sw}
+    exec(compile(samples(page)[0], "step.py", "exec"), names)
+    lowered = names["lowered"]
+    distributed = lowered.plan.distribute(lowered.program, lowered._captured.boundary, False)
+    for form in (lowered.program, distributed, lowered._local.program, lowered.schedule):
+        assert f"```\n{str(form).rstrip()}\n```" in page.read_text("utf-8")
+
+
+def test_the_files_that_the_docs_name_exist():
+    known = [f"/{path.as_posix()}" for folder in ("src", "tests", "examples") for path in (ROOT / folder).rglob("*.py")]
+    for page in PAGES:
+        for name in re.findall(r"`(\w+/[\w/]+\.py)`", page.read_text("utf-8")):
+            assert any(path.endswith(f"/{name}") for path in known), f"{page.name}: {name}"
