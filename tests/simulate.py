@@ -7,13 +7,13 @@ from collections import Counter
 
 import torch
 
-from shardwright.backends import Budget, backend_for, tune
+from shardwright.backends import TuningBudget, backend_for, tune
 from shardwright.capture import Frame, capture
 from shardwright.cluster import Link, Mesh
 from shardwright.cluster.group import Group
 from shardwright.cluster.mesh import mesh_of
 from shardwright.fuse import fuse
-from shardwright.fuse.storage import is_generated
+from shardwright.fuse.materialization import is_generated
 from shardwright.ir.index import dense_strides
 from shardwright.ir.interpret import evaluate
 from shardwright.plan import Request, make_plan
@@ -202,7 +202,7 @@ def _execute(backend, program, inputs, post):
     fused = fuse(program, *strides, _CPU, lambda node: backend is not None and is_generated(node))
     scheduled, choices = (
         schedule(fused, program.updates, strides[1]),
-        tune(fused.steps, backend, _CPU, Budget(0, 0, False)),
+        tune(fused.steps, backend, _CPU, TuningBudget(0, 0, False)),
     )
     executable, inputs = Executable(scheduled, backend, choices, Arena(_CPU), Group()), [x.contiguous() for x in inputs]
     fresh = [_poisoned(window.shape, window.buffer.dtype) for window in scheduled.external[len(inputs) :]]

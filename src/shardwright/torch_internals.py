@@ -67,3 +67,8 @@ def dcp_storage_info(file: str, offset: int, length: int) -> object:
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     return _StorageInfo(file, offset, length)
+
+
+def process_group_count() -> int:
+    """The number of process groups that this process is in."""
+    return len(torch.distributed.distributed_c10d._world.pg_names)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import shardwright as sw
 from shardwright import cache, timing
-from shardwright.backends import Budget, tune, tuning
+from shardwright.backends import TuningBudget, tune, tuning
 from tests.fuse.compare import actions, preferring, random, same_as_eager, with_gradients
 
 CPU = torch.device("cpu")
@@ -71,7 +71,7 @@ def kernels_of(*sizes):
 
 
 def chosen(kernels, backend, seconds=100.0, scratch_bytes=1 << 30, measures=True):
-    settings = tune(kernels, backend, CPU, Budget(seconds, scratch_bytes, measures)).settings
+    settings = tune(kernels, backend, CPU, TuningBudget(seconds, scratch_bytes, measures)).settings
     return [settings[kernel]["ms"] for kernel in kernels]
 
 
@@ -115,9 +115,9 @@ def test_what_other_ranks_must_round_alike_keeps_its_route(monkeypatch):
     monkeypatch.setattr(tuning, "_measure", lambda step, default, others, *_: {str(others[0]): 0.5})
     local = sw.jit(lambda x: x @ x, tune=0).lower(torch.empty(400, 400))._local
     (call,) = local.schedule.actions
-    budget = Budget(1, 1 << 30, True)
+    budget = TuningBudget(1, 1 << 30, True)
     assert str(tune([call], local.backend, CPU, budget).routes[call]) == "product in C"
-    call.node.origin = dataclasses.replace(call.node.origin, twins=(0,))
+    call.node.origin = dataclasses.replace(call.node.origin, replica_axes=(0,))
     assert not tune([call], local.backend, CPU, budget).routes
 
 

@@ -60,7 +60,7 @@ def test_after_a_restart_the_ranks_agree_on_a_prefix_that_no_dead_rank_has_used(
 
 
 def timeout_of_a_subgroup():
-    padded.create_groups([(0, 2)])
+    padded.create_groups([(0, 2)], WORLD)
     if dist.get_rank() != 1:
         return padded._groups[dist.group.WORLD, (0, 2)]._get_backend(torch.device("cpu")).options._timeout.seconds
     return None

@@ -10,7 +10,7 @@ from shardwright.ir.op import next_serial
 from shardwright.ir.program import format_program
 from shardwright.ops import elementwise as e
 from shardwright.ops.contractions import Matmul, matmul
-from shardwright.ops.reductions import Reduce, total
+from shardwright.ops.reductions import Reduce, reduce_sum
 from shardwright.ops.views import Reshape
 
 
@@ -22,7 +22,7 @@ def matrix(*shape, name="", dtype=torch.float32):
 def step():
     x, weight = matrix(2, 3, name="x"), matrix(3, 4, name="weight")
     since = next_serial()
-    loss = total(matmul(x, weight), [0, 1])
+    loss = reduce_sum(matmul(x, weight), [0, 1])
     stamp([loss], Origin(QualifiedName(["model", "head"]), "train.py:7"), since)
     since = next_serial()
     decayed = e.mul(weight, 0.5)
@@ -95,7 +95,7 @@ def malformed():
         "appears twice": Program((x,), (y.node, y.node), (y,)),
         "an output is not defined": Program.of([x], [other]),
         "updated twice": Program.of([x], [y, z], {0: 0, 1: 0}),
-        "is updated with": Program.of([x], [total(x, [0])], {0: 0}),
+        "is updated with": Program.of([x], [reduce_sum(x, [0])], {0: 0}),
         "cannot be reshaped": single(Reshape(), Type((5,), x.dtype), x),
         "changes the dtype": single(Reshape(), Type((6,), torch.int32), x),
         "differ in dtype": single(e.add, x.type, x, double),

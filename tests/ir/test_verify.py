@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from shardwright.fuse import Buffer, Call, Fused, Window
+from shardwright.fuse import Buffer, FusedProgram, LibraryCall, StridedView
 from shardwright.ir import Origin, Program, Type, Value, rewrite
 from shardwright.ops import elementwise as e
 from shardwright.schedule.buffers import schedule
@@ -54,7 +54,11 @@ def test_placements_are_verified(held, build, words):
 
 
 def test_schedules_are_verified():
-    window = Window.fresh((4, 3), (3, 1), torch.float32)
+    window = StridedView.fresh((4, 3), (3, 1), torch.float32)
     unwritten, result = (dataclasses.replace(window, buffer=Buffer(12, torch.float32)) for _ in range(2))
     with pytest.raises(AssertionError, match=r"after schedule: .* nothing has written"):
-        schedule(Fused((window,), (Call(negation().nodes[0], (unwritten,), (result,)),), (result,)), {}, [(3, 1)])
+        schedule(
+            FusedProgram((window,), (LibraryCall(negation().nodes[0], (unwritten,), (result,)),), (result,)),
+            {},
+            [(3, 1)],
+        )

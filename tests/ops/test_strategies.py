@@ -8,7 +8,7 @@ import torch
 from shardwright.ir import Op, Program, Value, interpret, verify
 from shardwright.ops import library
 from shardwright.ops.elementwise import Elementwise
-from shardwright.plan.distributed import Builder
+from shardwright.sharding.distributed import DistributedBuilder
 from shardwright.sharding.placement import ONE_DEVICE, Shares, Split
 from shardwright.sharding.strategies import Linear, enumerate_strategies, linear_choices, placements
 from tests.ops.cases import CASES
@@ -35,7 +35,7 @@ def strategies_of(node, menus):
 
 def run_split(node, strategy, mesh, operands):
     inputs = [Value(operand.type) for operand in node.operands]
-    builder = Builder(placements=dict(zip(inputs, placements(node.signature, strategy)[0], strict=True)))
+    builder = DistributedBuilder(placements=dict(zip(inputs, placements(node.signature, strategy)[0], strict=True)))
     results = builder.run(node, inputs, strategy).results
     return simulate(builder.finish(Program(tuple(inputs), (), ()), results), mesh, operands)
 

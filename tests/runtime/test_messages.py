@@ -10,7 +10,7 @@ import torch.distributed as dist
 import shardwright as sw
 from benchmarks.workloads import train_step
 from shardwright.cluster.group import WORLD, Group
-from shardwright.fuse import Window
+from shardwright.fuse import StridedView
 from shardwright.runtime.messages import RoundInFlight
 from shardwright.runtime.padded import create_groups
 from shardwright.schedule.messages import plan_round
@@ -53,7 +53,7 @@ def exchange_on_rank(source, target, padded, gpus, group=WORLD, order=ORDER):
         operands.append(parts[me][within(have[me], view.box((), ()))])  # Columns are strided.
         expected.append(whole[within(want[me], view.box((), ()))])
     results = [torch.full(extents(transfer.want[me]), torch.nan) for transfer in transfers]
-    windows = ([Window.fresh(tuple(x.shape), x.stride(), x.dtype) for x in side] for side in (operands, results))
+    windows = ([StridedView.fresh(tuple(x.shape), x.stride(), x.dtype) for x in side] for side in (operands, results))
     round_ = plan_round(Exchange(order, me, tuple(transfers), padded), *windows, through_host=me in gpus)
     staging = torch.full((round_.staging_bytes,), 255, dtype=torch.uint8)
     RoundInFlight(round_, [*operands, *results, staging], group).finish()

@@ -2,6 +2,16 @@
 
 from shardwright.backends.backend import Backend, BufferTable, Launcher, Settings
 from shardwright.backends.selection import BACKENDS, backend_for
-from shardwright.backends.tuning import Budget, Choices, tune
+from shardwright.backends.tuning import TuningBudget, TuningResult, tune
 
-__all__ = ["BACKENDS", "Backend", "Budget", "BufferTable", "Choices", "Launcher", "Settings", "backend_for", "tune"]
+__all__ = [
+    "BACKENDS",
+    "Backend",
+    "BufferTable",
+    "Launcher",
+    "Settings",
+    "TuningBudget",
+    "TuningResult",
+    "backend_for",
+    "tune",
+]

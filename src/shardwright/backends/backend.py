@@ -5,7 +5,7 @@ from typing import ClassVar, Protocol
 
 import torch
 
-from shardwright.fuse import Buffer, Call, Kernel
+from shardwright.fuse import Buffer, Kernel, LibraryCall
 from shardwright.ir import Op
 
 Settings = Mapping[str, int]
@@ -43,7 +43,7 @@ class Backend(Protocol):
     def candidates(self, kernel: Kernel) -> Sequence[Settings]:
         """The settings that are worth timing, the most promising first. The first is used without tuning."""
 
-    def routes(self, call: Call) -> Sequence[Op]:
+    def routes(self, call: LibraryCall) -> Sequence[Op]:
         """The back end's own ways to do what a library call does, on the same memory."""
         return ()
 

@@ -5,14 +5,14 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from shardwright.fuse import Buffer, Step, Window
+from shardwright.fuse import Buffer, Step, StridedView
 
 _PATTERN = 4099
 """The period of the synthetic numbers. They come from no random generator, since its state is the user's."""
 _FLUSH_BYTES = 2 << 20
 
 
-def made_up(buffer: Buffer, device: torch.device) -> torch.Tensor:
+def synthetic_tensor(buffer: Buffer, device: torch.device) -> torch.Tensor:
     """Small positive floats, on which no arithmetic is unusually slow, or else zeros, which are valid indices."""
     if not buffer.dtype.is_floating_point:
         return torch.zeros(buffer.size, dtype=buffer.dtype, device=device)
@@ -24,7 +24,7 @@ class ScratchBuffers:
     """A `BufferTable` for one kernel or call."""
 
     def __init__(self, step: Step, device: torch.device) -> None:
-        self._tensors = {buffer: made_up(buffer, device) for buffer in dict.fromkeys(step.reads + step.writes)}
+        self._tensors = {buffer: synthetic_tensor(buffer, device) for buffer in dict.fromkeys(step.reads + step.writes)}
         self._filler = torch.ones(_FLUSH_BYTES // 4, dtype=torch.float32, device=device)
         self._table = np.array([tensor.data_ptr() for tensor in self._tensors.values()], dtype=np.uint64)
 
@@ -35,7 +35,7 @@ class ScratchBuffers:
     def flat(self, buffer: Buffer) -> Callable[[], torch.Tensor]:
         return lambda: self._tensors[buffer]
 
-    def view(self, window: Window) -> torch.Tensor:
+    def view(self, window: StridedView) -> torch.Tensor:
         return self._tensors[window.buffer].as_strided(window.shape, window.strides, window.offset)
 
     @property

@@ -19,7 +19,7 @@ import torch
 from shardwright import cache
 from shardwright.backends.backend import Backend, Settings
 from shardwright.backends.scratch import ScratchBuffers
-from shardwright.fuse import Call, Kernel, Step
+from shardwright.fuse import Kernel, LibraryCall, Step
 from shardwright.ir import Kind, Op
 from shardwright.timing import busy_seconds
 
@@ -32,15 +32,15 @@ _WINNING_RATIO = 0.99
 
 
 @dataclass(frozen=True)
-class Choices:
+class TuningResult:
     """The tuner's result. A call that has no route here runs through its own op."""
 
     settings: Mapping[Kernel, Settings]
-    routes: Mapping[Call, Op]
+    routes: Mapping[LibraryCall, Op]
 
 
 @dataclass(frozen=True)
-class Budget:
+class TuningBudget:
     """With no `seconds`, the defaults are taken whatever the cache holds. Without `measures`, only the cache counts."""
 
     seconds: float
@@ -59,11 +59,11 @@ Candidate = Settings | Op
 T = TypeVar("T")
 
 
-def tune(steps: Sequence[Step], backend: Backend | None, device: torch.device, budget: Budget) -> Choices:
+def tune(steps: Sequence[Step], backend: Backend | None, device: torch.device, budget: TuningBudget) -> TuningResult:
     if backend is None:
-        return Choices({}, {})
+        return TuningResult({}, {})
     settings = {step: backend.candidates(step)[0] for step in steps if isinstance(step, Kernel)}
-    routes: dict[Call, Op] = {}
+    routes: dict[LibraryCall, Op] = {}
     steps_by_key: dict[str, list[Step]] = defaultdict(list)
     for step in steps if budget.seconds else ():
         if _estimate(step) * len(steps) >= _WORTH_TUNING and _may_tune(step) and len(_candidates(step, backend)) > 1:
@@ -86,10 +86,10 @@ def tune(steps: Sequence[Step], backend: Backend | None, device: torch.device, b
         ratios = [_WINNING_RATIO, *(record.ratios.get(str(candidate)) or math.inf for candidate in others)]
         best = [default, *others][ratios.index(min(ratios))]
         if isinstance(best, Op):
-            routes.update((call, best) for call in steps_by_key[key] if isinstance(call, Call))
+            routes.update((call, best) for call in steps_by_key[key] if isinstance(call, LibraryCall))
         else:
             settings.update((kernel, best) for kernel in steps_by_key[key] if isinstance(kernel, Kernel))
-    return Choices(settings, routes)
+    return TuningResult(settings, routes)
 
 
 def _candidates(step: Step, backend: Backend) -> Sequence[Candidate]:
@@ -100,9 +100,9 @@ def _candidates(step: Step, backend: Backend) -> Sequence[Candidate]:
 
 def _may_tune(step: Step) -> bool:
     """A step whose rounding must match other ranks' is not tuned, since their timings might choose differently."""
-    if isinstance(step, Call):
-        return not step.node.origin.twins
-    return not any(node.origin.twins and node.op.kind is Kind.REDUCTION for node in step.nodes)
+    if isinstance(step, LibraryCall):
+        return not step.node.origin.replica_axes
+    return not any(node.origin.replica_axes and node.op.kind is Kind.REDUCTION for node in step.nodes)
 
 
 def _estimate(step: Step) -> float:
@@ -144,7 +144,7 @@ def _measure(
 def _prepare(
     step: Step, candidates: Sequence[Candidate], backend: Backend, scratch: ScratchBuffers
 ) -> list[Callable[[], object] | None]:
-    if isinstance(step, Call):
+    if isinstance(step, LibraryCall):
         operands, results = ([scratch.view(window) for window in side] for side in (step.operands, step.results))
         return [functools.partial(op.evaluate_into, operands, results) for op in candidates if isinstance(op, Op)]
     variants = [(step, settings) for settings in candidates if not isinstance(settings, Op)]

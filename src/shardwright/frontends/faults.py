@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterator
 
 from shardwright.errors import Error
-from shardwright.fuse import Call, Kernel
+from shardwright.fuse import Kernel, LibraryCall
 from shardwright.ir import Node
 
 _NO_FAULTS = (Error, Warning, OSError, MemoryError)
@@ -39,6 +39,6 @@ def _failing_node(error: Exception) -> Node | None:
         for subject in map(frame.f_locals.get, [*code.co_varnames[: code.co_argcount], "node", "kernel"]):
             if isinstance(subject, Kernel) and subject.nodes:
                 return subject.nodes[-1]
-            if isinstance(subject, Node | Call):
+            if isinstance(subject, Node | LibraryCall):
                 return subject if isinstance(subject, Node) else subject.node
     return None

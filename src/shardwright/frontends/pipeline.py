@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 import torch
 
 from shardwright import cache
-from shardwright.backends import Backend, Budget, backend_for, tune
+from shardwright.backends import Backend, TuningBudget, backend_for, tune
 from shardwright.capture import Captured
 from shardwright.frontends.faults import stage
 from shardwright.frontends.options import KernelOptions
-from shardwright.fuse import Call, Kernel, fuse
-from shardwright.fuse.storage import is_generated
+from shardwright.fuse import Kernel, LibraryCall, fuse
+from shardwright.fuse.materialization import is_generated
 from shardwright.ir import Kind, Node, Program, Strides
 from shardwright.ir.index import dense_strides
 from shardwright.runtime.runner import LocalProgram, Target
@@ -42,7 +42,7 @@ def build_local_program(
         through_host = target.group.is_mixed and device.type != "cpu"
         scheduled = schedule(fused, program.updates, outputs, through_host)
     with stage("building", name):
-        budget = Budget(options.tune, max(scheduled.arena_bytes, _SPARE_BYTES), measures)
+        budget = TuningBudget(options.tune, max(scheduled.arena_bytes, _SPARE_BYTES), measures)
         return LocalProgram(program, scheduled, backend, tune(fused.steps, backend, device, budget))
 
 
@@ -93,13 +93,13 @@ def arithmetic_digest(local: LocalProgram, device: torch.device, axis: int) -> s
     parts = []
     for action in local.schedule.actions:
         if isinstance(action, Kernel) and local.backend is not None:
-            if any(axis in node.origin.twins and node.op.kind is Kind.REDUCTION for node in action.nodes):
+            if any(axis in node.origin.replica_axes and node.op.kind is Kind.REDUCTION for node in action.nodes):
                 settings = local.choices.settings[action]
                 parts.append(f"{local.backend.source(action, settings)} {sorted(settings.items())}")
-        elif isinstance(action, Call) and axis in action.node.origin.twins:
+        elif isinstance(action, LibraryCall) and axis in action.node.origin.replica_axes:
             windows = [(w.shape, w.strides, w.offset) for w in action.operands + action.results]
             parts.append(f"{local.choices.routes.get(action, action.node.op)} {windows}")
-    if not any(axis in node.origin.twins for node in local.program.nodes):
+    if not any(axis in node.origin.replica_axes for node in local.program.nodes):
         return ""
     compiler = local.backend.identity if local.backend else ""
     return cache.digest(torch.__version__, machine, compiler, str(torch.get_num_threads()), *sorted(parts))

@@ -1,20 +1,20 @@
 """Groups ops into loop nests, and lays out the values that are left in memory. It knows no target."""
 
-from shardwright.fuse.fusion import Fused, fuse
-from shardwright.fuse.loop_ir import Buffer, Call, Kernel, LoopNest, Scalar, Step, Store, Window
-from shardwright.fuse.storage import Storage, storage_of
+from shardwright.fuse.fusion import FusedProgram, fuse
+from shardwright.fuse.loop_ir import Buffer, Kernel, LibraryCall, LoopNest, Scalar, Step, Store, StridedView
+from shardwright.fuse.materialization import Materialization, materialization_of
 
 __all__ = [
     "Buffer",
-    "Call",
-    "Fused",
+    "FusedProgram",
     "Kernel",
+    "LibraryCall",
     "LoopNest",
+    "Materialization",
     "Scalar",
     "Step",
-    "Storage",
     "Store",
-    "Window",
+    "StridedView",
     "fuse",
-    "storage_of",
+    "materialization_of",
 ]

@@ -9,20 +9,20 @@ import torch
 from shardwright.fuse.grouping import FusionGroup, Grouper
 from shardwright.fuse.kernels import build_kernel
 from shardwright.fuse.layouts import choose_layout, window_of
-from shardwright.fuse.loop_ir import Buffer, Call, Step, Window
+from shardwright.fuse.loop_ir import Buffer, LibraryCall, Step, StridedView
+from shardwright.fuse.materialization import is_generated, materialization_of, readers, view_base
 from shardwright.fuse.stages import stages_of
-from shardwright.fuse.storage import is_generated, readers, storage_of, viewed
 from shardwright.ir import Kind, Node, Program, Strides, Value, rewrite, simplify
 from shardwright.ir.index import dense_strides
 
 
 @dataclass(frozen=True)
-class Fused:
+class FusedProgram:
     """A fused program. Every buffer is an input, a constant, or written by the steps. An output is a view of any."""
 
-    inputs: tuple[Window, ...]
+    inputs: tuple[StridedView, ...]
     steps: tuple[Step, ...]
-    outputs: tuple[Window, ...]
+    outputs: tuple[StridedView, ...]
 
 
 def fuse(
@@ -32,7 +32,7 @@ def fuse(
     device: torch.device,
     generated: Callable[[Node], bool] = is_generated,
     workers: int = 1,
-) -> Fused:
+) -> FusedProgram:
     """Fuses `program`. A node for which `generated` is false becomes a library call of its own.
 
     Outputs get `output_strides` where that needs no copy. No large loop nest is left with fewer rows than there are
@@ -54,37 +54,39 @@ class _Fusion:
         self.program, self.generated, self.workers = program, generated, workers
         self.grouper = Grouper(workers)
         self.windows = {
-            value: Window.fresh(value.shape, strides, value.dtype)
+            value: StridedView.fresh(value.shape, strides, value.dtype)
             for value, strides in zip(program.inputs, input_strides, strict=True)
         }
-        self.constants: dict[Value, Window] = {}
+        self.constants: dict[Value, StridedView] = {}
         self.wanted: dict[Value, list[tuple[Value, Strides | None]]] = defaultdict(list)
         for output, strides in zip(program.outputs, output_strides, strict=True):
-            self.wanted[viewed(output)].append((output, strides))
+            self.wanted[view_base(output)].append((output, strides))
 
-    def run(self) -> Fused:
-        stored = storage_of(self.program, self.generated).stored
+    def run(self) -> FusedProgram:
+        stored = materialization_of(self.program, self.generated).stored
         for node in self.program.nodes:
             if node.op.kind is not Kind.VIEW and (not self.generated(node) or node.result in stored):
                 self._compute(node)
         outputs = tuple(self._window(output) for output in self.program.outputs)
         steps = self.grouper.steps()
-        users: dict[Buffer, set[FusionGroup | Call]] = defaultdict(set)
+        users: dict[Buffer, set[FusionGroup | LibraryCall]] = defaultdict(set)
         for step in steps:
             for buffer in step.reads + step.writes:
                 users[buffer].add(step)
         kept = {window.buffer for window in outputs}
 
-        def finish(step: FusionGroup | Call) -> Step:
-            if isinstance(step, Call):
+        def finish(step: FusionGroup | LibraryCall) -> Step:
+            if isinstance(step, LibraryCall):
                 return step
             return build_kernel(step, {buffer for buffer in set(step.writes) - kept if len(users[buffer]) == 1})
 
-        return Fused(tuple(self.windows[value] for value in self.program.inputs), tuple(map(finish, steps)), outputs)
+        return FusedProgram(
+            tuple(self.windows[value] for value in self.program.inputs), tuple(map(finish, steps)), outputs
+        )
 
     def _compute(self, node: Node) -> None:
         if node.results and not node.op.effectful and all(type_.numel == 0 for type_ in node.types):
-            self.windows.update((r, Window.fresh(r.shape, dense_strides(r.shape), r.dtype)) for r in node.results)
+            self.windows.update((r, StridedView.fresh(r.shape, dense_strides(r.shape), r.dtype)) for r in node.results)
         elif self.generated(node):
             value = node.result
             demands = [(view, None) for view, user in readers(self.program, value) if not self.generated(user)]
@@ -103,16 +105,16 @@ class _Fusion:
         operands = results = tuple(self._window(operand) for operand in node.operands)
         if not node.op.passes_through:
             layouts = node.op.result_strides(node, [operand.strides for operand in operands])
-            results = tuple(Window.fresh(r.shape, s, r.dtype) for r, s in zip(node.results, layouts, strict=True))
+            results = tuple(StridedView.fresh(r.shape, s, r.dtype) for r, s in zip(node.results, layouts, strict=True))
         self.windows.update(zip(node.results, results, strict=True))
-        self.grouper.add_call(Call(node, operands, results))
+        self.grouper.add_call(LibraryCall(node, operands, results))
 
-    def _window(self, value: Value) -> Window:
+    def _window(self, value: Value) -> StridedView:
         """The value as a strided view of a buffer. A view that no strides can express is copied first."""
-        base = viewed(value)
+        base = view_base(value)
         if base.number is not None:
-            constant = self.constants.setdefault(base, Window(Buffer(1, base.dtype, base.number), (), ()))
-            return Window(constant.buffer, value.shape, (0,) * value.rank)
+            constant = self.constants.setdefault(base, StridedView(Buffer(1, base.dtype, base.number), (), ()))
+            return StridedView(constant.buffer, value.shape, (0,) * value.rank)
         window = window_of(value, self.windows)
         if window is not None:
             return window

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from shardwright.fuse.loop_ir import Buffer, Call
+from shardwright.fuse.loop_ir import Buffer, LibraryCall
 from shardwright.fuse.stages import Stage
 from shardwright.ir import Index, Kind, Node
 
@@ -26,7 +26,7 @@ class FusionGroup:
 
     stages: list[Stage]
     rows: int
-    refusals: dict["FusionGroup | Call", str] = field(default_factory=dict)
+    refusals: dict["FusionGroup | LibraryCall", str] = field(default_factory=dict)
 
     @property
     def reads(self) -> list[Buffer]:
@@ -43,15 +43,15 @@ class Grouper:
     def __init__(self, workers: int) -> None:
         self._workers = workers
         self._counter = itertools.count()
-        self._positions: dict[FusionGroup | Call, int] = {}
-        self._writers: dict[Buffer, dict[FusionGroup | Call, None]] = defaultdict(dict)
-        self._readers: dict[Buffer, dict[FusionGroup | Call, None]] = defaultdict(dict)
+        self._positions: dict[FusionGroup | LibraryCall, int] = {}
+        self._writers: dict[Buffer, dict[FusionGroup | LibraryCall, None]] = defaultdict(dict)
+        self._readers: dict[Buffer, dict[FusionGroup | LibraryCall, None]] = defaultdict(dict)
         self._last_call = self._last_collective = -1
 
-    def steps(self) -> list[FusionGroup | Call]:
+    def steps(self) -> list[FusionGroup | LibraryCall]:
         return sorted(self._positions, key=self._positions.__getitem__)
 
-    def add_call(self, call: Call) -> None:
+    def add_call(self, call: LibraryCall) -> None:
         self._last_call = self._insert(call, next(self._counter))
         if call.node.op.kind is Kind.COLLECTIVE:
             self._last_collective = self._last_call
@@ -70,10 +70,10 @@ class Grouper:
             elif other in producers:
                 group.refusals[other] = f"{_describe(other.node)} is not a loop nest"
 
-    def _latest_first(self, steps: Iterable[FusionGroup | Call]) -> list[FusionGroup | Call]:
+    def _latest_first(self, steps: Iterable[FusionGroup | LibraryCall]) -> list[FusionGroup | LibraryCall]:
         return sorted(dict.fromkeys(steps), key=lambda step: -self._positions[step])
 
-    def _insert(self, step: FusionGroup | Call, position: int) -> int:
+    def _insert(self, step: FusionGroup | LibraryCall, position: int) -> int:
         self._positions[step] = position
         for table, buffers in ((self._readers, step.reads), (self._writers, step.writes)):
             for buffer in buffers:

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from shardwright.fuse.loop_ir import Window
+from shardwright.fuse.loop_ir import StridedView
 from shardwright.ir import Index, Kind, Strides, Value
 from shardwright.ir.index import Variable, dense_strides, memory_order, over
 from shardwright.ops.views import Permute
 
 
-def window_of(value: Value, windows: Mapping[Value, Window]) -> Window | None:
+def window_of(value: Value, windows: Mapping[Value, StridedView]) -> StridedView | None:
     """The value as a strided view of memory, if it is one."""
     if value in windows:
         return windows[value]
@@ -20,7 +20,7 @@ def window_of(value: Value, windows: Mapping[Value, Window]) -> Window | None:
         chain.append(node.operands[0])
     base = windows[chain.pop()]
     if value.type.numel == 0:
-        return Window(base.buffer, value.shape, dense_strides(value.shape))
+        return StridedView(base.buffer, value.shape, dense_strides(value.shape))
 
     def locate(index: list[Index]) -> Index:
         for view in chain:
@@ -33,7 +33,7 @@ def window_of(value: Value, windows: Mapping[Value, Window]) -> Window | None:
         address.coefficient(dim[-1]) if dim else dense
         for dim, dense in zip(loops, dense_strides(value.shape), strict=True)
     )
-    window = Window(base.buffer, value.shape, strides, address.offset)
+    window = StridedView(base.buffer, value.shape, strides, address.offset)
     return window if dict(window.address(index_of(loops)).terms) == dict(address.terms) else None
 
 
@@ -53,7 +53,7 @@ def order_along(address: Index | None, loops: Sequence[Sequence[Variable]]) -> l
     return [next(moving) if steps.get(dim) else dim for dim in range(len(loops))]
 
 
-def choose_layout(value: Value, natural: Sequence[int], demands: Sequence[tuple[Value, Strides | None]]) -> Window:
+def choose_layout(value: Value, natural: Sequence[int], demands: Sequence[tuple[Value, Strides | None]]) -> StridedView:
     """Lays a value out in the `natural` order of dimensions, unless another order needs fewer copies for `demands`.
 
     A demand is a view of the value, and the strides that it must have, if any.
@@ -68,7 +68,7 @@ def choose_layout(value: Value, natural: Sequence[int], demands: Sequence[tuple[
             view = view.node.operands[0]
     best, fewest = None, len(demands) + 1
     for strides in dict.fromkeys(dense_strides(value.shape, order) for order in orders):
-        window = Window.fresh(value.shape, strides, value.dtype)
+        window = StridedView.fresh(value.shape, strides, value.dtype)
         views = [(window_of(view, {value: window}), wanted) for view, wanted in demands]
         copies = sum(view is None or (wanted is not None and not view.fills(wanted)) for view, wanted in views)
         if copies < fewest:

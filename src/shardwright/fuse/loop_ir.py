@@ -29,7 +29,7 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class Window:
+class StridedView:
     """A strided tensor within a buffer."""
 
     buffer: Buffer
@@ -38,9 +38,9 @@ class Window:
     offset: int = 0
 
     @staticmethod
-    def fresh(shape: Shape, strides: Strides, dtype: torch.dtype) -> Window:
+    def fresh(shape: Shape, strides: Strides, dtype: torch.dtype) -> StridedView:
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        return Window(Buffer(span if all(shape) else 0, dtype), shape, strides)
+        return StridedView(Buffer(span if all(shape) else 0, dtype), shape, strides)
 
     @property
     def nbytes(self) -> int:
@@ -203,12 +203,12 @@ class Kernel:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class LibraryCall:
     """Runs one node through its op's own `evaluate_into`, or through the runtime if it is a collective."""
 
     node: Node
-    operands: tuple[Window, ...]
-    results: tuple[Window, ...]
+    operands: tuple[StridedView, ...]
+    results: tuple[StridedView, ...]
 
     @property
     def reads(self) -> list[Buffer]:
@@ -227,13 +227,13 @@ class Call:
         return sum(window.nbytes for window in self.operands + self.results)
 
 
-Step = Kernel | Call
+Step = Kernel | LibraryCall
 
 
 class ScalarBuilder:
     """Builds hash-consed formulas, down to loads from the `windows` of materialized values. Ops see it as a `Body`."""
 
-    def __init__(self, windows: Mapping[Value, Window]) -> None:
+    def __init__(self, windows: Mapping[Value, StridedView]) -> None:
         self._windows = windows
         self._interned: dict[Hashable, Scalar] = {}
         self.written: dict[tuple[Buffer, Index], Scalar] = {}

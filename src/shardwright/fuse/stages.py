@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from shardwright.fuse.layouts import index_of, order_along
-from shardwright.fuse.loop_ir import Buffer, LoopNest, Scalar, ScalarBuilder, Store, Window, topological_order
+from shardwright.fuse.loop_ir import Buffer, LoopNest, Scalar, ScalarBuilder, Store, StridedView, topological_order
 from shardwright.ir import Index, Kind, Node, Value
 from shardwright.ir.index import Digit, Variable, dense_strides, over
 from shardwright.ops.reductions import Reduce
@@ -55,8 +55,11 @@ class Stage:
 
 
 def stages_of(
-    node: Node, windows: Mapping[Value, Window], choose_window: Callable[[Sequence[int]], Window], workers: int
-) -> tuple[Window, list[Stage]]:
+    node: Node,
+    windows: Mapping[Value, StridedView],
+    choose_window: Callable[[Sequence[int]], StridedView],
+    workers: int,
+) -> tuple[StridedView, list[Stage]]:
     """The stages that compute a node's result. `choose_window` is told the order of dimensions that would suit them."""
     op = node.op
     parts = node.operands if op.kind in (Kind.REDUCTION, Kind.CONCATENATION) else node.results
@@ -83,7 +86,7 @@ def stages_of(
     return window, stages
 
 
-def _formula(value: Value, windows: Mapping[Value, Window]) -> tuple[list[list[Variable]], Scalar]:
+def _formula(value: Value, windows: Mapping[Value, StridedView]) -> tuple[list[list[Variable]], Scalar]:
     return over(value.shape, lambda index: ScalarBuilder(windows).read(value, index))
 
 

@@ -51,7 +51,7 @@ class Origin:
     """The module that the node belongs to."""
     line: str = ""
     phase: Phase = Phase.FORWARD
-    twins: tuple[int, ...] = ()
+    replica_axes: tuple[int, ...] = ()
     """In one rank's program, the mesh axes along which other ranks must get the same bits from this node."""
 
     @property

@@ -18,11 +18,11 @@ from shardwright.ir.op import Results
 from shardwright.ops import elementwise as e
 from shardwright.ops.contractions import matmul
 from shardwright.ops.creation import positions
-from shardwright.ops.elementwise import cast, widen, working
+from shardwright.ops.elementwise import cast, opmath_dtype, widen
 from shardwright.ops.lowering import aten, define_differentiable_op, lowers
 from shardwright.ops.normalizations import softmax_parts
 from shardwright.ops.random import bernoulli_mask, counters
-from shardwright.ops.reductions import total
+from shardwright.ops.reductions import reduce_sum
 from shardwright.ops.views import reshape, transpose
 
 _INPUTS = "b (h g) q d, b h k d, b h k e"
@@ -156,14 +156,16 @@ class AttentionGradient(_Attention):
         weights = e.mul(weights, e.div(1, row_sum))
         dropped = self._drop(weights, operands)
         products = e.mul(dropped, _per_query(gradient, transpose(widen(value))))
-        mask_gradient = e.sub(products, e.mul(weights, total(products, [3])))
+        mask_gradient = e.sub(products, e.mul(weights, reduce_sum(products, [3])))
         score_gradient = e.mul(mask_gradient, self.scale)
 
         def per_key(x: Value, y: Value) -> Value:
             return matmul(transpose(_stack_groups(x, key.shape[1])), _stack_groups(y, key.shape[1]))
 
         gradients = [_per_query(score_gradient, widen(key)), per_key(score_gradient, query), per_key(dropped, gradient)]
-        gradients += [total(mask_gradient, [dim for dim in range(4) if mask.shape[dim] == 1]) for mask in types[3:]]
+        gradients += [
+            reduce_sum(mask_gradient, [dim for dim in range(4) if mask.shape[dim] == 1]) for mask in types[3:]
+        ]
         return [cast(x, type_.dtype) for x, type_ in zip(gradients, types, strict=True)]
 
 
@@ -179,7 +181,7 @@ _SCHEMAS = (
 def _fake_forward(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: object) -> Results:
     shape = (*query.shape[:3], value.shape[3])
     output = query.new_empty_strided(shape, dense_strides(shape, [*memory_order(query.stride()[:3]), 3]))
-    return output, query.new_empty(shape[:3], dtype=working(query.dtype))
+    return output, query.new_empty(shape[:3], dtype=opmath_dtype(query.dtype))
 
 
 def _fake_backward(*args: Any) -> Results:

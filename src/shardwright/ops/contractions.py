@@ -17,7 +17,7 @@ from shardwright.ops import elementwise as e
 from shardwright.ops.creation import iota
 from shardwright.ops.lowering import FALLBACK, Lowered, Operand, aten, lowers
 from shardwright.ops.pointwise import scaled_sum
-from shardwright.ops.reductions import total
+from shardwright.ops.reductions import reduce_sum
 from shardwright.ops.views import along, broadcast, full, reshape, transpose
 
 _TALL_STACK, _TINY_SIDE = 256, 8
@@ -55,7 +55,7 @@ class Matmul(Op):
         if not tiny or device.type != "cpu" or x.dtype not in (torch.float32, torch.float64):
             return None
         terms = e.mul(reshape(x, (*x.shape, 1)), reshape(y, (y.shape[0], 1, *y.shape[1:])))
-        return [reshape(total(terms, [2]), types[0].shape)]
+        return [reshape(reduce_sum(terms, [2]), types[0].shape)]
 
 
 def multiply_into(result: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> None:
@@ -174,7 +174,7 @@ class GroupedOuter(_Grouped):
 
 def _groups(ends: Value, rows: int) -> Value:
     passed = e.ge(along(iota(rows), 0, 2), along(e.cast(ends, torch.int64), 1, 2))
-    groups = reshape(total(e.cast(passed, torch.int64), [1]), (rows,))
+    groups = reshape(reduce_sum(e.cast(passed, torch.int64), [1]), (rows,))
     return e.where(e.lt(groups, ends.shape[0]), groups, -1)
 
 

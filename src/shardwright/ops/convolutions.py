@@ -11,7 +11,7 @@ from shardwright.ir import Node, Op, Signature, Strides, Type, Value
 from shardwright.ir.index import dense_strides
 from shardwright.ops import elementwise as e
 from shardwright.ops.lowering import FALLBACK, Lowered, LoweredTuple, aten, lowers
-from shardwright.ops.reductions import total
+from shardwright.ops.reductions import reduce_sum
 from shardwright.ops.views import along, reshape
 
 T = TypeVar("T")
@@ -133,5 +133,5 @@ def _convolution_backward(
     return (
         (Convolution if transposed else ConvolutionImageGradient)(*geometry)(x.type, gradient, weight),
         ConvolutionWeightGradient(*geometry)(weight.type, features, image),
-        reshape(total(e.widen(gradient), [0, *range(2, x.rank)]), gradient.shape[1:2]),
+        reshape(reduce_sum(e.widen(gradient), [0, *range(2, x.rank)]), gradient.shape[1:2]),
     )

@@ -115,17 +115,17 @@ def cast(x: Operand, dtype: torch.dtype) -> Value:
     return x if x.dtype == dtype else Cast()(Type(x.shape, dtype), x)
 
 
-def working(dtype: torch.dtype) -> torch.dtype:
+def opmath_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which PyTorch does arithmetic on `dtype`, which it calls the opmath type."""
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
-def wide(type_: Type) -> Type:
-    return Type(type_.shape, working(type_.dtype))
+def opmath_type(type_: Type) -> Type:
+    return Type(type_.shape, opmath_dtype(type_.dtype))
 
 
 def widen(x: Value) -> Value:
-    return cast(x, working(x.dtype))
+    return cast(x, opmath_dtype(x.dtype))
 
 
 def _function(name: str, cost: int = 12) -> Elementwise:

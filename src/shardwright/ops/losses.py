@@ -11,7 +11,7 @@ from shardwright.ops.creation import positions
 from shardwright.ops.elementwise import cast, widen
 from shardwright.ops.indexing import gather
 from shardwright.ops.lowering import FALLBACK, LoweredTuple, aten, lowers
-from shardwright.ops.reductions import checked_probabilities, reduce_mean, total
+from shardwright.ops.reductions import checked_probabilities, reduce_mean, reduce_sum
 from shardwright.ops.views import along, broadcast, reshape
 
 _NONE, _MEAN = 0, 1
@@ -40,7 +40,7 @@ def _nll_loss(
     losses = losses if weight is None else e.mul(losses, weights)
     if reduction == _NONE and x.rank > 1:
         return reshape(losses, out[0].shape), cast(0, x.dtype)
-    loss, denominator = reshape(total(losses, dims), ()), reshape(total(weights, dims), ())
+    loss, denominator = reshape(reduce_sum(losses, dims), ()), reshape(reduce_sum(weights, dims), ())
     return e.div(loss, denominator) if reduction == _MEAN else loss, denominator
 
 
@@ -75,4 +75,4 @@ def _binary_cross_entropy(
     losses = losses if weight is None else e.mul(losses, cast(weight, x.dtype))
     if reduction == _NONE:
         return losses
-    return reshape((reduce_mean if reduction == _MEAN else total)(losses, range(x.rank)), ())
+    return reshape((reduce_mean if reduction == _MEAN else reduce_sum)(losses, range(x.rank)), ())

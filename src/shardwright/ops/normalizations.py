@@ -13,7 +13,7 @@ from shardwright.ir import Type, Value
 from shardwright.ops import elementwise as e
 from shardwright.ops.elementwise import add, cast, mul, sub, widen
 from shardwright.ops.lowering import LoweredTuple, WithMutations, aten, lowers
-from shardwright.ops.reductions import count, moments, reduce, reduce_mean, total
+from shardwright.ops.reductions import count, moments, reduce, reduce_mean, reduce_sum
 from shardwright.ops.views import along, full, reshape
 
 Types = Sequence[Type | None]
@@ -25,11 +25,11 @@ def softmax_parts(x: Value, dim: int, masked: bool = False) -> tuple[Value, Valu
     row_max = reduce("max", x, [dim])
     if not masked:
         exponentials = e.exp(sub(x, row_max))
-        return row_max, exponentials, total(exponentials, [dim])
+        return row_max, exponentials, reduce_sum(exponentials, [dim])
     empty = e.eq(row_max, -math.inf)
     row_max = e.where(empty, 0, row_max)
     exponentials = e.exp(sub(x, row_max))
-    return row_max, exponentials, e.where(empty, 1, total(exponentials, [dim]))
+    return row_max, exponentials, e.where(empty, 1, reduce_sum(exponentials, [dim]))
 
 
 @lowers(aten._softmax)
@@ -52,13 +52,13 @@ def _log_softmax(out: Type, x: Value, dim: int, half_to_float: bool) -> Value:
 @lowers(aten._softmax_backward_data)
 def _softmax_backward(out: Type, gradient: Value, y: Value, dim: int, input_dtype: torch.dtype) -> Value:
     gradient, y = widen(gradient), widen(y)
-    return mul(y, sub(gradient, total(mul(gradient, y), [dim])))
+    return mul(y, sub(gradient, reduce_sum(mul(gradient, y), [dim])))
 
 
 @lowers(aten._log_softmax_backward_data)
 def _log_softmax_backward(out: Type, gradient: Value, y: Value, dim: int, input_dtype: torch.dtype) -> Value:
     gradient = widen(gradient)
-    return sub(gradient, mul(e.exp(widen(y)), total(gradient, [dim])))
+    return sub(gradient, mul(e.exp(widen(y)), reduce_sum(gradient, [dim])))
 
 
 def _statistics(x: Value, dims: Sequence[int], eps: float) -> tuple[Value, Value, Value]:
@@ -94,7 +94,9 @@ def _backward(
     centred = sub(
         sub(weighted, reduce_mean(weighted, dims)), mul(normalized, reduce_mean(mul(weighted, normalized), dims))
     )
-    return _shaped(out, [mul(centred, rstd), total(mul(gradient, normalized), shared), total(gradient, shared)])
+    return _shaped(
+        out, [mul(centred, rstd), reduce_sum(mul(gradient, normalized), shared), reduce_sum(gradient, shared)]
+    )
 
 
 def _trailing(x: Value, shape: Sequence[int]) -> tuple[range, tuple[int, ...]]:
@@ -181,7 +183,7 @@ def _batch_norm_backward(
     mean, rstd = (along(cast(value, x.dtype), 1, x.rank) for value in (mean, rstd))
     normalized = mul(sub(x, mean), rstd)
     # The weight is constant over the reduced dimensions, so two sums serve all three gradients.
-    weight_gradient, bias_gradient = total(mul(gradient, normalized), dims), total(gradient, dims)
+    weight_gradient, bias_gradient = reduce_sum(mul(gradient, normalized), dims), reduce_sum(gradient, dims)
     if training:
         size = count(x, dims)
         gradient = sub(sub(gradient, e.div(bias_gradient, size)), mul(normalized, e.div(weight_gradient, size)))
@@ -214,7 +216,7 @@ def _group_norm_backward(
     mean, rstd = (reshape(cast(value, x.dtype), (*x.shape[:2], 1, 1)) for value in (mean, rstd))
     normalized, shape, size = mul(sub(x, mean), rstd), (1, *x.shape[1:3], 1), count(x, [2, 3])
     # The weight is constant over each channel's area, so two sums over the area serve all three gradients.
-    sums = total(mul(gradient, normalized), [3]), total(gradient, [3])
-    slope, shift = (e.div(total(_affine(part, weight, None, shape), [2]), size) for part in sums)
+    sums = reduce_sum(mul(gradient, normalized), [3]), reduce_sum(gradient, [3])
+    slope, shift = (e.div(reduce_sum(_affine(part, weight, None, shape), [2]), size) for part in sums)
     centred = sub(sub(_affine(gradient, weight, None, shape), shift), mul(normalized, slope))
-    return _shaped(out, [mul(centred, rstd), *(total(part, [0]) for part in sums)])
+    return _shaped(out, [mul(centred, rstd), *(reduce_sum(part, [0]) for part in sums)])

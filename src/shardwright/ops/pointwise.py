@@ -10,7 +10,7 @@ import torch
 from shardwright.ir import Type, Value
 from shardwright.ops import elementwise as e
 from shardwright.ops.checks import check_divisor
-from shardwright.ops.elementwise import add, cast, mul, square, sub, where, working
+from shardwright.ops.elementwise import add, cast, mul, opmath_dtype, square, sub, where
 from shardwright.ops.lowering import FALLBACK, F, Lowered, Operand, aten, lowers
 from shardwright.ops.views import broadcast
 
@@ -27,7 +27,7 @@ def pointwise(*ops: Any) -> Callable[[F], F]:
                 # A scalar is not narrowed on the way: a loss scale of 65536 would overflow float16.
                 if isinstance(argument, Value) and argument.rank:
                     argument = cast(argument, out.dtype)
-                return cast(argument, working(out.dtype)) if isinstance(argument, Operand) else argument
+                return cast(argument, opmath_dtype(out.dtype)) if isinstance(argument, Operand) else argument
 
             result = formula(*map(prepare, args), **{name: prepare(value) for name, value in kwargs.items()})
             return result if result is FALLBACK else broadcast(result, out.shape)
@@ -232,7 +232,7 @@ def _copy(out: Type, target: Value, source: Operand, non_blocking: bool = False)
 
 def scaled_sum(terms: Sequence[tuple[Value, Operand]]) -> Value:
     """The sum of each value times its weight. A weight of zero leaves its value out, NaNs and all."""
-    scaled = [mul(e.widen(x), cast(weight, working(x.dtype))) for x, weight in terms if weight != 0]
+    scaled = [mul(e.widen(x), cast(weight, opmath_dtype(x.dtype))) for x, weight in terms if weight != 0]
     return functools.reduce(e.add, scaled) if scaled else cast(0, terms[0][0].dtype)
 
 

@@ -12,7 +12,7 @@ import torch
 from shardwright.ir import Type, Value
 from shardwright.ops import elementwise as e
 from shardwright.ops.creation import iota
-from shardwright.ops.elementwise import Elementwise, cast, widen, working
+from shardwright.ops.elementwise import Elementwise, cast, opmath_dtype, widen
 from shardwright.ops.lowering import FALLBACK, Lowered, Operand, aten, lowers
 from shardwright.ops.reductions import checked_probabilities
 from shardwright.ops.views import full, reshape
@@ -63,7 +63,7 @@ def _uniform(key: Value, shape: Sequence[int], dtype: torch.dtype, stream: int =
         bits = cast(e.shift_right(random_bits(key, counter), 32 - digits), torch.int32)
     else:
         bits = e.shift_right(_wide_bits(key, counter), 62 - digits)
-    return e.mul(cast(bits, working(dtype)), 2.0**-digits)
+    return e.mul(cast(bits, opmath_dtype(dtype)), 2.0**-digits)
 
 
 def _wide_bits(key: Value, counter: Value) -> Value:
@@ -85,7 +85,7 @@ def _uniform_between(out: Type, x: Value, low: float = 0, high: float = 1, *, ke
 @lowers(aten.randn, aten.randn_like)
 def _randn(out: Type, *_: object, key: Value, **__: object) -> Value:
     """By the Box-Muller transform."""
-    first, second = (_uniform(key, out.shape, working(out.dtype), stream) for stream in (0, 1))
+    first, second = (_uniform(key, out.shape, opmath_dtype(out.dtype), stream) for stream in (0, 1))
     return e.mul(e.sqrt(e.mul(e.log1p(e.neg(first)), -2)), e.cos(e.mul(second, 2 * math.pi)))
 
 
@@ -120,7 +120,7 @@ def _dropout(out: Sequence[Type], x: Value, p: float, train: bool | None, *, key
     if train is False:
         return x, full(x.shape, True, torch.bool)
     kept = bernoulli_mask(key, counters(x.shape), 1 - p)
-    return e.mul(e.mul(widen(x), cast(kept, working(x.dtype))), 1 / (1 - p) if p < 1 else 0), kept
+    return e.mul(e.mul(widen(x), cast(kept, opmath_dtype(x.dtype))), 1 / (1 - p) if p < 1 else 0), kept
 
 
 # Gives a draw's key as a tensor, for an op whose backward pass has to draw the same numbers.

@@ -12,7 +12,7 @@ from shardwright.ir import Kind, Node, Op, Signature, Type, Value
 from shardwright.ops import elementwise as e
 from shardwright.ops.checks import CheckTrue
 from shardwright.ops.creation import positions
-from shardwright.ops.elementwise import cast, widen, working
+from shardwright.ops.elementwise import cast, opmath_dtype, widen
 from shardwright.ops.lowering import FALLBACK, Fallback, Lowered, Operand, aten, lowers
 from shardwright.ops.pointwise import raise_to
 from shardwright.ops.views import full, reshape
@@ -60,7 +60,7 @@ def reduce(reduction: str, x: Value, dims: Iterable[int]) -> Value:
     return Reduce(reduction, dims)(Type(shape, x.dtype), x) if dims else x
 
 
-def total(x: Value, dims: Iterable[int]) -> Value:
+def reduce_sum(x: Value, dims: Iterable[int]) -> Value:
     return reduce("sum", x, dims)
 
 
@@ -79,13 +79,13 @@ def count(x: Value, dims: Iterable[int]) -> int:
 
 
 def reduce_mean(x: Value, dims: Sequence[int]) -> Value:
-    return e.div(total(x, dims), count(x, dims))
+    return e.div(reduce_sum(x, dims), count(x, dims))
 
 
 def moments(x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
     """The mean, and the sum of squared deviations from it. Two passes, so that a large mean costs no precision."""
     mean = reduce_mean(x, dims)
-    return mean, total(e.square(e.sub(x, mean)), dims)
+    return mean, reduce_sum(e.square(e.sub(x, mean)), dims)
 
 
 def _dims(x: Value, dims: Dims) -> Sequence[int]:
@@ -93,12 +93,12 @@ def _dims(x: Value, dims: Dims) -> Sequence[int]:
 
 
 def _accumulable(x: Value, dtype: torch.dtype) -> Value:
-    return cast(cast(x, dtype), torch.int64 if dtype == torch.bool else working(dtype))
+    return cast(cast(x, dtype), torch.int64 if dtype == torch.bool else opmath_dtype(dtype))
 
 
 @lowers(aten.sum)
 def _sum(out: Type, x: Value, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Value:
-    return reshape(total(_accumulable(x, out.dtype), _dims(x, dims)), out.shape)
+    return reshape(reduce_sum(_accumulable(x, out.dtype), _dims(x, dims)), out.shape)
 
 
 @lowers(aten.mean)
@@ -169,8 +169,8 @@ def _norm(
     if math.isinf(order):
         norm = reduce("max" if order > 0 else "min", e.absolute(x), dims)
     elif order == 0:
-        norm = total(cast(e.ne(x, 0), x.dtype), dims)
+        norm = reduce_sum(cast(e.ne(x, 0), x.dtype), dims)
     else:
         powers = raise_to(x if order == 2 else e.absolute(x), cast(order, x.dtype))
-        norm = raise_to(total(powers, dims), cast(1 / order, x.dtype))
+        norm = raise_to(reduce_sum(powers, dims), cast(1 / order, x.dtype))
     return reshape(norm, out.shape)

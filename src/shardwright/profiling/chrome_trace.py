@@ -12,7 +12,7 @@ import torch
 
 from shardwright.cluster.group import Group
 from shardwright.files import replace_file
-from shardwright.fuse import Call
+from shardwright.fuse import LibraryCall
 from shardwright.ir import Boundary, Kind, Op, Program
 from shardwright.plan import Plan
 from shardwright.plan.cost.estimate import estimate
@@ -33,7 +33,7 @@ class TracedProgram:
     broadcast_replicas: bool
     device: torch.device
     schedule: Schedule | None
-    routes: Mapping[Call, Op]
+    routes: Mapping[LibraryCall, Op]
 
 
 class _Span(NamedTuple):

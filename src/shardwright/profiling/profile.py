@@ -1,4 +1,4 @@
-"""Times each action of a schedule, on made-up data."""
+"""Times each action of a schedule, on synthetic data."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -9,10 +9,10 @@ from typing import Protocol
 
 import torch
 
-from shardwright.backends import Choices
-from shardwright.backends.scratch import made_up
+from shardwright.backends import TuningResult
+from shardwright.backends.scratch import synthetic_tensor
 from shardwright.cluster.units import format_seconds
-from shardwright.fuse import Buffer, Call
+from shardwright.fuse import Buffer, LibraryCall
 from shardwright.schedule.actions import Action, CollectiveAction, Copy, Schedule, origin_of
 from shardwright.schedule.printer import action_labels
 from shardwright.timing import wait_for
@@ -24,7 +24,7 @@ class Runnable(Protocol):
     """What profiling needs of the runtime's `Executable`."""
 
     schedule: Schedule
-    choices: Choices
+    choices: TuningResult
     device: torch.device
 
     def bound(self, external: Sequence[torch.Tensor]) -> AbstractContextManager[Sequence[Callable[[], object]]]: ...
@@ -61,10 +61,10 @@ class Profile(tuple[Timing, ...]):
 def profile(executable: Runnable) -> Profile:
     """Actions run in order, so each finds the caches as a real step leaves them. Nothing is sent to other ranks.
 
-    Collectives are left out, and so is a library call that refuses the made-up data.
+    Collectives are left out, and so is a library call that refuses the synthetic data.
     """
     schedule, device = executable.schedule, executable.device
-    external = [made_up(window.buffer, device) for window in schedule.external]
+    external = [synthetic_tensor(window.buffer, device) for window in schedule.external]
     readings: list[list[float]] = [[] for _ in schedule.actions]
     with executable.bound(external) as runners:
         for _ in range(1 + _ROUNDS):
@@ -77,7 +77,7 @@ def profile(executable: Runnable) -> Profile:
                         seconds.append(time.perf_counter() - start)
                         continue
                 except (RuntimeError, IndexError, ValueError):
-                    if not isinstance(action, Call):
+                    if not isinstance(action, LibraryCall):
                         raise
                 for buffer in action.writes:  # Uninitialized memory must not be read as indices.
                     executable.flat(buffer)().zero_()

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 
-from shardwright.backends import Backend, Choices
+from shardwright.backends import Backend, TuningResult
 from shardwright.cluster.group import Group
-from shardwright.fuse import Buffer, Call, Kernel, Window
+from shardwright.fuse import Buffer, Kernel, LibraryCall, StridedView
 from shardwright.profiling.timer import StepTimer
 from shardwright.runtime.messages import RoundInFlight
 from shardwright.schedule.actions import Action, CollectiveAction, Copy, Schedule
@@ -53,7 +53,7 @@ def _ask_for_huge_pages(address: int, nbytes: int) -> None:
 
 class Executable:
     def __init__(
-        self, schedule: Schedule, backend: Backend | None, choices: Choices, arena: Arena, group: Group
+        self, schedule: Schedule, backend: Backend | None, choices: TuningResult, arena: Arena, group: Group
     ) -> None:
         """The ranks in the schedule's collectives are those of `group`."""
         self.schedule, self.choices, self.arena, self.device = schedule, choices, arena, arena.device
@@ -63,7 +63,7 @@ class Executable:
         settings = choices.settings
         self._launchers = dict(zip(settings, backend.build(list(settings.items())), strict=True)) if backend else {}
         self._external: Sequence[torch.Tensor] = ()
-        self._in_flight: dict[Call, RoundInFlight] = {}
+        self._in_flight: dict[LibraryCall, RoundInFlight] = {}
         # Kernels find their memory in one table of addresses: the external tensors, and then the arena's buffers.
         self._slots = {buffer: slot for slot, buffer in enumerate(schedule.offsets, len(schedule.external))}
         self._slots.update(schedule.aliases)
@@ -153,9 +153,9 @@ class Executable:
         return self._slots[buffer]
 
     def flat(self, buffer: Buffer) -> Fetch:
-        return self._fetch(Window(buffer, (buffer.size,), (1,)))
+        return self._fetch(StridedView(buffer, (buffer.size,), (1,)))
 
-    def _fetch(self, window: Window) -> Fetch:
+    def _fetch(self, window: StridedView) -> Fetch:
         buffer, shape, strides, offset = window.buffer, window.shape, window.strides, window.offset
         slot = self.schedule.aliases.get(buffer)
         if slot is not None and all(shape):
@@ -181,7 +181,7 @@ class Executable:
         if isinstance(action, Copy):
             source, target = self._fetch(action.source), self._fetch(action.target)
             return lambda: target().copy_(source())
-        if isinstance(action, Call):
+        if isinstance(action, LibraryCall):
             operands, results = [*map(self._fetch, action.operands)], [*map(self._fetch, action.results)]
             evaluate = self.choices.routes.get(action, action.node.op).evaluate_into
             return lambda: evaluate([fetch() for fetch in operands], [fetch() for fetch in results])

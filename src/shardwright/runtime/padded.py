@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
-from torch.distributed.distributed_c10d import _world
 
-from shardwright.cluster.group import WORLD, Group
+from shardwright.cluster.group import Group
 from shardwright.sharding.partition import Exchange
+from shardwright.torch_internals import process_group_count
 
 PaddedRows = Sequence[tuple[torch.Tensor, int]]
 
@@ -15,7 +15,7 @@ _groups: dict[tuple[dist.ProcessGroup | None, tuple[int, ...]], dist.ProcessGrou
 """Each subgroup, by the job's process group and by the sorted ranks that its members have in that."""
 
 
-def create_groups(wanted: Iterable[tuple[int, ...]], group: Group = WORLD) -> None:
+def create_groups(wanted: Iterable[tuple[int, ...]], group: Group) -> None:
     """Collective over all of `group`, including the ranks that are in none of the subgroups."""
     for ranks in sorted({tuple(sorted(ranks)) for ranks in wanted}):
         if (group.process_group, ranks) not in _groups:
@@ -27,7 +27,7 @@ def _new_group(ranks: Sequence[int], group: Group) -> dist.ProcessGroup | None:
     if is_local:
         # With local synchronization, PyTorch derives a group's name from the number of groups that the process is in.
         # Members that count differently would wait for each other for ever, so they catch up with groups of one.
-        counts = group.all_gather(len(_world.pg_names))
+        counts = group.all_gather(process_group_count())
         for _ in range(max(counts[rank] for rank in ranks) - counts[group.rank] if group.rank in ranks else 0):
             dist.new_group([_global_rank(group.rank, group)], use_local_synchronization=True)
     backend = dist.get_backend(group.handle)

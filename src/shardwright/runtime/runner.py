@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from shardwright.backends import Backend, Choices
+from shardwright.backends import Backend, TuningResult
 from shardwright.capture import Captured
 from shardwright.cluster.group import Group, as_bytes, describe_failure
 from shardwright.errors import Error
@@ -52,7 +52,7 @@ class LocalProgram:
     program: Program
     schedule: Schedule
     backend: Backend | None
-    choices: Choices
+    choices: TuningResult
 
 
 class Runner:

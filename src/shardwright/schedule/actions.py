@@ -7,15 +7,15 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from shardwright.fuse import Buffer, Call, Kernel, Window
+from shardwright.fuse import Buffer, Kernel, LibraryCall, StridedView
 from shardwright.ir import Origin
 from shardwright.schedule.messages import Round
 
 
 @dataclass(frozen=True, eq=False)
 class Copy:
-    source: Window
-    target: Window
+    source: StridedView
+    target: StridedView
 
     @property
     def reads(self) -> list[Buffer]:
@@ -30,9 +30,9 @@ class Copy:
 class CollectiveAction:
     """The start of a round of messages, or the wait for it. Both touch all of its memory."""
 
-    call: Call
+    call: LibraryCall
     round: Round
-    staging: Window
+    staging: StridedView
     starts: bool
 
     @property
@@ -44,7 +44,7 @@ class CollectiveAction:
         return [*self.call.writes, self.staging.buffer]
 
 
-Action = Kernel | Call | Copy | CollectiveAction
+Action = Kernel | LibraryCall | Copy | CollectiveAction
 
 
 def origin_of(action: Action) -> Origin:
@@ -69,7 +69,7 @@ class Schedule:
     actions: tuple[Action, ...]
     effects: Mapping[int, ActionEffect]
     """By the position of the action. Every check comes before every write to state."""
-    external: tuple[Window, ...]
+    external: tuple[StridedView, ...]
     """The tensors that the caller provides: the inputs, and then the outputs that are not updates."""
     aliases: Mapping[Buffer, int]
     """For each buffer that uses the memory of an external tensor, that tensor's position."""
@@ -88,7 +88,7 @@ class Schedule:
     @property
     def peak_bytes(self) -> int:
         """Includes the results that a library makes in its own memory, before they are copied into the arena."""
-        calls = [action for action in self.actions if isinstance(action, Call) and action.node.op.allocates]
+        calls = [action for action in self.actions if isinstance(action, LibraryCall) and action.node.op.allocates]
         temporary = max((sum(buffer.nbytes for buffer in call.writes) for call in calls), default=0)
         return sum(window.buffer.nbytes for window in self.external) + self.arena_bytes + temporary
 

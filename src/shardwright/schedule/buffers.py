@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from shardwright.fuse import Buffer, Call, Fused, Kernel, Window
+from shardwright.fuse import Buffer, FusedProgram, Kernel, LibraryCall, StridedView
 from shardwright.ir import Strides, verified
 from shardwright.ir.index import dense_strides
 from shardwright.schedule.actions import Action, ActionEffect, CollectiveAction, Copy, Schedule
@@ -20,7 +20,7 @@ LiveRanges = Mapping[Buffer, tuple[int, int]]
 
 @verified(Schedule.verify)
 def schedule(
-    fused: Fused, updates: Mapping[int, int], output_strides: Sequence[Strides], through_host: bool = False
+    fused: FusedProgram, updates: Mapping[int, int], output_strides: Sequence[Strides], through_host: bool = False
 ) -> Schedule:
     """The fused steps keep their order. `updates` is the program's, and `through_host` is for every `Round`."""
     actions, external, aliases = _place_outputs(_with_rounds(fused, through_host), fused, updates, output_strides)
@@ -40,23 +40,23 @@ def schedule(
 
 
 def _is_check(action: Action) -> bool:
-    return isinstance(action, Call) and action.node.op.may_raise
+    return isinstance(action, LibraryCall) and action.node.op.may_raise
 
 
 def _changed_by(action: Action) -> list[Buffer]:
-    return [] if isinstance(action, Call) and action.node.op.passes_through else action.writes
+    return [] if isinstance(action, LibraryCall) and action.node.op.passes_through else action.writes
 
 
-def _with_rounds(fused: Fused, through_host: bool) -> list[Action]:
+def _with_rounds(fused: FusedProgram, through_host: bool) -> list[Action]:
     actions: list[Action] = []
     started: dict[Buffer, CollectiveAction] = {}
     for step in fused.steps:
-        if isinstance(step, Call) and isinstance(step.node.op, Exchange):
+        if isinstance(step, LibraryCall) and isinstance(step.node.op, Exchange):
             round_ = plan_round(step.node.op, step.operands, step.results, through_host)
-            staging = Window.fresh((0 if through_host else round_.staging_bytes,), (1,), torch.uint8)
+            staging = StridedView.fresh((0 if through_host else round_.staging_bytes,), (1,), torch.uint8)
             start = started[step.results[0].buffer] = CollectiveAction(step, round_, staging, starts=True)
             actions.append(start)
-        elif isinstance(step, Call) and isinstance(step.node.op, Wait):
+        elif isinstance(step, LibraryCall) and isinstance(step.node.op, Wait):
             actions.append(replace(started.pop(step.operands[0].buffer), starts=False))
         else:
             actions.append(step)
@@ -64,8 +64,8 @@ def _with_rounds(fused: Fused, through_host: bool) -> list[Action]:
 
 
 def _place_outputs(
-    actions: Sequence[Action], fused: Fused, updates: Mapping[int, int], output_strides: Sequence[Strides]
-) -> tuple[list[Action], list[Window], dict[Buffer, int]]:
+    actions: Sequence[Action], fused: FusedProgram, updates: Mapping[int, int], output_strides: Sequence[Strides]
+) -> tuple[list[Action], list[StridedView], dict[Buffer, int]]:
     """Has each output computed straight into its external tensor where that is safe, and copied there otherwise.
 
     Returns the actions with those copies, the external tensors, and the buffers that alias them.
@@ -82,13 +82,13 @@ def _place_outputs(
     for position, source in enumerate(fused.outputs):
         slot = updates.get(position, len(external))
         if position not in updates:
-            external.append(Window.fresh(source.shape, output_strides[position], source.buffer.dtype))
+            external.append(StridedView.fresh(source.shape, output_strides[position], source.buffer.dtype))
         target = external[slot]
         aliases[target.buffer] = slot
         if source == target or not all(source.shape):
             continue
         if source.buffer in overwritten:  # An input's old value is an output, so it is saved before anything runs.
-            saved = Window.fresh(source.shape, dense_strides(source.shape), source.buffer.dtype)
+            saved = StridedView.fresh(source.shape, dense_strides(source.shape), source.buffer.dtype)
             ordered.append(Copy(source, saved))
             source = saved
         # An input may be overwritten once it has been read for the last time, and every check has passed.

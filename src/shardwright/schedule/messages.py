@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import torch
 
-from shardwright.fuse import Window
+from shardwright.fuse import StridedView
 from shardwright.ir import Type
 from shardwright.sharding.boxes import Index, within
 from shardwright.sharding.partition import Exchange
@@ -64,7 +64,9 @@ class Round:
     """Whether the round works on copies in the host's memory, as a GPU must in a job that has CPU ranks."""
 
 
-def plan_round(exchange: Exchange, operands: Sequence[Window], results: Sequence[Window], through_host: bool) -> Round:
+def plan_round(
+    exchange: Exchange, operands: Sequence[StridedView], results: Sequence[StridedView], through_host: bool
+) -> Round:
     if exchange.padded:
         return _padded_round(exchange, results[0].buffer.dtype, through_host)
     return _DirectRound(exchange, [*operands, *results]).plan(through_host)
@@ -87,7 +89,7 @@ def _in_result(exchange: Exchange, transfer: int, box: Box) -> TensorRegion:
 
 
 class _DirectRound:
-    def __init__(self, exchange: Exchange, windows: Sequence[Window]) -> None:
+    def __init__(self, exchange: Exchange, windows: Sequence[StridedView]) -> None:
         self.exchange, self.windows, self.staging_bytes = exchange, windows, 0
         self.sends: list[tuple[TensorRegion, int]] = []
         self.receives: list[tuple[TensorRegion, int]] = []
@@ -140,7 +142,7 @@ class _DirectRound:
             yield RegionCopy(parts[0][0], tuple(source for _, source in parts), transfer.reduction)
 
 
-def _is_contiguous(piece: Type, window: Window) -> bool:
+def _is_contiguous(piece: Type, window: StridedView) -> bool:
     return torch.empty_strided(piece.shape, window.strides, device="meta").is_contiguous()
 
 

@@ -7,10 +7,10 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping
 
-from shardwright.fuse import Buffer, Call, Fused, Kernel, Step
+from shardwright.fuse import Buffer, FusedProgram, Kernel, LibraryCall, Step
 
 
-def order_for_memory(fused: Fused, updates: Mapping[int, int]) -> Fused:
+def order_for_memory(fused: FusedProgram, updates: Mapping[int, int]) -> FusedProgram:
     """Library calls keep their order. No update moves ahead of a check, or of a step that reads the old value."""
     readers: dict[Buffer, dict[Step, None]] = defaultdict(dict)
     writers: dict[Buffer, list[Step]] = defaultdict(list)
@@ -28,7 +28,7 @@ def order_for_memory(fused: Fused, updates: Mapping[int, int]) -> Fused:
             readers[buffer][step] = None
         for earlier in predecessors[step]:
             successors[earlier].append(step)
-        checks += [step] if isinstance(step, Call) and step.node.op.may_raise else []
+        checks += [step] if isinstance(step, LibraryCall) and step.node.op.may_raise else []
 
     def frees_memory(kernel: Kernel) -> bool:
         freed = (buffer for buffer in set(kernel.reads) - external if len(readers[buffer]) == 1)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from shardwright.cluster.units import format_bytes
-from shardwright.fuse import Buffer, Call, Kernel
+from shardwright.fuse import Buffer, Kernel, LibraryCall
 from shardwright.ir import Op, Type
 from shardwright.schedule.actions import Action, Copy, Schedule
 
@@ -21,7 +21,7 @@ def buffer_names(schedule: Schedule, inputs: Sequence[str]) -> dict[Buffer, str]
     )
 
 
-def action_labels(schedule: Schedule, routes: Mapping[Call, Op]) -> list[str]:
+def action_labels(schedule: Schedule, routes: Mapping[LibraryCall, Op]) -> list[str]:
     """What each action does, in a few words. Kernels are numbered in the order of their launches."""
     kernels = (action for action in schedule.actions if isinstance(action, Kernel))
     numbers = {kernel: number for number, kernel in enumerate(kernels)}
@@ -31,7 +31,7 @@ def action_labels(schedule: Schedule, routes: Mapping[Call, Op]) -> list[str]:
             return f"kernel {numbers[action]}"
         if isinstance(action, Copy):
             return "copy"
-        if isinstance(action, Call):
+        if isinstance(action, LibraryCall):
             route = routes.get(action, action.node.op)
             return f"call {action.node.op.name}" + (f" as {route}" if route != action.node.op else "")
         return f"{'start' if action.starts else 'wait for'} {action.call.node.op}"
@@ -39,7 +39,7 @@ def action_labels(schedule: Schedule, routes: Mapping[Call, Op]) -> list[str]:
     return [label(action) for action in schedule.actions]
 
 
-def format_schedule(schedule: Schedule, routes: Mapping[Call, Op], inputs: Sequence[str]) -> str:
+def format_schedule(schedule: Schedule, routes: Mapping[LibraryCall, Op], inputs: Sequence[str]) -> str:
     """One line for each action, with the bytes of the arena that are live while it runs."""
     names = buffer_names(schedule, inputs)
     allocated, freed = defaultdict(list), defaultdict(list)

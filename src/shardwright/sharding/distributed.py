@@ -8,7 +8,7 @@ import torch
 
 from shardwright.ir import Kind, Node, Op, Origin, Program, Signature, Type, Value, verify
 from shardwright.ir.program import format_program
-from shardwright.ops.elementwise import Cast, cast, wide
+from shardwright.ops.elementwise import Cast, cast, opmath_type
 from shardwright.sharding.placement import AxisPlacement, Partial, Placement, format_placement, is_valid_for
 from shardwright.sharding.strategies import Strategy, placements, strategy_giving
 
@@ -111,7 +111,9 @@ class DistributedProgram:
             return "a result has no placement that suits its shape"
         op, given = node.op, tuple(self.placements[result] for result in node.results)
         if isinstance(op, Cast) and Partial() in given[0]:
-            widens = node.result.type == wide(node.operands[0].type) and self._is_placed(node.operands[0], given[0])
+            widens = node.result.type == opmath_type(node.operands[0].type) and self._is_placed(
+                node.operands[0], given[0]
+            )
             return None if widens else "rounds a partial sum"
         if not isinstance(op, _ReshardOp):
             needs, gives = placements(node.signature, self.strategies[node])

@@ -10,9 +10,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from shardwright.fuse import storage_of
+from shardwright.fuse import materialization_of
 from shardwright.ir import Boundary, Kind, Node, Phase, Program, Signature, Value
-from shardwright.ops.elementwise import working
+from shardwright.ops.elementwise import opmath_dtype
 from shardwright.ops.views import Broadcast, Permute, Reshape
 from shardwright.sharding.factors import Factors
 from shardwright.sharding.placement import Placement
@@ -52,7 +52,7 @@ def needed_through(views: Sequence[Signature], placement: Placement) -> Placemen
 
 
 def is_half(value: Value) -> bool:
-    return working(value.dtype) != value.dtype
+    return opmath_dtype(value.dtype) != value.dtype
 
 
 class ShardingGraph:
@@ -113,7 +113,7 @@ class ShardingGraph:
 
     @cached_property
     def stored(self) -> frozenset[Value]:
-        return storage_of(self.program).stored
+        return materialization_of(self.program).stored
 
     @cached_property
     def widened(self) -> frozenset[Value]:

@@ -115,7 +115,7 @@ class _Partitioner:
                 results = effects[-1].results
             else:
                 results = self.compute(node, self.distributed.strategies[node], operands, types)
-            origin = dataclasses.replace(node.origin, twins=replicas[node]) if node in replicas else node.origin
+            origin = dataclasses.replace(node.origin, replica_axes=replicas[node]) if node in replicas else node.origin
             stamp(results, origin, since)
             new.update(zip(node.results, results, strict=True))
         outputs = [new.get(output, output) for output in program.outputs]

@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import dijkstra
 
 from shardwright.cluster import Mesh
 from shardwright.ir import Node, Op, Origin, Phase, Type, Value, verified
-from shardwright.ops.elementwise import wide, working
+from shardwright.ops.elementwise import opmath_dtype, opmath_type
 from shardwright.sharding.distributed import (
     DistributedBuilder,
     DistributedProgram,
@@ -102,7 +102,7 @@ class Resharder:
 
     def _find_shortest_paths(self, entries: Entries, payload: Payload) -> tuple[Floats, Floats]:
         numbers, edges = self._graph(entries)
-        nbytes = np.where(edges[:, 5] * payload.widened, wide(payload.type).nbytes, payload.type.nbytes)
+        nbytes = np.where(edges[:, 5] * payload.widened, opmath_type(payload.type).nbytes, payload.type.nbytes)
         seconds = nbytes * edges[:, 2] + edges[:, 4 if payload.bucketed else 3] + _LOCAL_SECONDS
         links = csr_array((seconds, edges[:, :2].T.astype(np.int32)), shape=(len(numbers), len(numbers)))
         distances, predecessors = dijkstra(links, return_predecessors=True)
@@ -174,8 +174,8 @@ class _ReshardInserter:
         if not any(are_wide):
             return builder.run(node, operands, strategy).results
         if not node.op.mixed_precision:
-            operands = [builder.cast(operand, working(operand.dtype), origin) for operand in operands]
-        results = builder.run(node, operands, strategy, [wide(type_) for type_ in node.types]).results
+            operands = [builder.cast(operand, opmath_dtype(operand.dtype), origin) for operand in operands]
+        results = builder.run(node, operands, strategy, [opmath_type(type_) for type_ in node.types]).results
         each = zip(node.results, results, are_wide, strict=True)
         return [new if is_wide else builder.cast(new, old.dtype, origin) for old, new, is_wide in each]
 
@@ -222,7 +222,7 @@ class _ReshardInserter:
             if collective_name(source[axis], target[axis]) is None:
                 frees_source = copy and target == need and isinstance(target[axis], Split)
                 op = LocalReshardCopy(axis) if frees_source else LocalReshard(axis)
-            dtype = working(value.dtype) if self.is_wide(value, target) else value.dtype
+            dtype = opmath_dtype(value.dtype) if self.is_wide(value, target) else value.dtype
             old = builder.cast(copies[source], dtype, origin) if self.is_wide(value, target) else copies[source]
             copies[target] = builder.cast(builder.emit(op, [old], [old.type], [target], origin).result, dtype, origin)
             source = target

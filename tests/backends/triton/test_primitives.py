@@ -86,7 +86,7 @@ def assert_identical(actual, expected, what):
 
 
 @on_each_device
-@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if e.working(dtype) == dtype], ids=str)
+@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if e.opmath_dtype(dtype) == dtype], ids=str)
 def test_each_primitive_matches_pytorch(dtype, device):
     table, (x, y, condition) = table_of(primitives_for(dtype), dtype)
     for op, actual in table.run(device).items():

@@ -12,7 +12,7 @@ from shardwright.backends.backend import Backend, BufferTable, Launcher, Setting
 from shardwright.backends.c import gemm, search_space
 from shardwright.backends.c.codegen import source_of
 from shardwright.backends.c.toolchain import KernelFunction, Toolchain
-from shardwright.fuse import Call, Kernel
+from shardwright.fuse import Kernel, LibraryCall
 from shardwright.ir import Op
 
 
@@ -29,7 +29,7 @@ class CBackend(Backend):
         widest = 16 if "__AVX512F__" in self.toolchain.macros else 8
         return search_space.candidates(kernel, widest, torch.get_num_threads())
 
-    def routes(self, call: Call) -> Sequence[Op]:
+    def routes(self, call: LibraryCall) -> Sequence[Op]:
         return gemm.gemm_routes(call, self.toolchain)
 
     def source(self, kernel: Kernel, settings: Settings) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from shardwright.backends.c.toolchain import KernelFunction, Toolchain
-from shardwright.fuse import Call
+from shardwright.fuse import LibraryCall
 from shardwright.ir import Op, Shape, Strides
 from shardwright.ops.contractions import Matmul
 from shardwright.ops.convolutions import Convolution, ConvolutionImageGradient, ConvolutionWeightGradient
@@ -139,7 +139,7 @@ def _mirrored_padding(op: AnyConvolution, window: Shape) -> tuple[int, ...]:
     return tuple(gap * (size - 1) - width for gap, size, width in zip(op.dilation, window, op.padding, strict=True))
 
 
-def gemm_routes(call: Call, toolchain: Toolchain) -> list[Op]:
+def gemm_routes(call: LibraryCall, toolchain: Toolchain) -> list[Op]:
     op, windows = call.node.op, call.operands + call.results
     if any(window.buffer.dtype != torch.float32 or not all(window.shape) for window in windows):
         return []

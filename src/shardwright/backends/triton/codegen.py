@@ -19,7 +19,7 @@ from shardwright.backends.triton.tiling import TiledNest, Tiling
 from shardwright.fuse import Buffer, Scalar, Store
 from shardwright.ir import Number, Op
 from shardwright.ir.index import Atom, Digit, Index, Variable, dense_strides
-from shardwright.ops.elementwise import working
+from shardwright.ops.elementwise import opmath_dtype
 
 _IMPORTS = """\
 import triton
@@ -239,11 +239,11 @@ def _type_text(dtype: torch.dtype) -> str:
 def _from_memory(text: str, dtype: torch.dtype) -> str:
     if dtype == torch.bool:
         return f"{text} != 0"
-    return text if working(dtype) == dtype else f"maths.convert({text}, tl.float32)"
+    return text if opmath_dtype(dtype) == dtype else f"maths.convert({text}, tl.float32)"
 
 
 def _to_memory(text: str, dtype: torch.dtype) -> str:
-    return text if working(dtype) == dtype else f"maths.convert({text}, {_type_text(dtype)})"
+    return text if opmath_dtype(dtype) == dtype else f"maths.convert({text}, {_type_text(dtype)})"
 
 
 def _number_text(number: Number, dtype: torch.dtype, shape: Sequence[int] = ()) -> str:
@@ -252,7 +252,7 @@ def _number_text(number: Number, dtype: torch.dtype, shape: Sequence[int] = ()) 
         return f"tl.full({list(shape)}, {int(number)}, {_type_text(dtype)})"
     size = abs(float(number))
     digits = repr(size) if math.isfinite(size) else f'float("{size}")'
-    text = f"tl.full({list(shape)}, {digits}, {_type_text(working(dtype))})"
+    text = f"tl.full({list(shape)}, {digits}, {_type_text(opmath_dtype(dtype))})"
     return f"maths.neg({text})" if math.copysign(1, number) < 0 else text
 
 
@@ -281,4 +281,4 @@ def _formula_text(op: Op, arguments: Sequence[str], given: torch.dtype, result: 
         return f"{text} != 0"
     if given.is_floating_point and not result.is_floating_point and result.itemsize < 4:
         text = f"{text}.to(tl.int64)"  # As in PyTorch, which defines what happens out of range.
-    return _from_memory(_to_memory(f"{text}.to({_type_text(working(result))})", result), result)
+    return _from_memory(_to_memory(f"{text}.to({_type_text(opmath_dtype(result))})", result), result)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.errors import Error
-from shardwright.fuse import Storage, storage_of
+from shardwright.fuse import Materialization, materialization_of
 from shardwright.ir import Kind, Node, Value
 from shardwright.plan.cost.model import CostModel, work_of
 from shardwright.sharding.distributed import DistributedProgram, Reshard, Wait, reshard_of
@@ -113,7 +113,7 @@ def estimate(distributed: DistributedProgram, costs: CostModel, start: float = 0
             f"The planner can follow {_MOST_CELLS // rows[0]:,}. Give devices that are nearly equal the same figures "
             "and shares, or plan for fewer."
         )
-    storage = storage_of(program)
+    storage = materialization_of(program)
     device_work = [costs.device_work(axis)[classes.devices] for axis in range(len(shape))]
     seconds_of = cache(lambda *key: costs.compute_seconds(*key)[classes.devices])
     compute, finish, flops = np.zeros(rows), np.zeros(rows), np.zeros(rows[1])
@@ -147,7 +147,7 @@ def estimate(distributed: DistributedProgram, costs: CostModel, start: float = 0
 
 
 def _live_ranges(
-    distributed: DistributedProgram, costs: CostModel, classes: DeviceClasses, storage: Storage
+    distributed: DistributedProgram, costs: CostModel, classes: DeviceClasses, storage: Materialization
 ) -> list[LiveRange]:
     """Mirrors buffer assignment: inputs and outputs last for the whole call, and the rest until they are last read."""
     program, placed, end = distributed.program, distributed.placements, len(distributed.program.nodes)

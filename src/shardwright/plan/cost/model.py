@@ -11,10 +11,10 @@ import torch
 
 from shardwright.cluster import Cluster, Link, Mesh, flat_mesh
 from shardwright.cluster.mesh import RINGS
-from shardwright.fuse.storage import viewed
+from shardwright.fuse.materialization import view_base
 from shardwright.ir import Kind, Node, Signature, Type, Value
 from shardwright.ir.structure import Rows
-from shardwright.ops.elementwise import wide, working
+from shardwright.ops.elementwise import opmath_dtype, opmath_type
 from shardwright.sharding.batch import row_ranges, shard_ranges
 from shardwright.sharding.distributed import collective_name
 from shardwright.sharding.placement import AxisPlacement, Floats, Partial, Placement, Split, fractions, with_axis
@@ -45,7 +45,7 @@ def _arithmetic_dtype(node: Node) -> torch.dtype:
 def work_of(node: Node, stored: Collection[Value], widened: bool = False) -> Work:
     """With `widened`, the work that the node would do if it gave float32 in place of half precision, casts included."""
     library = node.op.kind is Kind.LIBRARY
-    reads = [min(x.type.nbytes, viewed(x).type.nbytes) if viewed(x) in stored else 0 for x in node.operands]
+    reads = [min(x.type.nbytes, view_base(x).type.nbytes) if view_base(x) in stored else 0 for x in node.operands]
     writes = [result.type.nbytes if result in stored else 0 for result in node.results]
     if node.op.kind is Kind.VIEW:
         reads = [0]
@@ -53,10 +53,10 @@ def work_of(node: Node, stored: Collection[Value], widened: bool = False) -> Wor
         reads[0] = min(reads[0], node.result.type.nbytes)
     dtype = _arithmetic_dtype(node) if library and node.results else torch.float32
     if widened:
-        writes = [size and wide(result.type).nbytes for size, result in zip(writes, node.results, strict=True)]
+        writes = [size and opmath_type(result.type).nbytes for size, result in zip(writes, node.results, strict=True)]
     if widened and library and not node.op.mixed_precision:
-        copies = [wide(x.type).nbytes * (wide(x.type) != x.type) for x in node.operands]
-        dtype, reads = working(dtype), [size + 2 * copy for size, copy in zip(reads, copies, strict=True)]
+        copies = [opmath_type(x.type).nbytes * (opmath_type(x.type) != x.type) for x in node.operands]
+        dtype, reads = opmath_dtype(dtype), [size + 2 * copy for size, copy in zip(reads, copies, strict=True)]
     flops = node.op.flops(node) * (1 if library else _VECTOR_SLOWDOWN)
     return Work(flops, dtype, (*reads, *writes), any(writes), node.op.family)
 

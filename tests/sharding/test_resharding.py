@@ -7,11 +7,10 @@ import torch
 
 from shardwright.cluster.mesh import mesh_of
 from shardwright.ir import Origin, Program, Value
-from shardwright.plan.costs import Costs
-from shardwright.plan.distributed import Builder, Keep, Move
-from shardwright.plan.routes import Cargo, Routes
-from shardwright.sharding.distributed import Wait, collective_name
+from shardwright.plan.cost.model import CostModel
+from shardwright.sharding.distributed import DistributedBuilder, LocalReshard, Reshard, Wait, collective_name
 from shardwright.sharding.placement import ONE_DEVICE, Partial, Shares, Split, is_valid
+from shardwright.sharding.resharding import Payload, Resharder
 from tests.ops.cases import reals, type_of
 from tests.oracle import cluster
 from tests.simulate import simulate
@@ -27,13 +26,13 @@ def entries(first, second, reduction):
 def check_conversions(whole, shape, pairs):
     devices = cluster([1] * torch.Size(shape).numel())
     mesh = mesh_of(devices, shape)
-    routes = Routes(Costs(devices, mesh))
+    routes = Resharder(CostModel(devices, mesh))
     for source, target in pairs:
         x = start = Value(type_of(whole))
-        builder, at = Builder(placements={x: source}), source
-        for step in routes.route(Cargo(x.type), source, target)[1]:
+        builder, at = DistributedBuilder(placements={x: source}), source
+        for step in routes.route(Payload(x.type), source, target)[1]:
             (axis,) = (axis for axis, entry in enumerate(step) if entry != at[axis])
-            for op in [Move(axis), Wait()] if collective_name(at[axis], step[axis]) else [Keep(axis)]:
+            for op in [Reshard(axis), Wait()] if collective_name(at[axis], step[axis]) else [LocalReshard(axis)]:
                 x = builder.emit(op, [x], [x.type], [step], Origin()).result
             at = step
         assert at == target

@@ -14,7 +14,7 @@ _LOOKUP_COST = 4
 
 
 @dataclass(frozen=True)
-class Storage:
+class Materialization:
     stored: frozenset[Value]
     sources: Mapping[Value, frozenset[Value]]
     """The stored values that reading a value touches: itself, or those that its formula loads."""
@@ -44,16 +44,16 @@ def readers(program: Program, value: Value) -> list[tuple[Value, Node]]:
     return found
 
 
-def viewed(value: Value) -> Value:
+def view_base(value: Value) -> Value:
     """The base of a chain of views."""
     while value.node is not None and value.node.op.kind is Kind.VIEW:
         value = value.node.operands[0]
     return value
 
 
-def storage_of(program: Program, generated: Callable[[Node], bool] = is_generated) -> Storage:
+def materialization_of(program: Program, generated: Callable[[Node], bool] = is_generated) -> Materialization:
     """Materializes an elementwise value if an output or a library call needs it, or if recomputing it costs more."""
-    demanded = {viewed(output) for output in program.outputs}
+    demanded = {view_base(output) for output in program.outputs}
     stored = set(program.inputs)
     sources = {value: frozenset([value]) for value in program.inputs}
     costs: dict[Value, tuple[float, int]] = {}  # For each element: instructions, and ops.
@@ -77,7 +77,7 @@ def storage_of(program: Program, generated: Callable[[Node], bool] = is_generate
         else:
             stored.update(node.results)
             sources.update((result, frozenset([result])) for result in node.results)
-    return Storage(frozenset(stored), sources)
+    return Materialization(frozenset(stored), sources)
 
 
 def _reads(view: Value, user: Node) -> int:
