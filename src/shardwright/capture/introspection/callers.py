@@ -13,6 +13,8 @@ from shardwright.errors import Error
 
 _STANDARD_LIBRARY = os.path.dirname(types.__file__) + os.sep
 _INSTALLED = tuple(os.path.join(folder, "") for folder in (*site.getsitepackages(), site.getusersitepackages()))
+_SITE_FOLDERS = frozenset({"site-packages", "dist-packages"})
+"""`site` does not list those of other environments, which Nix, Spack and `uv run --with` put on the path."""
 
 
 class Author(enum.IntEnum):
@@ -33,7 +35,7 @@ def author_of(module_name: str) -> Author:
     if module_name == "__main__" or module_name not in sys.modules:
         return Author.PYTHON if package in sys.stdlib_module_names else Author.USER
     file = getattr(sys.modules[module_name], "__file__", None) or ""
-    if file.startswith(_INSTALLED):
+    if file.startswith(_INSTALLED) or not _SITE_FOLDERS.isdisjoint(file.split(os.sep)):
         return Author.LIBRARY
     is_standard = package in sys.stdlib_module_names and (not file or file.startswith(_STANDARD_LIBRARY))
     return Author.PYTHON if is_standard else Author.USER
