@@ -4,6 +4,7 @@ import os
 import shutil
 from unittest import mock
 
+import pytest
 import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import nn
@@ -44,12 +45,27 @@ def test_ranks_with_copies_of_their_own_have_to_find_the_same_bytes(ranks, tmp_p
 
 
 def test_a_file_that_is_replaced_during_the_load_is_an_error(tmp_path, monkeypatch):
-    def replace_and_run(fill, run=TensorLoad.run):
+    def replace_and_run(load, run=TensorLoad.run):
         save_file(nn.Linear(2, 2).state_dict(), tmp_path / "next")
         (tmp_path / "next").replace(file)
         os.utime(file, (0, 0))
-        run(fill)
+        run(load)
 
     save_file(nn.Linear(2, 2).state_dict(), file := tmp_path / "model.safetensors")
     monkeypatch.setattr(TensorLoad, "run", replace_and_run)
     assert "changed while it was being read" in message_of(lambda: sw.load(tmp_path, model=nn.Linear(2, 2)))
+
+
+def test_a_group_of_none_is_the_default_group(tmp_path):
+    saved, loaded = nn.Linear(2, 2), nn.Linear(2, 2)
+    sw.save(tmp_path, model=saved, group="a plain value")
+    assert sw.load(tmp_path, model=loaded, group=None) == {"group": "a plain value"}
+    sw.save(tmp_path, model=saved)
+    assert sw.load(tmp_path, model=loaded, group=None) == {}
+    assert loaded.weight.equal(saved.weight)
+
+
+def test_a_rank_outside_the_group_does_not_fall_back_on_the_default_group(tmp_path):
+    for call in (sw.save, sw.load):
+        with pytest.raises(sw.Error, match="a process group that this rank is a member of"):
+            call(tmp_path, model=nn.Linear(2, 2), group=dist.GroupMember.NON_GROUP_MEMBER)

@@ -27,6 +27,8 @@ def load(path: str | os.PathLike[str], /, **state: object) -> dict[str, Any]:
     values, by name. Files that are damaged or do not match are refused before anything is changed.
     To load whole or empty objects on a subgroup, pass it as `group=`.
     """
+    if state.get("group") is None:
+        state.pop("group", None)
     group = stateful.open_call("sw.load", state)
     shares = distribute.shares_by_memory(group) if group.size > 1 else None
 
@@ -114,9 +116,7 @@ def identify(file: Path) -> FileIdentity:
 
 
 def _require_same_files(files: Sequence[Path], identities: Sequence[Sequence[FileIdentity]], group: Group) -> None:
-    """Collective. Each host may have a copy of its own. Each copy is hashed once, in blocks that its
-    readers share out.
-    """
+    """Collective. Each host may have its own copy. The ranks that read a copy hash its blocks in turn."""
     rank = group.rank
     for peer, theirs in enumerate(identities):
         first, other = ([(each.name, each.size) for each in row] for row in (identities[0], theirs))

@@ -33,7 +33,8 @@ def save(path: str | os.PathLike[str], /, **state: object) -> None:
 
     It takes modules, optimizers, parameters, generators, any object with a `state_dict()`, and plain values. Pending
     gradients and the global generators are saved too. A checkpoint that is there already is replaced atomically.
-    State that is split is saved by the ranks that hold it. For whole state on a subgroup, pass it as `group=`.
+    Split modules, optimizers and tensors are saved by the ranks that hold them. To save only other things on a
+    subgroup, pass it as `group=`.
     """
     group = stateful.open_call("sw.save", state)
     rank = group.rank

@@ -95,6 +95,8 @@ def parameter_names(optimizer: torch.optim.Optimizer, state: Mapping[str, Any]) 
 def open_call(name: str, state: dict[str, object]) -> Group:
     """Collective. Begins `sw.save` or its like. Takes a process group that is passed as `group=` out of the state."""
     join()
-    handle = state.pop("group") if isinstance(state.get("group"), dist.ProcessGroup) else None
+    given = state.get("group")
+    is_outsider = type(given) is int and given == dist.GroupMember.NON_GROUP_MEMBER  # What `new_group` gave it.
+    handle = state.pop("group") if is_outsider or isinstance(given, dist.ProcessGroup) else None
     (group := group_of(state, handle)).handshake(name)
     return group
