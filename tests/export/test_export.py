@@ -82,9 +82,9 @@ def test_it_runs_in_a_process_without_the_models_code_and_compiles_no_source_fro
 
 def test_a_model_without_data_is_exported_and_gets_its_weights_later(tmp_path):
     with torch.device("meta"):
-        hollow, shapes = Tied().double(), torch.empty(2, 3, dtype=torch.int64)
+        on_meta, shapes = Tied().double(), torch.empty(2, 3, dtype=torch.int64)
     lowered = sw.parallelize(lambda net, x: net(x).logits, cluster=cluster([1, 2]), backend="reference").lower(
-        hollow, shapes
+        on_meta, shapes
     )
     with pytest.raises(sw.Error, match=r"on the meta device\. Export with weights=False"):
         lowered.export(tmp_path)

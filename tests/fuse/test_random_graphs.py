@@ -18,7 +18,7 @@ def grow(choose, values):
     dim, other = choose.randrange(x.dim()), choose.randrange(x.dim())
     size = x.shape[dim]
     partner = choose.choice([y for y in values if y.dim() == x.dim() and fits(y.shape, x.shape)])
-    twin = choose.choice([y for y in values if y.shape == x.shape])
+    same_shape = choose.choice([y for y in values if y.shape == x.shape])
     cut = choose.randrange(size)
     moves = [
         lambda: x.tanh(),
@@ -32,9 +32,9 @@ def grow(choose, values):
         lambda: x.transpose(dim, other),
         lambda: x.transpose(dim, other).reshape(x.shape),
         lambda: x.reshape(x.shape[::-1]),
-        lambda: torch.cat([x.narrow(dim, cut, size - cut), twin.narrow(dim, 0, cut).sin()], dim),
+        lambda: torch.cat([x.narrow(dim, cut, size - cut), same_shape.narrow(dim, 0, cut).sin()], dim),
         lambda: F.pad(x, (1, 0))[..., :-1],
-        lambda: x.narrow(dim, cut, 1).expand(x.shape) + twin,
+        lambda: x.narrow(dim, cut, 1).expand(x.shape) + same_shape,
         lambda: x.index_select(dim, torch.arange(size) * 7 % size),
         lambda: x.cumsum(dim) / size,
     ]

@@ -27,7 +27,7 @@ def initialise(name: str, model: torch.nn.Module, loaded: Collection[int]) -> li
     if not lacking:
         return []
     # Initialisers work on whole modules, so they get a copy in which only the lacking tensors have memory.
-    clone = copy.deepcopy(model, {id(x): _stand_in(x, id(x) in lacking) for x in tensors.values()})
+    clone = copy.deepcopy(model, {id(x): _placeholder(x, id(x) in lacking) for x in tensors.values()})
     _run_initialisers(clone, lacking.values())
     made: dict[str, Any] = {key: functools.reduce(getattr, key.split("."), clone) for key in lacking.values()}
     empty = [f"{name}.{key}" for key, values in made.items() if not _is_written(values, tensors[key])]
@@ -39,7 +39,7 @@ def initialise(name: str, model: torch.nn.Module, loaded: Collection[int]) -> li
     return [TensorLoad(f"{name}.{key}", tensors[key], InMemory(x.detach()), may_split=False) for key, x in made.items()]
 
 
-def _stand_in(tensor: torch.Tensor, is_lacking: bool) -> torch.Tensor:
+def _placeholder(tensor: torch.Tensor, is_lacking: bool) -> torch.Tensor:
     values = torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU if is_lacking else "meta")
     if is_lacking:
         values.fill_(torch.nan) if values.is_floating_point() else _bytes_of(values).fill_(_UNWRITTEN)

@@ -53,7 +53,7 @@ def _batched(level: VmapLevel, request: TransformedCall, operands: list[Tensor],
 
 
 def _reverse_mode(level: GradLevel, request: TransformedCall, operands: list[Tensor]) -> Results:
-    """Handles a level's reverse mode, once its tangents have been dealt with."""
+    """Handles a level's reverse mode, after its forward mode."""
     if not level.number:
         older = functorch.legacy_vmap_level(operands)
         return _batched(older, request, operands, run_plain) if older else run_plain(request, operands)

@@ -87,7 +87,7 @@ Transform = Vmap | Jvp | Vjp
 
 
 def apply_transforms(steps: Sequence[Transform], function: Flat, operands: list[Tensor]) -> Results:
-    """The last of the steps is the outermost."""
+    """Applies the transformations in order, so the last is the outermost."""
     if not steps:
         return function(operands)
     return steps[-1](lambda inner: apply_transforms(steps[:-1], function, inner), operands)

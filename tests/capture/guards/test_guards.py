@@ -182,10 +182,10 @@ def test_lazy_set_up_happens_once():
                 self.table = x.sum(0)
             return x + self.table
 
-    model, twin, function = Lazy(), Lazy(), jit(lambda model, x: model(x))
+    model, eager, function = Lazy(), Lazy(), jit(lambda model, x: model(x))
     for scale in (1, 2, 3):
-        torch.testing.assert_close(function(model, data() * scale), twin(data() * scale))
-    torch.testing.assert_close(model.table, twin.table)
+        torch.testing.assert_close(function(model, data() * scale), eager(data() * scale))
+    torch.testing.assert_close(model.table, eager.table)
 
 
 def counts_calls(model, x, log):

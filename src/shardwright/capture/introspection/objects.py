@@ -189,7 +189,7 @@ def with_parts(value: Any, parts: Sequence[Any]) -> Any:
 
 
 def leaves_of(value: object) -> list[Any]:
-    """What lies in a composite, however deep."""
+    """The leaves of a composite, at any depth."""
     if category_of(value) is not Category.COMPOSITE:
         return [value]
     return [leaf for part in parts_of(value) for leaf in leaves_of(part)]

@@ -285,12 +285,11 @@ def swapped(contents: Contents, proxies: Mapping[int, Any]) -> Contents:
     """
     if not contents:
         return {}
-    twin = proxies.get
 
     def swap(value: object) -> Any:
-        return twin(id(unproxied(value)), value)
+        return proxies.get(id(unproxied(value)), value)
 
-    return {twin(id(key), key): map_parts(swap, value) for key, value in contents.items()}
+    return {proxies.get(id(key), key): map_parts(swap, value) for key, value in contents.items()}
 
 
 def with_numbers(contents: Sequence[Contents], sites: Sequence[NumberSource], numbers: Sequence[Any]) -> list[Contents]:

@@ -47,7 +47,7 @@ class Provenance(enum.Enum):
 
 
 class NumberSource(NamedTuple):
-    """Where a host scalar lies: in which of the frame's scopes, and under which key."""
+    """The source of a host scalar: which of the frame's scopes holds it, and under which key."""
 
     scope: int
     key: Hashable

@@ -127,13 +127,13 @@ def _magnitudes(layer: Any) -> Iterator[_Dependent]:
 
 
 class _Unreadable(TorchDispatchMode):
-    """Makes stand-ins for weights, which take no memory, and raises if their values are used."""
+    """Makes placeholders for weights, which take no memory, and raises if their values are used."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._memory = torch.zeros(16, dtype=torch.uint8, device=CPU)
 
-    def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+    def placeholder(self, tensor: torch.Tensor) -> torch.Tensor:
         return like(tensor, self._memory.view(tensor.dtype)[0].expand(tensor.shape))
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -153,7 +153,7 @@ def _fresh_adapters(model: Any) -> dict[str, torch.Tensor]:
         config = copy.deepcopy(original)
         for option in {"modules_to_save", "trainable_token_indices", "use_dora"} & vars(config).keys():
             setattr(config, option, None)
-        base = base_of(model, unreadable.stand_in)
+        base = base_of(model, unreadable.placeholder)
         try:
             with torch.device(CPU), unreadable:
                 tensors |= adapter_tensors(peft.PeftModel(base, config, adapter))

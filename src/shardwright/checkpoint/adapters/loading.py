@@ -157,9 +157,9 @@ def _unordered(value: object) -> Any:
 
 def _as_peft_saves_them(model: Any, adapter: str) -> dict[str, torch.Tensor]:
     """The model's own tensors, under the keys that PEFT gives them in a file."""
-    stand_ins = {id(x): on_meta(x) for x in stateful.own_tensors(model).values()}
-    originals = {id(stand_ins[id(x)]): x for x in stateful.own_tensors(model).values()}
-    clone, config = shallow_copy(model, lambda x: stand_ins[id(x)]), copy.copy(model.peft_config[adapter])
+    placeholders = {id(x): on_meta(x) for x in stateful.own_tensors(model).values()}
+    originals = {id(placeholders[id(x)]): x for x in stateful.own_tensors(model).values()}
+    clone, config = shallow_copy(model, lambda x: placeholders[id(x)]), copy.copy(model.peft_config[adapter])
     clone.peft_config[adapter], config.inference_mode = config, True  # Or else PEFT computes prompts.
     other_form = _peft_only(f"PEFT saves the adapter {adapter!r} in another form than it has in the model")
     try:

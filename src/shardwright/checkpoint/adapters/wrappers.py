@@ -80,12 +80,12 @@ def adapter_tensors(model: object) -> dict[str, torch.Tensor]:
 
 
 def add_empty_adapter(model: Any, config: Any) -> None:
-    """Adds an adapter on the meta device. PEFT sees only stand-ins for the weights, which may be split."""
+    """Adds an adapter on the meta device. PEFT sees only placeholders for the weights, which may be split."""
     modules = set(model.modules())
     tables = [(table, dict(table)) for module in modules for table in (module._parameters, module._buffers)]
-    stand_ins = {id(x): on_meta(x) for x in stateful.own_tensors(model).values()}
+    placeholders = {id(x): on_meta(x) for x in stateful.own_tensors(model).values()}
     for table, tensors in tables:
-        table.update({key: stand_ins[id(tensor)] for key, tensor in tensors.items() if tensor is not None})
+        table.update({key: placeholders[id(tensor)] for key, tensor in tensors.items() if tensor is not None})
     try:
         with torch.device("meta"):
             model.add_adapter(copy.deepcopy(config))

@@ -1,6 +1,4 @@
-"""A model's safetensors files: finding them as `from_pretrained` would, reading boxes, and
-transformers' conversions.
-"""
+"""Finds a model's safetensors files as `from_pretrained` would, reads boxes, and applies transformers' conversions."""
 
 import copy
 import functools

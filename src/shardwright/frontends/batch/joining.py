@@ -112,9 +112,7 @@ class BatchJoiner:
         """By a digest from each rank, so that the ranks spell out their shapes only when those are new."""
 
     def of(self, arguments: Arguments) -> Batch:
-        """Collective. Until the batch is `verified`, its rows are taken to lie along the dimensions of
-        earlier calls.
-        """
+        """Collective. Until the batch is `verified`, it is taken to have the batch dimensions of earlier calls."""
         found = {name: named_leaves(value, name) for name, value in arguments.items() if name not in self._static}
         names = [name for name, own in found.items() if _is_batch(own.values())]
         tensors = {key: x for name in names for key, x in found[name].items() if isinstance(x, torch.Tensor)}
