@@ -115,7 +115,7 @@ class Signature:
 
     @staticmethod
     def opaque(operands: Sequence[Type], results: Sequence[Type]) -> Signature:
-        """The signature that claims nothing: no dimension is related to another, and none can be split."""
+        """The signature of an unknown op: no dimension is related to another, and none can be split."""
         return Signature.parse(f"{','.join('*' * len(operands))} -> {','.join('*' * len(results))}", operands, results)
 
     @property
