@@ -4,7 +4,7 @@ BIN := .venv/bin
 FLOORS := build/floors
 LOOPBACK := $(if $(filter Darwin,$(shell uname -s)),lo0,lo)
 
-.PHONY: demo floors lint sweep test
+.PHONY: demo floors lint sweep sweep-cuda test
 
 # Extra options for the script go in ARGS: make demo ARGS="--steps 50"
 demo: .venv
@@ -24,6 +24,10 @@ test: lint
 sweep: .venv
 	SWEEP_PROGRAMS=10000 $(BIN)/python -m pytest -n 2 tests/capture/guards/test_generated.py $(ARGS)
 	SWEEP_PROGRAMS=300 $(BIN)/python -m pytest tests/integration/loops/test_generated.py $(ARGS)
+
+# Runs more models and examples on the stand-in for CUDA cards than `make test` does.
+sweep-cuda: .venv
+	SWEEP_CUDA=1 $(BIN)/python -m pytest tests/cuda $(ARGS)
 
 # Pins each of the named packages to the oldest version that pyproject.toml allows.
 oldest = $(foreach name,$(1),$(shell sed -nE 's/.*"$(name)>=([0-9.]+).*/$(name)==\1/p' pyproject.toml))

@@ -32,7 +32,7 @@ def main():
     text = read_text(options.text)
     transformers.logging.disable_progress_bar()
     torch.manual_seed(options.seed)
-    model, tokenizer = load_pretrained(options.model) if options.model else (small_llama(options.seq), ByteTokenizer())
+    model, tokenizer = load_pretrained(options.model) if options.model else (small_llama(options), ByteTokenizer())
     tokens = torch.tensor(tokenizer.encode(text))
     if len(tokens) < 2 * options.seq:
         sys.exit(f"error: the text has {len(tokens)} tokens, but --seq {options.seq} needs {2 * options.seq}")
@@ -96,6 +96,7 @@ def main():
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", help="a Hugging Face name or folder (default: a small new Llama that reads bytes)")
+    parser.add_argument("--layers", type=int, default=4, help="of that Llama (default: %(default)s)")
     parser.add_argument("--text", type=Path, help="a text file (default: Python's language reference)")
     parser.add_argument("--steps", type=int, default=200, help="optimizer steps (default: %(default)s)")
     parser.add_argument("--batch", type=int, default=16, help="rows a step, over all ranks (default: %(default)s)")
@@ -106,8 +107,8 @@ def parse_options():
     parser.add_argument("--cluster", type=Path, metavar="FILE", help="a cluster file (default: measure the ranks)")
     parser.add_argument("--seed", type=int, default=0, help="for weights, batches and dropout (default: %(default)s)")
     options = parser.parse_args()
-    if min(options.steps, options.batch, options.every) < 1 or options.seq < 2:
-        parser.error("--steps, --batch and --every must be at least 1, and --seq at least 2")
+    if min(options.steps, options.batch, options.every, options.layers) < 1 or options.seq < 2:
+        parser.error("--steps, --batch, --every and --layers must be at least 1, and --seq at least 2")
     if options.lr is not None and not options.lr > 0:
         parser.error("--lr must be positive")
     return options
@@ -135,14 +136,14 @@ class ByteTokenizer:
         return bytes(tokens).decode(errors="replace")
 
 
-def small_llama(length):
+def small_llama(options):
     config = transformers.LlamaConfig(
         vocab_size=256,
         hidden_size=128,
         intermediate_size=352,
-        num_hidden_layers=4,
+        num_hidden_layers=options.layers,
         num_attention_heads=4,
-        max_position_embeddings=max(length, PROMPT_TOKENS + SAMPLE_TOKENS),
+        max_position_embeddings=max(options.seq, PROMPT_TOKENS + SAMPLE_TOKENS),
         bos_token_id=None,
         eos_token_id=None,
     )

@@ -5,6 +5,13 @@ from collections.abc import Callable
 
 import torch
 
+from shardwright.torch_internals import uses_tf32
+
+
+def library_settings(device: torch.device) -> str:
+    """The user's settings on which the speed and the rounding of PyTorch's kernels depend."""
+    return f"TF32 {uses_tf32()}" if device.type == "cuda" else str(torch.get_num_threads())
+
 
 def wait_for(device: torch.device) -> None:
     """Waits until the device has finished all queued work."""

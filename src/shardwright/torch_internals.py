@@ -4,6 +4,7 @@ The private attributes of tensors and ops, such as `_version` and `_schema`, are
 """
 
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -52,6 +53,37 @@ def in_dual_level() -> bool:
 def storage_use_count(storage: torch.UntypedStorage) -> int:
     """The number of tensors that lie in the storage."""
     return int(bindings._storage_Use_Count(storage._cdata)) - 1
+
+
+def add_gloo_for_the_host(group: Any, timeout: timedelta) -> None:
+    """Collective. Lets a process group that has no back end for the CPU carry host tensors."""
+    c10d = bindings._distributed_c10d
+    store = c10d.PrefixStore("shardwright/", group.get_group_store())
+    gloo = c10d.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+    group._register_backend(torch.device("cpu"), c10d.ProcessGroup.BackendType.GLOO, gloo)
+
+
+def nccl_errors() -> list[str]:
+    """What NCCL's watchdog has found wrong with any process group: "TIMEOUT", "COMM_ERROR" or "REMOTE_ERROR"."""
+    c10d: Any = torch.distributed.distributed_c10d
+    card = torch.device("cuda")
+    backends = [group._get_backend(card) for group in c10d._world.pg_map if card in group._device_types]
+    found = [backend.get_error().name for backend in backends if isinstance(backend, c10d.ProcessGroupNCCL)]
+    return [name for name in found if name != "SUCCESS"]
+
+
+def abort_process_groups() -> None:
+    """Like `destroy_process_group`, but waits neither for NCCL's pending work nor for the other ranks."""
+    torch.distributed.distributed_c10d._abort_process_group()
+
+
+def uses_tf32() -> tuple[bool, bool]:
+    """Whether CUDA may round float32 operands to TF32: in matrix products, and in convolutions.
+
+    The public flags raise if a program has used both the older and the newer way of setting them.
+    """
+    precision = bindings._get_fp32_precision_getter
+    return precision("cuda", "matmul") == "tf32", precision("cuda", "conv") == "tf32"
 
 
 def aot_autograd(compiler: Callable[[torch.fx.GraphModule], torch.fx.GraphModule]) -> Callable[..., Any]:

@@ -181,7 +181,18 @@ class Stream(torch.Stream):
 
 class Event(torch.Event):
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False, external=False):
-        return super().__new__(cls, "cuda", enable_timing=enable_timing)
+        event = super().__new__(cls, "cuda")
+        event._is_timed, event._time = enable_timing, None
+        return event
+
+    def record(self, stream=None):
+        super().record(stream or torch.cuda.current_stream())
+        self._time = time.perf_counter() if self._is_timed else None
+
+    def elapsed_time(self, end):
+        if None in (self._time, end._time):
+            raise RuntimeError("Both events must have been created with enable_timing=True, and recorded.")
+        return 1e3 * (end._time - self._time)
 
 
 class CUDAGraph:
@@ -247,6 +258,15 @@ def _new_pool():
 # ---- What the CPU build leaves out
 
 
+def _built_in(function):
+    """Makes a function pass for one of PyTorch's compiled ones. A capture does not look inside a finalizer."""
+
+    def __del__(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return types.FunctionType(__del__.__code__, {"__name__": "torch._C"}, closure=__del__.__closure__)
+
+
 def _patch_bindings():
     """`torch.cuda` is the same in every build. This supplies the bindings that it calls."""
     native, cuda = library(), torch._C._autograd.DeviceType.CUDA.value
@@ -283,16 +303,15 @@ def _patch_bindings():
         }
 
     bindings = {
-        "_has_cuda": True,
         "_cuda_init": lambda: None,
         "_cuda_getArchFlags": lambda: None,
         "_cuda_getDeviceCount": lambda: len(_cards),
-        "_cuda_getDevice": lambda: native.get_card(),
+        "_cuda_getDevice": native.get_card,
         "_cuda_setDevice": set_device,
         "_cuda_synchronize": lambda: synchronize("device"),
         "_cuda_set_sync_debug_mode": lambda mode: native.set_synchronizing_raises(mode == 2),
         "_cuda_getCurrentStream": lambda index: (native.get_stream(index), index, cuda),
-        "_cuda_getCurrentRawStream": lambda index: native.get_stream(index),
+        "_cuda_getCurrentRawStream": native.get_stream,
         "_cuda_getDefaultStream": lambda index: (0, index, cuda),
         "_cuda_setStream": set_stream,
         "_cuda_emptyCache": empty_cache,
@@ -300,25 +319,26 @@ def _patch_bindings():
         "_cuda_memoryStats": memory_stats,
         "_cuda_resetPeakMemoryStats": reset_peaks,
     }
-    vars(torch._C).update(bindings)
+    vars(torch._C).update({name: _built_in(function) for name, function in bindings.items()}, _has_cuda=True)
     graphs = {
         "CUDAGraph": CUDAGraph,
         "graph_pool_handle": _new_pool,
-        "is_current_stream_capturing": lambda: native.is_capturing(),
+        "is_current_stream_capturing": _built_in(native.is_capturing),
     }
     vars(torch.cuda.graphs).update(graphs)
     vars(torch.cuda).update(
         graphs,
         Stream=Stream,
         Event=Event,
-        _exchange_device=exchange_device,
-        _maybe_exchange_device=exchange_device,
-        _get_device_properties=_properties,
-        _cudart=types.SimpleNamespace(cudaMemGetInfo=_free_and_total),
+        _exchange_device=_built_in(exchange_device),
+        _maybe_exchange_device=_built_in(exchange_device),
+        _get_device_properties=_built_in(_properties),
+        _cudart=types.SimpleNamespace(cudaMemGetInfo=_built_in(_free_and_total)),
         _initialized=True,
-        device_count=lambda: len(_cards),
+        device_count=torch._C._cuda_getDeviceCount,
     )
     torch.cuda.random.device_count = torch.cuda.device_count
+    Stream.__new__, Event.__new__ = (staticmethod(_built_in(kind.__new__)) for kind in (Stream, Event))
     torch.version.cuda = "12.8"
 
 
@@ -360,7 +380,8 @@ def _patch_storages():
         library().resize_storage(storage._cdata, size)
         return storage
 
-    torch.UntypedStorage.__new__, torch.UntypedStorage.resize_ = staticmethod(new_storage), resize_storage
+    torch.UntypedStorage.__new__ = staticmethod(_built_in(new_storage))
+    torch.UntypedStorage.resize_ = _built_in(resize_storage)
 
 
 def _add_cuda_only_kernels():

@@ -190,7 +190,7 @@ class _Work:
         pending, self._pending = self._pending, []
         try:
             for work in () if self._backend.is_aborted else pending:
-                work.wait(*filter(None, [timeout]))
+                work.wait(timeout or self._backend.options._timeout)
         except RuntimeError as error:
             self._backend.fail(error, raises=bool(timeout) or self._backend.blocks)
 

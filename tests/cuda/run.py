@@ -19,9 +19,11 @@ CARDS = 4
 def install(cards=CARDS):
     """Also shrinks the probes that measure a card, which would take the host minutes."""
     device.install(*[device.Card()] * cards)
+    product = probes._matrix_product
+    probes._matrix_product = lambda side, *rest: product(min(side, 64), *rest)
     probes.product_side = calibration.product_side = lambda _: 64
     probes._STREAM_BYTES["cuda"] = probes._LARGEST_PAYLOAD["cuda"] = 1 << 18
-    probes._MAIN_WINDOW = probes._WINDOW = 0.01
+    probes._MAIN_WINDOW = probes._WINDOW = 0.02
     calibration._load_or_measure = lambda *_: {}
 
 

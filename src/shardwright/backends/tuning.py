@@ -19,9 +19,10 @@ import torch
 from shardwright import cache
 from shardwright.backends.backend import Backend, Settings
 from shardwright.backends.scratch import ScratchBuffers
+from shardwright.cluster.group import current_device
 from shardwright.fuse import Kernel, LibraryCall, Step
 from shardwright.ir import Kind, Op
-from shardwright.timing import busy_seconds
+from shardwright.timing import busy_seconds, library_settings
 
 _WORTH_TUNING = 5e-4
 """Estimated seconds, for all of a step's launches together."""
@@ -115,7 +116,7 @@ def _key(step: Step, backend: Backend, device: torch.device) -> str:
         what = f"{backend.source(step, backend.candidates(step)[0])} {step.row.size}"
     else:
         what = f"{step.node.op} {[(w.shape, w.strides, w.buffer.dtype) for w in step.operands + step.results]}"
-    return cache.digest(what, backend.identity, device.type, torch.__version__, str(torch.get_num_threads()))
+    return cache.digest(what, backend.identity, device.type, torch.__version__, library_settings(device))
 
 
 def _measure(
@@ -123,7 +124,7 @@ def _measure(
 ) -> dict[str, float | None]:
     """Each candidate's time as a part of the default's, or None if it fails. They take turns, and their best counts."""
     candidates = [default, *others]
-    with torch.inference_mode(), torch.autocast(device.type, enabled=False):
+    with torch.inference_mode(), torch.autocast(device.type, enabled=False), current_device(device):
         scratch = _or_none(functools.partial(ScratchBuffers, step, device))
         if scratch is None:
             return dict.fromkeys(map(str, others))

@@ -87,7 +87,9 @@ class FakeState:
     def _fake(self, position: int, hosts: Iterator[Symbol]) -> Tensor:
         real, name = self._frame.tensors[position], source_name(self._frame.tensor_sources[position])
         is_host = self._frame.roles[position] is Role.HOST
-        fake: Tensor = self.recorder.fake_like(real, on_host=is_host)
+        fake: Tensor = self.recorder.fake_like(
+            real, on_host=is_host, is_state=self._frame.roles[position] is Role.STATE
+        )
         vars(fake)[REAL_ID] = vars(real).get(REAL_ID, id(real))
         if is_host:
             self.symbols[id(fake)] = symbol = next(hosts)

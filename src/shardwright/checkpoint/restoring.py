@@ -140,8 +140,11 @@ class _Restorer:
                     )
         # The tensors go around `load_state_dict`, which would cast them to their parameters' dtypes.
         rest, before = _map_stored(_read_stored, {**saved, "state": saved_state}), dict(vars(optimizer))
-        for group in rest["param_groups"]:
+        for group, current in zip(rest["param_groups"], optimizer.param_groups, strict=True):
             group.pop("param_names", None)  # They are in the saved order.
+            for key, value in current.items():
+                if isinstance(value, torch.Tensor) and value.is_cuda and isinstance(group.get(key), torch.Tensor):
+                    group[key] = group[key].to(value.device)
 
         def put() -> None:
             with allow_sharded(optimizer):

@@ -23,7 +23,7 @@ from shardwright import cache
 from shardwright.cluster.group import WORLD, Group
 from shardwright.cluster.hardware import Calibration, Weights
 from shardwright.cluster.probes import product_side, stream_probe
-from shardwright.timing import busy_seconds
+from shardwright.timing import busy_seconds, library_settings
 
 _ROUNDS = 7
 _LEAST_COMPUTE = 0.5
@@ -42,7 +42,7 @@ class _Benchmark(NamedTuple):
 
 def calibrate(device: torch.device, memory: int, group: Group = WORLD) -> list[Calibration]:
     """Collective. Each rank's calibration. Ranks with one kind of processor share one, so that they stay equal."""
-    key = cache.digest(Path(__file__).read_bytes(), _processor(device), torch.__version__, str(torch.get_num_threads()))
+    key = cache.digest(Path(__file__).read_bytes(), _processor(device), torch.__version__, library_settings(device))
     gathered = group.all_gather((key, _load_or_measure(key, device, memory)))
     medians = {kind: _median([own for other, own in gathered if other == kind and own]) for kind in dict(gathered)}
     return [medians[kind] for kind, _ in gathered]

@@ -17,13 +17,28 @@ import torch
 import torch.distributed as dist
 
 from shardwright.errors import Error
+from shardwright.torch_internals import add_gloo_for_the_host, nccl_errors
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 HOST = torch.device("cpu")
 _FIELDS = 6
-_mixed_groups: set[dist.ProcessGroup] = set()
+
+
+@dataclass
+class _Transport:
+    """How a process group carries tensors. All of its ranks reach the same conclusions."""
+
+    has_cpu_ranks: bool = False
+    card: torch.device | None = None
+    """This rank's GPU, if NCCL carries its tensors. Otherwise they go through the host."""
+    connected: list[str] | None = None
+    """The GPUs that NCCL has connected. It serves no others."""
+
+
+_UNKNOWN = _Transport()
+_transports: weakref.WeakKeyDictionary[dist.ProcessGroup, _Transport] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -63,22 +78,38 @@ class Group:
 
     @property
     def is_mixed(self) -> bool:
-        """Whether `compare_devices` found that some ranks compute on CPUs and others on GPUs."""
-        return self.process_group in _mixed_groups
+        """Whether the tensors of a GPU have to travel through the host."""
+        return self.size > 1 and self._transport.card is None
+
+    @property
+    def has_cpu_ranks(self) -> bool:
+        """Whether `compare_devices` found that some rank computes on its CPU."""
+        return self._transport.has_cpu_ranks
+
+    @property
+    def _transport(self) -> _Transport:
+        return _transports.get(group, _UNKNOWN) if (group := self.process_group) else _UNKNOWN
 
     def compare_devices(self, device: torch.device) -> None:
-        if len(set(self.all_gather(device.type))) > 1:
-            if dist.get_backend(self.handle) == "nccl":
-                raise Error('CPU and GPU ranks talk over Gloo. Start the process group with "cpu:gloo,cuda:nccl".')
-            assert self.process_group
-            _mixed_groups.add(self.process_group)
+        """Tells the group what this rank computes on. NCCL is used only if every rank has a GPU of its own."""
+        if self.size == 1:
+            return
+        is_gpu = device.type == "cuda"
+        name = str(torch.cuda.get_device_properties(device).uuid) if is_gpu else ""
+        usable = is_gpu and "cuda:nccl" in dist.get_backend_config(self.handle)
+        kinds, names, usables = map(list, zip(*self.all_gather((device.type, name, usable)), strict=True))
+        transport = self._transport
+        uses_nccl = all(usables) and len(set(names)) == len(names) and transport.connected in (None, names)
+        transport.has_cpu_ranks, transport.card = "cpu" in kinds, device if uses_nccl else None
+        if uses_nccl and transport.connected is None:
+            # NCCL needs every rank in its first call, and a step's first messages may pass between only some.
+            with self.communicating("while starting NCCL"):
+                dist.all_reduce(torch.zeros(1, device=device), group=self.handle)
+            transport.connected = names
 
     def transport_device(self, device: torch.device = HOST) -> torch.device:
-        """Where a tensor of `device` has to be to travel. A group with NCCL alone carries only GPU tensors."""
-        if self.is_mixed:
-            return HOST
-        only_gpus = self.size > 1 and dist.get_backend(self.handle) == "nccl"
-        return torch.device("cuda", torch.cuda.current_device()) if only_gpus and device.type == "cpu" else device
+        """Where a tensor of `device` has to be to travel. Gloo sends only from the host."""
+        return HOST if device.type == "cpu" else self._transport.card or HOST
 
     def all_gather(self, item: T) -> list[T]:
         items = [item] * self.size
@@ -90,7 +121,7 @@ class Group:
     def all_gather_ints(self, numbers: Sequence[int], when: str) -> list[list[int]]:
         """One round of messages, of a fixed size so that ranks which are out of step still understand each other."""
         row = [*numbers, *[0] * (_FIELDS - len(numbers))]
-        rank, table = self.rank, torch.tensor([row] * self.size, dtype=torch.int64, device=self.transport_device())
+        rank, table = self.rank, torch.tensor([row] * self.size, dtype=torch.int64, device=HOST)
         peers = [peer for peer in range(len(table)) if peer != rank]
         with self.communicating(when):
             for work in self.post([(table[peer], peer) for peer in peers], [(table[rank], peer) for peer in peers]):
@@ -159,17 +190,38 @@ class Group:
 
     @contextlib.contextmanager
     def communicating(self, when: str) -> Iterator[None]:
-        """The back ends report a dead peer, and a time-out, as a bare `RuntimeError`."""
+        """Surrounds messages. Gloo raises a bare `RuntimeError` for a dead peer or a time-out.
+
+        NCCL's calls have long returned by then. Its watchdog only notes the error, and what they left is garbage.
+        """
         try:
-            yield
+            if (group := self.process_group) is not None and group not in _transports:
+                self._open(group)
+            with current_device(card := self._transport.card):
+                yield
         except RuntimeError as error:
             raise self.lost_contact(when, error) from error
+        for problem in nccl_errors() if card else ():
+            raise self.lost_contact(when, f"NCCL reports {problem}")
 
-    def lost_contact(self, when: str, error: Exception) -> Error:
+    def _open(self, group: Any) -> None:
+        """Ranks agree over Gloo, which works before they have chosen GPUs, stalls none, and can time out."""
+        if HOST not in group._device_types:
+            add_gloo_for_the_host(group, self.timeout)
+        _transports[group] = _Transport()
+
+    def lost_contact(self, when: str, error: Exception | str) -> Error:
         return Error(f"Rank {self.rank} lost contact with the others {when}: {error}")
 
 
 WORLD = Group()
+
+
+def current_device(device: torch.device | None) -> contextlib.AbstractContextManager[object]:
+    """In this context a GPU is the current one, as NCCL and Triton need. Any other device changes nothing."""
+    if device is None or device.type != "cuda" or device.index == torch.cuda.current_device():
+        return contextlib.nullcontext()
+    return torch.cuda.device(device)
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -7,10 +7,9 @@ from itertools import groupby
 from statistics import fmean
 
 import torch
-import torch.distributed as dist
 
 from shardwright.cluster.calibration import calibrate
-from shardwright.cluster.group import WORLD, Group
+from shardwright.cluster.group import WORLD, Group, current_device
 from shardwright.cluster.hardware import Device, Link, Topology
 from shardwright.cluster.memory import fair_parts, machine_identity, memory_pools
 from shardwright.cluster.probes import LinkProbe, compute_rates
@@ -29,8 +28,14 @@ def measure(requested: torch.device | str | None, group: Group = WORLD) -> Topol
     device = local_device() if requested is None else torch.device(requested)
     if device.type not in ("cpu", "cuda"):
         raise Error(f"cannot measure a {device.type} device, only cpu and cuda; describe it in a cluster file")
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    device = torch.empty(0, device=device).device  # With its index.
+    group.compare_devices(device)
+    with current_device(device):
+        return _measure(device, group)
 
+
+def _measure(device: torch.device, group: Group) -> Topology:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     names, identities, pools = zip(*group.all_gather((name, _host_identity(), memory_pools(device))), strict=True)
     hosts = [list(ranks) for _, ranks in groupby(range(len(identities)), key=identities.__getitem__)]
     memories = [max(1, part // _MEBIBYTE) * _MEBIBYTE for part in snap(fair_parts(pools), min)]
@@ -39,7 +44,7 @@ def measure(requested: torch.device | str | None, group: Group = WORLD) -> Topol
 
     # Speeds drift, so they are read both before and after the links.
     early = compute_rates(device, memory, group)
-    probe = LinkProbe(group, _transport_device(group, device, all_gpus="cpu" not in names))
+    probe = LinkProbe(group, group.transport_device(device))
     links, network = _host_links(hosts, probe), _network(hosts, probe)
     late = compute_rates(device, memory, group)
     own = {dtype: fmean((early[0][dtype], late[0][dtype])) for dtype in early[0]}, fmean((early[1], late[1]))
@@ -63,18 +68,6 @@ def _host_identity() -> tuple[str, str, int]:
     except OSError:
         namespace = 0
     return machine_identity(), socket.gethostname(), namespace
-
-
-def _transport_device(group: Group, device: torch.device, all_gpus: bool) -> torch.device:
-    """The device of the tensors that the ranks exchange: a GPU wherever NCCL can carry them."""
-    if group.size > 1 and all_gpus and "nccl" in dist.get_backend_config(group.handle):
-        transport = device
-    else:
-        transport = group.transport_device()
-    if transport.type == "cuda":
-        # NCCL needs every rank to take part in a group's first operation, and some ranks may have no peers.
-        dist.all_reduce(torch.zeros(1, device=transport), group=group.handle)
-    return transport
 
 
 def _host_links(hosts: list[list[int]], probe: LinkProbe) -> tuple[Link | None, ...]:

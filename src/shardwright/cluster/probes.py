@@ -41,6 +41,8 @@ def compute_rates(device: torch.device, memory: int, group: Group) -> tuple[dict
     group.all_gather(None)  # a barrier, so that all ranks are busy at once
     bandwidth = streamed * _calls_per_second(stream, device, _WINDOW)
     flops = {name: 2 * side**3 * _calls_per_second(products[name], device, windows[name]) for name in windows}
+    if device.type == "cuda":
+        flops.setdefault("bfloat16", flops["float32"])  # A card that lacks it computes in float32.
     return flops, bandwidth
 
 

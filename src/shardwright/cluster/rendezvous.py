@@ -1,9 +1,12 @@
 """Joining the job's process group, and leaving it cleanly."""
 
 import atexit
+import contextlib
 import os
 import secrets
+import sys
 import time
+from collections.abc import Callable
 from datetime import timedelta
 
 import torch
@@ -12,12 +15,17 @@ from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
 from shardwright.errors import Error
+from shardwright.torch_internals import abort_process_groups
 
 # Long enough for the others to wait while one rank plans or saves. A rank that dies is noticed at once regardless,
 # because its connections close.
 TIMEOUT = timedelta(minutes=10)
 
 _TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+_WATCHDOG, _END_THE_PROCESS, _END_THE_CALLS = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "1", "2"
+"""What NCCL's watchdog does at a time-out. torchrun asks for the first, which leaves no chance to raise an error."""
+_LINGER_SECONDS = 10
 
 
 def join() -> None:
@@ -33,9 +41,12 @@ def join() -> None:
             )
         return
     device = local_device()
-    if device.type == "cuda":
+    has_nccl = device.type == "cuda" and dist.is_nccl_available()
+    if device.type == "cuda" and not torch.cuda.memory_allocated():  # Or else `.cuda()` would change its meaning.
         torch.cuda.set_device(device)
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
+    if has_nccl and os.environ.get(_WATCHDOG, _END_THE_PROCESS) == _END_THE_PROCESS:
+        os.environ[_WATCHDOG] = _END_THE_CALLS
+    backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
     try:
         store, rank, size = next(rendezvous("env://", timeout=TIMEOUT))
         store = PrefixStore(fresh_prefix(store, rank, size), store)
@@ -43,12 +54,7 @@ def join() -> None:
     except (RuntimeError, ValueError) as error:
         place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         raise Error(f"rank {os.environ['RANK']} could not join the other ranks at {place}: {error}") from error
-    atexit.register(_leave)
-    without_nccl = torch.tensor(int("nccl" not in backend), device="cpu")
-    dist.all_reduce(without_nccl)
-    if not without_nccl:
-        # NCCL needs every rank in its first call, and a step's first messages may pass between only some.
-        dist.all_reduce(torch.zeros(1, device=device))
+    atexit.register(_leave, store, device if has_nccl else None)
 
 
 def fresh_prefix(store: Store, rank: int, size: int) -> str:
@@ -82,7 +88,26 @@ def local_device() -> torch.device:
     return torch.device("cpu")
 
 
-def _leave() -> None:
-    """A group that is still alive when the interpreter shuts down can abort the process from its worker threads."""
-    if dist.is_initialized():
+def _leave(store: Store, card: torch.device | None) -> None:
+    """A group that is still alive when the interpreter shuts down can abort the process from its worker threads.
+
+    Destroying a group waits, in NCCL, for ranks that may never come. So a rank with a `card` aborts it instead. Unless
+    it is ending on an exception, it first gives the others a moment to receive its last messages.
+    """
+    if not dist.is_initialized():
+        return
+    rank, size, deadline = dist.get_rank(), dist.get_world_size(), time.monotonic() + _LINGER_SECONDS
+
+    def linger_until(condition: Callable[[], bool]) -> None:
+        while card and not hasattr(sys, "last_value") and time.monotonic() < deadline and not condition():
+            time.sleep(0.01)
+
+    with contextlib.suppress(RuntimeError):  # The GPU may have failed, and the store may have gone with rank 0.
+        linger_until(lambda: torch.cuda.current_stream(card).query())
+        if card:
+            store.set(f"{rank} is leaving", "")
+        linger_until(lambda: store.check([f"{peer} is leaving" for peer in range(size)]))
+    if card:
+        abort_process_groups()
+    else:
         dist.destroy_process_group()

@@ -75,6 +75,7 @@ def _profile_flags(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Example: torchrun --nproc-per-node 4 -m shardwright profile cluster.toml"
     parser.add_argument("file", type=Path, metavar="FILE", help="the cluster file, which rank 0 writes")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="what to measure (default: the GPU, if there is one)")
+    parser.add_argument("--tf32", action="store_true", help="time a GPU's float32 products with TF32 turned on")
 
 
 def _solve_flags(parser: argparse.ArgumentParser) -> None:

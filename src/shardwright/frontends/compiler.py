@@ -14,7 +14,7 @@ from shardwright.capture.guards.policies import HeuristicPolicy
 from shardwright.capture.recompiles import recompile_reason
 from shardwright.capture.tracer import Invoke
 from shardwright.cluster import Cluster, join, local_device
-from shardwright.cluster.group import WORLD, as_bytes
+from shardwright.cluster.group import WORLD, as_bytes, current_device
 from shardwright.errors import Error
 from shardwright.frontends.batch.rows import with_row_inputs
 from shardwright.frontends.faults import stage
@@ -47,16 +47,18 @@ class Compiler:
         self.name, self.planning, self.group = name, planning, planning.group if planning else WORLD
         self._invoke, self._device, self._options = invoke, device, options
         self._captures: list[Captured] = []
+        self._traced_on: torch.device | None = None
         self._heuristic: HeuristicPolicy | None = None
         self._causes: Counter[str] = Counter()
         self._arenas: dict[torch.device, Arena] = {}
 
     def lower(self, frame: Frame) -> Lowered:
+        if self.planning is not None and self.planning.cluster is None:
+            join()
+            self.group.compare_devices(self.device_for(frame))
         captured, device = self._capture_for_planning(frame), self.device_for(frame)
         if self.planning is None:
             return Lowered(self.name, captured, frame, Target(self.group, device), self._options)
-        if self.planning.cluster is None:
-            join()
         cluster, rank = self.planning.cluster_for(device), self.group.rank
         _, plan = self.planning.plan(self.name, captured, shards_of(self.group, captured, frame), cluster)
         rank = rank if rank in plan.mesh.ranks else plan.mesh.ranks[0]
@@ -150,12 +152,19 @@ class Compiler:
 
     def capture(self, frame: Frame) -> Captured:
         """Captures the call, unless an earlier capture serves it. Leaves the frame following the capture's spec."""
+        if (device := self._traced_device()) != self._traced_on:
+            self._captures, self._traced_on = [], device
         for _ in frame.following(captured.spec for captured in self._captures):
             for captured in self._captures:
                 if captured.is_for(frame) and captured.flatten(frame):
                     return captured
         self._heuristic = self._heuristic or HeuristicPolicy(frame.function)
-        captured = capture(frame, self._invoke, self._heuristic, self._traced_device())
+        with current_device(device):
+            if device is not None and device.type == "cuda":
+                # On an old card, the first such question makes a tensor. If `torch.autocast` asked it, that tensor
+                # would be in this rank's program alone.
+                torch.cuda.is_bf16_supported()
+            captured = capture(frame, self._invoke, self._heuristic, device)
         if self._captures:
             self._note_cause(frame)
         self._captures = [captured, *filter(None, [captured.steady]), *self._captures][:MOST_PROGRAMS]
@@ -178,7 +187,7 @@ class Compiler:
 
     def _traced_device(self) -> torch.device | None:
         """Where the step runs, if not on the host. All ranks need one program, so a mixed job traces the host's."""
-        device = self._device or local_device() if self.planning and not self.group.is_mixed else None
+        device = self._device or local_device() if self.planning and not self.group.has_cpu_ranks else None
         return device if device and device.type != "cpu" else None
 
     def agree_on_capture(self, frame: Frame) -> None:

@@ -39,6 +39,7 @@ from shardwright.profiling.timer import StepTimer
 from shardwright.runtime.input_checks import InputChecks
 from shardwright.runtime.runner import Runner
 from shardwright.runtime.state.aliases import alias_of_sharded
+from shardwright.runtime.state.counters import keep_counters_on_host
 from shardwright.runtime.state.tensor import ShardedTensor, guard_optimizer
 from shardwright.torch_internals import DisableTorchFunctionSubclass, bindings, in_torch_func
 from shardwright.transform import Run, TransformCache
@@ -211,6 +212,8 @@ class CompiledFunction(Generic[P, R]):
         if captured.has_subclasses and bindings._is_torch_function_enabled():
             with DisableTorchFunctionSubclass():  # The program has what their overrides do.
                 return self._run(runner, call, seed, timer, refusal)
+        for optimizer in call.frame.optimizers if runner.target.device.type != "cpu" else ():
+            keep_counters_on_host(optimizer)
         if runner.has_graph and not (refusal or torch.is_inference_mode_enabled()):
             cache, run = self._transforms.of(captured, call.frame), functools.partial(runner, timer=timer)
             return transform.call_transformed(

@@ -22,6 +22,7 @@ from shardwright.runtime.state import distribute
 from shardwright.runtime.state.tensor import Owner, Shard, ShardedTensor
 from shardwright.sharding.placement import Placement
 from shardwright.solve import Progress
+from shardwright.timing import library_settings
 
 _MOST_PLANS = 128
 """The first ones are kept, since they place the state, and the latest."""
@@ -31,8 +32,8 @@ _BY_THE_FIRST_STEP = "Later calls alone would fit, but not together with the fir
 
 
 @functools.cache
-def measured_cluster(device: torch.device, group: Group, ranks: int) -> Cluster:
-    """Collective. A group's ranks are measured once in a process."""
+def measured_cluster(device: torch.device, group: Group, ranks: int, settings: str) -> Cluster:
+    """Collective. A group's ranks are measured once in a process, for each of the library's `settings`."""
     return Cluster.measure(device=device, group=group.handle)
 
 
@@ -70,7 +71,7 @@ class PlanCache:
 
     def cluster_for(self, device: torch.device) -> Cluster:
         """Collective, if no cluster was given."""
-        return self.cluster or measured_cluster(device, self.group, self.group.size)
+        return self.cluster or measured_cluster(device, self.group, self.group.size, library_settings(device))
 
     def owner_for(self, captured: Captured) -> Owner:
         return self._owners[trains(captured)]

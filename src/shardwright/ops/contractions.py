@@ -61,18 +61,23 @@ class Matmul(Op):
 def multiply_into(result: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> None:
     """Half-precision operands may have a float32 result, which is then the sum as it was accumulated, unrounded.
 
-    Only CUDA has a kernel for that. Elsewhere the operands are widened, a chunk of the contraction at a time.
+    Only CUDA has a kernel for that, and for bfloat16 only on newer cards. Elsewhere the operands are widened, a chunk
+    of the contraction at a time.
     """
     multiply = torch.mm if result.dim() == 2 else torch.bmm
     if x.dtype == result.dtype:
         multiply(x, y, out=result)
-    elif x.is_cuda:
+    elif x.is_cuda and (x.dtype != torch.bfloat16 or _has_bfloat16(x.device)):
         multiply(x, y, out_dtype=result.dtype, out=result)
     else:
         add = result.addmm_ if result.dim() == 2 else result.baddbmm_
         chunk = max(_SHORTEST_CHUNK, _WIDENED_ELEMENTS * x.shape[-1] // max(x.numel() + y.numel(), 1))
         for number, (left, right) in enumerate(zip(x.split(chunk, -1), y.split(chunk, -2), strict=True)):
             add(left.to(result.dtype), right.to(result.dtype), beta=min(number, 1))
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def matmul(x: Value, y: Value) -> Value:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from shardwright.backends import Backend, TuningResult
 from shardwright.capture import Captured
-from shardwright.cluster.group import Group, as_bytes, describe_failure
+from shardwright.cluster.group import HOST, Group, as_bytes, current_device, describe_failure
 from shardwright.errors import Error
 from shardwright.ir import Number, Program, StateRole
 from shardwright.ops.checks import AssumptionFailed
@@ -24,8 +24,19 @@ from shardwright.runtime.rows import RowScatter, local_rows
 from shardwright.runtime.state import writes
 from shardwright.runtime.state.aliases import Alias
 from shardwright.runtime.state.distribute import StateSpec, shard_state
-from shardwright.runtime.state.tensor import Owner, Shard, ShardedTensor, is_sharded_result, make_sharded, placeholder
+from shardwright.runtime.state.tensor import (
+    Owner,
+    Shard,
+    ShardedTensor,
+    extent,
+    is_sharded_result,
+    make_sharded,
+    placeholder,
+)
 from shardwright.schedule.actions import Schedule
+
+_ALIGNMENT = 16
+"""GPU kernels are compiled for addresses that are multiples of this, so that they can load as many bytes at once."""
 
 
 @dataclass(frozen=True)
@@ -87,12 +98,14 @@ class Runner:
         self.is_pure = self._is_direct and not (effects or plan or self.has_graph or self.refusal)
         """Whether a call only computes its results."""
         self._allocators = self._make_allocators()
+        self._on_gpu = device.type == "cuda"
 
-        # Host scalars reach the kernels as elements of two small tensors.
+        # Host scalars reach the kernels as elements of two small tensors, each at an aligned address.
         dtypes = [value.dtype for value in program.inputs[len(captured.layouts) :]]
         with torch.inference_mode(False):
-            stores = {x: torch.zeros(len(dtypes), dtype=x, device=device) for x in (torch.float64, torch.int64)}
-            self._scalars = [stores[dtype][position] for position, dtype in enumerate(dtypes)]
+            shape = len(dtypes), _ALIGNMENT // 8
+            stores = {x: torch.zeros(shape, dtype=x, device=device) for x in (torch.float64, torch.int64)}
+            self._scalars = [stores[dtype][position, 0] for position, dtype in enumerate(dtypes)]
         self._stores = [(stores[dtype], [n for n, x in enumerate(dtypes) if x == dtype]) for dtype in set(dtypes)]
 
     @functools.cached_property
@@ -127,7 +140,10 @@ class Runner:
         if self._scalars:
             self._set_scalars(numbers, 0)
         outputs = [allocate() for allocate in self._allocators]
-        self.executable([*tensors, *self._scalars, *outputs])  # type: ignore[misc]
+        if self._on_gpu:
+            self._execute(tensors, [*map(_aligned, tensors), *self._scalars, *outputs], None)
+        else:
+            self.executable([*tensors, *self._scalars, *outputs])  # type: ignore[misc]
         return outputs
 
     def __call__(
@@ -141,6 +157,8 @@ class Runner:
         if not self._is_direct:
             inputs = self._rows.scatter(tensors) if self._rows else tensors
             inputs = [x.shard.local if isinstance(x, ShardedTensor) else _moved(x, target.device) for x in inputs]
+        if self._on_gpu:
+            inputs = [*map(_aligned, inputs)]
         if self._scalars:
             self._set_scalars(numbers, seed)
         outputs = [allocate() for allocate in self._allocators]
@@ -172,7 +190,7 @@ class Runner:
         values = [*map(numbers.__getitem__, self.captured.numbers), seed]
         for store, positions in self._stores:
             host = store if store.is_cpu else store.cpu()
-            host.numpy()[positions] = [values[position] for position in positions]
+            host.numpy()[positions, 0] = [values[position] for position in positions]
             if host is not store:
                 store.copy_(host)
 
@@ -190,15 +208,19 @@ class Runner:
         """An error on one rank stops all. The state stays valid unless some rank had begun to write it."""
         executable, group, failure, progress, written = self.executable, self.target.group, None, 0, True
         if executable and not (self.target.splits_state and group.size > 1):
-            return executable(external, timer)
+            if not self._on_gpu:
+                return executable(external, timer)
+            with current_device(self.target.device):
+                return executable(external, timer)
         try:
             if executable:
-                try:
-                    executable(external, timer)
-                except Exception as error:
-                    if executable.failed_in_transit:
-                        raise group.lost_contact("in the middle of a step", error) from error
-                    failure, progress = error, executable.drain()
+                with current_device(self.target.device):
+                    try:
+                        executable(external, timer)
+                    except Exception as error:
+                        if executable.failed_in_transit:
+                            raise group.lost_contact("in the middle of a step", error) from error
+                        failure, progress = error, executable.drain()
             failure, written = _exchange_status(group, failure, progress, bool(executable and executable.overwrote))
             if failure is not None:
                 raise failure
@@ -234,6 +256,14 @@ def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor if tensor.device == device else tensor.detach().to(device).contiguous()
 
 
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or if it is a slice that starts at an odd address, a copy with the same strides."""
+    if tensor.data_ptr() % _ALIGNMENT == 0 or not tensor.numel():
+        return tensor
+    span = extent(tensor.shape, tensor.stride(), tensor.itemsize) // tensor.itemsize
+    return tensor.detach().as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+
 def _exchange_status(
     group: Group, failure: Exception | None, progress: int, overwrote: bool
 ) -> tuple[Exception | None, bool]:
@@ -256,12 +286,12 @@ def _exchange_status(
 
 def _send_to_idle(tensors: Sequence[torch.Tensor], working: Sequence[int], group: Group) -> None:
     """Collective. Gives a step's results to the ranks that its plan leaves idle."""
-    idle, wire = [peer for peer in range(group.size) if peer not in working], group.transport_device()
+    idle = [peer for peer in range(group.size) if peer not in working]
     for tensor in tensors:
         if group.rank == working[0]:
             for peer in idle:
-                dist.send(as_bytes(tensor.detach().to(wire).contiguous()), group=group.handle, group_dst=peer)
+                dist.send(as_bytes(tensor.detach().to(HOST).contiguous()), group=group.handle, group_dst=peer)
         elif group.rank in idle:
-            arrived = torch.empty(tensor.shape, dtype=tensor.dtype, device=wire)
+            arrived = torch.empty(tensor.shape, dtype=tensor.dtype, device=HOST)
             dist.recv(as_bytes(arrived), group=group.handle, group_src=working[0])
             tensor.detach().copy_(arrived)

@@ -163,7 +163,7 @@ def test_an_unknown_back_end_is_refused():
 
 def test_without_a_compiler_ops_run_through_pytorch_after_one_warning(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
-    selection._warn_of_no_compiler.cache_clear()
+    selection._warn_once.cache_clear()
     with pytest.warns(UserWarning, match="no working C compiler") as warnings:
         for rows in (4, 5):
             assert not same_as_eager(lambda x: x.softmax(1), random(rows, 6)).kernels

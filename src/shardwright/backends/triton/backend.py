@@ -38,7 +38,7 @@ class TritonBackend(Backend):
     """About the number of multiprocessors in a large GPU."""
 
     def __post_init__(self) -> None:
-        if self.device.type not in ("cpu", "cuda") or (self.device.type == "cuda" and torch.version.hip):
+        if self.device.type not in ("cpu", "cuda"):
             raise Error(
                 f"The Triton back end runs on NVIDIA GPUs, and on the CPU for testing, but {self.device} is neither. "
                 'Pass backend="reference".'
@@ -57,28 +57,36 @@ class TritonBackend(Backend):
         return source_of(tile(kernel, settings))
 
     def build(self, variants: Sequence[tuple[Kernel, Settings]]) -> list[Launcher]:
-        tilings = [tile(kernel, settings) for kernel, settings in variants]
         if self.device.type == "cpu":
-            runs = [interpreted(load(source_of(tiling))) for tiling in tilings]
-        else:
-            with torch.cuda.device(self.device):
-                triton.runtime.driver.active.get_current_target()  # Triton keeps its driver module in its own cache.
-                with through_our_cache():
-                    runs = [self._compile(t, settings) for t, (_, settings) in zip(tilings, variants, strict=True)]
-        return [functools.partial(self._bind, run, tiling) for run, tiling in zip(runs, tilings, strict=True)]
+            tilings = [tile(kernel, settings) for kernel, settings in variants]
+            return [functools.partial(self._bind, _interpreted(tiling), tiling) for tiling in tilings]
+        with torch.cuda.device(self.device):
+            triton.runtime.driver.active.get_current_target()  # Triton keeps its driver module in its own cache.
+            return [self._load(kernel, settings) for kernel, settings in variants]
 
-    def _compile(self, tiling: Tiling, settings: Settings) -> Callable[..., None]:
-        """Compiles now, for aligned buffers, so that a failure comes before the step has changed any state. Triton
-        compiles another variant if it is ever given a tensor that is not aligned."""
-        function, options = load(source_of(tiling)), EXACT | {"num_warps": settings["warps"]}
-        dtypes = [buffer.dtype for buffer in parameters_of(tiling)]
-        function.warmup(*dtypes, tiling.kernel.row.size, grid=tiling.grid, **options)
+    def _load(self, kernel: Kernel, settings: Settings) -> Launcher:
+        """Compiles the kernel and loads it onto the card, so that a failure comes before a step has changed any state.
 
-        def run(grid: tuple[int, ...], *arguments: object) -> None:
-            with torch.cuda.device(self.device):
-                function[grid](*arguments, **options)
-
-        return run
+        One that needs more than the card has gets a smaller tile. The launcher skips Triton's look at the arguments,
+        so it never compiles again. It has to be given aligned buffers, while the card is the current one.
+        """
+        tiling = tile(kernel, settings)
+        arguments = *(buffer.dtype for buffer in parameters_of(tiling)), kernel.row.size
+        with through_our_cache():
+            compiled = load(source_of(tiling)).warmup(
+                *arguments, grid=tiling.grid, num_warps=settings["warps"], **EXACT
+            )
+        try:
+            _require_resources(compiled)
+        except triton.OutOfResources as error:
+            smaller = "warps" if error.name == "threads" else max(("rows", "block"), key=settings.__getitem__)
+            if settings[smaller] == 1:
+                raise Error(
+                    f"A kernel needs more {error.name} than {self.device} has: {error.required}, where the limit is "
+                    f'{error.limit}. Pass backend="reference".'
+                ) from None
+            return self._load(kernel, {**settings, smaller: settings[smaller] // 2})
+        return functools.partial(self._bind, compiled[*tiling.grid, 1], tiling)
 
     def _bind(self, run: Callable[..., None], tiling: Tiling, memory: BufferTable) -> Callable[[], None]:
         def source_for(buffer: Buffer) -> Callable[[], torch.Tensor]:
@@ -87,8 +95,31 @@ class TritonBackend(Backend):
             # PyTorch's allocator hands the same memory from one launch to the next.
             return functools.partial(torch.empty, tiling.workspace_size(buffer), dtype=buffer.dtype, device=self.device)
 
-        sources, grid, rows = [*map(source_for, parameters_of(tiling))], tiling.grid, tiling.kernel.row.size
-        return lambda: run(grid, *[source() for source in sources], rows)
+        sources, rows = [*map(source_for, parameters_of(tiling))], tiling.kernel.row.size
+        return lambda: run(*[source() for source in sources], rows)
+
+
+def _interpreted(tiling: Tiling) -> Callable[..., None]:
+    return functools.partial(interpreted(load(source_of(tiling))), tiling.grid)
+
+
+def _require_resources(compiled: Any) -> None:
+    """Triton checks a kernel only as it first loads it. For one that failed, it leaves a launcher that raises."""
+    if isinstance(launcher := compiled.run, functools.partial):
+        launcher()
+
+
+def obstacle(device: torch.device) -> str | None:
+    """Why Triton cannot run kernels on a GPU, or None if it can."""
+    if torch.version.hip:
+        return "its kernels are written for NVIDIA GPUs, and this PyTorch is built for ROCm"
+    try:
+        if torch.cuda.is_available():
+            with torch.cuda.device(device):
+                triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # It builds its driver on first use, and each way of failing has an error of its own.
+        return f"Triton could not build its driver, for which it needs a C compiler and Python's headers ({error})"
+    return None
 
 
 @functools.cache

@@ -36,6 +36,7 @@ from shardwright.torch_internals import (
     OpOverload,
     TorchDispatchMode,
     disable_dispatch_modes,
+    uses_tf32,
 )
 
 COLLECTIVE = (
@@ -43,6 +44,11 @@ COLLECTIVE = (
     "the communication. A loss or a metric is global already. Remove the collective, or move it out of the step."
 )
 _CROSSING = (aten.copy_, aten._to_copy)
+_FOLLOW_TF32 = {
+    **dict.fromkeys((aten.mm, aten.bmm, aten.addmm, aten.baddbmm), 0),
+    **dict.fromkeys((aten.convolution, aten.convolution_backward), 1),
+}
+"""The ops whose rounding depends on TF32, each with the position of its setting in `uses_tf32`."""
 
 
 class DispatchTracer(TorchDispatchMode):
@@ -52,7 +58,10 @@ class DispatchTracer(TorchDispatchMode):
         TorchDispatchMode.__init__(self)
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
         self.tape, self.origins = tape, origins
-        self._device, self._left_on_host, self._any_on_device = device, False, False
+        self._device, self._any_moved = device, False
+        self._tf32 = uses_tf32()
+        self._homes: dict[bool, list[torch.device]] = {True: [], False: []}
+        """The devices of the caller's tensors, by whether those are state."""
         self.memory, self.draws = Functionalizer(), RandomKeys()
         self.effects: list[Node] = []
         self._translator = Lowerer(self.memory, self.draws, self.effects)
@@ -78,17 +87,20 @@ class DispatchTracer(TorchDispatchMode):
 
     def home_of(self, fake: torch.Tensor, is_state: bool) -> torch.device:
         """The device on which the caller gets a new tensor. If its model stays on the host, so do its results."""
-        if fake.device == self._device and self._left_on_host and (is_state or not self._any_on_device):
-            vars(fake)[REAL_DEVICE] = CPU
+        if fake.device == self._device and self._any_moved:
+            state, data = self._homes[True], self._homes[False]
+            cards = [home for home in state + data if home != CPU]
+            vars(fake)[REAL_DEVICE] = state[0] if is_state and state else cards[0] if cards else CPU
         return device_of(fake)
 
-    def fake_like(self, tensor: torch.Tensor, on_host: bool = False) -> Any:
-        """A fake for a real tensor. It lies on the device where the step will run, unless it has to be `on_host`."""
+    def fake_like(self, tensor: torch.Tensor, on_host: bool = False, is_state: bool = False) -> Any:
+        """A fake for a real tensor. It lies on the device where the step will run, unless it is to stay `on_host`."""
         require_dense(tensor)
         shape, strides, dtype, home = tensor.shape, strides_of(tensor), tensor.dtype, device_of(tensor)
-        device = self._device if self._device and home == CPU and not on_host else home
-        self._left_on_host |= device != home
-        self._any_on_device |= home != CPU
+        device = home if self._device is None or (on_host and home == CPU) else self._device
+        self._any_moved |= device != home
+        if not on_host and home not in self._homes[is_state]:
+            self._homes[is_state].append(home)
         with disable_dispatch_modes(), self.fake_mode:
             fake = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         vars(fake).update({REAL_DEVICE: home} if device != home else {})
@@ -126,7 +138,7 @@ class DispatchTracer(TorchDispatchMode):
         numeric = schema_of(op).numeric
         args = [self._admit(argument, position in numeric) for position, argument in enumerate(args)]
         kwargs = {name: self._admit(argument, name in numeric) for name, argument in (kwargs or {}).items()}
-        if self._left_on_host and op.overloadpacket not in _CROSSING and not op.name().startswith("aten::_foreach_"):
+        if self._any_moved and op.overloadpacket not in _CROSSING and not op.name().startswith("aten::_foreach_"):
             args, kwargs = self._on_one_device(op, args, kwargs)
         if op.overloadpacket.__name__.startswith("_foreach_"):
             results = self._retrace(lambda *given, **named: for_each_tensor(op, given, named), args, kwargs)
@@ -137,7 +149,16 @@ class DispatchTracer(TorchDispatchMode):
             if storage is not None and storage.host is None and args[0].dtype == torch.bool:
                 return self._branches.decide(self.memory.read(args[0]), self.origins.current(NO_MODULE))
             return item(storage)
+        if (setting := _FOLLOW_TF32.get(op.overloadpacket)) is not None:
+            self._require_same_tf32(setting, args[0])
         return self._record(op, args, kwargs)
+
+    def _require_same_tf32(self, setting: int, operand: torch.Tensor) -> None:
+        if operand.is_cuda and operand.dtype == torch.float32 and uses_tf32()[setting] != self._tf32[setting]:
+            raise Error(
+                f"{user_line()}: TF32 has been turned on or off since the call began, but a compiled function runs "
+                "under one setting throughout. Set it outside."
+            )
 
     def _on_one_device(self, op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Moves operands to one device. Code for a model on the host makes its tensors there, and mixes them with the
@@ -264,7 +285,7 @@ def on_host(
 ) -> Symbol | Number | None:
     """The number that the call's result holds, if the host can work it out."""
     pure = schema_of(op).pure
-    if not isinstance(result, torch.Tensor) or result.dim() or result.is_complex() or result.device.type != "cpu":
+    if not isinstance(result, torch.Tensor) or result.dim() or result.is_complex() or result.is_meta:
         return None
     if not (torch.Tag.pointwise in pure.tags or pure.overloadpacket in _COPIES | _FACTORIES) or schema_of(op).random:
         return None
@@ -280,8 +301,9 @@ def on_host(
         else:
             numbers.append(tuple(argument) if isinstance(argument, list) else argument)
     dtypes = tuple(x.dtype if isinstance(x, torch.Tensor) else None for x in args)
+    options = tuple((name, CPU if name == "device" else value) for name, value in kwargs.items())
     with disable_dispatch_modes():
-        return tape.apply(HostOp(pure, dtypes, tuple(kwargs.items()), result.dtype), *numbers)
+        return tape.apply(HostOp(pure, dtypes, options, result.dtype), *numbers)
 
 
 def item(storage: FunctionalStorage | None) -> Any:

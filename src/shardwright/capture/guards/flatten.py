@@ -75,7 +75,7 @@ _UNUSED, _INPUT, _ADDRESS, _CONSTANT = Use
 _VARYING = (_ARGUMENT, _OPTIMIZER, _OPTIMIZER_STATE)
 
 _COMPARABLE = {type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.Size, type(MISSING)}
-_COUNTERS = ("step", "mu_product", "eta", "mu")
+COUNTERS = ("step", "mu_product", "eta", "mu")
 _OWN_HOOK = "_shardwright_hook"
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _HOOK_TABLES = (*_HOOKS, "_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
@@ -373,7 +373,7 @@ class Flattener:
         self.ranks.append(2 * count + 1 if self._rank < 0 else self._rank)
         attributes = vars(tensor)
         strides = attributes.get("whole_strides") or tensor.stride()
-        device = CPU if tensor.is_cpu else device_of(tensor)
+        device = CPU if tensor.is_cpu or (role is _HOST and region is _OPTIMIZER_STATE) else device_of(tensor)
         wants_gradient, leaf = tensor.requires_grad, tensor.is_leaf
         self._key.append((role, tensor.shape, strides, tensor.dtype, device, wants_gradient, leaf, kind))
         scopes = len(self.walked)
@@ -420,7 +420,7 @@ class Flattener:
             for name, value in state.items():
                 if isinstance(value, Tensor):
                     key.append(name)
-                    host = _fits_host(value) and (name in _COUNTERS or parameter.dim())
+                    host = _fits_host(value) and (name in COUNTERS or (parameter.dim() and not value.is_cuda))
                     self._visit_tensor(value, (own, name), _HOST if host else _STATE, _OPTIMIZER_STATE)
                 else:
                     self._visit_item(name, value, position)
@@ -447,4 +447,4 @@ def _layout_of(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _fits_host(tensor: Tensor) -> bool:
-    return not tensor.ndim and (tensor.is_cpu or tensor.is_meta) and not tensor.requires_grad
+    return not (tensor.ndim or tensor.requires_grad or "whole_strides" in vars(tensor))

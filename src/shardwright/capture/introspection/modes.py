@@ -9,18 +9,32 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwright.capture.introspection.callers import Author, author_of
-from shardwright.torch_internals import bindings, dispatch_modes, function_modes
+from shardwright.torch_internals import bindings, dispatch_modes, function_modes, uses_tf32
 
 _DEVICES = ("cpu", "cuda")
-SETTINGS = ("the grad mode", "the default dtype", "inference mode", "autocast on the CPU", "autocast on CUDA")
+SETTINGS = (
+    "the grad mode",
+    "the default dtype",
+    "inference mode",
+    "autocast on the CPU",
+    "autocast on CUDA",
+    "the use of TF32",
+)
 """What each entry of `settings()` is called in messages."""
 
 
 def settings() -> tuple[Any, ...]:
-    """PyTorch's thread-local settings that change what a step computes."""
+    """PyTorch's settings that change what a step computes."""
     on_cpu = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
     on_gpu = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
-    return torch.is_grad_enabled(), torch.get_default_dtype(), bindings.is_inference_mode_enabled(), on_cpu, on_gpu
+    return (
+        torch.is_grad_enabled(),
+        torch.get_default_dtype(),
+        bindings.is_inference_mode_enabled(),
+        on_cpu,
+        on_gpu,
+        uses_tf32(),
+    )
 
 
 def is_intercepted() -> bool:
@@ -60,7 +74,7 @@ class Modes(NamedTuple):
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Restores the settings, but for inference mode, which would hide the ops that autograd decomposes."""
-        grad_mode, dtype, _, *autocast = self.settings
+        grad_mode, dtype, _, *autocast, _ = self.settings
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(grad_mode))
             for kind, (enabled, narrow) in zip(_DEVICES, autocast, strict=True):

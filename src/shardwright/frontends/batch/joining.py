@@ -293,8 +293,7 @@ def _from_first_rank(group: Group, batch: Arguments, arguments: Arguments, subst
     def share(name: str, slot: object) -> Any:
         if not isinstance(slot, _TensorSpec):
             return own[name] if first else slot
-        wire = group.transport_device()
-        tensor = own[name].to(wire).contiguous() if first else torch.empty(slot.shape, dtype=slot.dtype, device=wire)
+        tensor = own[name].to(HOST).contiguous() if first else torch.empty(slot.shape, dtype=slot.dtype, device=HOST)
         if tensor.numel():
             group.broadcast(tensor, 0)
         return tensor.to(HOST if slot.on_host else "cuda" if torch.cuda.is_available() else HOST)
