@@ -1,4 +1,4 @@
-"""Turns a PyTorch function into a `Program`. This is the only package that uses PyTorch's private API."""
+"""Turns a PyTorch function into a `Program`."""
 
 from shardwright.capture.captured import Captured, Output
 from shardwright.capture.guards.frame import Frame

@@ -36,6 +36,7 @@ from shardwright.capture.introspection.objects import (
 )
 from shardwright.capture.introspection.scopes import GradientScope
 from shardwright.capture.introspection.sources import Provenance, Role, qualified_name
+from shardwright.capture.introspection.tensors import REAL_ID
 from shardwright.capture.patches.functions import STATELESS_PATCHES, traceable_optimizers, traceable_scalers
 from shardwright.capture.patches.kernels import overridden_kernels
 from shardwright.capture.patches.table import patched
@@ -174,6 +175,7 @@ class _Trace:
             spec, symbols = self._guard_spec()
         if self.options.retrace is None:
             self.frame.follow(spec)
+            self._match_host_tensors()
         key = (Frame(len, {}, policy=spec, modes=Modes(())) if self.options.retrace else self.frame).key
         if not key[1][-1]:
             raise Error(f"What {self.title} reads is changing while it is captured, perhaps in another thread.")
@@ -184,6 +186,15 @@ class _Trace:
             return captured
         kept = [change for change in changes if builder.regions[scope_id(change.scope)] is not Provenance.ARGUMENT]
         return dataclasses.replace(captured, steady=self._steady(kept))
+
+    def _match_host_tensors(self) -> None:
+        """Restarts if the trace took a tensor for a host scalar and the guards do not, or the other way round."""
+        for tensor, role in zip(self.frame.tensors, self.frame.roles, strict=True):
+            fake = self.fake_state.proxies[id(tensor)]
+            if (role is Role.HOST) != (id(fake) in self.fake_state.symbols):
+                self.options.heuristic.roles[vars(fake)[REAL_ID]] = role
+                if self.options.heuristic.tries(fake):
+                    raise AbortTrace(None)
 
     def _invoke(self) -> Any:
         frame, recorder, observer = self.frame, self.recorder, self.fake_state.observer
@@ -317,7 +328,7 @@ def _explained(title: str, effects: Sequence[RecordedEffect]) -> Iterator[None]:
             raise
         where = f"{own[-1][0].f_code.co_filename}:{own[-1][1]}" if own else title
         raise Error(
-            f"{where}: this cannot be captured, since it does not work on the stand-ins for "
-            f"tensors and numbers that a step is traced with ({type(error).__name__}: {error}). Do it outside the "
-            "compiled function, or run with SHARDWRIGHT_DISABLE=1 to see whether the plain function fails too."
+            f"{where}: this cannot be captured, since it does not work on the fake "
+            f"tensors and symbolic numbers that a step is traced with ({type(error).__name__}: {error}). Do it "
+            "outside the compiled function, or run with SHARDWRIGHT_DISABLE=1 to see whether the plain one fails too."
         ) from error

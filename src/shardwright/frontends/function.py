@@ -84,7 +84,7 @@ class CompiledFunction(Generic[P, R]):
             raise Error(f"static_argnames has {argument!r}, but {name} has no such argument.")
         self._batches = BatchJoiner(batch, name, static, self._binder.accepts, planning.group if planning else WORLD)
         self._compiler = Compiler(name, self._batches.on_copies(self._binder.invoke), planning, device, options)
-        self._entries: list[Runner] = []
+        self._runners: list[Runner] = []
         self._lock = threading.RLock()
         self._transforms = _TransformCaches(self._compiler, self._binder.invoke, self._lock)
         self._batch_mode, self._speeds = batch.mode, SpeedMonitor(name, self._compiler.group)
@@ -143,7 +143,7 @@ class CompiledFunction(Generic[P, R]):
                 raise Error(f"rebalance() goes by the steps that have run, and {name} has run none since its plan.")
             cluster = slowed(self._latest.target.plan.cluster, self._speeds.slowdowns())
             plan = planning.start_over(name, self._latest.captured, cluster)
-            self._entries, self._latest, self._speeds = [], None, SpeedMonitor(name, self._compiler.group)
+            self._runners, self._latest, self._speeds = [], None, SpeedMonitor(name, self._compiler.group)
             return plan
 
     @contextlib.contextmanager
@@ -176,7 +176,7 @@ class CompiledFunction(Generic[P, R]):
 
     def _find(self, frame: Frame) -> tuple[Runner, FlatCall] | None:
         """Checks the guards of each program, latest first. The frame then follows the spec of the one that passes."""
-        runners = self._entries[::-1]
+        runners = self._runners[::-1]
         for _ in frame.following(runner.captured.spec for runner in runners):
             for runner in runners:
                 if runner.captured.is_for(frame) and (call := _checked_inputs(runner, frame)):
@@ -184,8 +184,8 @@ class CompiledFunction(Generic[P, R]):
         return None
 
     def _remember(self, runner: Runner) -> None:
-        runner.number = self._entries[-1].number + 1 if self._entries else 0
-        self._entries = [*self._entries, runner][-MOST_PROGRAMS:]
+        runner.number = self._runners[-1].number + 1 if self._runners else 0
+        self._runners = [*self._runners, runner][-MOST_PROGRAMS:]
 
     def _call_local(self, args: Args, kwargs: Kwargs, attempt: _Attempt) -> object:
         frame = self._frame(self._binder.by_name(args, kwargs), attempt)

@@ -1,4 +1,4 @@
-"""Carries out one rank's schedule, and keeps that rank's shards of the state."""
+"""Runs one rank's schedule, and keeps that rank's shards of the state."""
 
 from shardwright.runtime.executable import Arena, Executable
 

@@ -1,4 +1,4 @@
-"""Carries out a round of messages on a process group."""
+"""Runs a round of messages on a process group."""
 
 from collections.abc import Callable, Sequence
 

@@ -5,8 +5,10 @@ import dataclasses
 import functools
 import io
 import itertools
+import operator
 import random
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -237,3 +239,42 @@ def scale_by_rank():
 
 def test_host_arithmetic_may_not_depend_on_the_rank(ranks):
     assert all(torch.equal(result, data() * 2.5) for result in ranks(3).run(scale_by_rank))
+
+
+class Box:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def get(self):
+        return self.inner
+
+
+COMPUTED_NAMES = [
+    lambda box: getattr(operator.methodcaller("get")(box), "INNER".lower()),
+    lambda box: operator.methodcaller("get")(box) and operator.attrgetter("INNER.INNER".lower())(box),
+    lambda box: int("{0.INNER.INNER}".lower().format(box)),
+]
+
+
+@pytest.mark.parametrize("read", COMPUTED_NAMES)
+def test_an_attribute_whose_name_is_computed_is_followed(read):
+    box = Box(Box(1))
+    function = jit(lambda x, box: x.roll(read(box)))
+    for box.inner.inner in (1, 1, 2):
+        assert torch.equal(function(data(), box), data().roll(box.inner.inner))
+
+
+@pytest.mark.parametrize("through_view", [False, True])
+def test_a_scalar_tensor_that_an_optimizer_holds_is_followed_on_any_path(through_view):
+    optimizer, table = torch.optim.SGD(network().parameters(), 0.1), {"scale": torch.tensor(2.0)}
+    optimizer.param_groups[0]["extra"] = Box(table)
+    optimizer.param_groups[0]["extra"].view = types.MappingProxyType(table)
+
+    def scaled(x, optimizer):
+        extra = optimizer.param_groups[0]["extra"]
+        return x * (extra.view if through_view else extra.inner).get("scale")
+
+    function = jit(scaled)
+    for _ in range(3):
+        assert torch.equal(function(data(), optimizer), data() * table["scale"])
+        table["scale"].add_(1)

@@ -101,7 +101,7 @@ def _run(op: OpOverload, args: object, kwargs: object) -> Any:
     for tensor in tensors_in(result):
         require_dense(tensor)
     result = _with_eager_strides(op, args, kwargs, result)
-    # A number from PyTorch's own fake kernels tells of shapes. One from a user's is a stand-in for the real answer.
+    # A number from PyTorch's own fake kernels tells of shapes. One from a user's is a placeholder for the real answer.
     if op.namespace != "aten" and any(x is not None and not isinstance(x, torch.Tensor) for x in leaves(result)):
         raise value_error()
     return result

@@ -45,6 +45,9 @@ BY_NAME = (getattr, hasattr, setattr, delattr)
 _REFLECTIVE = {*map(id, (*BY_NAME, vars, dir, operator.attrgetter, operator.methodcaller, pickle.dumps))}
 _REFLECTIVE_METHODS = {"__getattribute__", "__setattr__", "__delattr__", "__reduce_ex__", "__getstate__"}
 _MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+_HAVE_ATTRIBUTES = (INSTANCE, CONTAINER, COMPOSITE, FUNCTION, NAMESPACE, TENSOR)
+_DOTTED = 4
+"""How many parts of a dotted name, as an `attrgetter` takes it, are followed."""
 _PROXIES = weakref.ProxyTypes
 _GETTERS = (types.GetSetDescriptorType, types.MemberDescriptorType, type(vars(Operand)["value"]))
 _NATIVE_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
@@ -55,6 +58,8 @@ class AttributeResolver(AccessRecorder):
         super().__init__(log, fake_state, covered)
         self._reflected: set[str] = set()
         """The names that `attrgetter`s and format strings have been made with."""
+        self._reflects_all = False
+        """Whether one has been made with a name that was computed, and so is not known."""
 
     def attribute(self, owner: object, name: str) -> Operand:
         if type(owner) is not AbstractValue:
@@ -66,6 +71,9 @@ class AttributeResolver(AccessRecorder):
         for each in owner if any(each is super for each in owner) else ():
             self._member(each if isinstance(each, type) else seen_class(each), name, past_overrides=True)
         found = [self._attribute(each, name, False).value for each in self._within(owner, {})]
+        if not owner and name in ("format", "format_map"):  # It may be a format string that has been computed.
+            self._reflects_all = True
+            return Operand(AbstractValue([operator.attrgetter]))
         return Operand(self.abstract([owner, *found, *[getattr] * (name in _REFLECTIVE_METHODS)]))
 
     def _attribute(self, owner: Any, name: str, certain: bool = True) -> Operand:
@@ -92,7 +100,7 @@ class AttributeResolver(AccessRecorder):
         if category is TENSOR:
             return self._of_tensor(owner, name, member)
         if name == "__dict__" and category is NAMESPACE and issubclass(kind, type):
-            self._reflect(owner, None, {})
+            self._reflect(owner, None)
         elif type(member) in _GETTERS and type(member) is not types.MemberDescriptorType:
             return self._bound(member, owner, kind)
         own = self._in_namespace(owner, name) if category is NAMESPACE else self._own(owner, name)
@@ -210,30 +218,35 @@ class AttributeResolver(AccessRecorder):
     def _reflect_on(self, operands: Sequence[Any], given: Sequence[Any], unpacked: bool) -> list[Any]:
         """For a call that may read attributes by names that it is given. Returns what those may be."""
         getters = [x for x in given if type(x) is operator.attrgetter or type(x) is operator.methodcaller]
-        if not getters and not any(map(_is_reflective, operands)):
+        reflective = [*filter(_is_reflective, operands)]
+        if not getters and not reflective:
             return []
         texts = [x if type(x) is str else repr(x) for x in (*given, *getters) if type(x) in (str, *map(type, getters))]
         names = {name for text in texts for name in re.findall(r"\w+", text)}
-        if any(each is operator.attrgetter or each is operator.methodcaller for each in operands):
+        is_computed = unpacked or any(type(x) is AbstractValue for x in given[1:])
+        owners, found = self._within(operands, {}), []
+        if getters or any(map(_makes_getters, reflective)):
             self._reflected |= names
-            names = self._reflected
-        elif not getters and (unpacked or not names or any(type(x) is AbstractValue for x in given[1:])):
-            names = set()
-        owners, seen = self._within(operands, {}), dict[int, Any]()
-        return [value for owner in owners for value in self._reflect(owner, names or None, seen)]
+            self._reflects_all |= is_computed and _makes_getters(given[0])
+            found += self._reflect_each(owners, None if self._reflects_all else self._reflected or None, _DOTTED)
+        if not all(map(_makes_getters, reflective)):
+            found += self._reflect_each(owners, None, 1) if is_computed or not names else []
+            found += self._reflect_each(owners, names, _DOTTED) if names else []
+        return found
 
-    def _reflect(self, owner: Any, names: set[str] | None, seen: dict[int, Any], depth: int = 4) -> list[Any]:
-        """Reads the attributes of these names, and theirs in turn, or else all of the object's own."""
-        if (
-            not depth
-            or id(owner) in seen
-            or category_of(owner) not in (INSTANCE, CONTAINER, COMPOSITE, FUNCTION, NAMESPACE, TENSOR)
-        ):
-            return []
-        seen[id(owner)] = owner
+    def _reflect_each(self, owners: Sequence[Any], names: set[str] | None, depth: int) -> list[Any]:
+        """Reads the attributes of these names, or else all, and those of the values in turn, to some depth."""
+        found, seen = list[Any](), dict[int, Any]()
+        for _ in range(depth):
+            fresh = {id(x): x for x in owners if id(x) not in seen and category_of(x) in _HAVE_ATTRIBUTES}
+            seen |= fresh
+            owners = self.abstract([value for owner in fresh.values() for value in self._reflect(owner, names)])
+            found += owners
+        return found
+
+    def _reflect(self, owner: Any, names: set[str] | None) -> list[Any]:
         if names is not None:
-            found = self.abstract([self._attribute(owner, name, False).value for name in sorted(names)])
-            return [*found, *(value for each in found for value in self._reflect(each, names, seen, depth - 1))]
+            return [self._attribute(owner, name, False).value for name in sorted(names)]
         kind = owner if issubclass(type(owner), type) else seen_class(owner)
         bases = [base for base in kind.__mro__ if author_of_class(base) > Author.TORCH]
         every = [key for scope in (*attributes_of(owner), *map(ClassScope, bases)) for key in scope.everything()]
@@ -247,6 +260,10 @@ class AttributeResolver(AccessRecorder):
 
 def _attribute_of(owner: Identity, name: str) -> Any:
     return getattr(owner.thing, name, None)
+
+
+def _makes_getters(function: object) -> bool:
+    return function is operator.attrgetter or function is operator.methodcaller
 
 
 def _is_reflective(function: Any) -> bool:

@@ -365,8 +365,8 @@ class Flattener:
             if reason := unsupported_kind(tensor):
                 raise Error(f"{source_name(path)} is {reason}.")
             kind = class_of(tensor)
-        if region is _OPTIMIZER and role is _DATA and _fits_host(tensor):
-            role = _HOST
+        if _fits_host(tensor):
+            role = self._policy.role_of(tensor, _HOST if region is _OPTIMIZER and role is _DATA else role)
         self.tensors.append(tensor)
         self.tensor_sources.append(path)
         self.roles.append(role)

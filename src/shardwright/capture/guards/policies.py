@@ -20,7 +20,7 @@ from shardwright.capture.guards.access_log import AccessLog, Query, ScopeAccess,
 from shardwright.capture.introspection.callers import Author, author_of, author_of_frame, module_of, names_in
 from shardwright.capture.introspection.objects import Category, category_of, leaves_of
 from shardwright.capture.introspection.scopes import Scope
-from shardwright.capture.introspection.sources import Provenance, Source
+from shardwright.capture.introspection.sources import Provenance, Role, Source
 from shardwright.capture.introspection.tensors import REAL_ID, unsupported_kind
 from shardwright.torch_internals import FakeTensor
 
@@ -63,6 +63,10 @@ class VisitPolicy(Protocol):
 
     def queries(self) -> Sequence[Query]: ...
 
+    def role_of(self, tensor: object, role: Role) -> Role:
+        """The `role` goes by the path on which the tensor has been reached."""
+        return role
+
     def is_complete(self) -> bool:
         """Whether the flattener has asked all that it was expected to."""
         return True
@@ -78,6 +82,8 @@ class HeuristicPolicy(VisitPolicy):
         self._records: dict[ScopeId, ScopeAccess] = {}
         self._globals: dict[int, dict[str, Any]] = {}
         self._tried: dict[Any, Any] = {}
+        self.roles: dict[int, Role] = {}
+        """By the real tensor's `id`, where the guards reach it on another path than the heuristic does."""
         self._specs: weakref.WeakSet[GuardSpec] = weakref.WeakSet()
         inner = inspect.unwrap(getattr(function, "func", function))
         for each in (inner, getattr(inner, "forward", None)):
@@ -107,6 +113,10 @@ class HeuristicPolicy(VisitPolicy):
         """Only names are kept for the next capture."""
         self._records.clear()
         self._tried.clear()
+        self.roles.clear()
+
+    def role_of(self, tensor: object, role: Role) -> Role:
+        return self.roles.get(vars(tensor).get(REAL_ID, id(tensor)), role)
 
     def learn(self, log: AccessLog, running: Iterable[types.FrameType] = ()) -> None:
         """Adds what a trace has read. An attribute that was read of one object is expected of all others too."""

@@ -57,6 +57,7 @@ def shard_state(
     with torch.inference_mode(False), torch.no_grad(), DisableTorchFunction():
         views = _detach_aliases(tensors, specs, group)
         writes.apply_zeroing(tensors)
+        has_freed = False
         for tensor, (name, placement) in zip(tensors, specs, strict=True):
             if not isinstance(tensor, ShardedTensor):
                 local = local_part(tensor, name, mesh, placement, device, group)
@@ -71,9 +72,11 @@ def shard_state(
                 continue
             if view := views.get(id(tensor)):
                 aliases.link_aliases(tensor, view)
+            has_freed = True
             if tensor.nbytes >= SLAB_BYTES:
                 trim_heap()
-    trim_heap()
+    if has_freed:
+        trim_heap()
 
 
 def _detach_aliases(
