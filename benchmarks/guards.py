@@ -36,7 +36,7 @@ def steady(rounds: int) -> None:
     for _ in range(rounds + 3):
         step(model, optimizer, batch)
         schedule.step()
-        captured = step._entries[-1].captured
+        captured = step._runners[-1].captured
         arguments = {"model": model, "optimizer": optimizer, "batch": batch}
         for times in seconds.values():
             start = time.perf_counter()

@@ -45,7 +45,7 @@ def plain():
 )
 def test_optimizers(optimizer, options):
     compiled = compare(train_step, plain, getattr(torch.optim, optimizer), steps=8, **options)
-    assert len(compiled._entries) <= 3
+    assert len(compiled._runners) <= 3
 
 
 def test_buffers_change():
@@ -69,7 +69,7 @@ class Odd(nn.Module):
 
 
 def test_tied_unused_and_reassigned_tensors():
-    assert len(compare(train_step, Odd, backend="c", weight_decay=0.5)._entries) == 2
+    assert len(compare(train_step, Odd, backend="c", weight_decay=0.5)._runners) == 2
 
 
 def test_writes_through_views_and_data_reach_the_parameter():

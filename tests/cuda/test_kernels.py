@@ -132,7 +132,7 @@ def follows_tf32():
         torch.set_float32_matmul_precision("high")
         with mock.patch.object(sw.Cluster, "measure", product):
             step(model, x)
-        assert (len(step._entries), product.call_count, torch.backends.cuda.matmul.allow_tf32) == (2, 1, True)
+        assert (len(step._runners), product.call_count, torch.backends.cuda.matmul.allow_tf32) == (2, 1, True)
     finally:
         torch.set_float32_matmul_precision("highest")
 

@@ -80,7 +80,7 @@ def resumes(folder, name, home):
         stalls.append(counts.synchronizations)
         sw.gather(*state.values())
     assert_same(state_of(*second.values()), state_of(*first.values()), 0)
-    assert (len(step._entries), stalls[1]) == (2, stalls[0])
+    assert (len(step._runners), stalls[1]) == (2, stalls[0])
 
 
 @pytest.mark.parametrize(

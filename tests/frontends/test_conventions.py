@@ -29,7 +29,7 @@ def check(function, *calls, programs=None, **options):
         actual, expected = compiled(*args, **kwargs), function(*args, **kwargs)
         assert pytree.tree_structure(actual) == pytree.tree_structure(expected)
         torch.testing.assert_close(pytree.tree_leaves(actual), pytree.tree_leaves(expected))
-    assert programs in (None, len(compiled._entries))
+    assert programs in (None, len(compiled._runners))
 
 
 class Pair:
@@ -88,7 +88,7 @@ def test_dataclasses_are_arguments_and_results(options):
         result = compiled(batch)
         assert (type(result), type(result.scale), result.scale, result.name) == (kind, float, batch.scale, "a")
         torch.testing.assert_close(result.x, batch.x * batch.scale)
-    assert len(compiled._entries) == 1
+    assert len(compiled._runners) == 1
 
 
 def test_each_kind_of_parameter():
@@ -132,7 +132,7 @@ def test_closed_over_tensors_are_read_on_each_call():
     torch.testing.assert_close(compiled(Y), Y * 2 * X)
     weight = -Y
     torch.testing.assert_close(compiled(Y), -Y * Y)
-    assert len(compiled._entries) == 1
+    assert len(compiled._runners) == 1
 
 
 class Model(nn.Module):
@@ -168,7 +168,7 @@ def test_methods_bind_as_plain_ones_do():
     first, second = Model(), Model()
     torch.testing.assert_close(first.scaled(X), first.linear(X) * 2)
     torch.testing.assert_close(Model.scaled(second, X, scale=3.0), second.linear(X) * 3)
-    assert len(Model.scaled._entries) == 1
+    assert len(Model.scaled._runners) == 1
     for owner in (first, Model):
         torch.testing.assert_close([owner.doubled(X), owner.tripled(X), owner.rectified(X)], [X * 2, X * 3, X.relu()])
     assert "self.linear.weight" in str(first.scaled.lower(X).program)

@@ -22,7 +22,7 @@ def break_one_rank(when):
     step = parallelize(train_step)
     for _ in range(2):
         step(model, optimizer, tokens)
-    executable = step._entries[-1].executable
+    executable = step._runners[-1].executable
     computing = [
         at for at, action in enumerate(executable.schedule.actions) if not isinstance(action, CollectiveAction)
     ]
@@ -88,7 +88,7 @@ def record(path):
     with step.trace(path):
         step(*arguments)
         step(*arguments)
-    return len(step._entries[-1].local.schedule.actions), step._entries[-1].target.plan.step_time
+    return len(step._runners[-1].local.schedule.actions), step._runners[-1].target.plan.step_time
 
 
 def test_a_trace_has_a_measured_and_a_predicted_track_for_each_rank(ranks, tmp_path):

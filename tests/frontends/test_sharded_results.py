@@ -41,7 +41,7 @@ def pass_on_a_result():
         assert type(whole) is torch.Tensor
         sw.gather(hidden)
         torch.testing.assert_close(hidden, whole)
-    return held, len(consume._entries)
+    return held, len(consume._runners)
 
 
 def test_a_result_stays_sharded_until_it_is_gathered(ranks):

@@ -82,7 +82,7 @@ def train(step, model, name, dtype, around=contextlib.nullcontext):
                 "flops": lowered.plan.flops,
                 "whole": lowered.plan.report.whole,
                 "kernels": len(lowered.kernels),
-                "programs": len(step._entries),
+                "programs": len(step._runners),
                 "stored": sum(x.shard.local.numel() for x in moments) / sum(x.numel() for x in moments),
             }
     sw.gather(model, optimizer)

@@ -45,7 +45,7 @@ def lines_run_to_admit(count):
     before = sys.gettrace()
     sys.settrace(trace)
     try:
-        step._entries[-1].checks.check(tensors)
+        step._runners[-1].checks.check(tensors)
     finally:
         sys.settrace(before)
     return len(lines)

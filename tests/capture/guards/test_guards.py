@@ -34,7 +34,7 @@ def train_step(model, optimizer, x):
 
 
 def programs(step):
-    return len(step._entries)
+    return len(step._runners)
 
 
 @pytest.mark.parametrize(

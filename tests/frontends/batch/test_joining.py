@@ -186,7 +186,7 @@ def scan_thrice(wrap=lambda function: function, part=lambda whole, counts, dim: 
 
 def scan_on_a_rank(options):
     seen, step = scan_thrice(lambda function: local(function, **options), own)
-    return seen, len(step._entries)
+    return seen, len(step._runners)
 
 
 @pytest.mark.parametrize(
@@ -276,7 +276,7 @@ def count_bytes(counts, devices):
     ):
         step(*arguments)
     received = sum(op.tensor.nbytes for call in posted.call_args_list for op in call.args[0] if op.op is dist.irecv)
-    external = step._entries[-1].local.schedule.external
+    external = step._runners[-1].local.schedule.external
     largest = max(*(event.cpu_memory_usage for event in profiler.events()), *(x.buffer.nbytes for x in external))
     return received, largest, plan.flops
 

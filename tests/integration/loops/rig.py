@@ -67,7 +67,7 @@ def is_split(*state):
 
 def assert_work_was_split(step):
     """In its largest program, this rank exchanges values, and does a part of the products, and not all."""
-    entry = max(step._entries, key=lambda entry: len(entry.captured.program.nodes))
+    entry = max(step._runners, key=lambda entry: len(entry.captured.program.nodes))
     assert entry.local is not None and len(entry.target.plan.mesh.ranks) == dist.get_world_size()
     assert any(node.op.kind is Kind.COLLECTIVE for node in entry.local.program.nodes)
     assert 0 < _products(entry.local.program) < _products(entry.captured.program)

@@ -100,7 +100,7 @@ def scheduled(decorate, name, inside):
         else:
             loss = step(model, optimizer, *batch(number))
             schedule.step(*[loss] * (name == "ReduceLROnPlateau"))
-    assert inside or decorate is eager or len(step._entries) == 2
+    assert inside or decorate is eager or len(step._runners) == 2
     return state_of(model, optimizer) | {"lr": optimizer.param_groups[0]["lr"]}
 
 

@@ -52,7 +52,7 @@ def test_sizes_that_come_back_are_not_reported_and_old_programs_are_dropped(monk
         warnings.simplefilter("error")
         for size in [1, 2, 3, 4, 5] * 4:
             assert torch.equal(double(torch.ones(size)), torch.full((size,), 2.0))
-    assert len(double._entries) == 3
+    assert len(double._runners) == 3
 
 
 def test_functions_of_math_do_not_fix_a_number():
@@ -62,7 +62,7 @@ def test_functions_of_math_do_not_fix_a_number():
     compiled, x = jit(function), batch(0)[0]
     for step in range(1, 5):
         assert torch.equal(compiled(x, step), function(x, step))
-    assert len(compiled._entries) == 1
+    assert len(compiled._runners) == 1
     with pytest.raises(ValueError, match="math domain"):
         compiled(x, -1)
 
@@ -114,7 +114,7 @@ def test_a_running_total_and_a_latest_value_may_be_kept_inside():
             function(model, meter, latest, *batch(number))
         results.append(latest | {"total": meter.total})
     assert_same(*results)
-    assert len(compiled._entries) == 2
+    assert len(compiled._runners) == 2
 
 
 def test_an_exception_that_shows_a_tensor_stays_what_it_is():

@@ -77,7 +77,7 @@ def test_values_and_gradients_are_those_of_eager(name):
     compiled = jit(function)
     for share in (0.6, 1, 0):
         torch.testing.assert_close(compiled(*inputs(share)), function(*inputs(share)), equal_nan=True)
-    assert len(compiled._entries) == 1
+    assert len(compiled._runners) == 1
 
 
 def test_the_extremes_of_nothing_raise():

@@ -204,7 +204,7 @@ def generating(decorate):
         if number == 2 or not dist.is_initialized() or dist.get_rank() == 0:
             results["text"] = model.eval().generate(tokens, attention_mask=tokens >= 0, max_new_tokens=3)
             model.train()
-    assert decorate is eager or len(step._entries) == 2
+    assert decorate is eager or len(step._runners) == 2
     sw.gather(optimizer)
     return results | state_of(model, optimizer)
 

@@ -161,7 +161,7 @@ def test_a_real_overflow_in_float16_skips_the_update_on_all_ranks(ranks):
 def test_a_skipped_step_runs_no_second_backward_pass():
     step, model = jit(scaled_step), network()
     step(model, torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu"), *spoiled(0, [0]))
-    assert ["# backward" in str(entry.captured.program) for entry in step._entries] == [True, False]
+    assert ["# backward" in str(entry.captured.program) for entry in step._runners] == [True, False]
 
 
 def test_a_scaler_that_is_updated_elsewhere_is_refused():

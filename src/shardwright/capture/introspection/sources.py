@@ -112,7 +112,8 @@ def state_at(source: Source, role: Role, tensor: torch.Tensor) -> State:
 
 def strides_of(tensor: torch.Tensor) -> Strides:
     """The strides of the tensor, or of the whole tensor if it is sharded."""
-    return tuple(vars(tensor).get("whole_strides") or tensor.stride())
+    strides = vars(tensor).get("whole_strides")
+    return tuple(tensor.stride() if strides is None else strides)
 
 
 def class_of(tensor: torch.Tensor) -> type:
