@@ -25,9 +25,10 @@ sweep: .venv
 	SWEEP_PROGRAMS=10000 $(BIN)/python -m pytest -n 2 tests/capture/guards/test_generated.py $(ARGS)
 	SWEEP_PROGRAMS=300 $(BIN)/python -m pytest tests/integration/loops/test_generated.py $(ARGS)
 
-# Runs more models and examples on the stand-in for CUDA cards than `make test` does.
+# Runs more models and examples on the stand-in for CUDA cards than `make test` does, and compiles every kernel
+# for each architecture.
 sweep-cuda: .venv
-	SWEEP_CUDA=1 $(BIN)/python -m pytest tests/cuda $(ARGS)
+	SWEEP_CUDA=1 $(BIN)/python -m pytest tests/cuda tests/backends/triton/test_architectures.py $(ARGS)
 
 # Pins each of the named packages to the oldest version that pyproject.toml allows.
 oldest = $(foreach name,$(1),$(shell sed -nE 's/.*"$(name)>=([0-9.]+).*/$(name)==\1/p' pyproject.toml))

@@ -52,8 +52,9 @@ def install(*present):
     _patch_storages()
     _add_cuda_only_kernels()
 
-    from tests.cuda import nccl
+    from tests.cuda import attention, nccl
 
+    attention.install()
     nccl.install()
     if importlib.util.find_spec("triton"):
         from tests.cuda import triton_driver

@@ -46,7 +46,9 @@ def really_compiling():
 class _Uncompiled(CompiledKernel):
     def __init__(self, source, target, options):
         self.src, self.name, self.hash, self.kernel = source, source.name, None, b""
-        self.metadata = types.SimpleNamespace(**options | {"target": target, "shared": 0})
+        self.metadata = types.SimpleNamespace(
+            **options | {"target": target, "warp_size": target.warp_size, "shared": 0}
+        )
         self.packed_metadata = self.metadata_group = self.module = self.function = self._run = None
 
 
@@ -64,7 +66,8 @@ def _compile(source, target=None, options=None, **rest):
 class _Launcher:
     def __init__(self, source, metadata):
         self._run, self._types = interpreted(source.fn), list(source.signature.values())
-        self._aligned = {path[0] for path, facts in source.attrs.items() if ["tt.divisibility", 16] in facts}
+        self._multiples = {path: dict(facts).get("tt.divisibility", 1) for path, facts in source.attrs.items()}
+        self._constants = source.constants
 
     def __call__(self, x, y, z, stream, function, packed_metadata, launch_metadata, on_enter, on_exit, *arguments):
         if function != torch.cuda.current_device():
@@ -72,13 +75,19 @@ class _Launcher:
         if any(size > most for size, most in zip((x, y, z), _MOST_PROGRAMS, strict=True)):
             raise RuntimeError("Triton Error [CUDA]: invalid argument")
         with device.on_the_card():
-            bound = [self._bind(position, argument) for position, argument in enumerate(arguments)]
+            bound = self._bind((), tuple(self._types), arguments)
         device.launch("triton", functools.partial(self._run, (x, y, z), *bound))
 
-    def _bind(self, position, argument):
-        kind = self._types[position]
+    def _bind(self, path, kind, argument):
+        if isinstance(kind, tuple):
+            parts = enumerate(zip(kind, argument, strict=True))
+            return tuple(self._bind((*path, position), *part) for position, part in parts)
+        if kind == "constexpr":
+            assert argument == self._constants[path], f"argument {path} is not what the kernel was compiled for"
+            return argument
+        position = path[0]
         value = argument.data_ptr() if hasattr(argument, "data_ptr") else argument
-        if position in self._aligned and value % 16:
+        if path in self._multiples and value % self._multiples[path]:
             raise RuntimeError(f"CUDA error: misaligned address (argument {position})")
         if not kind.startswith("*"):
             return argument

@@ -8,6 +8,7 @@ import shardwright as sw
 from shardwright.cluster import calibration
 from shardwright.plan.search.shares import round_to_rows
 from shardwright.sharding.placement import Shares
+from tests.ops.attention_cases import Case, call_of
 
 HOST = {"flops": "1 GFLOPS", "memory": "1 GiB", "memory_bandwidth": "1 GB/s"}
 
@@ -66,3 +67,13 @@ def test_an_odd_row_goes_to_the_member_that_it_delays_least():
     assert shares.bounds(12) == (0, 9, 12)
     assert round_to_rows(shares, 12, speeds).bounds(12) == (0, 10, 12)
     assert round_to_rows(speeds, 12, speeds) is speeds
+
+
+@pytest.mark.parametrize(("queries", "keys", "share"), [(64, 64, 1 / 2), (32, 64, 1 / 4), (64, 32, 3 / 4)])
+def test_causal_attention_costs_only_the_scores_below_the_diagonal(queries, keys, share):
+    def flops(causal):
+        calls = []
+        Case(queries=queries, keys=keys, causal=causal).run(lambda *arguments: calls.append(call_of(*arguments)))
+        return [call.flops for call in calls]
+
+    assert flops(True) == [share * each for each in flops(False)]

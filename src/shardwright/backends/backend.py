@@ -29,6 +29,9 @@ class BufferTable(Protocol):
 Launcher = Callable[[BufferTable], Callable[[], object]]
 """Binds a built kernel to its memory, once. What it returns launches the kernel."""
 
+Evaluator = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], None]
+"""Takes a call's operands and fills its results, as `Op.evaluate_into` does."""
+
 
 class Backend(Protocol):
     """Generates, compiles and launches the kernels of one kind of device. `backend_for` picks among the subclasses."""
@@ -46,6 +49,14 @@ class Backend(Protocol):
     def routes(self, call: LibraryCall) -> Sequence[Op]:
         """The back end's own ways to do what a library call does, on the same memory."""
         return ()
+
+    def replacement(self, call: LibraryCall) -> Op | None:
+        """The back end's own route for a call that the library serves badly. It is taken without being timed."""
+        return None
+
+    def build_route(self, call: LibraryCall, route: Op) -> Evaluator:
+        """What runs a call by a route. Anything that the route has to compile is compiled here, before the step."""
+        return route.evaluate_into
 
     def source(self, kernel: Kernel, settings: Settings) -> str:
         """The generated code, which is shown to users and identifies the kernel in caches."""

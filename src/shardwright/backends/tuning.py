@@ -64,7 +64,7 @@ def tune(steps: Sequence[Step], backend: Backend | None, device: torch.device, b
     if backend is None:
         return TuningResult({}, {})
     settings = {step: backend.candidates(step)[0] for step in steps if isinstance(step, Kernel)}
-    routes: dict[LibraryCall, Op] = {}
+    routes = {step: op for step in steps if isinstance(step, LibraryCall) and (op := backend.replacement(step))}
     steps_by_key: dict[str, list[Step]] = defaultdict(list)
     for step in steps if budget.seconds else ():
         if _estimate(step) * len(steps) >= _WORTH_TUNING and _may_tune(step) and len(_candidates(step, backend)) > 1:

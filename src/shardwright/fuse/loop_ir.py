@@ -226,6 +226,10 @@ class LibraryCall:
     def traffic(self) -> int:
         return sum(window.nbytes for window in self.operands + self.results)
 
+    @property
+    def workspace_bytes(self) -> int:
+        return int(sum(value.type.nbytes * copies for value, copies in self.node.op.workspace(self.node)))
+
 
 Step = Kernel | LibraryCall
 

@@ -252,6 +252,10 @@ class Op:
         """Whether `evaluate_into` holds a second copy of the results for a moment."""
         return type(self).evaluate_into is Op.evaluate_into and not self.passes_through
 
+    def workspace(self, node: Node) -> Sequence[tuple[Value, float]]:
+        """What else an op that `allocates` may hold while it runs, as so many copies of its operands."""
+        return ()
+
 
 Results = torch.Tensor | Sequence[torch.Tensor]
 

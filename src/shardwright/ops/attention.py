@@ -1,8 +1,11 @@
 """Scaled dot-product attention, kept whole so that a plan counts no score matrix that never exists.
 
-The library's fused kernel serves where there is one. Otherwise, and always with dropout, since a library cannot
-draw from our generator, each shard is expanded into products and a softmax, and the backward pass computes the
+On a CPU, the library's fused kernel serves where there is one. Otherwise, and always with dropout, since a library
+cannot draw from our generator, each shard is expanded into products and a softmax, and the backward pass computes the
 scores again. That is also the faster route for few keys, where the scores take at most twice the memory of the query.
+
+On a GPU it is never expanded. It runs in one of the library's fused kernels, or in chunks if none serves. A back end
+may have a kernel of its own for what the library cannot do.
 """
 
 import math
@@ -12,16 +15,18 @@ from typing import Any
 
 import torch
 
-from shardwright.ir import Node, Op, Program, Signature, Strides, Type, Value, interpret
+from shardwright.ir import Kind, Node, Op, Program, Signature, Strides, Type, Value, interpret
 from shardwright.ir.index import dense_strides, memory_order
 from shardwright.ir.op import Results
 from shardwright.ops import elementwise as e
+from shardwright.ops.chunked_attention import QUERY_ELEMENTS_PER_SCORE, ChunkedAttention
 from shardwright.ops.contractions import matmul
 from shardwright.ops.creation import positions
+from shardwright.ops.cuda_attention import ALIGNMENT, FusedAttention, Tensors, fused_attention, round_up
 from shardwright.ops.elementwise import cast, opmath_dtype, widen
 from shardwright.ops.lowering import aten, define_differentiable_op, lowers
 from shardwright.ops.normalizations import softmax_parts
-from shardwright.ops.random import bernoulli_mask, counters
+from shardwright.ops.random import bernoulli_mask, counters, dropout_scale
 from shardwright.ops.reductions import reduce_sum
 from shardwright.ops.views import reshape, transpose
 
@@ -46,26 +51,69 @@ class _Attention(Op):
         whole = "k d e q" if self.causal else "k d e"
         return Signature.parse(text.format(extras), operands, results, whole=whole, sizes={"h": operands[1].shape[1]})
 
-    def _uses_library(self, operands: Sequence[Value | torch.Tensor], device: torch.device) -> bool:
+    @property
+    def suits_library(self) -> bool:
+        """Whether a library's fused kernel could do this, given operands that it takes."""
+        return not self.dropout
+
+    def split_operands(self, operands: Tensors) -> tuple[Tensors, torch.Tensor | None, Tensors]:
+        """Those that are always there, the mask, and those for dropout."""
+        end = len(operands) - 2 * (self.dropout > 0)
+        return operands[: end - self.masked], operands[end - 1] if self.masked else None, operands[end:]
+
+    def _stays_whole(self, operands: Sequence[Value], device: torch.device) -> bool:
+        if device.type != "cpu":
+            return device.type == "cuda"
         short = operands[0].dtype == torch.float32 and operands[1].shape[-2] <= 2 * operands[1].shape[-1] <= _MOST_KEYS
-        return device.type == "cpu" and not (self.dropout or short) and operands[0].shape[-1] == operands[2].shape[-1]
+        return self.suits_library and not short and operands[0].shape[-1] == operands[2].shape[-1]
 
     def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> Results:
+        if not operands[0].numel():  # A shard with no queries may still have keys, whose gradients are zero.
+            return [operands[0].new_zeros(type_.shape, dtype=type_.dtype) for type_ in types]
+        if device.type == "cuda":
+            tensors, mask, draw = self.split_operands(operands)
+            fused = fused_attention(tensors, self.masked, self.causal, self.scale) if self.suits_library else None
+            return self._on_gpu(fused or ChunkedAttention(self.causal, self.scale, self.dropout, draw), tensors, mask)
         inputs = [Value(Type(tuple(operand.shape), operand.dtype)) for operand in operands]
         expanded = self.expand(inputs, types, device)
         if expanded is not None:
             return interpret(Program.of(inputs, expanded), operands)
-        tensors = [x if x.stride(-1) == 1 or x.dim() == 3 else x.contiguous() for x in operands]
-        mask = tensors.pop() if self.masked else None
-        results: Results = self._call_library(tensors, mask)
+        tensors, mask, _ = self.split_operands(
+            [x if x.stride(-1) == 1 or x.dim() == 3 else x.contiguous() for x in operands]
+        )
+        results: Results = self._on_cpu(tensors, mask)
         return results
 
-    def _call_library(self, tensors: Sequence[torch.Tensor], mask: torch.Tensor | None) -> Any:
+    def _on_cpu(self, tensors: Tensors, mask: torch.Tensor | None) -> Any:
+        raise NotImplementedError
+
+    def _on_gpu(self, route: FusedAttention | ChunkedAttention, tensors: Tensors, mask: torch.Tensor | None) -> Tensors:
         raise NotImplementedError
 
     def flops(self, node: Node) -> float:
+        """Causal kernels skip what is above the diagonal, which is half of a square."""
         query, key, value = node.operands[:3]
-        return 2 * math.prod(query.shape[:3]) * key.shape[2] * (key.shape[3] + value.shape[3])
+        samples, heads, queries, _ = query.shape
+        diagonal = min(queries, key.shape[2])
+        scores = diagonal * (queries - diagonal / 2) if self.causal else queries * key.shape[2]
+        return 2 * samples * heads * scores * (key.shape[3] + value.shape[3])
+
+    def workspace(self, node: Node) -> Sequence[tuple[Value, float]]:
+        """That of a GPU, since a plan does not know its devices' kind. A back end's own kernel needs none."""
+        query, key, value = node.operands[:3]
+        if query.dtype == torch.float64:
+            arrays = 10 if self.dropout else 5  # Of a chunk's scores, and of the generator's words for them.
+            return [(query, arrays / QUERY_ELEMENTS_PER_SCORE), (key, 2), (value, 2)]
+        if not self.suits_library:
+            return []
+        realigned = [_distinct_part(node.operands[-1])] if self.masked and key.shape[2] % ALIGNMENT else []
+        groups = query.shape[1] // max(key.shape[1], 1)
+        copies = groups * self._repetitions(node) if groups > 1 else 0
+        return [*realigned, *((x, copies) for x in (key, value) if copies)]
+
+    def _repetitions(self, node: Node) -> int:
+        """How often keys and values are held for each query head. Only flash attention can share them."""
+        return int(self.masked or node.operands[0].dtype.itemsize > 2)
 
     def _scores(self, operands: Sequence[Value]) -> Value:
         query, key = operands[:2]
@@ -82,7 +130,15 @@ class _Attention(Op):
         key, rows = operands[-2:]
         counter = e.add(e.mul(_column(rows), weights.shape[3]), positions(weights.shape, 3))
         kept = bernoulli_mask(key, counter, 1 - self.dropout)
-        return e.where(kept, e.mul(weights, 1 / (1 - self.dropout) if self.dropout < 1 else 0), 0)
+        return e.where(kept, e.mul(weights, dropout_scale(self.dropout)), 0)
+
+
+def _distinct_part(x: Value) -> tuple[Value, float]:
+    """A value, and the part of it that is left if what it repeats as a view is counted once."""
+    base = x
+    while base.node is not None and base.node.op.kind is Kind.VIEW:
+        base = base.node.operands[0]
+    return x, min(1.0, base.type.numel / max(x.type.numel, 1))
 
 
 def _column(x: Value) -> Value:
@@ -105,7 +161,10 @@ class Attention(_Attention):
     def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
         return self._describe(f"{_INPUTS}{{}} -> {_OUTPUTS}", operands, results)
 
-    def _call_library(self, tensors: Sequence[torch.Tensor], mask: torch.Tensor | None) -> Any:
+    def _on_gpu(self, route: FusedAttention | ChunkedAttention, tensors: Tensors, mask: torch.Tensor | None) -> Tensors:
+        return route.forward(tensors, mask)
+
+    def _on_cpu(self, tensors: Tensors, mask: torch.Tensor | None) -> Any:
         return aten._scaled_dot_product_flash_attention_for_cpu(
             *tensors, 0.0, self.causal, attn_mask=mask, scale=self.scale
         )
@@ -115,7 +174,7 @@ class Attention(_Attention):
         return [dense_strides(output.shape, memory_order(operands[0])), dense_strides(sums.shape, (0, 2, 1))]
 
     def expand(self, operands: Sequence[Value], types: Sequence[Type], device: torch.device) -> Sequence[Value] | None:
-        if self._uses_library(operands, device):
+        if self._stays_whole(operands, device):
             return None
         row_max, weights, row_sum = softmax_parts(self._scores(operands), 3, masked=True)
         output = _per_query(self._drop(e.mul(weights, e.div(1, row_sum)), operands), widen(operands[2]))
@@ -133,13 +192,34 @@ class AttentionGradient(_Attention):
         given = _INPUTS + ", b (h g) q k" * self.learned
         return self._describe(f"{_INPUTS}, {_OUTPUTS}, b (h g) q e{{}} -> {given}", operands, results)
 
-    def _uses_library(self, operands: Sequence[Value | torch.Tensor], device: torch.device) -> bool:
-        return not self.learned and super()._uses_library(operands, device)
+    @property
+    def suits_library(self) -> bool:
+        """A library gives a mask's gradient only at the size of the scores."""
+        return not self.learned and super().suits_library
 
     def flops(self, node: Node) -> float:
         return 2.5 * super().flops(node)
 
-    def _call_library(self, tensors: Sequence[torch.Tensor], mask: torch.Tensor | None) -> Any:
+    def workspace(self, node: Node) -> Sequence[tuple[Value, float]]:
+        """The library adds up the query's gradient in float32, in whole blocks of 128 by 32. It also has a few numbers
+        for each row, and may copy the output and its gradient."""
+        query, _, _, output, sums = node.operands[:5]
+        if not self.suits_library or query.dtype == torch.float64:
+            return super().workspace(node)
+        queries, size = query.shape[2:]
+        padding = round_up(queries, 128) * round_up(size, 32) / max(queries * size, 1)
+        return [*super().workspace(node), (query, padding * 4 / query.dtype.itemsize), (output, 2), (sums, 3)]
+
+    def _repetitions(self, node: Node) -> int:
+        """Any kernel computes their gradients for each query head."""
+        return 1 + super()._repetitions(node)
+
+    def _on_gpu(self, route: FusedAttention | ChunkedAttention, tensors: Tensors, mask: torch.Tensor | None) -> Tensors:
+        if isinstance(route, FusedAttention):
+            return route.backward(tensors, mask)
+        return route.backward([*tensors[:3], tensors[5]], mask, self.learned)
+
+    def _on_cpu(self, tensors: Tensors, mask: torch.Tensor | None) -> Any:
         return aten._scaled_dot_product_flash_attention_for_cpu_backward(
             tensors[5], *tensors[:5], 0.0, self.causal, attn_mask=mask, scale=self.scale
         )
@@ -148,7 +228,7 @@ class AttentionGradient(_Attention):
         return [dense_strides(result.shape, (0, 2, 1, 3)) for result in node.results]
 
     def expand(self, operands: Sequence[Value], types: Sequence[Type], device: torch.device) -> Sequence[Value] | None:
-        if self._uses_library(operands, device):
+        if self._stays_whole(operands, device):
             return None
         query, key, value, _, _, gradient = operands[:6]
         # The softmax is done again in full: beside a huge mask, the saved logarithm has lost the row's sum.

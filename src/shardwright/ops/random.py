@@ -43,6 +43,16 @@ def counters(shape: Sequence[int]) -> Value:
     return reshape(iota(math.prod(shape)), shape)
 
 
+def bernoulli_threshold(probability: float) -> int:
+    """A draw's bits are below this with `probability`."""
+    return int(probability * 2**32)
+
+
+def dropout_scale(probability: float) -> float:
+    """The factor for the elements that are kept, if each is dropped with `probability`."""
+    return 1 / (1 - probability) if probability < 1 else 0
+
+
 def bernoulli_mask(key: Value, counter: Value, probability: Operand) -> Value:
     """A mask that is true with `probability` at each counter."""
     if isinstance(probability, Value):
@@ -52,7 +62,7 @@ def bernoulli_mask(key: Value, counter: Value, probability: Operand) -> Value:
         return e.ge(counter, 0)
     # The same comparison on 32-bit integers, which have twice the lanes.
     signed = cast(e.sub(random_bits(key, counter), 2**31), torch.int32)
-    return e.lt(signed, int(probability * 2**32) - 2**31)
+    return e.lt(signed, bernoulli_threshold(probability) - 2**31)
 
 
 def _uniform(key: Value, shape: Sequence[int], dtype: torch.dtype, stream: int = 0) -> Value:
@@ -120,7 +130,7 @@ def _dropout(out: Sequence[Type], x: Value, p: float, train: bool | None, *, key
     if train is False:
         return x, full(x.shape, True, torch.bool)
     kept = bernoulli_mask(key, counters(x.shape), 1 - p)
-    return e.mul(e.mul(widen(x), cast(kept, opmath_dtype(x.dtype))), 1 / (1 - p) if p < 1 else 0), kept
+    return e.mul(e.mul(widen(x), cast(kept, opmath_dtype(x.dtype))), dropout_scale(p)), kept
 
 
 # Gives a draw's key as a tensor, for an op whose backward pass has to draw the same numbers.

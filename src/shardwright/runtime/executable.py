@@ -62,6 +62,7 @@ class Executable:
         """The position of the action at which the last call raised, or else the number of actions."""
         settings = choices.settings
         self._launchers = dict(zip(settings, backend.build(list(settings.items())), strict=True)) if backend else {}
+        self._routes = {call: backend.build_route(call, op) for call, op in choices.routes.items() if backend}
         self._external: Sequence[torch.Tensor] = ()
         self._in_flight: dict[LibraryCall, RoundInFlight] = {}
         # Kernels find their memory in one table of addresses: the external tensors, and then the arena's buffers.
@@ -183,7 +184,7 @@ class Executable:
             return lambda: target().copy_(source())
         if isinstance(action, LibraryCall):
             operands, results = [*map(self._fetch, action.operands)], [*map(self._fetch, action.results)]
-            evaluate = self.choices.routes.get(action, action.node.op).evaluate_into
+            evaluate = self._routes.get(action, action.node.op.evaluate_into)
             return lambda: evaluate([fetch() for fetch in operands], [fetch() for fetch in results])
         if not action.starts:
             return lambda: self._in_flight.pop(action.call).finish()

@@ -87,9 +87,10 @@ class Schedule:
 
     @property
     def peak_bytes(self) -> int:
-        """Includes the results that a library makes in its own memory, before they are copied into the arena."""
+        """Includes the results that a library makes in its own memory, before they are copied into the arena, and
+        its workspace."""
         calls = [action for action in self.actions if isinstance(action, LibraryCall) and action.node.op.allocates]
-        temporary = max((sum(buffer.nbytes for buffer in call.writes) for call in calls), default=0)
+        temporary = max((sum(x.nbytes for x in call.writes) + call.workspace_bytes for call in calls), default=0)
         return sum(window.buffer.nbytes for window in self.external) + self.arena_bytes + temporary
 
     def verify(self) -> None:

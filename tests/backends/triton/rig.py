@@ -1,4 +1,4 @@
-"""What the Triton tests share: the devices, running a kernel on given tensors, and compiling one for an H100."""
+"""What the Triton tests share: the devices, running a kernel on given tensors, and compiling one for a GPU."""
 
 import types
 
@@ -13,11 +13,14 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from shardwright.backends.triton import TritonBackend
-from shardwright.backends.triton.backend import EXACT, load, through_our_cache
+from shardwright.backends.triton.backend import load
 from shardwright.backends.triton.codegen import parameters_of, source_of
+from shardwright.backends.triton.compilation import EXACT, through_our_cache
 from shardwright.backends.triton.tiling import tile
 
 H100 = GPUTarget("cuda", 90, 32)
+SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+"""The most that a block of threads can have, on each architecture that kernels have to compile for."""
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -33,7 +36,7 @@ def run(kernel, tensors, device, settings=None):
     return {buffer: moved[buffer].cpu() for buffer in kernel.writes}
 
 
-def compile_for_h100(kernel, settings):
+def compile_for(target, kernel, settings):
     """With what Triton's launcher would find out about the arguments: which are multiples of 16."""
     tiling = tile(kernel, settings)
     signature = {name: mangle_type(torch.empty(0, dtype=b.dtype)) for b, name in parameters_of(tiling).items()}
@@ -45,7 +48,7 @@ def compile_for_h100(kernel, settings):
     )
     with through_our_cache():
         options = EXACT | {"num_warps": settings["warps"]}
-        return triton.compile(source, target=H100, options=options)
+        return triton.compile(source, target=target, options=options)
 
 
 def kernels_of(function, *arguments):

@@ -17,7 +17,7 @@ from shardwright.backends import backend_for
 from shardwright.fuse import Buffer, Kernel, LoopNest, Scalar, Store
 from shardwright.ir import Index
 from shardwright.ir.index import Variable
-from tests.backends.triton.rig import H100, TritonBackend, compile_for_h100, kernels_of, load, on_each_device, run, tile
+from tests.backends.triton.rig import H100, TritonBackend, compile_for, kernels_of, load, on_each_device, run, tile
 
 GPU = TritonBackend(torch.device("cuda"))
 
@@ -41,14 +41,14 @@ def test_every_kernel_of_the_llama_step_compiles_for_sm_90():
     distinct = {GPU.source(*variant): variant for variant in kernels.items()}
     assert 10 < len(distinct) < len(kernels) / 3, "layers share their kernels"
     for variant in distinct.values():
-        assert ".target sm_90" in compile_for_h100(*variant).asm["ptx"]
+        assert ".target sm_90" in compile_for(H100, *variant).asm["ptx"]
 
 
 def test_a_norm_reads_each_row_once_and_in_wide_loads():
     [variant] = kernels_for(lambda x: F.layer_norm(x, (128,)), (4096, 128)).items()
     assert tile(*variant).rows > 1, "short rows share a program"
     assert GPU.source(*variant).count("tl.load") == 1
-    ptx = compile_for_h100(*variant).asm["ptx"]
+    ptx = compile_for(H100, *variant).asm["ptx"]
     accesses = re.findall(r"(?:ld|st)\.global\S*", ptx)
     assert accesses
     assert all(".v4." in access for access in accesses)
@@ -56,7 +56,7 @@ def test_a_norm_reads_each_row_once_and_in_wide_loads():
 
 def test_a_transposition_is_coalesced_on_both_sides():
     [variant] = kernels_for(lambda x: x.T.contiguous().neg(), (512, 1024)).items()
-    accesses = re.findall(r"(?:ld|st)\.global\S*", compile_for_h100(*variant).asm["ptx"])
+    accesses = re.findall(r"(?:ld|st)\.global\S*", compile_for(H100, *variant).asm["ptx"])
     assert accesses
     assert all(".v4." in access for access in accesses)
 
@@ -67,7 +67,7 @@ def test_rows_that_do_not_fit_registers_go_through_a_bounded_workspace():
     assert tiling.workspace
     assert tiling.barriers
     assert sum(tiling.workspace_size(buffer) * buffer.dtype.itemsize for buffer in tiling.workspace) <= 64 << 20
-    assert compile_for_h100(*variant).asm["cubin"]
+    assert compile_for(H100, *variant).asm["cubin"]
 
 
 def memory_operations(kernel, settings):
@@ -128,7 +128,7 @@ def test_huge_tensors_get_64_bit_offsets(shape):
     assert "int64" not in GPU.source(*small)
     assert tile(*huge).is_wide
     assert math.prod(tile(*huge).grid) > 1000
-    assert compile_for_h100(*huge).asm["cubin"]
+    assert compile_for(H100, *huge).asm["cubin"]
 
 
 @on_each_device
@@ -143,14 +143,14 @@ def test_positions_beyond_32_bits_do_not_wrap(device):
 def test_a_compiled_kernel_is_kept_in_our_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("SHARDWRIGHT_CACHE", str(tmp_path))
     [variant] = kernels_for(lambda x: x.exp(), (1000,)).items()
-    first = compile_for_h100(*variant).asm["cubin"]
+    first = compile_for(H100, *variant).asm["cubin"]
     assert cache.usage()["triton"].entries == 1
     with monkeypatch.context() as patch:
         patch.setattr("triton.compiler.ASTSource.make_ir", lambda *_: pytest.fail("it was compiled again"))
-        assert compile_for_h100(*variant).asm["cubin"] == first
+        assert compile_for(H100, *variant).asm["cubin"] == first
     [entry] = tmp_path.iterdir()
     entry.write_bytes(entry.read_bytes()[:-9])
-    assert compile_for_h100(*variant).asm["cubin"] == first
+    assert compile_for(H100, *variant).asm["cubin"] == first
 
 
 def test_the_cuda_path_compiles_when_it_builds_and_then_only_launches(monkeypatch):

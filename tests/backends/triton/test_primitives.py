@@ -13,7 +13,7 @@ from shardwright.ir.index import Variable
 from shardwright.ir.program import NATIVE_DTYPES
 from shardwright.ops import elementwise as e
 from shardwright.ops.random import random_bits
-from tests.backends.triton.rig import compile_for_h100, on_each_device, run
+from tests.backends.triton.rig import H100, compile_for, on_each_device, run
 
 DTYPES = sorted(NATIVE_DTYPES, key=str)
 PRIMITIVES = [op for op in vars(e).values() if isinstance(op, e.Elementwise)]
@@ -141,12 +141,12 @@ def test_constants_keep_every_bit(dtype, device):
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.float32, torch.float64], ids=str)
 def test_each_primitive_compiles_for_sm_90(dtype):
     table, _ = table_of(primitives_for(dtype), dtype)
-    assert compile_for_h100(table.kernel(), SETTINGS).asm["cubin"]
+    assert compile_for(H100, table.kernel(), SETTINGS).asm["cubin"]
 
 
 def test_half_types_use_the_conversion_instructions():
     table, _ = table_of_casts(torch.bfloat16)
-    ptx = compile_for_h100(table.kernel(), SETTINGS).asm["ptx"]
+    ptx = compile_for(H100, table.kernel(), SETTINGS).asm["ptx"]
     assert "cvt.rn.f16.f32" in ptx
 
 
@@ -156,7 +156,7 @@ def test_compiled_arithmetic_is_ieee_and_not_contracted(dtype, suffix):
     x, y = table.load(torch.ones(128, dtype=dtype)), table.load(torch.ones(128, dtype=dtype))
     total = Scalar(dtype, e.add, (Scalar(dtype, e.mul, (x, y)), x))
     table.store("result", Scalar(dtype, e.floor, (Scalar(dtype, e.div, (total, Scalar(dtype, e.sqrt, (y,)))),)))
-    ptx = compile_for_h100(table.kernel(), SETTINGS).asm["ptx"]
+    ptx = compile_for(H100, table.kernel(), SETTINGS).asm["ptx"]
     # With an explicit rounding mode, the assembler may not contract either.
     arithmetic = set(re.findall(rf"^\s*((?:add|mul|fma|div|sqrt|rcp|cvt)\S*\.{suffix})\s", ptx, re.MULTILINE))
     assert arithmetic == {f"{name}.rn.{suffix}" for name in ("add", "mul", "div", "sqrt")} | {

@@ -1,37 +1,31 @@
 """Builds kernels with Triton, and launches them on the current CUDA stream, or on a CPU in Triton's interpreter."""
 
-import contextlib
 import functools
 import inspect
-import io
 import linecache
-import tempfile
-import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import triton
-from triton.runtime.cache import FileCacheManager
 
 from shardwright import cache
-from shardwright.backends.backend import Backend, BufferTable, Launcher, Settings
+from shardwright.backends.backend import Backend, BufferTable, Evaluator, Launcher, Settings
 from shardwright.backends.triton import maths
+from shardwright.backends.triton.attention import FlashAttention, flash_attention_for
 from shardwright.backends.triton.codegen import parameters_of, source_of
+from shardwright.backends.triton.compilation import EXACT, through_our_cache
 from shardwright.backends.triton.interpreter import interpreted
 from shardwright.backends.triton.tiling import Tiling, candidates, tile
 from shardwright.errors import Error
-from shardwright.fuse import Buffer, Kernel
-
-EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
-"""Compiler options that keep arithmetic as written, so that replicas round alike: no multiplication is contracted with
-an addition, and no subnormal number is flushed to zero."""
+from shardwright.fuse import Buffer, Kernel, LibraryCall
+from shardwright.ir import Op
 
 
 @dataclass(frozen=True)
 class TritonBackend(Backend):
-    """Only `identity` and `build` need the device to exist."""
+    """Only `identity`, `build` and `build_route` need the device to exist."""
 
     device: torch.device
     workers = 128
@@ -52,6 +46,15 @@ class TritonBackend(Backend):
     def candidates(self, kernel: Kernel) -> Sequence[Settings]:
         """Timing the interpreter would say nothing, so it gets no choice."""
         return candidates(kernel)[: None if self.device.type == "cuda" else 1]
+
+    def replacement(self, call: LibraryCall) -> Op | None:
+        return flash_attention_for(call) if self.device.type == "cuda" else None
+
+    def build_route(self, call: LibraryCall, route: Op) -> Evaluator:
+        if not isinstance(route, FlashAttention):
+            return route.evaluate_into
+        with torch.cuda.device(self.device):
+            return route.build(call)
 
     def source(self, kernel: Kernel, settings: Settings) -> str:
         return source_of(tile(kernel, settings))
@@ -131,30 +134,3 @@ def load(source: str) -> Any:
     names: dict[str, Any] = {"__name__": __name__}
     exec(compile(source, file_name, "exec"), names)
     return names["kernel"]
-
-
-@contextlib.contextmanager
-def through_our_cache() -> Iterator[None]:
-    """In this context, Triton looks up and stores kernels in `shardwright.cache`, which is checksummed and bounded."""
-    with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
-        triton.knobs.cache.dir = folder
-        triton.knobs.cache.manager_class = _CacheManager
-        yield
-
-
-class _CacheManager(FileCacheManager):  # type: ignore[misc]
-    """A group is all the files of one kernel, from its source to its binary. Triton's key covers the target too."""
-
-    def get_group(self, filename: str) -> dict[str, str] | None:
-        data = cache.load("triton", cache.digest(self.key, filename))
-        if data is None:
-            return None
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            return {name: self.put(archive.read(name), name) for name in archive.namelist()}
-
-    def put_group(self, filename: str, group: dict[str, str]) -> None:
-        data = io.BytesIO()
-        with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
-            for name, path in group.items():
-                archive.write(path, name)
-        cache.store("triton", cache.digest(self.key, filename), data.getvalue())

@@ -2,7 +2,7 @@
 
 `TRITON_INTERPRET` is of no use here: it counts only if set before Triton is imported, which PyTorch may have done,
 and then nothing in the process can be compiled. So a kernel is handed to the interpreter directly, with a copy of
-`maths` in which PyTorch stands in for what the interpreter lacks (libdevice), gets wrong (rounding to bfloat16), or
+`maths` in which PyTorch stands in for what the interpreter lacks (libdevice), gets wrong (bfloat16), or
 does one element at a time (reductions with a combining function of our own).
 """
 
@@ -23,6 +23,7 @@ from triton.runtime.jit import JITFunction
 
 from shardwright.backends.triton import maths
 
+_DECORATED = JITFunction, InterpretedFunction
 _INTERPRETER_LOCK = threading.Lock()
 """While it runs, the interpreter replaces the functions of `triton.language`."""
 
@@ -30,6 +31,7 @@ _INTERPRETER_LOCK = threading.Lock()
 def interpreted(kernel: Any) -> Callable[..., None]:
     """`run(grid, *arguments)` for a function that is decorated with `triton.jit`."""
     names = kernel.fn.__globals__ | {"maths": _portable_maths(), "range": _range}
+    names |= {name: _with_globals(x.fn, names) for name, x in names.items() if isinstance(x, _DECORATED)}
     function = InterpretedFunction(_with_globals(kernel.fn, names))
 
     def run(grid: tuple[int, ...], *arguments: object) -> None:
@@ -57,12 +59,14 @@ def _portable_maths() -> types.ModuleType:
     for name, member in vars(maths).items():
         if isinstance(member, types.FunctionType) and member.__module__ == maths.libdevice.__name__:
             members[name] = functools.partial(_apply, getattr(torch, name))
-        elif isinstance(member, JITFunction | InterpretedFunction):
+        elif isinstance(member, _DECORATED):
             members[name] = _with_globals(member.fn, members)
         else:
             members[name] = member
     members["fmod"] = operator.mod  # The interpreter's is exact, where PyTorch's overflows.
     members["convert"] = _convert
+    members["dot"] = _dot
+    members["any_true"] = lambda x: _tile(_tensor(x).any().view(1), tl.int1, is_block=False)
     members["reduce_sum"] = lambda x, axis: _apply(lambda tile: tile.sum(axis, keepdim=True, dtype=tile.dtype), x)
     members["reduce_max"] = lambda x, axis: _apply(lambda tile: tile.amax(axis, keepdim=True), x)
     members["reduce_min"] = lambda x, axis: _apply(lambda tile: tile.amin(axis, keepdim=True), x)
@@ -90,6 +94,10 @@ def _convert(x: Any, dtype: Any) -> Any:
         _tensor(x).bfloat16().view(torch.uint16) if dtype == tl.bfloat16 else _tensor(x).view(torch.bfloat16).float()
     )
     return _tile(tensor, dtype, bool(x.shape))
+
+
+def _dot(x: Any, y: Any, total: Any, precision: str) -> Any:
+    return _apply(torch.addmm, total, _convert(x, tl.float32), _convert(y, tl.float32))
 
 
 def _tensor(tile: Any) -> torch.Tensor:

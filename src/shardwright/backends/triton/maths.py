@@ -101,6 +101,17 @@ def reduce_min(x, axis: tl.constexpr):
 
 
 @triton.jit
+def any_true(x):
+    return tl.max(x.to(tl.int32)) > 0
+
+
+@triton.jit
+def dot(x, y, total, precision: tl.constexpr):
+    """Adds a product of matrices to a float32 `total`."""
+    return tl.dot(x, y, total, input_precision=precision)
+
+
+@triton.jit
 def _threefry_round(first, second, rotation: tl.constexpr):
     total = first + second
     return total, ((second << rotation) | (second >> (32 - rotation))) ^ total

@@ -178,7 +178,8 @@ def _live_ranges(
         else:
             born.update(dict.fromkeys(node.results, time))
         if node.op.kind is Kind.LIBRARY and node.op.allocates:
-            temporaries.append([live(result, 0, end) for result in node.results])
+            held = [*((result, 1) for result in node.results), *node.op.workspace(node)]
+            temporaries.append([live(value, 0, end, copies) for value, copies in held])
     for position, output in enumerate(program.outputs):
         target = program.updates.get(position)
         free = 0 if target is None else last.get(program.inputs[target], 0)
@@ -194,7 +195,7 @@ def _live_ranges(
         if dying:
             last[min(dying, key=born.__getitem__)] = start - 1
     ranges += [live(value, start, last.get(value, start)) for value, start in born.items()]
-    # A library's own results exist for a moment, on top of memory that is reserved for the whole call.
+    # A library's own results and workspace exist for a moment, on top of memory that is reserved for the whole call.
     return ranges + max(temporaries, key=lambda results: sum(each.sizes.max() for each in results))
 
 
