@@ -373,8 +373,12 @@ Stack call_on_host(const OperatorHandle& op, Stack stack, const std::optional<at
   std::optional<Drawing> drawing;
   if (generator) drawing.emplace(*generator);
   const std::string name = name_of(op);
-  // Only CUDA's softmax changes the dtype on its way.
-  if (is_among(name, {"_softmax", "_log_softmax"}) && stack[2].toBool()) {
+  // Only on CUDA does a histogram take integers, and a softmax change the dtype on its way.
+  if (name == "histc" && stack.size() == 4 && !stack[0].toTensor().is_floating_point()) {
+    const auto dtype = stack[0].toTensor().scalar_type();
+    stack[0] = stack[0].toTensor().to(at::kDouble);
+    return {call_on_host(op, stack, std::nullopt)[0].toTensor().to(dtype)};
+  } else if (is_among(name, {"_softmax", "_log_softmax"}) && stack[2].toBool()) {
     stack[0] = stack[0].toTensor().to(at::kFloat), stack[2] = false;
   } else if (is_among(name, {"_softmax_backward_data", "_log_softmax_backward_data"}) && stack.size() == 4) {
     const auto dtype = std::exchange(stack[3], stack[0].toTensor().scalar_type()).toScalarType();

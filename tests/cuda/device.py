@@ -36,7 +36,6 @@ class Card:
 T4 = Card("Tesla T4", (7, 5), 15 << 30, 64 << 10)
 
 _cards: list[Card] = []
-_libraries = []
 
 
 def install(*present):
@@ -50,11 +49,11 @@ def install(*present):
     torch.cuda.default_generators = generators
     _patch_bindings()
     _patch_storages()
-    _add_cuda_only_kernels()
 
-    from tests.cuda import attention, nccl
+    from tests.cuda import attention, kernels, nccl
 
     attention.install()
+    kernels.install()
     nccl.install()
     if importlib.util.find_spec("triton"):
         from tests.cuda import triton_driver
@@ -359,6 +358,9 @@ def _properties(index):
         max_threads_per_multi_processor=2048,
         regs_per_multiprocessor=own.registers,
         shared_memory_per_block_optin=own.shared_memory,
+        memory_clock_rate=1_215_000,
+        memory_bus_width=5120,
+        is_integrated=False,
         L2_cache_size=40 << 20,
         warp_size=32,
         gcnArchName=own.name,
@@ -383,17 +385,3 @@ def _patch_storages():
 
     torch.UntypedStorage.__new__ = staticmethod(_built_in(new_storage))
     torch.UntypedStorage.resize_ = _built_in(resize_storage)
-
-
-def _add_cuda_only_kernels():
-    """Products of half types with a float32 result."""
-
-    def product(left, right, out_dtype, out=None):
-        if left.dtype == torch.bfloat16 and out_dtype != left.dtype and card(left.device.index).capability < (8, 0):
-            raise RuntimeError("a bfloat16 product with a float32 result needs compute capability 8.0 or higher")
-        return torch.matmul(left.to(out_dtype), right.to(out_dtype), out=out)
-
-    kernels = torch.library.Library("aten", "IMPL")
-    for name in ("mm.dtype", "mm.dtype_out", "bmm.dtype", "bmm.dtype_out"):
-        kernels.impl(name, product, "CUDA")
-    _libraries.append(kernels)

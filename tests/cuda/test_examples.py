@@ -54,6 +54,7 @@ def test_train_goes_on_with_another_number_of_ranks(cuda_ranks, tmp_path):
 
 def test_classify_verifies_and_learns(cuda_ranks):
     printed, _ = cuda_ranks(2).run(run_example, "classify.py", "--epochs 1 --verify")
+    assert "matches eager PyTorch in all" in printed
     assert losses(printed)[-1] < math.log(10) and float(re.search(r"accuracy (\S+)%", printed)[1]) > 20
 
 

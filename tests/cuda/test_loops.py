@@ -1,6 +1,7 @@
 """Training loops, optimizers, checkpoints and models give eager's results on cards."""
 
 import contextlib
+import copy
 import functools
 
 import pytest
@@ -184,3 +185,69 @@ def differentiates_from_outside():
 
 def test_backward_from_outside_and_verify(cuda_ranks):
     cuda_ranks(1).run(differentiates_from_outside)
+
+
+def filled_row_by_row(h):
+    rows = torch.zeros(h.shape, dtype=h.dtype)
+    for number in range(2):
+        rows[number] = h[number] * 2
+    return (rows * h).sum()
+
+
+def added_up(h):
+    total, columns = torch.tensor(0.0, dtype=h.dtype), torch.zeros(5, dtype=h.dtype)
+    total += h.sum()
+    columns += h.sum(0)
+    with torch.no_grad():
+        count = torch.tensor(0)
+        count += (h > 0).sum()
+    return (total + (columns * h).sum() + columns.sum()) / count
+
+
+def brought_back(h):
+    return (h.cpu() * h)[torch.arange(3), torch.tensor([0, 4, 1])].sum()
+
+
+def assert_same_gradients(model, loss, *inputs):
+    def step(model, *inputs):
+        loss(model, *inputs).backward()
+
+    twin = copy.deepcopy(model)
+    rig.decorator()(step)(model, *inputs)
+    step(twin, *inputs)
+    sw.gather(model)
+    assert_same(state_of(model), state_of(twin))
+
+
+def makes_host_tensors(loss):
+    assert_same_gradients(network(), lambda model, x: loss(model(x)), batch(0)[0])
+
+
+@pytest.mark.parametrize("loss", [filled_row_by_row, added_up, brought_back])
+def test_a_step_for_a_model_on_the_host_may_make_tensors_there(cuda_ranks, loss):
+    cuda_ranks(1).run(makes_host_tensors, loss)
+
+
+def recurs(kind):
+    x = torch.randn(3, 2, 4, dtype=torch.float64)
+    assert_same_gradients(kind(4, 3).double(), lambda model, x: model(x)[0].square().sum(), x)
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_recurrent_layers(cuda_ranks, kind):
+    cuda_ranks(1).run(recurs, kind)
+
+
+def normalizes_as_with_cudnn(trains):
+    """The stand-in has no cuDNN. On a real card, `torch.batch_norm` makes this call."""
+
+    def loss(norm, x):
+        arguments = x, norm.weight, norm.bias, norm.running_mean, norm.running_var, trains, 0.1, 1e-5
+        return (torch.cudnn_batch_norm(*arguments)[0] if x.is_cuda else torch.batch_norm(*arguments, False)).cos().sum()
+
+    assert_same_gradients(torch.nn.BatchNorm2d(3).double(), loss, torch.randn(2, 3, 4, 4, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_the_batch_norm_of_cudnn(cuda_ranks, trains):
+    cuda_ranks(1).run(normalizes_as_with_cudnn, trains)

@@ -138,6 +138,10 @@ class DispatchTracer(TorchDispatchMode):
         numeric = schema_of(op).numeric
         args = [self._admit(argument, position in numeric) for position, argument in enumerate(args)]
         kwargs = {name: self._admit(argument, name in numeric) for name, argument in (kwargs or {}).items()}
+        if self._any_moved and kwargs.get("device") is not None:
+            dtype = kwargs.get("dtype") or next((x.dtype for x in tensors_in(args)), None)
+            if self._is_taken_for_device(kwargs["device"], dtype or torch.get_default_dtype()):
+                kwargs |= {"device": self._device} | ({"pin_memory": False} if "pin_memory" in kwargs else {})
         if self._any_moved and op.overloadpacket not in _CROSSING and not op.name().startswith("aten::_foreach_"):
             args, kwargs = self._on_one_device(op, args, kwargs)
         if op.overloadpacket.__name__.startswith("_foreach_"):
@@ -160,14 +164,26 @@ class DispatchTracer(TorchDispatchMode):
                 "under one setting throughout. Set it outside."
             )
 
+    def _is_taken_for_device(self, wanted: torch.device, dtype: torch.dtype) -> bool:
+        """Whether a tensor that the step makes on the `wanted` device is traced on the one where the step runs.
+
+        Autograd cannot follow a value that `_on_one_device` moves behind its back. So if all the caller's tensors are
+        on the host, what the step makes there moves too, if it may get a gradient.
+        """
+        if wanted.type != "cpu":
+            return wanted.type != "meta"
+        is_all_on_host = {*self._homes[True], *self._homes[False]} == {CPU}
+        return is_all_on_host and torch.is_grad_enabled() and (dtype.is_floating_point or dtype.is_complex)
+
     def _on_one_device(self, op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Moves operands to one device. Code for a model on the host makes its tensors there, and mixes them with the
         model's.
         """
         tensors = tensors_in([args, kwargs])
-        if len({x.device for x in tensors if x.dim() or not x.is_cpu}) < 2:
+        target = tensors[0] if schema_of(op).targets else None
+        if len({x.device for x in tensors if x.dim() or not x.is_cpu or x is target}) < 2:
             return args, kwargs
-        device = tensors[0].device if schema_of(op).targets else self._device
+        device = self._device if target is None else target.device
 
         def moved(x: object) -> Any:
             stays = not isinstance(x, torch.Tensor) or x.device == device
@@ -231,7 +247,8 @@ class DispatchTracer(TorchDispatchMode):
                 f"{user_line()}: this uses a parameter that the compiled function neither receives nor names. "
                 "Pass its module as an argument."
             )
-        fake = self.fake_like(tensor, on_host=fresh)
+        stays = fresh and not (self._any_moved and self._is_taken_for_device(CPU, tensor.dtype))
+        fake = self.fake_like(tensor, on_host=stays)
         value = Value(type_of(tensor), name=f"constant {len(self.constants)}")
         if not fresh:
             self.memory.bind(fake, value)
