@@ -16,6 +16,10 @@ from tests.oracle import assert_same, cluster, state_of
 only_in_a_sweep = pytest.mark.skipif(not os.environ.get("SWEEP_CUDA"), reason="slow; `make sweep-cuda` runs it")
 
 
+def swept(*values):
+    return pytest.param(*values, marks=only_in_a_sweep)
+
+
 def start_rank(rank):
     """Rank `n` has `cuda:n`, as under torchrun. Returns the back end of its group."""
     run.install()

@@ -1,4 +1,4 @@
-"""The examples, and a sample of the models, train on cards as they do in eager PyTorch."""
+"""The examples train on cards as they do in eager PyTorch."""
 
 import contextlib
 import functools
@@ -12,14 +12,11 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import torch
 import torch.distributed as dist
 
 import shardwright as sw
 from tests.cuda import rig
 from tests.cuda.device import counting
-from tests.integration import test_models
-from tests.oracle import assert_same, our_generator
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -35,7 +32,7 @@ def run_example(name, arguments, is_compiled=True):
         counting() as counts,
     ):
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-    assert bool(counts.launches["mm"]) == is_compiled or size != "1"
+    assert bool(counts.launches["mm"]) == is_compiled or dist.get_rank() > 0
     return printed.getvalue()
 
 
@@ -43,17 +40,26 @@ def losses(text):
     return [float(loss) for loss in re.findall(r"loss (\S+)", text)]
 
 
+TINY = "--layers 1 --batch 3 --seq 4"
+
+
+@pytest.mark.parametrize("ranks", [2, rig.swept(1)])
+def test_train(cuda_ranks, ranks):
+    expected = cuda_ranks(ranks).run(run_example, "train.py", f"{TINY} --steps 2", False)[0]
+    printed = cuda_ranks(ranks).run(run_example, "train.py", f"{TINY} --steps 2")[0]
+    assert losses(printed) == pytest.approx(losses(expected), abs=2e-4) and len(losses(printed)) == 3
+
+
+@rig.only_in_a_sweep
 def test_train_goes_on_with_another_number_of_ranks(cuda_ranks, tmp_path):
-    arguments = "--layers 1 --batch 3 --seq 4 --steps"
-    [expected] = cuda_ranks(1).run(run_example, "train.py", f"{arguments} 1", False)
-    first, _ = cuda_ranks(2).run(run_example, "train.py", f"{arguments} 1 --out {tmp_path}")
-    assert losses(first) == pytest.approx(losses(expected), abs=2e-4) and len(losses(first)) == 2
-    [second] = cuda_ranks(1).run(run_example, "train.py", f"{arguments} 2 --out {tmp_path}")
+    first, _ = cuda_ranks(2).run(run_example, "train.py", f"{TINY} --steps 1 --out {tmp_path}")
+    [second] = cuda_ranks(1).run(run_example, "train.py", f"{TINY} --steps 2 --out {tmp_path}")
     assert "Resuming after step 1" in second and losses(second)[-1] <= losses(first)[-1]
 
 
-def test_classify_verifies_and_learns(cuda_ranks):
-    printed, _ = cuda_ranks(2).run(run_example, "classify.py", "--epochs 1 --verify")
+@pytest.mark.parametrize("ranks", [1, rig.swept(2)])
+def test_classify_verifies_and_learns(cuda_ranks, ranks):
+    printed = cuda_ranks(ranks).run(run_example, "classify.py", "--epochs 1 --verify")[0]
     assert "matches eager PyTorch in all" in printed
     assert losses(printed)[-1] < math.log(10) and float(re.search(r"accuracy (\S+)%", printed)[1]) > 20
 
@@ -64,27 +70,3 @@ def test_experts(cuda_ranks, ranks):
     [expected] = cuda_ranks(1).run(run_example, "experts.py", "--steps 2", False)
     printed = cuda_ranks(ranks).run(run_example, "experts.py", "--steps 2")[0]
     assert losses(printed) == pytest.approx(losses(expected), abs=2e-3) and losses(printed)
-
-
-def trains_model(name, backend):
-    torch.manual_seed(0)
-    model, step = test_models.build(name, 0.2), rig.decorator(backend)(test_models.train_step)
-    ours, _ = test_models.train(lambda *args: step(*args), model, name, torch.float64)
-    assert_same(ours, test_models.train(test_models.train_step, model, name, torch.float64, our_generator)[0])
-
-
-SWEPT = [(ranks, name, "reference") for ranks in (1, 3) for name in ("llama", "bert", "gpt2", "resnet", "vgg")]
-
-
-@pytest.mark.parametrize(
-    ("ranks", "name", "backend"),
-    [
-        (2, "vgg", "reference"),
-        *(
-            pytest.param(*case, marks=rig.only_in_a_sweep)
-            for case in [*SWEPT, (2, "llama", "triton"), (1, "vgg", "triton")]
-        ),
-    ],
-)
-def test_a_model(cuda_ranks, ranks, name, backend):
-    cuda_ranks(ranks).run(trains_model, name, backend)

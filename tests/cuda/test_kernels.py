@@ -23,7 +23,7 @@ def trains_with_kernels():
     assert counts.launches["triton"] > 10
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [rig.swept(1), 2])
 def test_a_model_trains(cuda_ranks, ranks):
     cuda_ranks(ranks).run(trains_with_kernels)
 
@@ -147,7 +147,7 @@ def tunes_for_each_setting():
         mock.patch(
             "shardwright.backends.tuning._measure", lambda _, __, others, *rest: dict.fromkeys(map(str, others))
         ),
-        mock.patch("shardwright.backends.triton.backend.TritonBackend._bind"),
+        mock.patch("shardwright.backends.triton.backend.TritonBackend._bind", lambda *_: lambda: None),
     ):
         for precision in "high", "high", "highest":
             torch.set_float32_matmul_precision(precision)

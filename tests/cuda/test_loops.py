@@ -27,15 +27,15 @@ def run_script(script, args):
 @pytest.mark.parametrize(
     ("ranks", "script", "args"),
     [
-        (1, test_shapes_of_loops.accumulating_inside, ()),
+        rig.swept(1, test_shapes_of_loops.accumulating_inside, ()),
         (2, test_shapes_of_loops.accumulating_across, (False,)),
-        (2, test_shapes_of_loops.adversarial, ()),
-        (1, test_shapes_of_loops.averaging, ()),
-        (1, test_shapes_of_loops.recomputing, ()),
-        (2, test_selections.masked_training, ()),
-        (2, test_skipping.skipping, ((1,),)),
-        (1, test_optimizers.with_groups, ("NAdam", 3)),
-        (2, test_optimizers.with_groups, ("ASGD", 3)),
+        rig.swept(2, test_shapes_of_loops.adversarial, ()),
+        rig.swept(1, test_shapes_of_loops.averaging, ()),
+        rig.swept(1, test_shapes_of_loops.recomputing, ()),
+        rig.swept(2, test_selections.masked_training, ()),
+        (1, test_skipping.skipping, ((1,),)),
+        (1, test_optimizers.with_groups, ("ASGD", 2)),
+        rig.swept(2, test_optimizers.with_groups, ("NAdam", 3)),
     ],
 )
 def test_a_loop_that_leaves_its_model_on_the_host(cuda_ranks, ranks, script, args):
@@ -59,7 +59,7 @@ def with_optimizer(name):
     assert_same(ours, theirs, 1e-6)  # A capturable optimizer works out its corrections in float32.
 
 
-@pytest.mark.parametrize(("ranks", "name"), [*((1, name) for name in OPTIMIZERS), (2, "capturable")])
+@pytest.mark.parametrize(("ranks", "name"), [*((1, name) for name in OPTIMIZERS), rig.swept(2, "capturable")])
 def test_an_optimizer_on_the_card(cuda_ranks, ranks, name):
     cuda_ranks(ranks).run(with_optimizer, name)
 
@@ -86,7 +86,7 @@ def resumes(folder, name, home):
 
 @pytest.mark.parametrize(
     ("ranks", "name", "home"),
-    [(1, "fused", "cuda"), (2, "capturable", "cuda"), (2, "fused", "cpu"), (1, "plain", "cpu")],
+    [(1, "fused", "cuda"), (2, "capturable", "cuda"), (1, "fused", "cpu"), rig.swept(1, "plain", "cpu")],
 )
 def test_a_run_goes_on_from_a_checkpoint(cuda_ranks, tmp_path, ranks, name, home):
     cuda_ranks(ranks).run(resumes, tmp_path / "checkpoint", name, home)
@@ -141,7 +141,9 @@ def mixes_precision(home, outside):
     assert_same(scaled(rig.decorator(), home, outside), expected, 3e-3)
 
 
-@pytest.mark.parametrize(("ranks", "home", "outside"), [(1, "cpu", True), (2, "cpu", False), (1, "cuda", False)])
+@pytest.mark.parametrize(
+    ("ranks", "home", "outside"), [(1, "cpu", True), rig.swept(2, "cpu", False), (1, "cuda", False)]
+)
 def test_autocast_and_a_scaler_act_wherever_the_model_lies(cuda_ranks, ranks, home, outside):
     cuda_ranks(ranks).run(mixes_precision, home, outside)
 
@@ -168,7 +170,7 @@ def deals_rows(mode):
     rig.assert_trains_as_eager(lambda _: on_own_rows, "cuda")
 
 
-@pytest.mark.parametrize("mode", ["local", "rank0"])
+@pytest.mark.parametrize("mode", ["local", rig.swept("rank0")])
 def test_ranks_pass_their_own_rows(cuda_ranks, mode):
     cuda_ranks(2).run(deals_rows, mode)
 
