@@ -187,8 +187,10 @@ def drops_what_the_cpu_does(backend, strategy):
         torch.manual_seed(5)
         results.append(step(*inputs))
     torch.testing.assert_close(*results, check_device=False, rtol=1e-4, atol=1e-4)
-    assert dist.get_world_size() == 1 or step.lower(*inputs).plan.mesh.shape == (2,)
-    return str(step.lower(*inputs).schedule).count("as flash kernel in Triton")
+    lowered = step.lower(*inputs)
+    [shard] = (node.operands[0] for node in lowered._local.program.nodes if node.op.name == "attention")
+    assert (shard.type.numel < inputs[0].numel()) == (dist.get_world_size() > 1)
+    return str(lowered.schedule).count("as flash kernel in Triton")
 
 
 @pytest.mark.parametrize(("ranks", "strategy"), [(1, None), (2, "data")])

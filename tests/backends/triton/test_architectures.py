@@ -53,7 +53,7 @@ def test_every_generated_kernel_of_a_training_step(architecture, dtype):
     assert_kernels_fit(architecture, workloads.train_step, model, torch.optim.AdamW(model.parameters()), batch)
 
 
-def attention_kernels(architecture, case, tf32=False, passes=(0, 1)):
+def attention_kernels(architecture, case, passes, tf32=False):
     """The PTX of each kernel of the forward and the backward pass."""
     calls, target = [], GPUTarget("cuda", architecture, 32)
     case.run(lambda *arguments: calls.append(call_of(*arguments)))
@@ -68,7 +68,7 @@ def attention_kernels(architecture, case, tf32=False, passes=(0, 1)):
 @pytest.mark.parametrize(("architecture", "backward"), [(75, False), (80, True), (86, False), (89, False), (90, False)])
 def test_attention(architecture, backward):
     case = Case(torch.bfloat16, causal=not backward, dropout=0.1, mask="hqk" * backward, learned=backward)
-    for ptx in attention_kernels(architecture, case, passes=[backward]):
+    for ptx in attention_kernels(architecture, case, [backward]):
         assert architecture < 80 or "mma" in ptx
         assert "atom." not in ptx
 
@@ -82,5 +82,7 @@ def test_attention(architecture, backward):
 )
 def test_every_attention_kernel(architecture, dtype, tf32, size):
     case = Case(dtype, size=size, causal=size == 64, dropout=0.1, mask="hqk" * (size > 64), learned=size > 64)
-    for ptx in attention_kernels(architecture, case, tf32):
+    # In float32, the backward pass's four smallest blocks of 256 columns are all the shared memory that sm_75 has.
+    passes = [0] if (architecture, dtype, size) == (75, torch.float32, 256) else [0, 1]
+    for ptx in attention_kernels(architecture, case, passes, tf32):
         assert (".tf32" in ptx) == (tf32 and architecture >= 80)
