@@ -207,16 +207,17 @@ def added_up(h):
 
 
 def brought_back(h):
+    h = h * torch.tensor([2.0], device=h.device)
     return (h.cpu() * h)[torch.arange(3), torch.tensor([0, 4, 1])].sum()
 
 
 def assert_same_gradients(model, loss, *inputs):
     def step(model, *inputs):
-        loss(model, *inputs).backward()
+        (result := loss(model, *inputs)).backward()
+        return result.detach()
 
     twin = copy.deepcopy(model)
-    rig.decorator()(step)(model, *inputs)
-    step(twin, *inputs)
+    torch.testing.assert_close(rig.decorator()(step)(model, *inputs), step(twin, *inputs))
     sw.gather(model)
     assert_same(state_of(model), state_of(twin))
 

@@ -87,14 +87,13 @@ class FakeState:
     def _fake(self, position: int, hosts: Iterator[Symbol]) -> Tensor:
         real, name = self._frame.tensors[position], source_name(self._frame.tensor_sources[position])
         is_host = self._frame.roles[position] is Role.HOST
-        fake: Tensor = self.recorder.fake_like(
-            real, on_host=is_host, is_state=self._frame.roles[position] is Role.STATE
-        )
+        fake: Tensor = self.recorder.fake_like(real, on_host=is_host)
         vars(fake)[REAL_ID] = vars(real).get(REAL_ID, id(real))
         if is_host:
             self.symbols[id(fake)] = symbol = next(hosts)
             self.recorder.bind_host(fake, symbol)
         else:
+            self.recorder.note_home(real, self._frame.roles[position] is Role.STATE)
             self.values[id(fake)] = value = Value(type_of(real), name=name)
             owner = state_at(self._frame.tensor_sources[position], self._frame.roles[position], real).module
             self.recorder.memory.bind(fake, value, owner)

@@ -85,6 +85,11 @@ class DispatchTracer(TorchDispatchMode):
         for (symbol, _), value in self.host_inputs.items():
             value.name = f"host number {symbol.position}"
 
+    def note_home(self, tensor: torch.Tensor, is_state: bool) -> None:
+        """Notes where the caller keeps one of its tensors."""
+        if (home := device_of(tensor)) not in self._homes[is_state]:
+            self._homes[is_state].append(home)
+
     def home_of(self, fake: torch.Tensor, is_state: bool) -> torch.device:
         """The device on which the caller gets a new tensor. If its model stays on the host, so do its results."""
         if fake.device == self._device and self._any_moved:
@@ -93,14 +98,12 @@ class DispatchTracer(TorchDispatchMode):
             vars(fake)[REAL_DEVICE] = state[0] if is_state and state else cards[0] if cards else CPU
         return device_of(fake)
 
-    def fake_like(self, tensor: torch.Tensor, on_host: bool = False, is_state: bool = False) -> Any:
+    def fake_like(self, tensor: torch.Tensor, on_host: bool = False) -> Any:
         """A fake for a real tensor. It lies on the device where the step will run, unless it is to stay `on_host`."""
         require_dense(tensor)
         shape, strides, dtype, home = tensor.shape, strides_of(tensor), tensor.dtype, device_of(tensor)
         device = home if self._device is None or (on_host and home == CPU) else self._device
         self._any_moved |= device != home
-        if not on_host and home not in self._homes[is_state]:
-            self._homes[is_state].append(home)
         with disable_dispatch_modes(), self.fake_mode:
             fake = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         vars(fake).update({REAL_DEVICE: home} if device != home else {})
