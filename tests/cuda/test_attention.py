@@ -221,6 +221,30 @@ def test_our_kernels_are_compiled_once_for_all_lengths(cuda_ranks):
     cuda_ranks(1).run(compiles_once_and_before_it_runs)
 
 
+def replays_in_a_graph(case, ours):
+    from shardwright.backends.triton.attention import FlashAttention
+
+    def evaluate(op, operands, results):
+        route, graph = FlashAttention(op, tf32=False) if ours else op, torch.cuda.CUDAGraph()
+        assert route.is_asynchronous
+        run = route.build(call_of(op, operands, results)) if ours else op.evaluate_into
+        with torch.cuda.graph(graph):
+            run(operands, results)
+        assert results[0].isnan().all()
+        graph.replay()
+
+    case.assert_right(case.run(evaluate, "cuda"))
+
+
+@pytest.mark.parametrize(
+    ("case", "ours"),
+    [(HALF, False), (Case(mask="bk"), False), (Case(dropout=0.2, causal=True), False), (Case(dropout=0.2), True)],
+    ids=["flash", "efficient", "chunks", "triton"],
+)
+def test_each_route_can_be_captured_in_a_cuda_graph(cuda_ranks, case, ours):
+    cuda_ranks(1).run(replays_in_a_graph, case, ours)
+
+
 def launches_on(card):
     from shardwright.backends.triton.attention import FlashAttention
     from tests.cuda.triton_driver import really_compiling

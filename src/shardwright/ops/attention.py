@@ -41,6 +41,7 @@ class _Attention(Op):
     dropout, the generator's key and the global number of each row of scores."""
 
     ordered = True
+    is_asynchronous = True
     causal: bool
     scale: float
     dropout: float

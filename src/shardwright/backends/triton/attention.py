@@ -67,6 +67,7 @@ class AttentionLaunch:
 class FlashAttention(Op):
     """A route for attention or its gradient. With `tf32`, float32 operands of products are rounded to TF32."""
 
+    is_asynchronous = True
     op: Attention | AttentionGradient
     tf32: bool
 
