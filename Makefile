@@ -4,12 +4,16 @@ BIN := .venv/bin
 FLOORS := build/floors
 LOOPBACK := $(if $(filter Darwin,$(shell uname -s)),lo0,lo)
 
-.PHONY: demo floors lint sweep sweep-cuda test
+.PHONY: bench-gpu demo floors lint sweep sweep-cuda test
 
 # Extra options for the script go in ARGS: make demo ARGS="--steps 50"
 demo: .venv
 	GLOO_SOCKET_IFNAME=$(LOOPBACK) OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} \
 		$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train.py $(ARGS)
+
+# Races eager PyTorch, torch.compile and Shardwright on one GPU, within ten minutes.
+bench-gpu: .venv
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 lint: .venv
 	$(BIN)/ruff check .

@@ -47,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, purpose, add_flags in [
         ("plan", "predict whether a model's training step fits a cluster, and how fast it is", _plan_flags),
         ("profile", "measure the ranks of a torchrun job, and write a cluster file", _profile_flags),
+        ("check", "train small models on this hardware, and compare them with eager PyTorch", _check_flags),
         ("solve", "solve a sharding problem in the IOPDDL format", _solve_flags),
         ("cache", "show or clear the cache of kernels and plans", _cache_flags),
     ]:
@@ -76,6 +77,14 @@ def _profile_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help="the cluster file, which rank 0 writes")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="what to measure (default: the GPU, if there is one)")
     parser.add_argument("--tf32", action="store_true", help="time a GPU's float32 products with TF32 turned on")
+
+
+def _check_flags(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "For several ranks: torchrun --nproc-per-node 4 -m shardwright check"
+    add = parser.add_argument
+    add("--device", choices=["cpu", "cuda"], help="what to train on (default: the GPU, if there is one)")
+    add("--steps", type=_count, default=10, metavar="N", help="timed steps of each model (default: %(default)s)")
+    add("--width", type=_count, metavar="N", help="of the models (default: 128 on a CPU, 1024 on a GPU)")
 
 
 def _solve_flags(parser: argparse.ArgumentParser) -> None:
