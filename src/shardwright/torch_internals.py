@@ -45,6 +45,15 @@ neg_view, zero_tensor, assert_async = torch._neg_view, torch._efficientzerotenso
 is_functional_tensor, set_forward_grad_enabled = torch._is_functional_tensor, forward_ad._set_fwd_grad_enabled
 
 
+copy_each: Callable[[list[torch.Tensor], list[torch.Tensor]], None] = torch._foreach_copy_
+
+# PyTorch 2.13 has renamed these two, and warns of the old names.
+all_gather_single: Any = getattr(torch.distributed, "all_gather_single", torch.distributed.all_gather_into_tensor)
+reduce_scatter_single: Any = getattr(
+    torch.distributed, "reduce_scatter_single", torch.distributed.reduce_scatter_tensor
+)
+
+
 def in_dual_level() -> bool:
     """Whether forward-mode differentiation is active."""
     return forward_ad._current_level >= 0

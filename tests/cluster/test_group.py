@@ -16,7 +16,7 @@ from shardwright.cluster import join
 from shardwright.cluster.group import WORLD
 from shardwright.cluster.rendezvous import fresh_prefix
 from shardwright.errors import Error
-from shardwright.runtime import padded
+from shardwright.runtime import collectives
 from tests.ranks import LOOPBACK, TIMEOUT_SECONDS
 
 ONE_COLLECTIVE_THEN_EXIT = """
@@ -60,9 +60,9 @@ def test_after_a_restart_the_ranks_agree_on_a_prefix_that_no_dead_rank_has_used(
 
 
 def timeout_of_a_subgroup():
-    padded.create_groups([(0, 2)], WORLD)
+    collectives.create_groups([(0, 2)], WORLD)
     if dist.get_rank() != 1:
-        return padded._groups[dist.group.WORLD, (0, 2)]._get_backend(torch.device("cpu")).options._timeout.seconds
+        return collectives._groups[dist.group.WORLD, (0, 2)]._get_backend(torch.device("cpu")).options._timeout.seconds
     return None
 
 

@@ -1,4 +1,4 @@
-"""Every collective gives the right bits on real ranks, by direct messages and padded, with uneven and empty shards."""
+"""Every collective gives the right bits on real ranks, direct and native, with uneven and empty shards."""
 
 import contextlib
 import itertools
@@ -11,11 +11,11 @@ import shardwright as sw
 from benchmarks.workloads import train_step
 from shardwright.cluster.group import WORLD, Group
 from shardwright.fuse import StridedView
+from shardwright.runtime.collectives import create_groups
 from shardwright.runtime.messages import RoundInFlight
-from shardwright.runtime.padded import create_groups
 from shardwright.schedule.messages import plan_round
 from shardwright.sharding.boxes import within
-from shardwright.sharding.distributed import Reshard
+from shardwright.sharding.distributed import Reshard, collective_name
 from shardwright.sharding.partition import Exchange, Transfer
 from shardwright.sharding.placement import FactorView, Partial, Shares, Split, extents
 from tests.oracle import assert_same, state_of
@@ -24,20 +24,24 @@ from tests.ranks import RankPool
 
 ORDER = (2, 0, 1)
 """Members need not be in the order of their ranks."""
-SHAPES = [(7, 5), (300, 210)]
+SHAPES = [(7, 5), (600, 450)]
 """Small pieces are packed together, and large ones travel alone."""
 
 
 def entry(name, shape):
     rows, columns = Split(0, 1, shape[0], Shares.of([5, 0, 2])), Split(1, 1, shape[1], Shares.of([1, 3, 2]))
-    return {"whole": None, "sum": Partial(), "max": Partial("max"), "rows": rows, "columns": columns}[name]
+    even = {"even rows": rows._replace(shares=Shares.even(3)), "even columns": columns._replace(shares=Shares.even(3))}
+    return (
+        even.get(name)
+        or {"whole": None, "sum": Partial(), "max": Partial("max"), "rows": rows, "columns": columns}[name]
+    )
 
 
 def contribution(shape, member):
     return torch.randn(shape, generator=torch.Generator().manual_seed(member))
 
 
-def exchange_on_rank(source, target, padded, gpus, group=WORLD, order=ORDER):
+def exchange_on_rank(source, target, native, gpus, group=WORLD, order=ORDER):
     create_groups([order], group)
     if group.rank not in order:
         return 0
@@ -49,36 +53,37 @@ def exchange_on_rank(source, target, padded, gpus, group=WORLD, order=ORDER):
         reduction = source if source in ("sum", "max") else None
         parts = [contribution(shape, member if reduction else 0) for member in range(3)]
         whole = {"sum": parts[0] + parts[1] + parts[2], "max": torch.stack(parts).amax(0), None: parts[0]}[reduction]
-        transfers.append(Transfer("test", have, want, reduction))
+        transfers.append(Transfer(collective_name(places[0][0], places[1][0]), have, want, reduction))
         operands.append(parts[me][within(have[me], view.box((), ()))])  # Columns are strided.
         expected.append(whole[within(want[me], view.box((), ()))])
     results = [torch.full(extents(transfer.want[me]), torch.nan) for transfer in transfers]
     windows = ([StridedView.fresh(tuple(x.shape), x.stride(), x.dtype) for x in side] for side in (operands, results))
-    round_ = plan_round(Exchange(order, me, tuple(transfers), padded), *windows, through_host=me in gpus)
+    round_ = plan_round(Exchange(order, me, tuple(transfers), native), *windows, through_host=me in gpus)
     staging = torch.full((round_.staging_bytes,), 255, dtype=torch.uint8)
     RoundInFlight(round_, [*operands, *results, staging], group).finish()
-    # The library adds in an order of its own. Each element has one owner, so no replicas can differ by it.
-    tolerance = 1e-6 if padded and source == "sum" else 0
+    # The library adds in an order of its own.
+    tolerance = 1e-6 if native and source == "sum" else 0
     torch.testing.assert_close(results, expected, rtol=tolerance, atol=tolerance)
     return sum(result.numel() for result in results)
 
 
 @pytest.mark.parametrize(
-    ("source", "target", "padded"),
+    ("source", "target", "native"),
     [
-        *((split, "whole", padded) for split in ("rows", "columns") for padded in (False, True)),
-        *(("sum", split, padded) for split in ("rows", "columns") for padded in (False, True)),
+        *((split, "whole", native) for split in ("rows", "columns") for native in (False, True)),
+        *(("sum", split, native) for split in ("rows", "columns") for native in (False, True)),
         ("rows", "columns", False),
         ("columns", "rows", False),
-        ("sum", "whole", False),
+        *(("sum", "whole", native) for native in (False, True)),
+        *(ends for split in ("even rows", "even columns") for ends in [(split, "whole", True), ("sum", split, True)]),
         ("max", "whole", False),
         ("max", "rows", False),
     ],
 )
 @pytest.mark.parametrize("gpus", [(), (0, 2)], ids=["direct", "some through the host"])
-def test_collectives(ranks, source, target, padded, gpus):
+def test_collectives(ranks, source, target, native, gpus):
     copies = 3 if target == "whole" else 1
-    assert sum(ranks(3).run(exchange_on_rank, source, target, padded, gpus)) == copies * (7 * 5 + 300 * 210)
+    assert sum(ranks(3).run(exchange_on_rank, source, target, native, gpus)) == copies * (7 * 5 + 600 * 450)
 
 
 def exchange_in_a_subgroup():
@@ -87,12 +92,12 @@ def exchange_in_a_subgroup():
         return 0
     group = Group(dist.new_group([0, 2, 3, 4], use_local_synchronization=True))
     cases = itertools.product([(2, 0, 1), (3, 1, 2)], [("rows", "whole"), ("sum", "columns")], [False, True])
-    return sum(exchange_on_rank(*ends, padded, (), group, order) for order, ends, padded in cases)
+    return sum(exchange_on_rank(*ends, native, (), group, order) for order, ends, native in cases)
 
 
 def test_a_job_on_a_subgroup_leaves_the_other_ranks_alone():
     with contextlib.closing(RankPool(5)) as pool:
-        assert sum(pool.run(exchange_in_a_subgroup, timeout=60)) == 4 * (3 + 1) * (7 * 5 + 300 * 210)
+        assert sum(pool.run(exchange_in_a_subgroup, timeout=60)) == 4 * (3 + 1) * (7 * 5 + 600 * 450)
 
 
 def set_up(ring_rate, **options):
@@ -105,14 +110,14 @@ def set_up(ring_rate, **options):
     return step, model, torch.optim.AdamW(model.parameters()), rows(50, 18)
 
 
-def padded_moves(*args, **options):
+def native_moves(*args, **options):
     nodes = Found(*set_up(*args, **options)).distributed.program.nodes
-    return {node.op.padded for node in nodes if isinstance(node.op, Reshard) and node.results[0].type.numel > 1}
+    return {node.op.native for node in nodes if isinstance(node.op, Reshard) and node.results[0].type.numel > 1}
 
 
-def test_a_collective_is_padded_where_that_is_cheaper():
-    assert padded_moves("4 MB/s") == {False}
-    assert padded_moves("40 MB/s") == padded_moves("40 MB/s", mesh=(2, 2)) == {True}
+def test_a_collective_is_native_where_that_is_cheaper():
+    assert native_moves("4 MB/s") == {False}
+    assert native_moves("40 MB/s") == native_moves("40 MB/s", mesh=(2, 2)) == {True}
 
 
 def train(compiled):
@@ -123,6 +128,15 @@ def train(compiled):
     return state_of(*arguments[:2])
 
 
-def test_padded_collectives_train_on_the_groups_of_a_mesh(ranks):
+def test_native_collectives_train_on_the_groups_of_a_mesh(ranks):
     for state in ranks(4).run(train, True):
         assert_same(state, train(False))
+
+
+def exchange_in_place(source, target):
+    return exchange_on_rank(source, target, True, (), order=(0, 1, 2))
+
+
+@pytest.mark.parametrize(("source", "target"), [("even rows", "whole"), ("sum", "even rows"), ("sum", "even columns")])
+def test_native_collectives_on_members_in_order(ranks, source, target):
+    assert sum(ranks(3).run(exchange_in_place, source, target)) == (3 if target == "whole" else 1) * (7 * 5 + 600 * 450)

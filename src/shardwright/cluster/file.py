@@ -8,7 +8,7 @@ import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import msgspec
 import tomli_w
@@ -63,6 +63,7 @@ U = TypeVar("U")
 
 _Count = Annotated[int, Meta(ge=1)]
 _Name = Annotated[str, Meta(max_length=LONGEST_NAME, pattern=r"\A[^\x00-\x1f\x7f-\x9f\ud800-\udfff]+\Z")]
+_Kind = Literal["cpu", "gpu"]
 _Amount = str | int | float
 """A quantity with its unit. A bare number gets as far as `Quantity.parse`, which says what unit it lacks."""
 _Flops = _Amount | dict[DtypeName, object]
@@ -92,6 +93,7 @@ class _HostTable(_Table, frozen=True, kw_only=True):
     """A list has one value for each device of the host."""
 
     name: _Name | list[_Name] | None = None
+    kind: _Kind | list[_Kind] = "cpu"
     count: _Count = 1
     devices: _Count = 1
     flops: _Flops | list[_Flops]
@@ -121,6 +123,7 @@ _EXPECTED = {
     **dict.fromkeys(("version", "count", "devices"), "a positive whole number, without quotes"),
     **dict.fromkeys(("flops", "memory", "memory_bandwidth", "bandwidth", "latency"), "a number and a unit, in quotes"),
     "name": f"printable text in quotes, of 1 to {LONGEST_NAME} characters",
+    "kind": '"cpu" or "gpu"',
     "hosts": "one or more tables, each headed [[hosts]]",
     "overlap": "a number from 0 to 1, without quotes",
     "compute": "a number from 0.01 to 1000000, without quotes",
@@ -230,6 +233,7 @@ def _read_devices(host: _HostTable, where: str, default_name: str) -> list[tuple
         per_device("memory", host.memory, lambda size, at: parse_bytes(int(SIZE.parse(size, at)), at)),
         per_device("memory_bandwidth", host.memory_bandwidth, lambda rate, at: float(MEMORY_BANDWIDTH.parse(rate, at))),
         per_device("calibration", host.calibration, lambda table, _: _read_calibration(table)),
+        per_device("kind", host.kind, lambda kind, _: kind == "gpu"),
     )
     return list(zip(*columns, strict=True))
 
@@ -274,6 +278,8 @@ def _write_host(devices: Sequence[Device], link: Link | None) -> dict[str, Any]:
         "memory": _one_or_each([exact_bytes(device.memory) for device in devices]),
         "memory_bandwidth": _one_or_each([MEMORY_BANDWIDTH.exact(device.memory_bandwidth) for device in devices]),
     }
+    if any(device.is_gpu for device in devices):
+        host["kind"] = _one_or_each(["gpu" if device.is_gpu else "cpu" for device in devices])
     if any(device.calibration for device in devices):
         host["calibration"] = _one_or_each([{k: w._asdict() for k, w in device.calibration} for device in devices])
     return host if link is None else host | {"link": _write_link(link)}

@@ -30,7 +30,8 @@ _FIELDS = 6
 class _Transport:
     """How a process group carries tensors. All of its ranks reach the same conclusions."""
 
-    has_cpu_ranks: bool = False
+    kinds: frozenset[str] = frozenset()
+    """Of the devices that the ranks compute on."""
     card: torch.device | None = None
     """This rank's GPU, if NCCL carries its tensors. Otherwise they go through the host."""
     connected: list[str] | None = None
@@ -77,14 +78,18 @@ class Group:
         return max(timeouts)
 
     @property
-    def is_mixed(self) -> bool:
+    def goes_through_host(self) -> bool:
         """Whether the tensors of a GPU have to travel through the host."""
         return self.size > 1 and self._transport.card is None
 
     @property
     def has_cpu_ranks(self) -> bool:
         """Whether `compare_devices` found that some rank computes on its CPU."""
-        return self._transport.has_cpu_ranks
+        return "cpu" in self._transport.kinds
+
+    @property
+    def has_gpu_ranks(self) -> bool:
+        return "cuda" in self._transport.kinds
 
     @property
     def _transport(self) -> _Transport:
@@ -100,7 +105,7 @@ class Group:
         kinds, names, usables = map(list, zip(*self.all_gather((device.type, name, usable)), strict=True))
         transport = self._transport
         uses_nccl = all(usables) and len(set(names)) == len(names) and transport.connected in (None, names)
-        transport.has_cpu_ranks, transport.card = "cpu" in kinds, device if uses_nccl else None
+        transport.kinds, transport.card = frozenset(kinds), device if uses_nccl else None
         if uses_nccl and transport.connected is None:
             # NCCL needs every rank in its first call, and a step's first messages may pass between only some.
             with self.communicating("while starting NCCL"):

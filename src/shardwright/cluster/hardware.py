@@ -37,6 +37,8 @@ class Device:
     memory: int
     memory_bandwidth: float
     calibration: Calibration = ()
+    is_gpu: bool = False
+    """If so, `memory` has to hold a GPU's overheads too, and a job of such devices uses NCCL."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "flops", _canonical(self.flops))

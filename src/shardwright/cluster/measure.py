@@ -12,6 +12,7 @@ from shardwright.cluster.calibration import calibrate
 from shardwright.cluster.group import WORLD, Group, current_device
 from shardwright.cluster.hardware import Device, Link, Topology
 from shardwright.cluster.memory import fair_parts, machine_identity, memory_pools
+from shardwright.cluster.overheads import CONTEXT
 from shardwright.cluster.probes import LinkProbe, compute_rates
 from shardwright.cluster.rendezvous import join, local_device
 from shardwright.errors import Error
@@ -36,10 +37,15 @@ def measure(requested: torch.device | str | None, group: Group = WORLD) -> Topol
 
 def _measure(device: torch.device, group: Group) -> Topology:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-    names, identities, pools = zip(*group.all_gather((name, _host_identity(), memory_pools(device))), strict=True)
+    total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+    found = group.all_gather((name, total, _host_identity(), memory_pools(device)))
+    names, totals, identities, pools = zip(*found, strict=True)
     hosts = [list(ranks) for _, ranks in groupby(range(len(identities)), key=identities.__getitem__)]
-    memories = [max(1, part // _MEBIBYTE) * _MEBIBYTE for part in snap(fair_parts(pools), min)]
-    memory = int(memories[group.rank])
+    free = fair_parts(pools)
+    # A GPU's context exists by now, and the planner is going to count it.
+    sizes = [min(part + CONTEXT, total) if total else part for part, total in zip(free, totals, strict=True)]
+    memories = [max(1, size // _MEBIBYTE) * _MEBIBYTE for size in snap(sizes, min)]
+    memory = int(min(memories[group.rank], free[group.rank]))
     calibrations = calibrate(device, memory, group)
 
     # Speeds drift, so they are read both before and after the links.
@@ -57,7 +63,7 @@ def _measure(device: torch.device, group: Group) -> Topology:
         bandwidth = _rounded(fmean(bandwidths[each] for each in equals))
         for each in equals:
             figures = rates, int(memories[each]), bandwidth, calibrations[equals[0]]
-            devices[each] = Device(names[each], host_of[each], *figures)
+            devices[each] = Device(names[each], host_of[each], *figures, is_gpu=totals[each] > 0)
     return Topology(tuple(devices[each] for each in sorted(devices)), links, network)
 
 

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from statistics import median
 
 import torch
-import torch.distributed as dist
 
 from shardwright.cluster.group import Group
 from shardwright.cluster.hardware import Link
 from shardwright.timing import wait_for
+from shardwright.torch_internals import all_gather_single, reduce_scatter_single
 
 _MAIN_WINDOW = 0.6  # seconds, for float32, which decides which devices count as equal
 _WINDOW = 0.2
@@ -140,10 +140,11 @@ class LinkProbe:
         return one_round
 
     def _rings(self, piece: int) -> dict[str, Callable[[], object]]:
-        own, *parts = torch.zeros(1 + self.group.size, piece // 4, dtype=torch.float32, device=self.device)
+        parts = torch.zeros(self.group.size * (piece // 4), dtype=torch.float32, device=self.device)
+        own = torch.zeros_like(parts[: piece // 4])
         return {
-            "all_gather": lambda: dist.all_gather(parts, own, self.group.handle),
-            "reduce_scatter": lambda: dist.reduce_scatter(own, parts, group=self.group.handle),
+            "all_gather": lambda: all_gather_single(parts, own, self.group.handle),
+            "reduce_scatter": lambda: reduce_scatter_single(own, parts, group=self.group.handle),
         }
 
     def _overlap(self, transfer: Callable[..., object], seconds: float) -> float:

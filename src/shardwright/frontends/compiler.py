@@ -13,7 +13,7 @@ from shardwright.capture import Captured, Frame, Role, capture
 from shardwright.capture.guards.policies import HeuristicPolicy
 from shardwright.capture.recompiles import recompile_reason
 from shardwright.capture.tracer import Invoke
-from shardwright.cluster import Cluster, join, local_device
+from shardwright.cluster import Cluster, format_bytes, join, local_device
 from shardwright.cluster.group import WORLD, as_bytes, current_device
 from shardwright.errors import Error
 from shardwright.frontends.batch.rows import with_row_inputs
@@ -26,7 +26,8 @@ from shardwright.frontends.sharded_results import with_sharded_results
 from shardwright.ir.passes import infrequent_gc
 from shardwright.plan import Plan, fingerprint
 from shardwright.runtime import Arena
-from shardwright.runtime.padded import create_groups
+from shardwright.runtime.collectives import create_groups
+from shardwright.runtime.out_of_memory import OutOfMemory
 from shardwright.runtime.runner import Runner, Target
 from shardwright.sharding.partition import Exchange
 
@@ -74,12 +75,15 @@ class Compiler:
         moves = any(
             x.device != device for x, role in zip(frame.tensors, frame.roles, strict=True) if role is Role.STATE
         )
+        can_replan = planning is not None and device.type == "cuda"
         if planning is None or not (moves or planning.cluster or planning.request.memory is not None):
-            return self._runner(captured, Target(self.group, device))
+            return self._runner(captured, Target(self.group, device, can_replan=can_replan))
         cluster = planning.cluster_for(device)
         plan, _ = planning.plan(self.name, captured, shards_of(self.group, captured, frame), cluster)
         owner = planning.owner_for(captured) if moves else None
-        return self._within_memory(captured, Target(self.group, device, plan, owner=owner), cluster)
+        return self._within_memory(
+            captured, Target(self.group, device, plan, owner=owner, can_replan=can_replan), cluster
+        )
 
     @infrequent_gc()
     def build_local(self, captured: Captured) -> Runner:
@@ -110,9 +114,27 @@ class Compiler:
             )
         cluster, shards = planning.cluster_for(device), shards_of(self.group, captured, frame)
         plan = planning.plan_on_first_rank(self.name, captured, shards, cluster)
-        return self._within_memory(
-            captured, Target(self.group, device, plan, rank, owner=planning.owner_for(captured)), cluster
-        )
+        owner, can_replan = planning.owner_for(captured), self.group.has_gpu_ranks
+        target = Target(self.group, device, plan, rank, owner=owner, can_replan=can_replan)
+        return self._within_memory(captured, target, cluster)
+
+    def replan_with_less(self, captured: Captured, device: torch.device, shortage: OutOfMemory) -> None:
+        """Collective. Lowers the limits of the ranks that ran out, and frees the state from the plan that failed."""
+        planning = self.planning
+        assert planning is not None
+        for arena in (*self._arenas.values(), *_JOINT_ARENAS.values()):
+            arena.release()
+        if planning.given is not None:
+            raise Error(f"{shortage} Without plan=, the step would be planned for the memory that is there.")
+        cluster = planning.cluster_for(device)
+        limits = [min(x, shortage.limits.get(rank, x)) for rank, x in enumerate(planning.request.limits(cluster))]
+        try:
+            planning.start_over(self.name, captured, cluster, [max(limit, 1) for limit in limits])
+        except Error as error:
+            raise Error(f"{shortage} {error}") from None
+        if self.group.rank == 0:
+            sizes = ", ".join(f"{format_bytes(limits[rank])} on rank {rank}" for rank in shortage.limits)
+            warnings.warn(f"{self.name} ran out of GPU memory, and has been planned again for {sizes}.", stacklevel=1)
 
     def _within_memory(self, captured: Captured, target: Target, cluster: Cluster) -> Runner:
         """A plan's memory is a prediction. If a built program needs more than a rank may use, this plans again."""
@@ -135,10 +157,10 @@ class Compiler:
             local = runner.local
             if local is None:
                 return runner, (0, [], set())
-            rings = {node.op.ranks for node in local.program.nodes if isinstance(node.op, Exchange) and node.op.padded}
+            rings = {node.op.ranks for node in local.program.nodes if isinstance(node.op, Exchange) and node.op.native}
             return runner, (
                 local.schedule.peak_bytes,
-                [arithmetic_digest(local, target.device, a) for a in axes],
+                [arithmetic_digest(local, target, a) for a in axes],
                 rings,
             )
 

@@ -37,6 +37,7 @@ from shardwright.profiling.chrome_trace import ChromeTrace
 from shardwright.profiling.speeds import SpeedMonitor, slowed
 from shardwright.profiling.timer import StepTimer
 from shardwright.runtime.input_checks import InputChecks
+from shardwright.runtime.out_of_memory import OutOfMemory
 from shardwright.runtime.runner import Runner
 from shardwright.runtime.state.aliases import alias_of_sharded
 from shardwright.runtime.state.counters import keep_counters_on_host
@@ -112,6 +113,8 @@ class CompiledFunction(Generic[P, R]):
                         return cast(R, run(args, kwargs, attempt))
                     except AssumptionFailed as failed:
                         attempt.failed_assumptions += (failed.branch,)
+                    except OutOfMemory as shortage:
+                        self._replan(shortage.with_traceback(None))
 
     def lower(self, *args: P.args, **kwargs: P.kwargs) -> Lowered:
         """Captures and plans the steady step, without running or changing anything.
@@ -142,9 +145,19 @@ class CompiledFunction(Generic[P, R]):
             if self._latest is None or self._latest.target.plan is None:
                 raise Error(f"rebalance() goes by the steps that have run, and {name} has run none since its plan.")
             cluster = slowed(self._latest.target.plan.cluster, self._speeds.slowdowns())
-            plan = planning.start_over(name, self._latest.captured, cluster)
-            self._runners, self._latest, self._speeds = [], None, SpeedMonitor(name, self._compiler.group)
+            plan = planning.start_over(name, self._latest.captured.steady or self._latest.captured, cluster)
+            self._forget_programs()
             return plan
+
+    def _forget_programs(self) -> None:
+        self._runners, self._latest, self._previous, self._fast_path = [], None, None, None
+        self._speeds = SpeedMonitor(self._compiler.name, self._compiler.group)
+
+    def _replan(self, shortage: OutOfMemory) -> None:
+        """Each time the limit falls by a tenth at least, so this ends when the step runs or no plan fits."""
+        failed = cast(Runner, self._previous)
+        self._forget_programs()
+        self._compiler.replan_with_less(failed.captured, failed.target.device, shortage)
 
     @contextlib.contextmanager
     def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:

@@ -17,7 +17,7 @@ from shardwright.fuse.printer import format_kernel
 from shardwright.ir import Program
 from shardwright.plan import Plan
 from shardwright.profiling.profile import Profile, profile
-from shardwright.runtime import Arena, Executable
+from shardwright.runtime import Arena
 from shardwright.runtime.runner import LocalProgram, Target
 from shardwright.schedule.printer import buffer_names, format_schedule
 
@@ -72,9 +72,7 @@ class Lowered:
         """Builds this rank's share and times each kernel and library call, on synthetic data of the step's size."""
         local = build_local_program(self._name, self._captured, self._target, self._options)
         with stage("building", self._name):
-            executable = Executable(
-                local.schedule, local.backend, local.choices, Arena(self._target.device), self._target.group
-            )
+            executable = local.bind(Arena(self._target.device), self._target.group)
         return profile(executable)
 
     def export(self, folder: str | os.PathLike[str], *, weights: bool = True) -> None:

@@ -14,11 +14,14 @@ from shardwright.fuse import Kernel, LibraryCall, fuse
 from shardwright.fuse.materialization import is_generated
 from shardwright.ir import Kind, Node, Program, Strides
 from shardwright.ir.index import dense_strides
+from shardwright.plan.passes.checks import defer_checks
+from shardwright.runtime.cuda import LARGEST_DOWNLOAD
 from shardwright.runtime.runner import LocalProgram, Target
 from shardwright.schedule.buffers import schedule
 from shardwright.schedule.ordering import order_for_memory
 from shardwright.sharding.partition import partition
 from shardwright.sharding.replicas import replica_axes
+from shardwright.timing import library_settings
 
 _SPARE_BYTES = 128 << 20
 """The scratch memory that tuning may take, unless the arena, which is not allocated yet, is larger."""
@@ -31,6 +34,7 @@ def build_local_program(
     device = target.device
     with stage("partitioning", name):
         program = _partition(captured, target)
+        program = defer_checks(program) if device.type == "cuda" else program
     with stage("fusing", name):
         inputs, outputs = _layouts(program, captured, target)
         backend = backend_for(device, options.backend)
@@ -39,8 +43,8 @@ def build_local_program(
     with stage("scheduling", name):
         if target.plan is None:  # A plan has chosen the order already, and predicts its memory from it.
             fused = order_for_memory(fused, program.updates)
-        through_host = target.group.is_mixed and device.type != "cpu"
-        scheduled = schedule(fused, program.updates, outputs, through_host)
+        through_host = target.group.goes_through_host and device.type != "cpu"
+        scheduled = schedule(fused, program.updates, outputs, through_host, _downloaded(captured, target))
     with stage("building", name):
         budget = TuningBudget(options.tune, max(scheduled.arena_bytes, _SPARE_BYTES), measures)
         return LocalProgram(program, scheduled, backend, tune(fused.steps, backend, device, budget))
@@ -71,6 +75,17 @@ def _layouts(program: Program, captured: Captured, target: Target) -> tuple[list
     return inputs, outputs
 
 
+def _downloaded(captured: Captured, target: Target) -> list[int]:
+    """The small outputs that the caller gets on the host, though a GPU computes them."""
+    return [
+        position
+        for position, (output, value) in enumerate(zip(captured.outputs, captured.program.outputs, strict=False))
+        if (target.device.type, output.device.type) == ("cuda", "cpu")
+        and position not in captured.boundary.created
+        and 0 < value.type.nbytes <= LARGEST_DOWNLOAD
+    ]
+
+
 def _generated(program: Program, backend: Backend | None, options: KernelOptions) -> Callable[[Node], bool]:
     """Returns a test of whether a node becomes a loop nest. Any other runs through PyTorch."""
     present = {node.op.name for node in program.nodes if node.op.kind is not Kind.VIEW}
@@ -87,8 +102,9 @@ def _without_gaps(shape: Sequence[int], strides: Strides) -> Strides:
     return strides if all(a == b or size == 1 for a, b, size in zip(strides, dense, shape, strict=True)) else dense
 
 
-def arithmetic_digest(local: LocalProgram, device: torch.device, axis: int) -> str:
+def arithmetic_digest(local: LocalProgram, target: Target, axis: int) -> str:
     """Equal on two ranks if what they both compute along `axis` is sure to round alike."""
+    device = target.device
     machine = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
     parts = []
     for action in local.schedule.actions:
@@ -98,8 +114,11 @@ def arithmetic_digest(local: LocalProgram, device: torch.device, axis: int) -> s
                 parts.append(f"{local.backend.source(action, settings)} {sorted(settings.items())}")
         elif isinstance(action, LibraryCall) and axis in action.node.origin.replica_axes:
             windows = [(w.shape, w.strides, w.offset) for w in action.operands + action.results]
-            parts.append(f"{local.choices.routes.get(action, action.node.op)} {windows}")
+            op = local.choices.routes.get(action, action.node.op)
+            # PyTorch's CUDA kernels may add with atomics, in another order in each run. Those for products do not.
+            is_repeatable = device.type == "cpu" or op.exact or op.family == "matmul" or op is not action.node.op
+            parts.append(f"{op} {windows} {'' if is_repeatable else target.rank}")
     if not any(axis in node.origin.replica_axes for node in local.program.nodes):
         return ""
     compiler = local.backend.identity if local.backend else ""
-    return cache.digest(torch.__version__, machine, compiler, str(torch.get_num_threads()), *sorted(parts))
+    return cache.digest(torch.__version__, machine, compiler, library_settings(device), *sorted(parts))

@@ -76,10 +76,11 @@ class PlanCache:
     def owner_for(self, captured: Captured) -> Owner:
         return self._owners[trains(captured)]
 
-    def start_over(self, name: str, captured: Captured, cluster: Cluster) -> Plan:
-        """Collective. Plans for a changed cluster, and unpins the state. If no plan fits, nothing changes."""
-        fresh = PlanCache(cluster, self.request, None, self.group, self.keeps_results)
-        plan = fresh.plan_on_first_rank(name, captured.steady or captured, {}, cluster)
+    def start_over(self, name: str, captured: Captured, cluster: Cluster, memory: list[int] | None = None) -> Plan:
+        """Collective. Plans for a changed cluster or `memory`, and unpins the state. If none fits, nothing changes."""
+        request = dataclasses.replace(self.request, memory=memory or self.request.memory)
+        fresh = PlanCache(cluster, request, None, self.group, self.keeps_results)
+        plan = fresh.plan_on_first_rank(name, captured, {}, cluster)
         for owner in self._owners:
             owner.withdrawn = True
         vars(self).update(vars(fresh))

@@ -182,6 +182,11 @@ class Op:
         return False
 
     @property
+    def is_asynchronous(self) -> bool:
+        """Whether a library call only queues work on a GPU, and never waits for it, so a CUDA graph can hold it."""
+        return False
+
+    @property
     def passes_through(self) -> bool:
         """Whether the results are the operands themselves, which may be read only once the op has run."""
         return False

@@ -21,6 +21,10 @@ class Check(Op):
     def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
         return Signature.opaque(operands, results)
 
+    def error(self, culprit: int) -> Exception:
+        """What to raise for a bad element."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
 class CheckIndices(Check):
@@ -34,8 +38,11 @@ class CheckIndices(Check):
         if self.ignored is not None:
             outside &= indices != self.ignored
         if outside.any():
-            raise IndexError(f"index {indices[outside][0].item()} is out of range for a dimension of size {self.high}")
+            raise self.error(int(indices[outside][0]))
         return indices
+
+    def error(self, culprit: int) -> Exception:
+        return IndexError(f"index {culprit} is out of range for a dimension of size {self.high}")
 
 
 @dataclass(frozen=True)
@@ -44,8 +51,11 @@ class CheckTrue(Check):
 
     def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> torch.Tensor:
         if not operands[0].all():
-            raise RuntimeError(self.message)
+            raise self.error(0)
         return operands[0]
+
+    def error(self, culprit: int) -> Exception:
+        return RuntimeError(self.message)
 
 
 class AssumptionFailed(Error):
@@ -66,7 +76,28 @@ class Assume(Check):
 
     def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> torch.Tensor:
         if not operands[0]:
-            raise AssumptionFailed(self.branch)
+            raise self.error(0)
+        return operands[0]
+
+    def error(self, culprit: int) -> Exception:
+        return AssumptionFailed(self.branch)
+
+
+PASSED = torch.iinfo(torch.int64).min
+"""The status of a check that has found no bad element. Any other status is such an element."""
+
+
+@dataclass(frozen=True)
+class CheckStatus(Check):
+    """Takes a vector with the status of each of the `checks`, so that the host can read all of them at once."""
+
+    effectful = True
+    checks: tuple[Check, ...]
+
+    def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> torch.Tensor:
+        for check, status in zip(self.checks, operands[0].tolist(), strict=True):
+            if status != PASSED:
+                raise check.error(status)
         return operands[0]
 
 

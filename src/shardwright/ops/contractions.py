@@ -28,6 +28,7 @@ _WIDENED_ELEMENTS, _SHORTEST_CHUNK = 1 << 20, 256
 class Matmul(Op):
     """The product of two matrices, or of two equally long batches of them."""
 
+    is_asynchronous = True
     family = "matmul"
     mixed_precision = True
 

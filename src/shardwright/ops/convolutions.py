@@ -23,6 +23,7 @@ _IMAGE, _WEIGHT, _FEATURES = "n (g c) *", "(g o) c *", "n (g o) *"
 class _Convolution(Op):
     """One of the three products among an image, a weight and features. The shapes tell the number of groups."""
 
+    is_asynchronous = True
     family = "convolution"
     ordered = True
     roles: ClassVar[tuple[str, str, str]]

@@ -83,6 +83,13 @@ class Aten(Op):
         return _checks_values(self.overload) or (self.seeded and bool(_slots(self.args)))
 
     @property
+    def is_asynchronous(self) -> bool:
+        """A number among the operands is read on the host, and a random op seeds a generator there."""
+        takes_numbers = any(slot.number for slot in _slots((self.args, tuple(value for _, value in self.kwargs))))
+        is_known = _is_pointwise(self.overload) or self.overload.overloadpacket in _POOLS
+        return is_known and not (self.may_raise or self.seeded or takes_numbers)
+
+    @property
     def ordered(self) -> bool:
         return self.overload.overloadpacket in _ORDERED
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardwright.cluster import Cluster, Mesh, candidate_meshes, flat_mesh, mesh_of, parse_bytes, partial_meshes
+from shardwright.cluster.overheads import room_for_tensors
 from shardwright.errors import Error
 from shardwright.sharding.placement import Shares
 from shardwright.solve import Progress
@@ -46,13 +47,13 @@ class Request:
         return [] if self.memory is None else [parse_bytes(size, "memory") for size in sizes]
 
     def limits(self, cluster: Cluster) -> list[int]:
-        """The bytes that each rank may use."""
-        caps = self._caps()
+        """The bytes of tensors that each rank may hold."""
+        caps, rooms = self._caps(), [room_for_tensors(device, len(cluster)) for device in cluster.devices]
         if not isinstance(self.memory, list | tuple):
-            return [min([device.memory, *caps]) for device in cluster.devices]
+            return [min([room, *caps]) for room in rooms]
         if len(caps) != len(cluster):
             raise Error(f"memory has {len(caps)} sizes, but there are {len(cluster)} ranks. Give one, or one for each.")
-        return [min(device.memory, cap) for device, cap in zip(cluster.devices, caps, strict=True)]
+        return list(map(min, rooms, caps))
 
     def fixed_shares(self) -> tuple[Shares, ...] | None:
         """The shares that the user has fixed for each mesh axis, if any."""

@@ -12,8 +12,8 @@ import torch
 from shardwright.backends import TuningResult
 from shardwright.backends.scratch import synthetic_tensor
 from shardwright.cluster.units import format_seconds
-from shardwright.fuse import Buffer, LibraryCall
-from shardwright.schedule.actions import Action, CollectiveAction, Copy, Schedule, origin_of
+from shardwright.fuse import Buffer, Kernel, LibraryCall
+from shardwright.schedule.actions import Action, Copy, Schedule, origin_of
 from shardwright.schedule.printer import action_labels
 from shardwright.timing import wait_for
 
@@ -61,7 +61,7 @@ class Profile(tuple[Timing, ...]):
 def profile(executable: Runnable) -> Profile:
     """Actions run in order, so each finds the caches as a real step leaves them. Nothing is sent to other ranks.
 
-    Collectives are left out, and so is a library call that refuses the synthetic data.
+    Collectives and downloads are left out, and so is a library call that refuses the synthetic data.
     """
     schedule, device = executable.schedule, executable.device
     external = [synthetic_tensor(window.buffer, device) for window in schedule.external]
@@ -71,7 +71,7 @@ def profile(executable: Runnable) -> Profile:
             for action, runner, seconds in zip(schedule.actions, runners, readings, strict=True):
                 start = time.perf_counter()
                 try:
-                    if not isinstance(action, CollectiveAction):
+                    if isinstance(action, Kernel | LibraryCall | Copy):
                         runner()
                         wait_for(device)
                         seconds.append(time.perf_counter() - start)
@@ -88,6 +88,6 @@ def profile(executable: Runnable) -> Profile:
 def _timing(action: Action, label: str, seconds: float) -> Timing:
     if isinstance(action, Copy):
         return Timing(label, "", seconds, 0, action.source.nbytes + action.target.nbytes)
-    assert not isinstance(action, CollectiveAction)
+    assert isinstance(action, Kernel | LibraryCall)
     origin = origin_of(action)
     return Timing(label, f"{origin.phase} {origin.module or origin.line}", seconds, action.flops, action.traffic)

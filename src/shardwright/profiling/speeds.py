@@ -34,7 +34,7 @@ class SpeedMonitor:
         self._count += 1
         if self._count % WINDOW or self._warned:
             return
-        known = {rank: slowdown for rank, slowdown in enumerate(self.slowdowns(_SHORTEST)) if slowdown}
+        known = {rank: slowdown for rank, slowdown in enumerate(self.slowdowns(_SHORTEST, waits=False)) if slowdown}
         slow, fast = (pick(known, key=known.__getitem__, default=0) for pick in (max, min))
         self._warned = bool(known) and known[slow] > _DRIFT * known[fast]
         if self._warned and self._group.rank == 0:
@@ -44,10 +44,10 @@ class SpeedMonitor:
                 stacklevel=4,
             )
 
-    def slowdowns(self, shortest: float = 0) -> list[float | None]:
+    def slowdowns(self, shortest: float = 0, waits: bool = True) -> list[float | None]:
         """Collective. Each rank's time over its predicted time, or None if it has had no work to tell by."""
         ratios = []
-        for timer, segments, predicted in self._steps:
+        for timer, segments, predicted in (step for step in self._steps if waits or step[0].is_complete):
             moments = timer.moments()
             seconds = sum(moments[n + 1] - moments[n] for n, computes in enumerate(segments.values()) if computes)
             ratios += [seconds / predicted] if predicted and seconds > shortest else []

@@ -1,7 +1,7 @@
 """Records when a device reaches certain actions of a step, without making the host wait for it."""
 
 import time
-from collections.abc import Container
+from collections.abc import Collection
 
 import torch
 
@@ -11,7 +11,7 @@ from shardwright.schedule.actions import CollectiveAction, Schedule
 class StepTimer:
     """Times one run of a schedule. It is marked before each action at one of the `positions`, and at the end."""
 
-    def __init__(self, device: torch.device, positions: Container[int]) -> None:
+    def __init__(self, device: torch.device, positions: Collection[int]) -> None:
         self.positions = positions
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._times: list[float] = []
@@ -24,11 +24,17 @@ class StepTimer:
             self._events.append(torch.cuda.Event(enable_timing=True))
             self._stream.record_event(self._events[-1])
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether the device has reached the last mark, so that `moments` will not wait."""
+        return self._stream is None or self._events[-1].query()
+
     def moments(self) -> list[float]:
         """The seconds from the first mark to each mark."""
         if self._stream is None:
             return [mark - self._times[0] for mark in self._times]
-        self._events[-1].synchronize()
+        if not self.is_complete:
+            self._events[-1].synchronize()
         return [self._events[0].elapsed_time(event) / 1000 for event in self._events]
 
 

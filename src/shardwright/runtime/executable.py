@@ -5,7 +5,7 @@ import ctypes
 import functools
 import mmap
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from shardwright.runtime.messages import RoundInFlight
 from shardwright.schedule.actions import Action, CollectiveAction, Copy, Schedule
 
 Fetch = Callable[[], torch.Tensor]
+Launch = Callable[[], object]
 _address_of = torch.Tensor.data_ptr
 _HUGE_PAGE = 2 << 20
 _NO_MODES = contextlib.nullcontext()
@@ -73,23 +74,27 @@ class Executable:
         self._set_addresses = functools.partial(struct.Struct(f"{len(schedule.external)}Q").pack_into, self._table.data)
         self._uses_pytorch = arena.device.type != "cpu" or not all(isinstance(x, Kernel) for x in schedule.actions)
         self._base: int | None = None
-        self._runners: list[Callable[[], object]] | None = None
+        self._runners: list[Launch] | None = None
 
     def __call__(self, external: Sequence[torch.Tensor], timer: StepTimer | None = None) -> None:
         """`external` must have the schedule's shapes, strides and dtypes."""
         position = -1
         try:
-            runners = self._bind(external)
+            steps = self._steps(external, timer)
             with self._modes() if self._uses_pytorch else _NO_MODES:
-                for position, runner in enumerate(runners):
+                for position, runner in steps:
                     if timer is not None and position in timer.positions:
                         timer.mark()
                     runner()
-            position += 1
+            position = len(self.schedule.actions)
             if timer is not None:
                 timer.mark()
         finally:
             self.reached, self._external = position, ()
+
+    def _steps(self, external: Sequence[torch.Tensor], timer: StepTimer | None) -> Iterable[tuple[int, Launch]]:
+        """What to call in turn, each with the position of its first action."""
+        return enumerate(self._bind(external))
 
     @property
     def overwrote(self) -> bool:
@@ -117,7 +122,7 @@ class Executable:
         return sum(at < self.reached and not action.starts for at, action in rounds)
 
     @contextlib.contextmanager
-    def bound(self, external: Sequence[torch.Tensor]) -> Iterator[Sequence[Callable[[], object]]]:
+    def bound(self, external: Sequence[torch.Tensor]) -> Iterator[Sequence[Launch]]:
         """Gives a function for each action, which runs it on `external` and the arena."""
         try:
             with self._modes():
@@ -125,7 +130,7 @@ class Executable:
         finally:
             self._external = ()
 
-    def _bind(self, external: Sequence[torch.Tensor]) -> list[Callable[[], object]]:
+    def _bind(self, external: Sequence[torch.Tensor]) -> list[Launch]:
         self._set_addresses(0, *map(_address_of, external))
         if self.schedule.offsets:
             self.arena.reserve(self.schedule.arena_bytes)
@@ -176,7 +181,7 @@ class Executable:
             view = torch.empty(0, dtype=buffer.dtype, device=device).set_(self.arena.storage, start, shape, strides)
         return lambda: view
 
-    def _runner(self, action: Action) -> Callable[[], object]:
+    def _runner(self, action: Action) -> Launch:
         if isinstance(action, Kernel):
             return self._launchers[action](self)
         if isinstance(action, Copy):
@@ -186,6 +191,7 @@ class Executable:
             operands, results = [*map(self._fetch, action.operands)], [*map(self._fetch, action.results)]
             evaluate = self._routes.get(action, action.node.op.evaluate_into)
             return lambda: evaluate([fetch() for fetch in operands], [fetch() for fetch in results])
+        assert isinstance(action, CollectiveAction)
         if not action.starts:
             return lambda: self._in_flight.pop(action.call).finish()
         tensors = [*map(self._fetch, (*action.call.operands, *action.call.results, action.staging))]

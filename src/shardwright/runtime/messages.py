@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 
 from shardwright.cluster.group import Group
-from shardwright.runtime.padded import start_padded
-from shardwright.schedule.messages import RegionCopy, Round, TensorRegion
+from shardwright.runtime.collectives import start_native
+from shardwright.schedule.messages import Messages, RegionCopy, Round, TensorRegion
+from shardwright.torch_internals import copy_each
 
 _REDUCE: dict[str, Callable[..., torch.Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
@@ -22,12 +23,9 @@ class RoundInFlight:
             for operand in range(len(round_.exchange.transfers)):
                 self._tensors[operand].copy_(tensors[operand])
         self._copy(round_.packs)
-        sends, receives = ([(self._view(x), rank) for x, rank in side] for side in (round_.sends, round_.receives))
-        if round_.exchange.padded:
-            self._works = [start_padded(round_.exchange, sends, receives, group)]
-        else:
-            sends, receives = ([(x.view(-1).view(torch.uint8), rank) for x, rank in side] for side in (sends, receives))
-            self._works = group.post(receives, sends)
+        self._works = group.post(self._bytes(round_.receives), self._bytes(round_.sends))
+        for name, source, target in round_.collectives:
+            self._works.append(start_native(name, self._view(source), self._view(target), round_.exchange.ranks, group))
 
     def wait(self) -> None:
         for work in self._works:
@@ -45,11 +43,18 @@ class RoundInFlight:
         view = self._tensors[region.tensor][region.slices]
         return view if region.type is None else view.view(region.type.dtype).view(region.type.shape)
 
+    def _bytes(self, messages: Messages) -> list[tuple[torch.Tensor, int]]:
+        return [(self._view(region).view(-1).view(torch.uint8), rank) for region, rank in messages]
+
     def _copy(self, copies: Sequence[RegionCopy]) -> None:
-        for region, sources, reduction in copies:
-            target, (total, *others) = self._view(region), map(self._view, sources)
+        targets, sources = [], []
+        for region, parts, reduction in copies:
+            target, (total, *others) = self._view(region), map(self._view, parts)
             if reduction is None or not others:
-                target.copy_(total)
+                targets.append(target)
+                sources.append(total)
                 continue
             for other in others:
                 total = _REDUCE[reduction](total, other, out=target)
+        if targets:
+            copy_each(targets, sources)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,8 +19,10 @@ from shardwright.ops.checks import AssumptionFailed
 from shardwright.plan import Plan
 from shardwright.profiling.chrome_trace import TracedProgram
 from shardwright.profiling.timer import StepTimer, segments
+from shardwright.runtime.cuda import CudaExecutable, Uploads, upload
 from shardwright.runtime.executable import Arena, Executable
 from shardwright.runtime.input_checks import InputChecks
+from shardwright.runtime.out_of_memory import unless_out_of_memory
 from shardwright.runtime.rows import RowScatter, local_rows
 from shardwright.runtime.state import writes
 from shardwright.runtime.state.aliases import Alias
@@ -34,6 +37,8 @@ from shardwright.runtime.state.tensor import (
     placeholder,
 )
 from shardwright.schedule.actions import Schedule
+
+T = TypeVar("T")
 
 _ALIGNMENT = 16
 """GPU kernels are compiled for addresses that are multiples of this, so that they can load as many bytes at once."""
@@ -50,6 +55,8 @@ class Target:
     broadcast_replicas: bool = False
     owner: Owner | None = None
     """Set if the state is to be sharded."""
+    can_replan: bool = False
+    """Whether the caller answers `OutOfMemory` with another plan."""
 
     @property
     def splits_state(self) -> bool:
@@ -65,15 +72,21 @@ class LocalProgram:
     backend: Backend | None
     choices: TuningResult
 
+    def bind(self, arena: Arena, group: Group) -> Executable:
+        kind = CudaExecutable if arena.device.type == "cuda" else Executable
+        return kind(self.schedule, self.backend, self.choices, arena, group)
+
 
 class Runner:
     def __init__(self, captured: Captured, target: Target, local: LocalProgram | None, arena: Arena) -> None:
         """A rank that the plan leaves idle has no `local` program."""
         self.captured, self.target, self.local = captured, target, local
         program, boundary, plan, device = captured.program, captured.boundary, target.plan, target.device
-        self.executable = (
-            Executable(local.schedule, local.backend, local.choices, arena, target.group) if local else None
-        )
+        self.executable = local.bind(arena, target.group) if local else None
+        self._downloads = self.executable.downloads if isinstance(self.executable, CudaExecutable) else {}
+        self._upload = Uploads(device)
+        self.is_proven = False
+        """Whether it has found the memory for a step."""
         self.segments = segments(local.schedule) if local else {}
         self.number = -1
         """Identifies the program among its function's. It is the same on all ranks, which compile together."""
@@ -106,7 +119,10 @@ class Runner:
             shape = len(dtypes), _ALIGNMENT // 8
             stores = {x: torch.zeros(shape, dtype=x, device=device) for x in (torch.float64, torch.int64)}
             self._scalars = [stores[dtype][position, 0] for position, dtype in enumerate(dtypes)]
-        self._stores = [(stores[dtype], [n for n, x in enumerate(dtypes) if x == dtype]) for dtype in set(dtypes)]
+            self._stores = [
+                (stores[dtype], stores[dtype].cpu(), [n for n, x in enumerate(dtypes) if x == dtype])
+                for dtype in set(dtypes)
+            ]
 
     @functools.cached_property
     def traced(self) -> TracedProgram:
@@ -151,17 +167,24 @@ class Runner:
     ) -> list[torch.Tensor]:
         """Overwrites the tensors that the program updates, and returns its other outputs."""
         inputs, target = tensors, self.target
+        if not self.is_proven:
+            self._within_memory(lambda: None, [x.shard.local if isinstance(x, ShardedTensor) else x for x in tensors])
         if self._specs and target.plan and target.owner:
             state, specs = [tensors[position] for position in self._specs], list(self._specs.values())
             shard_state(state, specs, target.plan.mesh, target.device, target.owner, target.group)
         if not self._is_direct:
             inputs = self._rows.scatter(tensors) if self._rows else tensors
-            inputs = [x.shard.local if isinstance(x, ShardedTensor) else _moved(x, target.device) for x in inputs]
+            inputs = [
+                x.shard.local if isinstance(x, ShardedTensor) else self._moved(n, x) for n, x in enumerate(inputs)
+            ]
         if self._on_gpu:
             inputs = [*map(_aligned, inputs)]
         if self._scalars:
             self._set_scalars(numbers, seed)
-        outputs = [allocate() for allocate in self._allocators]
+        if self.is_proven:
+            outputs = [allocate() for allocate in self._allocators]
+        else:
+            outputs, self.is_proven = self._within_memory(functools.partial(self._rehearse, inputs), inputs), True
         self._execute(tensors, [*inputs, *self._scalars, *outputs], timer)
         if target.plan and len(target.plan.mesh.ranks) < len(target.plan.cluster):
             whole = [x for position, x in enumerate(outputs) if position not in self.captured.boundary.created]
@@ -172,6 +195,33 @@ class Runner:
         if self._updated:
             self._note_updates(tensors, inputs)
         return outputs if self._is_direct else [self._wrapped(*pair) for pair in enumerate(outputs)]
+
+    def _within_memory(self, work: Callable[[], T], inputs: Sequence[torch.Tensor]) -> T:
+        """Collective, if the program is split. Raises `OutOfMemory` if some rank's GPU cannot hold it."""
+        target, need = self.target, self.local.schedule.peak_bytes if self.local else 0
+        if not target.can_replan:
+            return work()
+        held = sum(x.nbytes for x in inputs if x.device == target.device)
+        held += self.executable.arena.storage.nbytes() if self.executable else 0
+        return unless_out_of_memory(work, need, held, target.device, target.group)
+
+    def _rehearse(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Takes all the memory that a step takes, and returns its outputs."""
+        outputs = [allocate() for allocate in self._allocators]
+        if isinstance(self.executable, CudaExecutable) and self.target.can_replan:
+            with current_device(self.target.device):
+                self.executable.rehearse([*inputs, *self._scalars, *outputs])
+        return outputs
+
+    def _moved(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
+        device = self.target.device
+        if isinstance(tensor, Alias):  # It passes the checks only if the program leaves it alone.
+            return torch.empty(0, device=device)
+        if tensor.device == device:
+            return tensor
+        if self._on_gpu and tensor.is_cpu:
+            return self._upload(position, tensor)
+        return tensor.detach().to(device).contiguous()
 
     def _note_updates(self, tensors: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
         sharded = []
@@ -188,18 +238,20 @@ class Runner:
 
     def _set_scalars(self, numbers: Sequence[Number], seed: int) -> None:
         values = [*map(numbers.__getitem__, self.captured.numbers), seed]
-        for store, positions in self._stores:
-            host = store if store.is_cpu else store.cpu()
+        for store, host, positions in self._stores:
             host.numpy()[positions, 0] = [values[position] for position in positions]
             if host is not store:
-                store.copy_(host)
+                upload(host, store)
 
     def _make_allocators(self) -> list[Callable[[], torch.Tensor]]:
         captured, device = self.captured, self.target.device
         if self.local is not None:
             windows = self.local.schedule.external[len(captured.program.inputs) :]
             likes = {dtype: torch.empty(0, dtype=dtype, device=device) for dtype in {w.buffer.dtype for w in windows}}
-            return [functools.partial(likes[w.buffer.dtype].new_empty_strided, w.shape, w.strides) for w in windows]
+            fresh = [functools.partial(likes[w.buffer.dtype].new_empty_strided, w.shape, w.strides) for w in windows]
+            # The caller gets the host's copy of a download, so the GPU's can stay where a graph expects it.
+            numbered = enumerate(fresh, len(captured.program.inputs))
+            return [functools.cache(allocate) if n in self._downloads else allocate for n, allocate in numbered]
         outputs = enumerate(captured.program.outputs[: len(captured.outputs)])
         shapes = [((0,) if n in captured.boundary.created else x.shape, x.dtype) for n, x in outputs]
         return [functools.partial(torch.empty, shape, dtype=dtype, device=device) for shape, dtype in shapes]
@@ -236,7 +288,8 @@ class Runner:
         captured, target = self.captured, self.target
         output, state = captured.outputs[position], captured.boundary.created.get(position)
         if state is None or not (target.plan and target.owner):
-            return tensor.to(output.device)
+            downloaded = self._downloads.get(len(captured.program.inputs) + position)
+            return tensor.to(output.device) if downloaded is None else downloaded.clone()
         placement, shape = target.plan.decisions.output_placement(position), captured.program.outputs[position].shape
         shard = Shard(
             tensor,
@@ -248,12 +301,6 @@ class Runner:
             owner=target.owner,
         )
         return make_sharded(placeholder(shape, tensor.dtype, output.device).detach(), shard, output.strides)
-
-
-def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    if isinstance(tensor, Alias):  # It passes the checks only if the program leaves it alone.
-        return torch.empty(0, device=device)
-    return tensor if tensor.device == device else tensor.detach().to(device).contiguous()
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from shardwright.fuse import Buffer, Kernel, LibraryCall, StridedView
 from shardwright.ir import Origin
+from shardwright.ops.checks import CheckStatus
 from shardwright.schedule.messages import Round
 
 
@@ -44,11 +45,40 @@ class CollectiveAction:
         return [*self.call.writes, self.staging.buffer]
 
 
-Action = Kernel | LibraryCall | Copy | CollectiveAction
+@dataclass(frozen=True, eq=False)
+class Download:
+    """Starts copying a small tensor from a GPU to the host: the `status` of some checks, or else an output."""
+
+    source: StridedView
+    status: CheckStatus | None = None
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.source.buffer]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return []
+
+
+@dataclass(frozen=True, eq=False)
+class Synchronize:
+    """The host waits for the `downloads`, and raises if one is the status of a check that has failed."""
+
+    downloads: tuple[Download, ...]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return []
+
+    writes = reads
+
+
+Action = Kernel | LibraryCall | Copy | CollectiveAction | Download | Synchronize
 
 
 def origin_of(action: Action) -> Origin:
-    if isinstance(action, Copy):
+    if isinstance(action, Copy | Download | Synchronize):
         return Origin()
     if isinstance(action, Kernel):
         return action.nodes[-1].origin

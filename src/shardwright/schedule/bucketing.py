@@ -13,7 +13,7 @@ from collections.abc import Hashable
 from typing import Protocol
 
 from shardwright.ir import Kind, Node, Value, verified
-from shardwright.sharding.distributed import DistributedBuilder, DistributedProgram, Reshard, Wait
+from shardwright.sharding.distributed import DistributedBuilder, DistributedProgram, Reshard, Wait, collective_name
 from shardwright.sharding.placement import Placement
 from shardwright.sharding.resharding import ReshardingCosts
 from shardwright.sharding.strategies import Strategy
@@ -125,9 +125,9 @@ class _ListScheduler:
                         heapq.heappush(self.prefetchable, self.positions[user])
 
     def enqueue(self, node: Node, op: Reshard, size: float) -> None:
-        """Direct messages carry anything. A padded collective is of one kind and one dtype."""
-        gathers = self.source.placements[node.result][op.axis] is None
-        key = (op, gathers, node.result.dtype) if op.padded else op
+        """Direct messages carry anything. A native collective is of one kind and one dtype."""
+        name = collective_name(*(self.source.placements[x][op.axis] for x in (node.operands[0], node.result)))
+        key = (op, name, node.result.dtype) if op.native else op
         self.open_buckets.setdefault(key, []).append(node)
         self.open_bytes[key] = self.open_bytes.get(key, 0) + size
         # The sizes count operands and results.

@@ -1,7 +1,7 @@
 """Buffer assignment: gives every buffer the memory of an input, of an output, or a place in one arena."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +10,8 @@ import torch
 from shardwright.fuse import Buffer, FusedProgram, Kernel, LibraryCall, StridedView
 from shardwright.ir import Strides, verified
 from shardwright.ir.index import dense_strides
-from shardwright.schedule.actions import Action, ActionEffect, CollectiveAction, Copy, Schedule
+from shardwright.ops.checks import CheckStatus
+from shardwright.schedule.actions import Action, ActionEffect, CollectiveAction, Copy, Download, Schedule, Synchronize
 from shardwright.schedule.messages import aligned, plan_round
 from shardwright.sharding.distributed import Wait
 from shardwright.sharding.partition import Exchange
@@ -20,17 +21,29 @@ LiveRanges = Mapping[Buffer, tuple[int, int]]
 
 @verified(Schedule.verify)
 def schedule(
-    fused: FusedProgram, updates: Mapping[int, int], output_strides: Sequence[Strides], through_host: bool = False
+    fused: FusedProgram,
+    updates: Mapping[int, int],
+    output_strides: Sequence[Strides],
+    through_host: bool = False,
+    to_host: Collection[int] = (),
 ) -> Schedule:
-    """The fused steps keep their order. `updates` is the program's, and `through_host` is for every `Round`."""
+    """The fused steps keep their order. `updates` is the program's, and `through_host` is for every `Round`.
+
+    The outputs at the positions `to_host` are downloaded from the GPU as soon as they are complete.
+    """
     actions, external, aliases = _place_outputs(_with_rounds(fused, through_host), fused, updates, output_strides)
     updated = set(updates.values())
+
+    def writes_state(action: Action) -> bool:
+        return any(aliases.get(buffer) in updated for buffer in _changed_by(action))
+
+    actions = _with_downloads(actions, [external[len(fused.inputs) + n] for n in to_host], aliases, writes_state)
     effects: dict[int, ActionEffect] = {}
     live_ranges: dict[Buffer, tuple[int, int]] = {}
     for time, action in enumerate(actions):
         if _is_check(action):
             effects[time] = ActionEffect.CHECK
-        elif any(aliases.get(buffer) in updated for buffer in _changed_by(action)):
+        elif writes_state(action):
             effects[time] = ActionEffect.STATE_WRITE
         for buffer in action.reads + action.writes:
             if buffer not in aliases and buffer.constant is None:
@@ -40,6 +53,8 @@ def schedule(
 
 
 def _is_check(action: Action) -> bool:
+    if isinstance(action, Synchronize):
+        return any(download.status for download in action.downloads)
     return isinstance(action, LibraryCall) and action.node.op.may_raise
 
 
@@ -61,6 +76,36 @@ def _with_rounds(fused: FusedProgram, through_host: bool) -> list[Action]:
         else:
             actions.append(step)
     return actions
+
+
+def _with_downloads(
+    actions: Sequence[Action],
+    outputs: Sequence[StridedView],
+    aliases: Mapping[Buffer, int],
+    writes_state: Callable[[Action], bool],
+) -> list[Action]:
+    """Downloads start early, and the host waits as late as it can: before an action that a failed check must prevent.
+
+    By then it has queued the work in between, so the GPU is not idle, and one wait usually serves for all downloads.
+    """
+    complete = {aliases.get(buffer): time for time, action in enumerate(actions) for buffer in action.writes}
+    after: dict[int, list[Download]] = defaultdict(list)
+    for output in outputs:
+        after[complete.get(aliases[output.buffer], len(actions) - 1)].append(Download(output))
+    ordered: list[Action] = []
+    pending: list[Download] = []
+    for time, action in enumerate(actions):
+        op = action.node.op if isinstance(action, LibraryCall) else None
+        if isinstance(action, LibraryCall) and isinstance(op, CheckStatus):
+            after[time].insert(0, Download(action.operands[0], op))
+        else:
+            if any(download.status for download in pending) and (writes_state(action) or (op and op.effectful)):
+                ordered.append(Synchronize(tuple(pending)))
+                pending = []
+            ordered.append(action)
+        ordered += after[time]
+        pending += after[time]
+    return [*ordered, Synchronize(tuple(pending))] if pending else ordered
 
 
 def _place_outputs(

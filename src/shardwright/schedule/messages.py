@@ -4,11 +4,11 @@ A direct round uses point-to-point messages. A large piece travels alone, and st
 are contiguous. The small pieces for one peer are packed into one message. Partial results are reduced in the order of
 the members, so that all who reduce the same parts get the same bits.
 
-A padded round is one all-gather or reduce-scatter of the communication library, with every member's shard padded to the
-largest. The library sends these round a ring, which crosses a slow link once where direct messages cross it many times.
+A native round uses the communication library's own all-reduce, all-gather or reduce-scatter. The library sends these
+round a ring, which crosses a slow link once where direct messages cross it many times. A large tensor with equal shards
+gets a collective of its own, in place. All others share one, with every member's shards padded to the largest.
 """
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,11 +19,13 @@ import torch
 from shardwright.fuse import StridedView
 from shardwright.ir import Type
 from shardwright.sharding.boxes import Index, within
-from shardwright.sharding.partition import Exchange
+from shardwright.sharding.partition import Exchange, Transfer
 from shardwright.sharding.placement import Box, extents
 
 ALIGNMENT = 64
 _LARGE_BYTES = 1 << 16
+IN_PLACE_BYTES = 1 << 20
+"""From this size on, a native collective for one tensor costs less than packing it."""
 _STAGING = -1
 
 
@@ -50,6 +52,14 @@ Messages = tuple[tuple[TensorRegion, int], ...]
 """Contiguous regions, each with the rank at its other end."""
 
 
+class Collective(NamedTuple):
+    """A call of the library's, on contiguous regions."""
+
+    name: str
+    source: TensorRegion
+    target: TensorRegion
+
+
 @dataclass(frozen=True)
 class Round:
     """The `packs` run before the messages start, and the `unpacks` after they have arrived."""
@@ -62,14 +72,13 @@ class Round:
     unpacks: tuple[RegionCopy, ...]
     through_host: bool
     """Whether the round works on copies in the host's memory, as a GPU must in a job that has CPU ranks."""
+    collectives: tuple[Collective, ...] = ()
 
 
 def plan_round(
     exchange: Exchange, operands: Sequence[StridedView], results: Sequence[StridedView], through_host: bool
 ) -> Round:
-    if exchange.padded:
-        return _padded_round(exchange, results[0].buffer.dtype, through_host)
-    return _DirectRound(exchange, [*operands, *results]).plan(through_host)
+    return (_NativeRound if exchange.native else _DirectRound)(exchange, [*operands, *results]).plan(through_host)
 
 
 def aligned(nbytes: int) -> int:
@@ -146,34 +155,68 @@ def _is_contiguous(piece: Type, window: StridedView) -> bool:
     return torch.empty_strided(piece.shape, window.strides, device="meta").is_contiguous()
 
 
-def _padded_round(exchange: Exchange, dtype: torch.dtype, through_host: bool) -> Round:
-    """All transfers are all-gathers, or all are reduce-scatters of sums, and they have one dtype.
+class _NativeRound:
+    """All transfers have one dtype, and are of one kind: all-gathers, or all-reduces or reduce-scatters of sums."""
 
-    The staging bytes have a row for each member, and one more for this member's own shards.
-    """
-    gathers, members = exchange.transfers[0].reduction is None, len(exchange.ranks)
-    shards = list(zip(*(transfer.have if gathers else transfer.want for transfer in exchange.transfers), strict=True))
-    width = max(1, *(sum(math.prod(extents(box)) for box in boxes) for boxes in shards))
-    row = Type((width,), dtype)
+    def __init__(self, exchange: Exchange, windows: Sequence[StridedView]) -> None:
+        self.exchange, self.windows, self.dtype = exchange, windows, windows[0].buffer.dtype
+        self.name = exchange.transfers[0].name
+        self.members = sorted(range(len(exchange.ranks)), key=exchange.ranks.__getitem__)
+        """In the order that the library has them."""
+        self.staging_bytes = 0
+        self.packs: list[RegionCopy] = []
+        self.unpacks: list[RegionCopy] = []
 
-    def slots(position: int, member: int) -> Iterator[tuple[int, Box, TensorRegion]]:
-        """Each of a member's shards that is not empty, with its transfer and its place in the row at `position`."""
-        types = [Type(extents(box), dtype) for box in shards[member]]
-        offsets = itertools.accumulate((type_.nbytes for type_ in types), initial=position * row.nbytes)
-        for number, (box, type_, offset) in enumerate(zip(shards[member], types, offsets, strict=False)):
-            if type_.numel:
-                yield number, box, _staged(offset, type_)
+    def plan(self, through_host: bool) -> Round:
+        """Which tensors travel alone goes by sizes, which all members know. Strides decide only what is staged."""
+        transfers = self.exchange.transfers
+        alone = [number for number, transfer in enumerate(transfers) if self._is_large_and_even(transfer)]
+        rest = [number for number in range(len(transfers)) if number not in alone]
+        collectives = [self._in_place(number) or self._packed([number]) for number in alone]
+        collectives += [self._packed(rest)] if rest else []
+        copies = tuple(self.packs), (), (), tuple(self.unpacks)
+        return Round(self.exchange, self.staging_bytes, *copies, through_host, tuple(collectives))
 
-    own_slots, all_slots = slots(members, exchange.me), (slot for at in range(members) for slot in slots(at, at))
-    own_row = ((_staged(members * row.nbytes, row), exchange.ranks[exchange.me]),)
-    all_rows = tuple((_staged(member * row.nbytes, row), rank) for member, rank in enumerate(exchange.ranks))
-    outgoing, incoming = (own_slots, all_slots) if gathers else (all_slots, own_slots)
-    return Round(
-        exchange,
-        staging_bytes=(members + 1) * row.nbytes,
-        packs=tuple(RegionCopy(slot, (_in_operand(exchange, number, box),)) for number, box, slot in outgoing),
-        sends=own_row if gathers else all_rows,
-        receives=all_rows if gathers else own_row,
-        unpacks=tuple(RegionCopy(_in_result(exchange, number, box), (slot,)) for number, box, slot in incoming),
-        through_host=through_host,
-    )
+    def _shards(self, transfer: Transfer) -> list[Box]:
+        """What the members contribute or get. An all-reduce has just one such box."""
+        if self.name == "all_reduce":
+            return [transfer.have[self.exchange.me]]
+        return [(transfer.have if self.name == "all_gather" else transfer.want)[member] for member in self.members]
+
+    def _is_large_and_even(self, transfer: Transfer) -> bool:
+        shards = self._shards(transfer)
+        nbytes = len(shards) * Type(extents(shards[0]), self.dtype).nbytes
+        return nbytes >= IN_PLACE_BYTES and len(set(map(extents, shards))) == 1
+
+    def _in_place(self, number: int) -> Collective | None:
+        """None unless the shards lie one after the other in a contiguous tensor."""
+        exchange, transfer = self.exchange, self.exchange.transfers[number]
+        source = _in_operand(exchange, number, transfer.have[exchange.me])
+        target = _in_result(exchange, number, transfer.want[exchange.me])
+        shards, views = self._shards(transfer), [self.windows[region.tensor] for region in (source, target)]
+        split = next((dim for dim, parts in enumerate(zip(*shards, strict=True)) if len(set(parts)) > 1), 0)
+        is_in_order = shards == sorted(shards) and math.prod(extents(shards[0])[:split]) == 1
+        if not (is_in_order and all(_is_contiguous(Type(view.shape, self.dtype), view) for view in views)):
+            return None
+        if self.name == "all_reduce":
+            self.packs.append(RegionCopy(target, (source,)))
+        return Collective(self.name, source, target)
+
+    def _packed(self, numbers: Sequence[int]) -> Collective:
+        """The staging bytes get a row for each member's shards. The library works in place on this member's row."""
+        exchange, start = self.exchange, self.staging_bytes
+        rows = list(zip(*(self._shards(exchange.transfers[number]) for number in numbers), strict=True))
+        row = Type((max(1, *(sum(math.prod(extents(box)) for box in boxes) for boxes in rows)),), self.dtype)
+        own = 0 if self.name == "all_reduce" else self.members.index(exchange.me)
+        self.staging_bytes += aligned(len(rows) * row.nbytes)
+        for position, boxes in enumerate(rows):
+            offset = start + position * row.nbytes
+            for number, box in zip(numbers, boxes, strict=True):
+                type_ = Type(extents(box), self.dtype)
+                slot, offset = _staged(offset, type_), offset + type_.nbytes
+                if type_.numel and (position == own or self.name != "all_gather"):
+                    self.packs.append(RegionCopy(slot, (_in_operand(exchange, number, box),)))
+                if type_.numel and (position == own or self.name == "all_gather"):
+                    self.unpacks.append(RegionCopy(_in_result(exchange, number, box), (slot,)))
+        part, whole = _staged(start + own * row.nbytes, row), _staged(start, Type((len(rows) * row.numel,), self.dtype))
+        return Collective(self.name, *((part, whole) if self.name == "all_gather" else (whole, part)))

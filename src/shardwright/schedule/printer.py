@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from shardwright.cluster.units import format_bytes
 from shardwright.fuse import Buffer, Kernel, LibraryCall
 from shardwright.ir import Op, Type
-from shardwright.schedule.actions import Action, Copy, Schedule
+from shardwright.schedule.actions import Action, Copy, Download, Schedule, Synchronize
 
 
 def buffer_names(schedule: Schedule, inputs: Sequence[str]) -> dict[Buffer, str]:
@@ -31,6 +31,8 @@ def action_labels(schedule: Schedule, routes: Mapping[LibraryCall, Op]) -> list[
             return f"kernel {numbers[action]}"
         if isinstance(action, Copy):
             return "copy"
+        if isinstance(action, Download | Synchronize):
+            return "start download" if isinstance(action, Download) else "wait for downloads"
         if isinstance(action, LibraryCall):
             route = routes.get(action, action.node.op)
             return f"call {action.node.op.name}" + (f" as {route}" if route != action.node.op else "")

@@ -45,7 +45,7 @@ class Reshard(_ReshardOp):
     kind: ClassVar[Kind] = Kind.COLLECTIVE
     effectful: ClassVar[bool] = True
     axis: int
-    padded: bool = False
+    native: bool = False
     """Whether it runs as one of the library's collectives, and not as direct messages."""
 
 

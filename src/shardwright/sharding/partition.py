@@ -63,11 +63,11 @@ class Exchange(Op):
     ranks: tuple[int, ...]
     me: int
     transfers: tuple[Transfer, ...]
-    padded: bool
+    native: bool
 
     def __str__(self) -> str:
         names = "+".join(dict.fromkeys(transfer.name for transfer in self.transfers))
-        return f"{names}[ranks={list(self.ranks)}{', padded' * self.padded}]"
+        return f"{names}[ranks={list(self.ranks)}{', native' * self.native}]"
 
     def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
         for transfer, operand, result in zip(self.transfers, operands, results, strict=True):
@@ -181,5 +181,5 @@ class _Partitioner:
             held = extents(have[me])
             boxed.append(reshape(operand, held) if math.prod(held) else full(held, 0, new.dtype))
             types.append(Type(extents(want[me]), new.dtype))
-        exchange = Exchange(self.mesh.group(self.rank, axis), me, tuple(transfers), op.padded)
+        exchange = Exchange(self.mesh.group(self.rank, axis), me, tuple(transfers), op.native)
         return Node(exchange, boxed, types, node.origin)

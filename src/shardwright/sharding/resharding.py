@@ -39,7 +39,7 @@ class ReshardingCosts(Protocol):
 
     def latency(self, axis: int, shared: bool = False) -> float: ...
 
-    def is_padded(self, source: AxisPlacement, target: AxisPlacement, axis: int) -> bool: ...
+    def is_native(self, source: AxisPlacement, target: AxisPlacement, axis: int) -> bool: ...
 
 
 class Payload(NamedTuple):
@@ -218,7 +218,7 @@ class _ReshardInserter:
         source = min(copies, key=lambda start: self.resharder.route(payload, start, need)[0])
         for target in self.resharder.route(payload, source, need)[1]:
             axis = next(axis for axis, entry in enumerate(target) if entry != source[axis])
-            op: Op = Reshard(axis, self.resharder.costs.is_padded(source[axis], target[axis], axis))
+            op: Op = Reshard(axis, self.resharder.costs.is_native(source[axis], target[axis], axis))
             if collective_name(source[axis], target[axis]) is None:
                 frees_source = copy and target == need and isinstance(target[axis], Split)
                 op = LocalReshardCopy(axis) if frees_source else LocalReshard(axis)

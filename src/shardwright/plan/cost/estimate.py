@@ -11,8 +11,9 @@ from shardwright.errors import Error
 from shardwright.fuse import Materialization, materialization_of
 from shardwright.ir import Kind, Node, Value
 from shardwright.plan.cost.model import CostModel, work_of
+from shardwright.schedule.messages import IN_PLACE_BYTES
 from shardwright.sharding.distributed import DistributedProgram, Reshard, Wait, reshard_of
-from shardwright.sharding.placement import Floats, Partial, Placement
+from shardwright.sharding.placement import Floats, Partial, Placement, Split
 from shardwright.sharding.strategies import Strategy
 
 _MOST_CELLS = 1 << 24
@@ -204,8 +205,12 @@ def _staging(distributed: DistributedProgram, costs: CostModel, bucket: Node) ->
     assert isinstance(bucket.op, Reshard)
     axis, members, placed = bucket.op.axis, costs.mesh.shape[bucket.op.axis], distributed.placements
     for operand, result in zip(bucket.operands, bucket.results, strict=True):
-        if bucket.op.padded:
+        if bucket.op.native:
             whole, part = (result, operand) if placed[result][axis] is None else (operand, result)
-            yield whole, (members + 1) * (costs.largest_fraction(placed[part]) / costs.largest_fraction(placed[whole]))
+            largest = costs.largest_fraction(placed[whole])
+            is_large = whole.type.nbytes * largest >= IN_PLACE_BYTES
+            if not (is_large and costs.is_in_place(placed[operand][axis], placed[result][axis], axis)):
+                rows = members if isinstance(placed[part][axis], Split) else 1
+                yield whole, rows * costs.largest_fraction(placed[part]) / largest
         elif isinstance(placed[operand][axis], Partial):
             yield result, members - 2

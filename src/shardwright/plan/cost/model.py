@@ -17,12 +17,22 @@ from shardwright.ir.structure import Rows
 from shardwright.ops.elementwise import opmath_dtype, opmath_type
 from shardwright.sharding.batch import row_ranges, shard_ranges
 from shardwright.sharding.distributed import collective_name
-from shardwright.sharding.placement import AxisPlacement, Floats, Partial, Placement, Split, fractions, with_axis
+from shardwright.sharding.placement import (
+    AxisPlacement,
+    Floats,
+    Partial,
+    Placement,
+    Split,
+    fractions,
+    splits,
+    with_axis,
+)
 from shardwright.sharding.strategies import Strategy, placements
 
 _VECTOR_SLOWDOWN = 3
 """How much slower a generated loop's instructions run than a matrix product's fused multiply-adds."""
 _LAUNCH_SECONDS = 3e-6
+_CHEAP_PADDING = 1.15
 _SHARED_LATENCY = 0.05
 """The part of a link's latency that one more tensor adds to a message that is sent anyway."""
 
@@ -98,7 +108,8 @@ class CostModel:
             family: np.array([table.get(family, (0, 0)) for table in tables]).T for family in set().union(*tables)
         }
         self._rates: dict[torch.dtype, Floats] = {}
-        self._is_padded: dict[tuple[AxisPlacement, AxisPlacement, int], bool] = {}
+        self._has_nccl = all(device.is_gpu for device in cluster.devices)
+        self._is_native: dict[tuple[AxisPlacement, AxisPlacement, int], bool] = {}
         self.slowest_seconds = functools.cache(lambda *key: float(self.compute_seconds(*key).max()))
         """`compute_seconds` on the device that takes longest."""
 
@@ -143,7 +154,7 @@ class CostModel:
         seen = nbytes * self.largest_fraction(with_axis(source, axis, None))
         if name is None:
             return seen / self._slowest_memory if isinstance(entry, Partial) else 0.0
-        per_byte = self._padded_per_byte if self.is_padded(source[axis], entry, axis) else self._direct_per_byte
+        per_byte = self._native_per_byte if self.is_native(source[axis], entry, axis) else self._direct_per_byte
         return seen * per_byte(source[axis], entry, axis)
 
     def seconds_per_byte(self, axis: int) -> float:
@@ -160,13 +171,35 @@ class CostModel:
         parts: Floats = np.divide((1 - self.overlappable(axis)) * self._slowest_memory, self.bandwidths)
         return parts
 
-    def is_padded(self, source: AxisPlacement, target: AxisPlacement, axis: int) -> bool:
-        """Whether the library's own collective, on parts that are padded to the largest, beats direct messages."""
+    def is_native(self, source: AxisPlacement, target: AxisPlacement, axis: int) -> bool:
+        """Whether to use the library's own collective, on parts that are padded to the largest, or direct messages.
+
+        NCCL's rings and trees use all of a GPU's links, which its point-to-point calls do not. So among GPUs they are
+        used wherever the padding is cheap, and elsewhere only if the link's measured rates favour them.
+        """
         key = (source, target, axis)
-        if key not in self._is_padded:
-            has_ring = collective_name(source, target) in RINGS and source not in (Partial("max"), Partial("min"))
-            self._is_padded[key] = has_ring and self._padded_per_byte(*key) < self._direct_per_byte(*key)
-        return self._is_padded[key]
+        if key not in self._is_native:
+            name, members = collective_name(source, target), self.mesh.shape[axis]
+            is_offered = name in RINGS or (name == "all_reduce" and self._has_nccl)
+            self._is_native[key] = (
+                is_offered
+                and source not in (Partial("max"), Partial("min"))  # The library's may drop a NaN.
+                and (
+                    (self._has_nccl and self._padding(source, target, members) <= _CHEAP_PADDING)
+                    or self._native_per_byte(*key) < self._direct_per_byte(*key)
+                )
+            )
+        return self._is_native[key]
+
+    def is_in_place(self, source: AxisPlacement, target: AxisPlacement, axis: int) -> bool:
+        """Whether a native collective can work on a large tensor where it lies."""
+        leads = all(x.dim == 0 and x.outer == 1 for x in splits((source, target)))
+        return leads and self._padding(source, target, self.mesh.shape[axis]) < 1 + 1e-9
+
+    @staticmethod
+    def _padding(source: AxisPlacement, target: AxisPlacement, members: int) -> float:
+        """The size of all padded parts, relative to the tensor."""
+        return members * _largest((split[0],), (members,)) if (split := splits((source, target))) else 1.0
 
     def _direct_per_byte(self, source: AxisPlacement, target: AxisPlacement, axis: int) -> float:
         """The seconds for each byte of the tensor. Parts that are not contiguous have to be packed."""
@@ -174,11 +207,13 @@ class CostModel:
         moved = traffic_fraction(source, target, self.mesh.shape[axis], self.mesh.links[axis].overlap)
         return moved * (self.seconds_per_byte(axis) + packs / self._slowest_memory)
 
-    def _padded_per_byte(self, source: AxisPlacement, target: AxisPlacement, axis: int) -> float:
-        """The seconds for each byte of the tensor. All parts pass through staging memory, on top of the ring's work."""
-        members, name = self.mesh.shape[axis], "all_gather" if target is None else "reduce_scatter"
-        largest = _largest((target or source,), (members,))
-        return largest * ((members - 1) / self.mesh.links[axis].rate(name) + 4 * members / self._slowest_memory)
+    def _native_per_byte(self, source: AxisPlacement, target: AxisPlacement, axis: int) -> float:
+        """The seconds for each byte of the tensor. An all-reduce is both rings. Gloo always stages what it carries."""
+        members, link = self.mesh.shape[axis], self.mesh.links[axis]
+        rings = [name for name in RINGS if collective_name(source, target) in (name, "all_reduce")]
+        trips = 1 if self._has_nccl and self.is_in_place(source, target, axis) else 4
+        seconds = sum((members - 1) / members / link.rate(name) + trips / self._slowest_memory for name in rings)
+        return self._padding(source, target, members) * seconds
 
     def latency(self, axis: int, shared: bool = False) -> float:
         return self.mesh.links[axis].latency * (_SHARED_LATENCY if shared else 1)

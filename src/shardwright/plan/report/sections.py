@@ -38,6 +38,7 @@ def details(report: Report) -> list[Section]:
     name = _naming(report)
     sections = [
         _mesh(report),
+        _overheads(report),
         _layers(report, name),
         _collectives(report),
         _collectives_by_layer(report, name),
@@ -85,6 +86,18 @@ def comparisons(report: Report) -> list[str]:
         name = BASELINES.get(baseline.strategy, baseline.strategy)
         lines.append(f"Predicted with {name}: {format_seconds(baseline.step_time)}{ratio}, peak memory {memory}")
     return lines
+
+
+def _overheads(report: Report) -> Section:
+    ranks = defaultdict(list)
+    for rank, device in enumerate(report.devices):
+        ranks[device.overheads].append(rank)
+    notes = [
+        f"Rank {spans(alike)}: " + ", ".join(f"{purpose} {format_bytes(size)}" for purpose, size in sizes) + "."
+        for sizes, alike in ranks.items()
+        if sizes
+    ]
+    return Section("GPU memory set aside besides tensors", tuple(notes))
 
 
 def _mesh(report: Report) -> Section:

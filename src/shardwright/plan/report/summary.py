@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shardwright.cluster.overheads import overheads
 from shardwright.ir import Kind, Node, Phase, QualifiedName
 from shardwright.plan.cost.estimate import bucket_seconds
 from shardwright.plan.passes.recomputation import blocks_of
@@ -34,6 +35,8 @@ class DeviceReport:
     peak_memory: int
     limit: int
     track: int | None
+    overheads: tuple[tuple[str, int], ...] = ()
+    """What a GPU holds besides tensors. The `limit` leaves room for that."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,9 @@ def report_of(
         if likeness not in tracks:
             tracks[likeness] = len(tracks), _track(found, int(estimate.columns[position]))
         figures = float(estimate.flops[position]), float(busy[position]), round(peak[position]), limits[rank]
-        devices[rank] = DeviceReport(device.name, *figures, tracks[likeness][0])
+        devices[rank] = DeviceReport(
+            device.name, *figures, tracks[likeness][0], tuple(overheads(device, len(limits)).items())
+        )
     return Report(
         mesh.shape,
         mesh.ranks,

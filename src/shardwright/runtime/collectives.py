@@ -1,15 +1,13 @@
-"""Starts padded rounds as the communication library's own collectives, and creates the subgroups that they need."""
+"""Starts the communication library's own collectives, and creates the subgroups that they need."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from shardwright.cluster.group import Group
-from shardwright.sharding.partition import Exchange
-from shardwright.torch_internals import process_group_count
-
-PaddedRows = Sequence[tuple[torch.Tensor, int]]
+from shardwright.torch_internals import all_gather_single, process_group_count, reduce_scatter_single
 
 _groups: dict[tuple[dist.ProcessGroup | None, tuple[int, ...]], dist.ProcessGroup | None] = {}
 """Each subgroup, by the job's process group and by the sorted ranks that its members have in that."""
@@ -30,9 +28,11 @@ def _new_group(ranks: Sequence[int], group: Group) -> dist.ProcessGroup | None:
         counts = group.all_gather(process_group_count())
         for _ in range(max(counts[rank] for rank in ranks) - counts[group.rank] if group.rank in ranks else 0):
             dist.new_group([_global_rank(group.rank, group)], use_local_synchronization=True)
-    backend = dist.get_backend(group.handle)
+    # Only a PyTorch that has this option can have made a group whose ranks are not in ascending order.
+    order: dict[str, Any] = {} if members == sorted(members) else {"sort_ranks": False}
+    backend = "gloo" if group.has_gpu_ranks and group.goes_through_host else dist.get_backend(group.handle)
     created: dist.ProcessGroup | None = dist.new_group(
-        members, group.timeout, backend, use_local_synchronization=is_local
+        members, group.timeout, backend, use_local_synchronization=is_local, **order
     )
     return created
 
@@ -41,18 +41,17 @@ def _global_rank(rank: int, group: Group) -> int:
     return rank if group.handle is None else dist.get_global_rank(group.handle, rank)
 
 
-def start_padded(exchange: Exchange, sends: PaddedRows, receives: PaddedRows, group: Group) -> dist.Work:
-    """An all-gather sends one row and receives one for each member. A reduce-scatter does the reverse."""
-    subgroup = _groups[group.process_group, tuple(sorted(exchange.ranks))]
-
-    def in_order(rows: PaddedRows) -> list[torch.Tensor]:
-        is_new = len(exchange.ranks) < group.size  # A new group numbers its members in the order of their global ranks.
-        return [row for row, _ in sorted(rows, key=lambda pair: _global_rank(pair[1], group) if is_new else pair[1])]
-
+def start_native(
+    name: str, source: torch.Tensor, target: torch.Tensor, ranks: Sequence[int], group: Group
+) -> dist.Work:
+    """Both tensors are contiguous, with the members' parts in the order of their ranks. An all-reduce is in place."""
+    subgroup = _groups[group.process_group, tuple(sorted(ranks))]
+    source, target = source.view(-1), target.view(-1)
     work: dist.Work
-    if exchange.transfers[0].reduction is None:
-        rows = [row.view(torch.uint8) for row in in_order(receives)]
-        work = dist.all_gather(rows, sends[0][0].view(torch.uint8), subgroup, async_op=True)
+    if name == "all_gather":
+        work = all_gather_single(target.view(torch.uint8), source.view(torch.uint8), subgroup, async_op=True)
+    elif name == "reduce_scatter":
+        work = reduce_scatter_single(target, source, group=subgroup, async_op=True)
     else:
-        work = dist.reduce_scatter(receives[0][0], in_order(sends), group=subgroup, async_op=True)
+        work = dist.all_reduce(target, group=subgroup, async_op=True)
     return work

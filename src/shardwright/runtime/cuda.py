@@ -1,0 +1,161 @@
+"""Executes a schedule on a GPU: replays its runs of kernels as CUDA graphs, and reads results through pinned memory."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import torch
+
+from shardwright.backends import Backend, TuningResult
+from shardwright.cluster.group import HOST, Group
+from shardwright.fuse import Kernel, LibraryCall, StridedView
+from shardwright.profiling.timer import StepTimer
+from shardwright.runtime.executable import Arena, Executable, Launch
+from shardwright.schedule.actions import Action, Copy, Download, Schedule, Synchronize
+
+_WARM_UP = 2
+"""The calls before the first capture. They let libraries choose algorithms, and show which tensors move."""
+_RECENT = 8
+"""A tensor that moves twice within this many calls is taken to be new in each. State moves more rarely."""
+LARGEST_DOWNLOAD = 1 << 20
+"""A larger result is not worth pinned memory of its own."""
+_LARGEST_KEPT = 16 << 20
+_FEWEST_ACTIONS = 3
+"""A shorter run is launched as quickly without a graph."""
+
+
+class CudaExecutable(Executable):
+    """A graph holds addresses, so the actions on a tensor that is new in each call stay outside the graphs.
+
+    Those are few: the ones that read a batch on the device, or write a result. Nothing is copied for a graph's sake.
+    Collectives stay outside too, and run on the communication library's own stream.
+    """
+
+    def __init__(
+        self, schedule: Schedule, backend: Backend | None, choices: TuningResult, arena: Arena, group: Group
+    ) -> None:
+        super().__init__(schedule, backend, choices, arena, group)
+        with torch.inference_mode(False):
+            self._pinned = {x: _pinned_like(x.source) for x in schedule.actions if isinstance(x, Download)}
+        self.downloads = {schedule.aliases[x.source.buffer]: to for x, to in self._pinned.items() if not x.status}
+        """After a call, the host's copy of each downloaded output, by its position among the external tensors."""
+        self._downloaded = torch.cuda.Event()
+        self._calls = 0
+        self._addresses = self._table.copy()
+        self._last_moved = np.full(len(self._table), -_RECENT)
+        self._is_moving = np.zeros(len(self._table), dtype=np.bool_)
+        """For each address, whether it is new in each call. That of a buffer in the arena never counts as such."""
+        self._graphs: dict[int, Launch] | None = None
+
+    def _steps(self, external: Sequence[torch.Tensor], timer: StepTimer | None) -> Iterable[tuple[int, Launch]]:
+        runners = self._bind(external)
+        self._calls += 1
+        self._note_moves()
+        if self._calls <= _WARM_UP or torch.cuda.is_current_stream_capturing():  # The caller has a graph of its own.
+            return enumerate(runners)
+        if self._graphs is None:
+            self._graphs = self._capture(runners)
+        marks_inside_graph = timer and not all(position in self._graphs for position in timer.positions)
+        return enumerate(runners) if marks_inside_graph else self._graphs.items()
+
+    def rehearse(self, external: Sequence[torch.Tensor]) -> None:
+        """Has the libraries take their workspaces, by running the calls that write only to the arena."""
+        with self.bound(external) as runners:
+            for action, runner in zip(self.schedule.actions, runners, strict=True):
+                is_harmless = isinstance(action, LibraryCall) and self._is_asynchronous(action)
+                if is_harmless and self.schedule.aliases.keys().isdisjoint(action.writes):
+                    for buffer in action.reads:
+                        if buffer in self.schedule.offsets and not buffer.dtype.is_floating_point:
+                            self.flat(buffer)().zero_()  # It may be taken for indices.
+                    runner()
+
+    def _note_moves(self) -> None:
+        """Drops the graphs if an address that they hold has changed. The arena moves when another program grows it."""
+        moved = self._table != self._addresses
+        self._addresses[:] = self._table
+        if self._calls > 1 and (moved & ~self._is_moving).any():
+            self._graphs, count = None, len(self.schedule.external)
+            self._is_moving[:count] |= (moved & (self._calls - self._last_moved < _RECENT))[:count]
+            self._last_moved[moved] = self._calls
+
+    def _capture(self, runners: Sequence[Launch]) -> dict[int, Launch]:
+        """Nothing runs during a capture. The graphs run in turn, so they share one pool for libraries' workspaces."""
+        schedule, moving = self.schedule, set(np.flatnonzero(self._is_moving).tolist())
+        first_write = schedule.first_state_write
+
+        def run_of(position: int) -> tuple[bool, bool]:
+            action = schedule.actions[position]
+            stays = moving.isdisjoint(map(schedule.aliases.get, action.reads + action.writes))
+            return stays and self._is_asynchronous(action), position < first_write
+
+        steps: dict[int, Launch] = {}
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device)
+        stream.wait_stream(torch.cuda.current_stream(self.device))
+        for (can_capture, _), run in itertools.groupby(range(len(runners)), run_of):
+            positions = list(run)
+            if not can_capture or len(positions) < _FEWEST_ACTIONS:
+                steps |= {position: runners[position] for position in positions}
+                continue
+            graph = torch.cuda.CUDAGraph()
+            with self._modes(), torch.cuda.stream(stream):
+                # Other threads, such as a data loader's and NCCL's watchdog, go on calling CUDA meanwhile.
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    for position in positions:
+                        runners[position]()
+                finally:
+                    graph.capture_end()
+            steps[positions[0]] = graph.replay
+        return steps
+
+    def _is_asynchronous(self, action: Action) -> bool:
+        if isinstance(action, LibraryCall):
+            return self.choices.routes.get(action, action.node.op).is_asynchronous
+        return isinstance(action, Kernel | Copy)
+
+    def _runner(self, action: Action) -> Launch:
+        if isinstance(action, Download):
+            return functools.partial(self._download, self._fetch(action.source), self._pinned[action])
+        return (
+            functools.partial(self._synchronize, action) if isinstance(action, Synchronize) else super()._runner(action)
+        )
+
+    def _download(self, source: Callable[[], torch.Tensor], target: torch.Tensor) -> None:
+        target.copy_(source(), non_blocking=True)
+        self._downloaded.record()
+
+    def _synchronize(self, action: Synchronize) -> None:
+        self._downloaded.synchronize()
+        for download in action.downloads:
+            if download.status:
+                download.status.evaluate([self._pinned[download]], (), HOST)
+
+
+def _pinned_like(view: StridedView) -> torch.Tensor:
+    return torch.empty_strided(view.shape, view.strides, dtype=view.buffer.dtype, device=HOST, pin_memory=True)
+
+
+def upload(values: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """Copies from the host without waiting for the GPU. The caller may overwrite `values` at once.
+
+    PyTorch's allocator of pinned memory reuses the staging buffer only when the copy has run.
+    """
+    staged = torch.empty(values.shape, dtype=values.dtype, device=HOST, pin_memory=True)
+    return target.copy_(staged.copy_(values.detach()), non_blocking=True)
+
+
+class Uploads:
+    """Brings a program's inputs from the host. A small one always gets the same address, which a graph can hold."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._targets: dict[int, torch.Tensor] = {}
+
+    def __call__(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
+        if (target := self._targets.get(position)) is None:
+            with torch.inference_mode(False):
+                target = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device)
+            if tensor.nbytes <= _LARGEST_KEPT:
+                self._targets[position] = target
+        return upload(tensor, target)
