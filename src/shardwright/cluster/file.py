@@ -8,7 +8,7 @@ import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, TypeVar, cast, get_args
 
 import msgspec
 import tomli_w
@@ -233,7 +233,7 @@ def _read_devices(host: _HostTable, where: str, default_name: str) -> list[tuple
         per_device("memory", host.memory, lambda size, at: parse_bytes(int(SIZE.parse(size, at)), at)),
         per_device("memory_bandwidth", host.memory_bandwidth, lambda rate, at: float(MEMORY_BANDWIDTH.parse(rate, at))),
         per_device("calibration", host.calibration, lambda table, _: _read_calibration(table)),
-        per_device("kind", host.kind, lambda kind, _: kind == "gpu"),
+        per_device("kind", cast(str | list[str], host.kind), lambda kind, _: kind == "gpu"),
     )
     return list(zip(*columns, strict=True))
 

@@ -57,25 +57,29 @@ def run(options: Namespace) -> None:
     device = torch.device("cpu") if options.device == "cpu" else local_device()
     if options.device == "cuda" and device.type != "cuda":
         raise Error("--device is cuda, but there is no GPU for this rank.")
-    say = functools.partial(print, flush=True) if WORLD.rank == 0 else lambda _: None
-    say(_software())
+    _say(_software())
     for rank, hardware in enumerate(WORLD.all_gather(_hardware(device))):
-        say(f"Rank {rank}: {hardware}")
+        _say(f"Rank {rank}: {hardware}")
     width = options.width or min(WORLD.all_gather(_WIDTHS[device.type]))
     half = torch.bfloat16 if all(WORLD.all_gather(_has_bfloat16(device))) else torch.float16
     failed = []
     for case in _CASES:
         dtype = half if case.is_mixed else torch.float32
-        say(f"\n{case.name}, width {width}, {str(dtype).removeprefix('torch.')}")
+        _say(f"\n{case.name}, width {width}, {str(dtype).removeprefix('torch.')}")
         try:
             agrees, lines = _compare(case, width, dtype, device, options.steps)
         except Exception:  # The report is for a bug, so it gets the whole trace. The other cases may still work.
             agrees, lines = False, traceback.format_exc().splitlines()
-        say("\n".join(f"  {line}" for line in lines))
+        _say("\n".join(f"  {line}" for line in lines))
         failed += [] if agrees else [case.name]
     if failed:
         raise Error(f"these failed: {', '.join(failed)}. Please put the lines above into a bug report.")
-    say("\nAll models match eager PyTorch.")
+    _say("\nAll models match eager PyTorch.")
+
+
+def _say(text: str) -> None:
+    if WORLD.rank == 0:
+        print(text, flush=True)
 
 
 def _software() -> str:
@@ -103,7 +107,7 @@ def _has_bfloat16(device: torch.device) -> bool:
 def _step(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, labels: Tensor, dtype: torch.dtype) -> Tensor:
     with torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32):
         loss = F.cross_entropy(model(x), labels)
-    loss.backward()  # type: ignore[no-untyped-call]
+    loss.backward()
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()

@@ -19,7 +19,7 @@ class _Block(nn.Module):
         query, key, value = self.attend(self.norms[0](x)).unflatten(-1, (3, -1, _HEAD)).permute(2, 0, 3, 1, 4)
         heads = F.scaled_dot_product_attention(query, key, value, dropout_p=self.dropout, is_causal=True)
         x = x + self.merge(heads.transpose(1, 2).flatten(2))
-        return x + F.dropout(self.feed(self.norms[1](x)), self.dropout)
+        return torch.add(x, F.dropout(self.feed(self.norms[1](x)), self.dropout))
 
 
 class LanguageModel(nn.Module):
