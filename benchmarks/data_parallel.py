@@ -23,9 +23,9 @@ def replicated(module: nn.Module) -> DistributedDataParallel:
     )
 
 
-def deal_rows(rows: int, speeds: Sequence[float]) -> list[int]:
-    """One row each, then every further row to the rank that would finish it soonest."""
-    counts = [1] * len(speeds)
-    for _ in range(rows - len(speeds)):
+def deal_rows(rows: int, speeds: Sequence[float], least: int = 1) -> list[int]:
+    """`least` rows each, then every further row to the rank that would finish it soonest."""
+    counts = [least] * len(speeds)
+    for _ in range(rows - sum(counts)):
         counts[min(range(len(speeds)), key=lambda rank: (counts[rank] + 1) / speeds[rank])] += 1
     return counts
