@@ -214,16 +214,18 @@ def _weight_norm_backward(
     return ((gradient - direction * for_g) * (g / norms)).to(v.dtype), for_g.to(g.dtype)
 
 
+_OWN_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten._weight_norm_interface_backward.default: _weight_norm_backward,
+    # These two read eager's strides, which a compiled function's own tensors need not have.
+    aten.as_strided_copy.default: _as_strided_copy,
+    aten.as_strided_scatter.default: _as_strided_scatter,
+}
+
+
 @functools.cache
-def _table() -> dict[Any, Callable[..., Any]]:
-    core = core_aten_decompositions()
-    table = {op: core[op] for op in core if op.namespace == "aten" and op.overloadpacket.__name__ in _DECOMPOSED}
-    return table | {
-        aten._weight_norm_interface_backward.default: _weight_norm_backward,
-        # These two read eager's strides, which a compiled function's own tensors need not have.
-        aten.as_strided_copy.default: _as_strided_copy,
-        aten.as_strided_scatter.default: _as_strided_scatter,
-    }
+def _core_decompositions() -> dict[Any, Callable[..., Any]]:
+    """PyTorch goes through all of its ops for this, so it is asked only once a step needs one of them."""
+    return dict(core_aten_decompositions().items())
 
 
 def decomposition_for(op: OpOverload) -> Callable[..., Any] | None:
@@ -232,7 +234,9 @@ def decomposition_for(op: OpOverload) -> Callable[..., Any] | None:
     Autograd decomposes composite ops, but not those that another decomposition calls, nor any in inference mode.
     """
     composite = op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
-    return _table().get(op) or (op.decompose if composite and not op.has_kernel_for_dispatch_key(_CPU) else None)
+    is_core = op.namespace == "aten" and op.overloadpacket.__name__ in _DECOMPOSED
+    table = _core_decompositions() if is_core else _OWN_DECOMPOSITIONS
+    return table.get(op) or (op.decompose if composite and not op.has_kernel_for_dispatch_key(_CPU) else None)
 
 
 def _add_product(name: str) -> Callable[..., Any]:

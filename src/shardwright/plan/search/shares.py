@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, cast
 
 import numpy as np
-from scipy.optimize import linprog
+import scipy
 from scipy.sparse import coo_array
 
 from shardwright.ir import Kind, Value
@@ -102,7 +102,8 @@ class _LinearProgram:
     def minimize(self) -> dict[Hashable, float] | None:
         weights, rows, columns = zip(*self._entries, strict=True)
         matrix = coo_array((weights, (rows, columns)), shape=(len(self._bounds), len(self._columns)))
-        result = linprog([self.objective[name] for name in self._columns], matrix, self._bounds, method="highs")
+        costs = [self.objective[name] for name in self._columns]
+        result = scipy.optimize.linprog(costs, matrix, self._bounds, method="highs")
         return dict(zip(self._columns, result.x, strict=True)) if result.success else None
 
 
