@@ -59,7 +59,7 @@ def emulate(emulation: Emulation) -> Iterator[list[list[str]]]:
                 stack.enter_context(running([*pin, sys.executable, "-S", "-c", _BUSY_LOOP, str(os.getpid())]))
         interface = _SHAPED_INTERFACE if emulation.link_rate else "lo"
         settings = ["env", f"GLOO_SOCKET_IFNAME={interface}", "OMP_NUM_THREADS=1", "MKL_NUM_THREADS=1"]
-        settings.append("CUDA_VISIBLE_DEVICES=")
+        settings += ["CUDA_VISIBLE_DEVICES=", "SHARDWRIGHT_PROGRESS=0"]
         yield [[*entrance, *pin, *settings] for entrance, pin in zip(entrances, pins, strict=True)]
 
 

@@ -27,6 +27,14 @@ def verified_ir() -> Iterator[None]:
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_progress() -> Iterator[None]:
+    """What a test finds on stderr does not depend on how long it took to compile."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHARDWRIGHT_PROGRESS", "0")
+        yield
+
+
 @pytest.fixture(autouse=True)
 def seed() -> None:
     """A test draws the same numbers whichever tests ran before it."""

@@ -15,8 +15,8 @@ from statistics import median
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import torch
-from scipy.optimize import nnls
 from torch.nn.grad import conv2d_weight
 
 from shardwright import cache
@@ -42,7 +42,7 @@ class _Benchmark(NamedTuple):
 
 def calibrate(device: torch.device, memory: int, group: Group = WORLD) -> list[Calibration]:
     """Collective. Each rank's calibration. Ranks with one kind of processor share one, so that they stay equal."""
-    key = cache.digest(Path(__file__).read_bytes(), _processor(device), torch.__version__, library_settings(device))
+    key = cache.digest(Path(__file__).read_bytes(), processor_name(device), torch.__version__, library_settings(device))
     gathered = group.all_gather((key, _load_or_measure(key, device, memory)))
     medians = {kind: _median([own for other, own in gathered if other == kind and own]) for kind in dict(gathered)}
     return [medians[kind] for kind, _ in gathered]
@@ -67,7 +67,7 @@ def _median(tables: Sequence[Mapping[str, Sequence[float]]]) -> Calibration:
 def fit(compute: Sequence[float], traffic: Sequence[float], seconds: Sequence[float]) -> Weights:
     """The weights with the least relative error, given each benchmark's seconds at the peak rates and as measured."""
     terms = np.array([compute, traffic]).T / np.array(seconds)[:, None]
-    (surplus, moving), _ = nnls(terms, 1 - _LEAST_COMPUTE * terms[:, 0])
+    (surplus, moving), _ = scipy.optimize.nnls(terms, 1 - _LEAST_COMPUTE * terms[:, 0])
     return Weights(round(_LEAST_COMPUTE + float(surplus), 2), round(float(moving), 2))
 
 
@@ -118,7 +118,7 @@ def _convolution(device: torch.device, samples: int, before: int, after: int, si
     return _Benchmark(run, 2 * 2 * features.numel() * math.prod(weight.shape[1:]), 2 * sum(x.nbytes for x in tensors))
 
 
-def _processor(device: torch.device) -> str:
+def processor_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     try:

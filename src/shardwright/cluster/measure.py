@@ -20,7 +20,7 @@ from shardwright.errors import Error
 NOISE = 0.05
 """Readings closer than this, relatively, are taken to be of the same thing."""
 
-_MEBIBYTE = 2**20
+MEBIBYTE = 2**20
 
 
 def measure(requested: torch.device | str | None, group: Group = WORLD) -> Topology:
@@ -37,15 +37,9 @@ def measure(requested: torch.device | str | None, group: Group = WORLD) -> Topol
 
 def _measure(device: torch.device, group: Group) -> Topology:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-    total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
-    found = group.all_gather((name, total, _host_identity(), memory_pools(device)))
-    names, totals, identities, pools = zip(*found, strict=True)
+    names, is_gpu, identities = zip(*group.all_gather((name, device.type == "cuda", host_identity())), strict=True)
     hosts = [list(ranks) for _, ranks in groupby(range(len(identities)), key=identities.__getitem__)]
-    free = fair_parts(pools)
-    # A GPU's context exists by now, and the planner is going to count it.
-    sizes = [min(part + CONTEXT, total) if total else part for part, total in zip(free, totals, strict=True)]
-    memories = [max(1, size // _MEBIBYTE) * _MEBIBYTE for size in snap(sizes, min)]
-    memory = int(min(memories[group.rank], free[group.rank]))
+    memories, memory = free_memory(device, group)
     calibrations = calibrate(device, memory, group)
 
     # Speeds drift, so they are read both before and after the links.
@@ -62,12 +56,23 @@ def _measure(device: torch.device, group: Group) -> Topology:
         rates = tuple((dtype, _rounded(fmean(flops[each][dtype] for each in equals))) for dtype in flops[equals[0]])
         bandwidth = _rounded(fmean(bandwidths[each] for each in equals))
         for each in equals:
-            figures = rates, int(memories[each]), bandwidth, calibrations[equals[0]]
-            devices[each] = Device(names[each], host_of[each], *figures, is_gpu=totals[each] > 0)
+            figures = rates, memories[each], bandwidth, calibrations[equals[0]]
+            devices[each] = Device(names[each], host_of[each], *figures, is_gpu=is_gpu[each])
     return Topology(tuple(devices[each] for each in sorted(devices)), links, network)
 
 
-def _host_identity() -> tuple[str, str, int]:
+def free_memory(device: torch.device, group: Group) -> tuple[list[int], int]:
+    """Collective. The bytes that each rank's device has for a step, and those that this rank can allocate now."""
+    total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+    totals, pools = zip(*group.all_gather((total, memory_pools(device))), strict=True)
+    free = fair_parts(pools)
+    # A GPU's context exists by now, and the planner is going to count it.
+    sizes = [min(part + CONTEXT, total) if total else part for part, total in zip(free, totals, strict=True)]
+    memories = [max(1, int(size) // MEBIBYTE) * MEBIBYTE for size in snap(sizes, min)]
+    return memories, min(memories[group.rank], free[group.rank])
+
+
+def host_identity() -> tuple[str, str, int]:
     """Identifies this rank's host. Network namespaces talk through a network, so each counts as a host."""
     try:
         namespace = os.stat("/proc/self/ns/net").st_ino

@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import median
 
 import torch
@@ -24,6 +25,7 @@ _STRETCH = 0.01
 _TURNS = 5
 _SMALLEST_PAYLOAD = 2**18
 _LARGEST_PAYLOAD = {"cpu": 2**24, "cuda": 2**28}
+_SPOT_PAYLOAD = {"cpu": 2**20, "cuda": 2**24}
 _STREAM_BYTES = {"cpu": 2**25, "cuda": 2**29}
 
 
@@ -44,6 +46,14 @@ def compute_rates(device: torch.device, memory: int, group: Group) -> tuple[dict
     if device.type == "cuda":
         flops.setdefault("bfloat16", flops["float32"])  # A card that lacks it computes in float32.
     return flops, bandwidth
+
+
+def float32_rate(device: torch.device, group: Group) -> float:
+    """Collective. A short reading of the FLOP/s that `compute_rates` gives for float32."""
+    side = product_side(device)
+    product = _matrix_product(side, torch.float32, device)
+    group.all_gather(None)
+    return 2 * side**3 * _calls_per_second(product, device, _WINDOW)
 
 
 def product_side(device: torch.device) -> int:
@@ -125,6 +135,21 @@ class LinkProbe:
                 times[name], _ = self._seconds_per_round(ring, math.ceil(_WINDOW / 4 / slowest))
         rates = tuple((name, piece * len(peers) / each) for name, each in times.items())
         return self.group.all_gather(Link(rates, latency, overlap))
+
+    def neighbour_seconds(self) -> list[tuple[float, float]]:
+        """A spot check: each rank's seconds to exchange one byte, and a fixed payload, with the ranks next to it."""
+        peers = sorted({(self.group.rank + step) % self.group.size for step in (-1, 1)})
+        ping, transfer = (self._exchange(peers, piece) for piece in (1, _SPOT_PAYLOAD[self.device.type]))
+        return self.group.all_gather((self._usual_seconds(ping, 3 * _TURNS), self._usual_seconds(transfer, _TURNS)))
+
+    def _usual_seconds(self, one_round: Callable[[], object], rounds: int) -> float:
+        """The median, which a round that has lost a time slice does not move."""
+        marks = []
+        for _ in range(rounds + 1):
+            one_round()
+            wait_for(self.device)
+            marks.append(time.perf_counter())
+        return median(later - earlier for earlier, later in pairwise(marks))
 
     def _exchange(self, peers: Sequence[int], piece: int) -> Callable[..., object]:
         """One round of sending `piece` bytes to each peer and receiving as much, which is how collectives are run."""

@@ -22,6 +22,7 @@ from shardwright.frontends.lowered import Lowered
 from shardwright.frontends.options import KernelOptions
 from shardwright.frontends.pipeline import arithmetic_digest, build_local_program
 from shardwright.frontends.planning import PlanCache, shards_of
+from shardwright.frontends.progress import announce
 from shardwright.frontends.sharded_results import with_sharded_results
 from shardwright.ir.passes import infrequent_gc
 from shardwright.plan import Plan, fingerprint
@@ -180,6 +181,7 @@ class Compiler:
             for captured in self._captures:
                 if captured.is_for(frame) and captured.flatten(frame):
                     return captured
+        announce("capturing")
         self._heuristic = self._heuristic or HeuristicPolicy(frame.function)
         with current_device(device):
             if device is not None and device.type == "cuda":

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterator
 
 from shardwright.errors import Error
+from shardwright.frontends.progress import announce
 from shardwright.fuse import Kernel, LibraryCall
 from shardwright.ir import Node
 
@@ -14,7 +15,8 @@ _NO_FAULTS = (Error, Warning, OSError, MemoryError)
 
 @contextlib.contextmanager
 def stage(doing: str, function: str) -> Iterator[None]:
-    """`doing` is the stage's name, such as "fusing"."""
+    """`doing` is the stage's name, such as "fusing". A slow call shows it."""
+    announce(doing)
     try:
         yield
     except _NO_FAULTS:

@@ -31,6 +31,7 @@ from shardwright.frontends.compiler import MOST_PROGRAMS, Compiler
 from shardwright.frontends.lowered import Lowered
 from shardwright.frontends.options import KernelOptions
 from shardwright.frontends.planning import PlanCache
+from shardwright.frontends.progress import CallProgress, announce_ready
 from shardwright.ops.checks import AssumptionFailed
 from shardwright.plan import Plan
 from shardwright.profiling.chrome_trace import ChromeTrace
@@ -106,7 +107,7 @@ class CompiledFunction(Generic[P, R]):
                     call.outputs = runner.run_pure(call.tensors, call.numbers)
                     return runner.captured.result(call)  # type: ignore[no-any-return]
             attempt = _Attempt(modes=Modes.current())
-            with without_modes():
+            with without_modes(), CallProgress(self._compiler.name, self._compiler.group):
                 run = self._call_distributed if self._is_distributed() else self._call_local
                 while True:
                     try:
@@ -122,7 +123,7 @@ class CompiledFunction(Generic[P, R]):
         All ranks have to call it if it has no `cluster`, since it measures them, or if `batch` is not "same".
         """
         modes = Modes.current()
-        with self._lock, without_modes():
+        with self._lock, without_modes(), CallProgress(self._compiler.name, self._compiler.group):
             collects = self._batch_mode != "same" and self._is_distributed()
             arguments = (
                 self._global_batch(args, kwargs, None, modes).arguments
@@ -199,6 +200,7 @@ class CompiledFunction(Generic[P, R]):
     def _remember(self, runner: Runner) -> None:
         runner.number = self._runners[-1].number + 1 if self._runners else 0
         self._runners = [*self._runners, runner][-MOST_PROGRAMS:]
+        announce_ready(runner.target.plan)
 
     def _call_local(self, args: Args, kwargs: Kwargs, attempt: _Attempt) -> object:
         frame = self._frame(self._binder.by_name(args, kwargs), attempt)

@@ -4,24 +4,23 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
-from rich.console import Console
 
 from shardwright.capture import Captured, Frame
-from shardwright.cluster import Cluster, Mesh, format_bytes, format_seconds
+from shardwright.cluster import Cluster, Mesh, format_bytes
 from shardwright.cluster.group import Group
+from shardwright.cluster.reuse import current_cluster
 from shardwright.errors import Error
 from shardwright.frontends.faults import stage
+from shardwright.frontends.progress import announce, announce_bounds
 from shardwright.ir import Phase, StateRole
 from shardwright.plan import DoesNotFit, Pinned, Plan, Request, SteadyStep, fingerprint, make_plan, state_types
 from shardwright.plan.search.space import pin_for, satisfies_pin
 from shardwright.runtime.state import distribute
 from shardwright.runtime.state.tensor import Owner, Shard, ShardedTensor
 from shardwright.sharding.placement import Placement
-from shardwright.solve import Progress
 from shardwright.timing import library_settings
 
 _MOST_PLANS = 128
@@ -34,7 +33,8 @@ _BY_THE_FIRST_STEP = "Later calls alone would fit, but not together with the fir
 @functools.cache
 def measured_cluster(device: torch.device, group: Group, ranks: int, settings: str) -> Cluster:
     """Collective. A group's ranks are measured once in a process, for each of the library's `settings`."""
-    return Cluster.measure(device=device, group=group.handle)
+    announce("measuring")
+    return current_cluster(device, group)
 
 
 def trains(captured: Captured) -> bool:
@@ -222,8 +222,8 @@ class PlanCache:
         if pinned is not None and pinned.shares:  # An earlier plan has heeded these.
             request = dataclasses.replace(request, pin={}, shares=None)
         del self.plans[_MOST_PLANS // 2 : -_MOST_PLANS // 2]
-        with _showing_progress(request, self.group.rank) as watched:
-            self.plans.append(make_plan(captured.program, captured.boundary, cluster, watched, pinned, steady))
+        watched = dataclasses.replace(request, progress=announce_bounds)
+        self.plans.append(make_plan(captured.program, captured.boundary, cluster, watched, pinned, steady))
         return self.plans[-1]
 
 
@@ -271,18 +271,3 @@ def _check_fit(plan: Plan, captured: Captured) -> None:
     for name, state in known.items():
         if name not in parameters and state.role in (StateRole.PARAMETER, StateRole.BUFFER):
             raise Error(f"The plan does not fit this step: it was made for a step with {name}, which this one lacks.")
-
-
-@contextlib.contextmanager
-def _showing_progress(request: Request, rank: int) -> Iterator[Request]:
-    """On a terminal, shows where the solver stands."""
-    if not sys.stderr.isatty() or rank:
-        yield request
-        return
-    with Console(stderr=True).status("Planning") as status:
-
-        def show(what: str, progress: Progress) -> None:
-            found = format_seconds(progress.cost) if progress.cost < float("inf") else "none yet"
-            status.update(f"Planning {what}: best {found}, at least {format_seconds(max(progress.lower_bound, 0))}")
-
-        yield dataclasses.replace(request, progress=show)

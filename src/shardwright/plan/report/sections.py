@@ -59,6 +59,17 @@ def headline(report: Report) -> str:
     return f"Plan for {ranks}{mesh}: a step is predicted to take {format_seconds(report.step_time)}"
 
 
+def one_line(report: Report) -> str:
+    """The headline, with how the work is shared, the collectives and the largest peak of memory."""
+    total = sum(device.flops for device in report.devices) or 1.0
+    least, most = (f"{pick(device.flops for device in report.devices) / total:.0%}" for pick in (min, max))
+    work = most if least == most else f"{least} to {most}"
+    collectives = counted(sum(each.count for each in report.collectives), "collective")
+    sharing = f"{work} of the work per rank, {collectives}, " if len(report.devices) > 1 else ""
+    peak = format_bytes(max(device.peak_memory for device in report.devices))
+    return f"{headline(report)}, with {sharing}a peak of {peak}"
+
+
 def devices(report: Report) -> Table:
     """Ranks with the same figures share a row."""
     total = sum(device.flops for device in report.devices) or 1.0
