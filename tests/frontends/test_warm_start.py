@@ -1,6 +1,7 @@
 """A second run of a script finds all that the first has measured, planned, tuned and compiled."""
 
 import contextlib
+import gc
 from unittest import mock
 
 import torch
@@ -47,3 +48,10 @@ def test_a_second_run_neither_measures_nor_solves_nor_tunes_nor_compiles(tmp_pat
     losses, called = in_new_processes(tmp_path)
     assert called == {"measuring", *COSTLY}
     assert in_new_processes(tmp_path) == (losses, set())
+
+
+def test_capturing_a_step_that_creates_state_does_not_collect_the_whole_heap():
+    model = torch.nn.Linear(3, 2)
+    with mock.patch.object(gc, "collect", wraps=gc.collect) as collect:
+        sw.jit(train_step).lower(model, torch.optim.AdamW(model.parameters()), torch.ones(4, 3))
+    assert mock.call() not in collect.call_args_list

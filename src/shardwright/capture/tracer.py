@@ -105,8 +105,10 @@ def capture(
             captured = _until_complete(frame, options)
     finally:
         options.heuristic.forget_objects()
-    # Each way to let go of fakes takes longer than the one before. Autograd's nodes hide some cycles from a first pass.
-    for release in (lambda: gc.collect(0), lambda: gc.collect(1), lambda: clear_fake_caches(all_caches()), gc.collect):
+    if captured.steady is not None:
+        captured.steady.spec.cache = None  # It holds the fakes of the state that the first step creates.
+    # Each way to let go of fakes takes longer than the one before.
+    for release in (lambda: gc.collect(0), lambda: clear_fake_caches(all_caches()), gc.collect):
         if any(reference() is not None for reference, _ in options.made):
             release()
     leaked = next((line for reference, line in options.made if reference() is not None), None)
