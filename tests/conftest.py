@@ -1,11 +1,13 @@
 """Fixtures for the whole suite: a private cache, a verified IR, and real ranks."""
 
+import gc
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests import heap
 from tests.cuda import native, rig
 from tests.ranks import RankPool
 
@@ -39,6 +41,15 @@ def no_progress() -> Iterator[None]:
 def seed() -> None:
     """A test draws the same numbers whichever tests ran before it."""
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def small_heap() -> None:
+    heap.set_aside()
+
+
+def pytest_sessionfinish() -> None:
+    gc.unfreeze()  # Or Triton's bindings would report leaks at exit.
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """A pool of real Gloo ranks on loopback, which tests share because starting them is slow."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -16,12 +17,22 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from tests import heap
+
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 TIMEOUT_SECONDS = 300.0
 
-# Ranks fork from a server that has imported PyTorch and done nothing else, so only the first pool pays for the import.
+# Ranks fork from a server that has imported these and done nothing else, so only the first pool pays for the imports.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch.distributed"])
+_CONTEXT.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "shardwright.checkpoint",
+        "shardwright.frontends.decorators",
+        "transformers.modeling_utils",
+        "pytest",
+    ]
+)
 
 
 class RankFailure(Exception):
@@ -109,6 +120,7 @@ def _settings() -> dict[str, str]:
 
 
 def _serve(rank: int, size: int, store: str, connection: Connection, prepare: Callable[[int], str] | None) -> None:
+    gc.freeze()  # A collection would write to the server's pages, and so copy them.
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
     torch.set_num_threads(1)
     backend, timeout = prepare(rank) if prepare else "gloo", timedelta(seconds=TIMEOUT_SECONDS)
@@ -130,6 +142,7 @@ def _answer(call: bytes) -> bytes:
         for name in _settings():
             del os.environ[name]
         os.environ.update(settings)
+        heap.set_aside()
         return pickle.dumps((function(*args), None))
     except BaseException as error:  # pytest's own failures are not `Exception`s
         return pickle.dumps((_portable(error), traceback.format_exc()))

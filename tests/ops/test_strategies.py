@@ -77,6 +77,7 @@ def test_the_table_has_every_op():
 
 
 def test_the_table_has_every_elementwise_primitive():
+    gc.unfreeze()
     primitives = {thing for thing in gc.get_objects() if type(thing) is Elementwise}
     assert primitives == {node.op for node in covered() if isinstance(node.op, Elementwise)}
 

@@ -30,6 +30,7 @@ def plan(sizes, **options):
 
 def resident_bytes():
     """Of all the tensors that this process holds."""
+    gc.unfreeze()
     gc.collect()
     with torch.DisableTorchFunctionSubclass():
         tensors = [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor) and not hasattr(x, "fake_mode")]

@@ -108,7 +108,8 @@ def capture(
     if captured.steady is not None:
         captured.steady.spec.cache = None  # It holds the fakes of the state that the first step creates.
     # Each way to let go of fakes takes longer than the one before.
-    for release in (lambda: gc.collect(0), lambda: clear_fake_caches(all_caches()), gc.collect):
+    searches = (lambda: clear_fake_caches(all_caches()), gc.collect)  # They pass over frozen objects.
+    for release in (lambda: gc.collect(0), *searches, gc.unfreeze, *searches):
         if any(reference() is not None for reference, _ in options.made):
             release()
     leaked = next((line for reference, line in options.made if reference() is not None), None)
