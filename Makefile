@@ -4,7 +4,7 @@ BIN := .venv/bin
 FLOORS := build/floors
 LOOPBACK := $(if $(filter Darwin,$(shell uname -s)),lo0,lo)
 
-.PHONY: bench-gpu demo floors lint sweep sweep-cuda test
+.PHONY: bench-gpu demo floors lint sweep sweep-cuda test test-slow
 
 # Extra options for the script go in ARGS: make demo ARGS="--steps 50"
 demo: .venv
@@ -22,7 +22,11 @@ lint: .venv
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+# The cases of which `make test` runs only a sample.
+test-slow: .venv
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 # Compares generated programs with eager PyTorch: Python around a step, and loops around split state.
 sweep: .venv

@@ -10,6 +10,7 @@ import transformers
 import shardwright as sw
 from benchmarks.models import VGG
 from tests.oracle import assert_same, cluster, no_narrowing, our_generator, state_of
+from tests.sampling import slow
 
 ROWS, LENGTH, VOCABULARY = 7, 12, 61
 
@@ -98,8 +99,15 @@ def largest_error(state, exact):
     return max(((state[name] - x).abs().max() / (x.abs().max() + 1e-3)).item() for name, x in exact.items())
 
 
-@pytest.mark.parametrize(("dtype", "dropout"), [(torch.float64, 0.2), (torch.float32, 0.0)], ids=str)
-@pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "resnet", "vgg"])
+EXACT, ROUNDED = (torch.float64, 0.2), (torch.float32, 0.0)
+CASES = [
+    *(("llama", *EXACT), slow("llama", *ROUNDED)),
+    *(slow("gpt2", *EXACT), ("gpt2", *ROUNDED)),
+    *(slow(name, *precision) for name in ("bert", "resnet", "vgg") for precision in (EXACT, ROUNDED)),
+]
+
+
+@pytest.mark.parametrize(("name", "dtype", "dropout"), CASES, ids=str)
 def test_three_steps_on_three_unequal_ranks_match_eager(ranks, name, dropout, dtype):
     answers = ranks(3).run(on_rank, name, dropout, dtype)
 

@@ -7,12 +7,14 @@ from benchmarks.zoo import LEAST_SPLIT, SPEEDS, TOLERANCE, example, splittable_s
 from benchmarks.zoo_oracle import Oracle, default_dtype, forward, largest_error, tensors_of
 from benchmarks.zoo_table import MODELS
 from tests.oracle import cluster, state_of
+from tests.sampling import sample
 from tests.simulate import on_simulated_ranks, planned
 
-ELSEWHERE = {"gpt2", "llama", "bert", "resnet"}
+ELSEWHERE = {"gpt2", "llama"}
 """test_models.py trains these on real ranks."""
 ALIKE = {"gemma2", "phi", "opt", "gpt-neox", "distilbert", "bart", "convnext", "clip"}
 """These bring no kind of op that the others lack, so only the script runs them."""
+SAMPLE = {"bert", "resnet", "mixtral", "t5", "encoder", "functions", "lstm"}
 
 
 def gradients(model, batch):
@@ -21,7 +23,7 @@ def gradients(model, batch):
     return output, torch.autograd.grad(output["loss"], trained, allow_unused=True)
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in ELSEWHERE | ALIKE])
+@pytest.mark.parametrize("name", sample([name for name in MODELS if name not in ELSEWHERE | ALIKE], SAMPLE))
 def test_a_model_matches_eager_and_is_split(name):
     model, (batch,) = example(name, 1, torch.float64, 1)
     with default_dtype(torch.float64), Oracle(torch.float64):

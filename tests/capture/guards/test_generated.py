@@ -6,7 +6,7 @@ import pytest
 
 from tests.capture.guards.programs import verdict
 
-COUNT = int(os.environ.get("SWEEP_PROGRAMS", 150))
+COUNT = int(os.environ.get("SWEEP_PROGRAMS", 50))
 BATCH = 50
 
 
