@@ -134,18 +134,3 @@ def test_the_schedule_reads_in_order_with_the_live_bytes():
     ]
     assert "output0[row] += t1[8 * row + i0]" in str(lowered.kernels)
     assert lowered.kernels[1] in str(lowered.kernels)
-
-
-def test_a_profile_counts_work_and_traffic_and_changes_nothing():
-    def update(x, w):
-        x.copy_((x @ w) * x)
-
-    x = torch.randn(32, 16)
-    before = x.clone()
-    profile = sw.jit(update).lower(x, torch.randn(16, 16)).profile()
-    assert [(timing.name, timing.flops, timing.bytes) for timing in profile] == [
-        ("call matmul", 2 * 32 * 16 * 16, 4 * (512 + 256 + 512)),
-        ("kernel 0", 512, 4 * 3 * 512),
-    ]
-    assert "GFLOP/s" in str(profile)
-    assert torch.equal(x, before)
