@@ -4,12 +4,16 @@ import collections
 import functools
 import itertools
 import random
+from unittest import mock
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 from tests.ops.trials import Trial
+
+# The import would forbid every other test of this process to set the flags in `torch.backends`.
+with mock.patch.object(torch.backends, "disable_global_flags"):
+    from torch.testing._internal.common_methods_invocations import op_db
 
 NAMES = """
     abs acos acosh add addcdiv addcmul asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not
