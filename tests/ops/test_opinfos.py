@@ -10,6 +10,7 @@ from tests.ops.corners import GROUPS
 from tests.ops.opinfos import NAMES, trials_of
 from tests.ops.test_random import draw_all
 from tests.ops.trials import BREADTH, check
+from tests.sampling import slow
 
 BATCHES = [NAMES[start : start + 12] for start in range(0, len(NAMES), 12)]
 LATER = ["native_group_norm"] if torch.__version__ < "2.13" else []
@@ -20,7 +21,11 @@ def trials_for(names):
     return [trial for name in names for trial in trials_of(name, 5 * BREADTH)]
 
 
-@pytest.mark.parametrize(("backend", "stride"), [("reference", 1), ("c", 2), ("triton", 7)])
+SHARES = [("c", 2), ("triton", 7), ("reference", 5), slow("reference", 1)]
+"""Each back end takes every n-th trial."""
+
+
+@pytest.mark.parametrize(("backend", "stride"), SHARES)
 @pytest.mark.parametrize("names", BATCHES, ids=lambda names: f"{names[0]} to {names[-1]}")
 def test_samples(names, backend, stride):
     if backend == "triton":

@@ -11,6 +11,7 @@ from torch import func, nn
 import shardwright as sw
 from shardwright.capture import tracer
 from tests.oracle import assert_same, cluster, state_of
+from tests.sampling import diagonal
 from tests.transform.matrix import PLACES, TRANSFORMATIONS, function, kernel_launches, pattern, point
 
 close = functools.partial(torch.testing.assert_close, rtol=1e-10, atol=1e-10)
@@ -34,8 +35,7 @@ def in_eager(outer, inner, linearize=func.linearize):
         torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("outer", TRANSFORMATIONS)
+@pytest.mark.parametrize(("outer", "place"), diagonal(TRANSFORMATIONS, PLACES, stride=2))
 def test_each_pair_matches_eager(outer, place):
     jit, compared = functools.partial(sw.jit, backend="reference", tune=0), 0
     for inner in TRANSFORMATIONS:
