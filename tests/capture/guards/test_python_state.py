@@ -320,6 +320,16 @@ def test_a_memo_is_as_stale_as_in_eager_code():
             jit(function)(X)
 
 
+def test_a_memo_that_compiled_code_fills_is_emptied_even_in_a_frozen_heap():
+    ones = functools.cache(torch.ones)
+    gc.freeze()
+    try:
+        assert torch.equal(jit(lambda x: x * sum(map(ones, [3])))(X), X)
+    finally:
+        gc.unfreeze()
+    assert type(ones(3)) is torch.Tensor
+
+
 def test_type_and_id_tell_of_the_real_things():
     model = nn.Linear(3, 1)
     decayed = {id(model.weight)}
