@@ -41,7 +41,7 @@ def prepare(training: Training, rank: int) -> Iterator[Reading]:
     def steps() -> Iterator[Reading]:
         trainer, compilations = None, 0
         for rows in training.batches:
-            batch, weight = system.share(rows, training.speeds, rank)
+            batch, weight = system.batch_for(rows, training.speeds, rank)
             start = time.perf_counter()
             trainer = trainer or system.set_up(model, optimizer)
             loss = float(trainer.step(batch, weight))

@@ -32,21 +32,21 @@ class Trainer:
     compilations: Callable[[], int]
 
 
-def whole_batch(rows: Rows, speeds: Sequence[float], rank: int) -> tuple[Batch, float]:
-    return padded(rows), 1.0
+def whole_batch(rows: Rows, speeds: Sequence[float], rank: int) -> tuple[Rows, float]:
+    return rows, 1.0
 
 
-def rows_by_speed(rows: Rows, speeds: Sequence[float], rank: int) -> tuple[Batch, float]:
-    """A rank pads only its own rows. Gradients are averaged over ranks, so its loss counts as its tokens do.
+def rows_by_speed(rows: Rows, speeds: Sequence[float], rank: int) -> tuple[Rows, float]:
+    """Gradients are averaged over ranks, so a rank's loss counts as its tokens do.
 
     A rank without rows still has to join the exchange of gradients, and does so with a weight of 0.
     """
     counts = deal_rows(len(rows), speeds, least=0)
     own = rows[sum(counts[:rank]) :][: counts[rank]]
-    return padded(own or _NO_ROWS), len(speeds) * predicted_tokens(own) / predicted_tokens(rows)
+    return own or _NO_ROWS, len(speeds) * predicted_tokens(own) / predicted_tokens(rows)
 
 
-def equal_rows(rows: Rows, speeds: Sequence[float], rank: int) -> tuple[Batch, float]:
+def equal_rows(rows: Rows, speeds: Sequence[float], rank: int) -> tuple[Rows, float]:
     return rows_by_speed(rows, [1.0] * len(speeds), rank)
 
 
@@ -90,23 +90,30 @@ def shardwright(model: nn.Module, optimizer: torch.optim.Optimizer, **options: A
 
 @dataclass(frozen=True)
 class System:
-    """One that is `alone` runs on the fastest rank only. `share` gives a rank's batch, and the weight of its loss."""
+    """One that is `alone` runs on the fastest rank only. `share` gives a rank's rows, and the weight of its loss."""
 
     set_up: Callable[[nn.Module, torch.optim.Optimizer], Trainer]
-    share: Callable[[Rows, Sequence[float], int], tuple[Batch, float]] = whole_batch
+    share: Callable[[Rows, Sequence[float], int], tuple[Rows, float]] = whole_batch
     alone: bool = False
     fused: bool = True
+    avoids_one_row: bool = False
+    """`torch.compile` would compile again for a lone row. A second one of one token adds nothing to the loss."""
+
+    def batch_for(self, rows: Rows, speeds: Sequence[float], rank: int) -> tuple[Batch, float]:
+        """A rank pads only to its own longest row."""
+        own, weight = self.share(rows, speeds, rank)
+        return padded([*own, [0]] if self.avoids_one_row and len(own) == 1 else own), weight
 
 
-_compiled = partial(pytorch, compiles=True)
+_compiled = partial(System, partial(pytorch, compiles=True), avoids_one_row=True)
 
 SYSTEMS = {
     "eager": System(pytorch, alone=True),
-    "compile": System(_compiled, alone=True),
+    "compile": _compiled(alone=True),
     "ddp": System(pytorch, equal_rows),
-    "ddp-compile": System(_compiled, equal_rows),
+    "ddp-compile": _compiled(equal_rows),
     "weighted": System(pytorch, rows_by_speed),
-    "weighted-compile": System(_compiled, rows_by_speed),
+    "weighted-compile": _compiled(rows_by_speed),
     "shardwright": System(shardwright, fused=False),
     "shardwright-static": System(partial(shardwright, dynamic=False), fused=False),
     "shardwright-symbolic": System(partial(shardwright, dynamic=True), fused=False),

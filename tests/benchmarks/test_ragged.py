@@ -59,6 +59,13 @@ def test_ddp_trains_as_eager_does_even_if_a_rank_has_no_rows(ranks, system):
     assert [*map(fmean, zip(*by_rank, strict=True))] == pytest.approx(losses_of("eager", batches, (1.0,)), rel=1e-6)
 
 
+def test_a_compiled_peer_never_sees_one_row_and_has_the_same_loss():
+    model, rows = LLAMA.model(), ragged_batches(1, 32)[0][:1]
+    plain, joined = (ragged.SYSTEMS[name].batch_for(rows, (1.0,), 0)[0] for name in ("eager", "compile"))
+    assert (len(plain["labels"]), len(joined["labels"])) == (1, 2)
+    assert model(**joined).loss.item() == pytest.approx(model(**plain).loss.item(), rel=1e-6)
+
+
 def test_the_tables_compare_totals_with_the_best_peer_and_steady_steps_with_the_static_one():
     def readings(first, later):
         return [Reading(first, 2.0, first > later), *[Reading(later, 1.0, False)] * 4]
