@@ -8,6 +8,7 @@ from torch import nn
 
 import shardwright as sw
 from shardwright.capture import Frame, capture
+from shardwright.cluster.group import WORLD
 from shardwright.frontends.batch import joining
 from shardwright.frontends.batch.containers import Substitutes, named_leaves
 from shardwright.frontends.batch.dimensions import infer_batch_dims
@@ -19,14 +20,14 @@ def found(function, model, make, given=None, earlier=None):
     tensors = [{name: x for name, x in named_leaves(own).items() if torch.is_tensor(x)} for own in everyone]
     passed = joining._passed([[(name, x.dtype, tuple(x.shape)) for name, x in own.items()] for own in tensors])
     unequal = [name for name, x in tensors[0].items() if not all(torch.equal(x, own[name]) for own in tensors)]
-    maker = joining.BatchJoiner(joining.BatchOptions("local"), "step", (), bool)
+    maker = joining.BatchJoiner(joining.BatchOptions("local"), "step", (), bool, WORLD)
     batch = joining.Batch({"model": model, **everyone[0]}, {}, Substitutes(), passed)
 
     def once(frame):
         shapes = tuple(x.shape for x in named_leaves(frame.arguments).values() if torch.is_tensor(x))
         if captures.setdefault(shapes, None) is None:
             captures[shapes] = capture(frame, lambda named: function(**named), all_arguments=True)
-        frame.follow(captures[shapes].script)
+        frame.follow(captures[shapes].spec)
         return captures[shapes]
 
     def trace(dims):
