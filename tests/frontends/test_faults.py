@@ -47,7 +47,7 @@ def test_the_op_and_the_users_line_are_named():
 
     line = inspect.getsourcelines(predict)[1] + 1
     lowered = sw.jit(predict).lower(nn.Linear(3, 2), torch.randn(4, 3))
-    words = rf"while fusing predict, near the op tanh at .*test_stages\.py:{line}\b"
+    words = rf"while fusing predict, near the op tanh at .*test_faults\.py:{line}\b"
     with (
         mock.patch("shardwright.frontends.pipeline.is_generated", breaks_on_tanh),
         pytest.raises(sw.Error, match=words),

@@ -66,8 +66,9 @@ def free_memory(device: torch.device, group: Group) -> tuple[list[int], int]:
     total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
     totals, pools = zip(*group.all_gather((total, memory_pools(device))), strict=True)
     free = fair_parts(pools)
-    # A GPU's context exists by now, and the planner is going to count it.
-    sizes = [min(part + CONTEXT, total) if total else part for part, total in zip(free, totals, strict=True)]
+    # A GPU's context exists by now, and the planner is going to count it. Ranks on one card divide its size too.
+    most = fair_parts([dict.fromkeys(own, total) for own, total in zip(pools, totals, strict=True)])
+    sizes = [min(part + CONTEXT, cap) if cap else part for part, cap in zip(free, most, strict=True)]
     memories = [max(1, int(size) // MEBIBYTE) * MEBIBYTE for size in snap(sizes, min)]
     return memories, min(memories[group.rank], free[group.rank])
 
