@@ -5,6 +5,7 @@ import functools
 import io
 from unittest import mock
 
+import pytest
 import torch
 
 import shardwright as sw
@@ -12,6 +13,7 @@ from shardwright.command import check
 from shardwright.command.cli import main
 from shardwright.runtime.runner import Runner
 from tests.oracle import cluster
+from tests.sampling import slow
 
 
 def run_check(*flags, cases=check._CASES, **options):
@@ -24,15 +26,16 @@ def run_check(*flags, cases=check._CASES, **options):
         return main(["check", "--width", "32", "--steps", "2", *flags]), printed.getvalue()
 
 
-def on_two_ranks():
-    return run_check(cluster=cluster((5, 3)))
+def on_two_ranks(first):
+    return run_check(cases=check._CASES[first:], cluster=cluster((5, 3)))
 
 
-def test_rank_0_reports_on_all_ranks_and_models(ranks):
-    (status, report), other = ranks(2).run(on_two_ranks)
+@pytest.mark.parametrize("first", [1, slow(0)])
+def test_rank_0_reports_on_all_ranks_and_models(ranks, first):
+    (status, report), other = ranks(2).run(on_two_ranks, first)
     assert status == 0 and other == (0, "")
     assert torch.__version__ in report and "Rank 1: CPU" in report
-    assert report.count("matches eager PyTorch") == report.count("A step takes") == 3
+    assert report.count("matches eager PyTorch") == report.count("A step takes") == 3 - first
 
 
 def test_a_learning_rate_that_stays_at_its_first_value_fails(capsys):

@@ -11,6 +11,7 @@ import transformers
 import shardwright as sw
 from shardwright.command import main
 from shardwright.command.plan import workload
+from tests.sampling import slow
 
 CLUSTERS = Path(__file__).parents[2] / "examples" / "clusters"
 SMALL = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -57,9 +58,9 @@ def test_a_page_replaces_a_page_and_no_other_file(plan, tmp_path):
     ("config", "flags", "built"),
     [
         (BERT, ["--seq", 8], "BertForMaskedLM"),
-        ({**T5, "decoder_start_token_id": 0}, ["--seq", 8], "T5ForConditionalGeneration"),
+        slow({**T5, "decoder_start_token_id": 0}, ["--seq", 8], "T5ForConditionalGeneration"),
         (RESNET, [], "ResNetForImageClassification"),
-        (MIXTRAL, ["--seq", 8, "--dtype", "bfloat16"], "MixtralForCausalLM"),
+        slow(MIXTRAL, ["--seq", 8, "--dtype", "bfloat16"], "MixtralForCausalLM"),
     ],
     ids=["masked", "seq2seq", "images", "experts"],
 )

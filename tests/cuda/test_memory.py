@@ -16,13 +16,14 @@ from tests.cuda import rig
 from tests.cuda.device import Card, cards
 from tests.integration.loops.rig import batch, train_step
 from tests.oracle import assert_same, state_of
+from tests.sampling import slow
 
 GIBIBYTE = 1 << 30
 
 
-def deep():
+def deep(depth=6):
     torch.manual_seed(0)
-    blocks = [nn.Sequential(nn.Linear(32, 256), nn.Tanh(), nn.Linear(256, 32)) for _ in range(6)]
+    blocks = [nn.Sequential(nn.Linear(32, 256), nn.Tanh(), nn.Linear(256, 32)) for _ in range(depth)]
     return nn.Sequential(nn.Linear(6, 32), *blocks, nn.Linear(32, 5)).double()
 
 
@@ -32,7 +33,7 @@ def cards_of(memory, count=1):
 
 
 def plan_for(cluster, **options):
-    model = deep()
+    model = deep(1)
     step = sw.parallelize(train_step, cluster=cluster, **options)
     return step.lower(model, torch.optim.AdamW(model.parameters()), *batch(0)).plan
 
@@ -107,7 +108,7 @@ def replans(cause):
     assert_same(losses | state_of(model, optimizer), expected | state_of(plain, its_optimizer))
 
 
-@pytest.mark.parametrize(("ranks", "cause"), [(1, "another process"), (2, "another process"), (2, "workspace")])
+@pytest.mark.parametrize(("ranks", "cause"), [(1, "another process"), slow(2, "another process"), (2, "workspace")])
 def test_all_ranks_plan_again_when_one_runs_out(cuda_ranks, ranks, cause):
     cuda_ranks(ranks).run(replans, cause)
 

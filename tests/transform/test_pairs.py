@@ -11,7 +11,7 @@ from torch import func, nn
 import shardwright as sw
 from shardwright.capture import tracer
 from tests.oracle import assert_same, cluster, state_of
-from tests.sampling import diagonal
+from tests.sampling import diagonal, slow
 from tests.transform.matrix import PLACES, TRANSFORMATIONS, function, kernel_launches, pattern, point
 
 close = functools.partial(torch.testing.assert_close, rtol=1e-10, atol=1e-10)
@@ -112,7 +112,7 @@ def train(step, compiled):
     return state_of(*arguments[:2]), flops
 
 
-@pytest.mark.parametrize("step", [clipped_per_sample, maml])
+@pytest.mark.parametrize("step", [clipped_per_sample, slow(maml)])
 def test_transformations_within_a_step_are_split_over_ranks(ranks, step):
     for state, flops in ranks(3).run(train, step, True):
         assert_same(state, train(step, False)[0])

@@ -25,6 +25,7 @@ from shardwright.sharding.placement import ONE_DEVICE, Partial, Shares, Split
 from tests.checkpoint.test_resume import placed, values_for
 from tests.integration.loops.rig import UNEQUAL, batch, eager, is_split, network, train_step
 from tests.oracle import assert_same, cluster, state_of
+from tests.sampling import slow
 
 CPU = torch.device("cpu")
 parallelize = sw.parallelize(cluster=UNEQUAL, backend="reference", tune=0)
@@ -230,7 +231,7 @@ def test_an_alias_keeps_its_state_alive_and_not_the_other_way_round():
     "take",
     [
         lambda x: {"deep": (x.numpy()[1:],)},
-        np.from_dlpack,
+        slow(np.from_dlpack),
         lambda x: torch.from_dlpack(x.detach()),
         lambda x: x.untyped_storage(),
     ],
@@ -253,6 +254,7 @@ def test_searching_the_heap_leaves_a_tuple_that_is_being_built_alone():
     assert tuple(split(weight) for weight in weights) == (None,)
 
 
+@pytest.mark.slow
 def test_state_that_was_made_from_an_array_is_refused_while_that_lives():
     table = np.ones(4)
     weight = torch.from_numpy(table)
