@@ -196,10 +196,10 @@ def mixed_loop(options):
     "options",
     [
         {"cluster": UNEQUAL},
-        {"cluster": UNEQUAL, "strategy": "data"},
+        slow({"cluster": UNEQUAL, "strategy": "data"}),
         {"cluster": UNEQUAL, "shares": (0, 1, 3)},
         {"cluster": cluster([0.001, 5, 3], latency="1 us")},
-        {"cluster": cluster([5, 8, 3], bandwidth="1 kB/s")},
+        slow({"cluster": cluster([5, 8, 3], bandwidth="1 kB/s")}),
     ],
     ids=["auto", "data", "an empty rank", "an idle first rank", "one rank works"],
 )
@@ -237,6 +237,8 @@ SCRIPT = """
 import os, sys, torch, shardwright as sw
 from tests.frontends.test_ranks import set_up, train_step
 from tests.oracle import cluster
+from tests.sampling import slow
+from tests.sampling import slow
 step, arguments = sw.parallelize(train_step, cluster=cluster([2, 1]), backend="reference"), set_up()
 step(*arguments)
 if sys.argv[1] == "die":
