@@ -253,7 +253,7 @@ def lose_contact_after_writing(path):
         if dist.get_rank() != 1:
             return sw.save(path, model=model)
         assert "lost contact" in message_of(lambda: sw.save(path, model=model))
-    return together(lambda: (None, None))[0]
+    return together(WORLD, lambda: (None, None))[0]
 
 
 def test_a_rank_that_loses_contact_leaves_its_file_for_the_commit(ranks, tmp_path):

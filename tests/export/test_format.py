@@ -92,7 +92,8 @@ def test_every_primitive_has_a_stored_form_with_all_of_its_attributes():
     ours = {kind for kind in descendants(Op) if kind.__module__.startswith("shardwright.ops.")}
     stored = {kind: set(attributes) for kind, attributes in vocabulary.STRUCTURED.values()}
     concrete = {kind.__name__ for kind in ours - stored.keys() if not kind.__subclasses__()}
-    assert concrete == {"Elementwise", "Aten", "Custom", "Assume"}
+    made_after_planning = {"CheckStatus"}
+    assert concrete == {"Elementwise", "Aten", "Custom", "Assume"} | made_after_planning
     for kind, attributes in stored.items():  # A convolution gets its layout only after capture.
         assert {field.name for field in dataclasses.fields(kind)} - {"layout"} == attributes
     used = {node.op for program, _ in CASES.values() for node in program.nodes if isinstance(node.op, Elementwise)}

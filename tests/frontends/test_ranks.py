@@ -14,6 +14,7 @@ from torch import nn
 
 import shardwright as sw
 from tests.oracle import assert_same, cluster, our_generator, state_of
+from tests.sampling import slow
 
 UNEQUAL = cluster([5, 3, 2])
 parallelize = sw.parallelize(cluster=UNEQUAL, backend="reference")
@@ -237,8 +238,6 @@ SCRIPT = """
 import os, sys, torch, shardwright as sw
 from tests.frontends.test_ranks import set_up, train_step
 from tests.oracle import cluster
-from tests.sampling import slow
-from tests.sampling import slow
 step, arguments = sw.parallelize(train_step, cluster=cluster([2, 1]), backend="reference"), set_up()
 step(*arguments)
 if sys.argv[1] == "die":
@@ -248,7 +247,7 @@ if sys.argv[1] == "die":
 """
 
 
-@pytest.mark.parametrize("ending", ["exit", "die"])
+@pytest.mark.parametrize("ending", ["exit", slow("die")])
 def test_a_job_ends_cleanly_or_with_an_error_but_never_hangs(ending, free_port):
     group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port), "PYTHONPATH": os.getcwd()}
     command = [sys.executable, "-c", SCRIPT, ending]

@@ -9,7 +9,7 @@ from shardwright.ir import Node, Program, Type, Value
 from shardwright.ops import elementwise as e
 from shardwright.ops import library, views
 from shardwright.ops.attention import Attention, AttentionGradient
-from shardwright.ops.checks import Assume, check_divisor
+from shardwright.ops.checks import PASSED, Assume, CheckIndices, CheckStatus, check_divisor
 from shardwright.ops.contractions import GroupedMatmul, GroupedOuter
 from shardwright.ops.custom import Custom, Declaration
 from shardwright.ops.indexing import gather, scatter_sum
@@ -87,6 +87,7 @@ def _elementwise():
     case("arithmetic on booleans", lambda x, y: [e.add(x, y), e.mul(x, y)], reals(2, 6) > 0, reals(2, 6) > 0)
     case("cast", lambda x: [e.cast(x, torch.int32), e.cast(x, torch.float32)], reals(2, 6) * 4)
     case("assumed flag", lambda flag: Assume(0)(flag.type, flag), torch.tensor(True))
+    case("statuses", lambda x: CheckStatus((CheckIndices(0, 5),) * 2)(x.type, x), torch.full((2,), PASSED))
     case("checked divisor", check_divisor, whole_numbers(2, 3))
 
 

@@ -15,6 +15,7 @@ from shardwright.ir import Phase
 from shardwright.sharding.distributed import Reshard, collective_name
 from shardwright.sharding.placement import Partial
 from tests.oracle import assert_same, cluster, no_narrowing, state_of
+from tests.sampling import sample
 
 
 class Regressor(nn.Module):
@@ -229,7 +230,7 @@ def train(name, step=None):
     return losses | state_of(model, optimizer)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sample(CASES, {"data", "sequence", "zero", "factors"}))
 def test_each_trains_on_real_ranks_as_eager_does(ranks, name):
     answers = ranks(len(CASES[name].options["cluster"])).run(train, name)
     assert_same(answers[0], train(name, workloads.train_step))

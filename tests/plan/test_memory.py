@@ -12,6 +12,7 @@ from benchmarks import workloads
 from shardwright.cluster import parse_bytes
 from tests.oracle import assert_same, cluster, no_narrowing, state_of
 from tests.plan.test_discoveries import Found
+from tests.sampling import slow
 
 CLUSTER = cluster([500, 300, 200], "100 MB/s", "100 us")
 MIB = 2**20
@@ -59,7 +60,10 @@ def train(sizes, memory):
 
 @pytest.mark.parametrize(
     ("sizes", "memory", "recomputes"),
-    [((6, 8, 128, 2), [int(size * MIB) for size in (4.5, 6.5, 7.5)], False), ((12, 64, 64, 4), [10 * MIB] * 3, True)],
+    [
+        ((6, 8, 128, 2), [int(size * MIB) for size in (4.5, 6.5, 7.5)], False),
+        slow((12, 64, 64, 4), [10 * MIB] * 3, True),
+    ],
     ids=["state", "activations"],
 )
 def test_a_model_that_fits_on_no_rank_trains_within_the_limits_as_predicted(ranks, sizes, memory, recomputes):
