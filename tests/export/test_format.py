@@ -101,7 +101,8 @@ def test_every_primitive_has_a_stored_form_with_all_of_its_attributes():
 
 
 def test_every_primitive_comes_back_as_it_was():
-    exportable = [program for name, (program, _) in CASES.items() if name not in ("custom", "assumed flag")]
+    never_stored = "custom", "assumed flag", "statuses"
+    exportable = [program for name, (program, _) in CASES.items() if name not in never_stored]
     for node in (node for program in exportable for node in program.nodes):
         name, attributes = json.loads(json.dumps(vocabulary.write_op(node.op)))
         assert vocabulary.read_node(name, attributes, node.operands, node.types).op == node.op

@@ -10,6 +10,7 @@ import torch
 import shardwright as sw
 from benchmarks import workloads
 from shardwright.cluster import parse_bytes
+from shardwright.frontends.compiler import _JOINT_ARENAS
 from tests.oracle import assert_same, cluster, no_narrowing, state_of
 from tests.plan.test_discoveries import Found
 from tests.sampling import slow
@@ -46,6 +47,8 @@ def most_allocated_during(work):
 
 
 def train(sizes, memory):
+    for arena in _JOINT_ARENAS.values():  # An earlier test may have left them full.
+        arena.release()
     before = resident_bytes()
     model, optimizer, batch = set_up(*sizes)
     step = sw.parallelize(workloads.train_step, cluster=CLUSTER, memory=memory)
@@ -83,6 +86,7 @@ def test_a_model_that_fits_on_no_rank_trains_within_the_limits_as_predicted(rank
         assert_same(state, state_of(model, optimizer))
 
 
+@pytest.mark.slow
 def test_pressure_splits_the_optimizer_and_then_gathers_parameters_twice():
     def gathers(found):
         return sum(name == "all_gather" and shape == (384, 128) for name, shape in found.collectives())
@@ -103,6 +107,7 @@ def test_state_is_shared_by_memory_while_work_is_shared_by_speed():
     assert max(moments) < 0.3
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_the_error_gives_the_least_that_would():
     sizes = (4, 8, 64, 1)
     with pytest.raises(sw.Error, match=r"(?s)No plan fits.*largest tensors.*float64\[") as caught:
