@@ -81,6 +81,7 @@ def test_a_subgroup_is_measured_while_the_other_ranks_stay_out(ranks):
     assert set(first.to_dict()["hosts"][0]["link"]["bandwidth"]) == {"all_gather", "all_to_all", "reduce_scatter"}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="pins ranks to two cores")
 def test_it_sees_a_shared_core(ranks):
     """The true ratio is 8. Other load on the machine can only spoil a try, so one good try of three is enough."""

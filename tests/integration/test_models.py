@@ -101,9 +101,9 @@ def largest_error(state, exact):
 
 EXACT, ROUNDED = (torch.float64, 0.2), (torch.float32, 0.0)
 CASES = [
-    *(("llama", *EXACT), slow("llama", *ROUNDED)),
-    *(slow("gpt2", *EXACT), ("gpt2", *ROUNDED)),
-    *(slow(name, *precision) for name in ("bert", "resnet", "vgg") for precision in (EXACT, ROUNDED)),
+    ("llama", *EXACT),
+    slow("llama", *ROUNDED),
+    *(slow(name, *precision) for name in ("gpt2", "bert", "resnet", "vgg") for precision in (EXACT, ROUNDED)),
 ]
 
 

@@ -10,11 +10,11 @@ from tests.oracle import cluster, state_of
 from tests.sampling import sample
 from tests.simulate import on_simulated_ranks, planned
 
-ELSEWHERE = {"gpt2", "llama"}
-"""test_models.py trains these on real ranks."""
+ELSEWHERE = {"llama"}
+"""test_models.py trains it on real ranks."""
 ALIKE = {"gemma2", "phi", "opt", "gpt-neox", "distilbert", "bart", "convnext", "clip"}
 """These bring no kind of op that the others lack, so only the script runs them."""
-SAMPLE = {"bert", "resnet", "mixtral", "t5", "encoder", "functions", "lstm"}
+SAMPLE = {"gpt2", "bert", "resnet", "mixtral", "t5", "encoder", "functions", "lstm"}
 
 
 def gradients(model, batch):

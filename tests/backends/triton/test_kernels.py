@@ -34,6 +34,7 @@ def step_kernels(model, batch):
     )
 
 
+@pytest.mark.slow
 def test_every_kernel_of_the_llama_step_compiles_for_sm_90():
     with torch.device("meta"):
         model = workloads.llama()

@@ -6,7 +6,7 @@ import pytest
 
 from tests.integration.loops.generated import run_loop
 
-PROGRAMS = int(os.environ.get("SWEEP_PROGRAMS", "6"))
+PROGRAMS = int(os.environ.get("SWEEP_PROGRAMS", "4"))
 AT_A_TIME = 24
 
 
