@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -14,49 +14,66 @@ ROWS, LENGTH, VOCABULARY, WIDTH, HEADS, HIDDEN, IMAGE, CLASSES = 7, 12, 61, 48, 
 Batch = Mapping[str, Any]
 
 
+class Sizes(NamedTuple):
+    rows: int = ROWS
+    length: int = LENGTH
+    image: tuple[int, int] = (IMAGE, IMAGE)
+
+
+VARYING = Sizes(7, 12, (64, 96)), Sizes(2, 17, (96, 128)), Sizes(5, 9, (128, 64))
+"""With two rows, one of three ranks gets none."""
+
+
 @dataclass(frozen=True)
 class Model:
     build: Callable[[int], nn.Module]
     """Takes the number of layers."""
-    batch: Callable[[], Batch]
+    batch: Callable[[Sizes], Batch]
     """Draws from PyTorch's generator."""
     changed: Mapping[str, Any] = field(default_factory=dict)
 
 
-def _text() -> transformers.BatchEncoding:
+def _text(sizes: Sizes) -> transformers.BatchEncoding:
     """Rows are padded to different lengths, and the last ones, which a slow rank gets, are mostly ignored."""
-    mask = torch.arange(LENGTH) < torch.tensor([12, 11, 12, 9, 7, 3, 2])[:, None]
-    ids = torch.randint(3, VOCABULARY, (ROWS, LENGTH)) * mask
+    lengths = torch.tensor([12, 11, 12, 9, 7, 3, 2])[: sizes.rows] * sizes.length // 12
+    mask = torch.arange(sizes.length) < lengths[:, None]
+    ids = torch.randint(3, VOCABULARY, mask.shape) * mask
     data = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
     return transformers.BatchEncoding(data)
 
 
-def _classes() -> Tensor:
-    return torch.randint(CLASSES, (ROWS,)).masked_fill(torch.arange(ROWS) == ROWS - 1, -100)
+def _classes(rows: int) -> Tensor:
+    return torch.randint(CLASSES, (rows,)).masked_fill(torch.arange(rows) == rows - 1, -100)
 
 
-def _images() -> transformers.BatchFeature:
-    return transformers.BatchFeature({"pixel_values": torch.randn(ROWS, 3, IMAGE, IMAGE), "labels": _classes()})
+def _images(sizes: Sizes) -> transformers.BatchFeature:
+    images = torch.randn(sizes.rows, 3, *sizes.image)
+    return transformers.BatchFeature({"pixel_values": images, "labels": _classes(sizes.rows)})
 
 
-def _masks() -> Batch:
-    return {**_images(), "labels": torch.rand(ROWS, 1, IMAGE, IMAGE).round()}
+def _fixed_images(sizes: Sizes) -> transformers.BatchFeature:
+    """For a model that takes images of one size only."""
+    return _images(Sizes(sizes.rows))
 
 
-def _captions() -> Batch:
-    text = _text()
+def _masks(sizes: Sizes) -> Batch:
+    return {**_images(sizes), "labels": torch.rand(sizes.rows, 1, *sizes.image).round()}
+
+
+def _captions(sizes: Sizes) -> Batch:
+    text = _text(sizes)
     return {name: text[name] for name in ("input_ids", "attention_mask")} | {
-        "pixel_values": _images()["pixel_values"],
+        "pixel_values": _fixed_images(sizes)["pixel_values"],
         "return_loss": True,
     }
 
 
-def _speech() -> Batch:
-    return {"input_features": torch.randn(ROWS, 10, 32), "labels": _text()["labels"]}
+def _speech(sizes: Sizes) -> Batch:
+    return {"input_features": torch.randn(sizes.rows, 10, 32), "labels": _text(sizes)["labels"]}
 
 
-def _waves() -> Batch:
-    return {"input_values": torch.randn(ROWS, 260), "labels": _classes()}
+def _waves(sizes: Sizes) -> Batch:
+    return {"input_values": torch.randn(sizes.rows, 20 * sizes.length + 20), "labels": _classes(sizes.rows)}
 
 
 _SIZES = {
@@ -82,7 +99,7 @@ def _sizes(config: Any, layers: int) -> dict[str, Any]:
     return {name: size for name, size in sizes.items() if name in defaults} | tokens
 
 
-def _stock(name: str, batch: Callable[[], Batch], changed: Mapping[str, Any] = {}, **sizes: Any) -> Model:
+def _stock(name: str, batch: Callable[[Sizes], Batch], changed: Mapping[str, Any] = {}, **sizes: Any) -> Model:
     def build(layers: int) -> nn.Module:
         kind = getattr(transformers, name)
         return kind(kind.config_class(**_sizes(kind.config_class, layers) | sizes | dict(changed)))
@@ -90,8 +107,8 @@ def _stock(name: str, batch: Callable[[], Batch], changed: Mapping[str, Any] = {
     return Model(build, batch, changed)
 
 
-def _classifier(family: str, **sizes: Any) -> Model:
-    return _stock(f"{family}ForImageClassification", _images, num_labels=CLASSES, **sizes)
+def _classifier(family: str, batch: Callable[[Sizes], Batch] = _images, **sizes: Any) -> Model:
+    return _stock(f"{family}ForImageClassification", batch, num_labels=CLASSES, **sizes)
 
 
 def _clip(layers: int) -> nn.Module:
@@ -120,12 +137,12 @@ MODELS = {
     "roberta": _stock("RobertaForMaskedLM", _text),
     "t5": _stock("T5ForConditionalGeneration", _text, decoder_start_token_id=0),
     "whisper": _stock("WhisperForConditionalGeneration", _speech, num_mel_bins=10, max_source_positions=16),
-    "vit": _classifier("ViT"),
+    "vit": _classifier("ViT", _fixed_images),
     "resnet": _classifier("ResNet", embedding_size=8, hidden_sizes=[16, 24], depths=[1, 2]),
     "mobilenet": _classifier("MobileNetV2", depth_multiplier=0.1),
     "encoder": Model(_encoder, _text),
     "lora": Model(_lora, _text),
-    "functions": Model(lambda _: CustomFunctions(3 * IMAGE**2, WIDTH, CLASSES), _images),
+    "functions": Model(lambda _: CustomFunctions(3 * IMAGE**2, WIDTH, CLASSES), _fixed_images),
     "gemma2": _stock("Gemma2ForCausalLM", _text, sliding_window=8),
     "phi": _stock("PhiForCausalLM", _text),
     "opt": _stock("OPTForCausalLM", _text),

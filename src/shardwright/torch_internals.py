@@ -36,6 +36,9 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dis
 bindings: Any = torch._C
 """The extension module, for the stacks of modes and hooks, dispatch keys and Dynamo's guards."""
 
+python_dispatcher = bindings._EnablePythonDispatcher
+"""In this context, ops use their Python kernels, which alone take symbolic sizes."""
+
 in_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
 current_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
 use_count: Callable[[torch.Tensor], int] = bindings.TensorBase._use_count

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import shardwright as sw
+from shardwright.ir.bindings import HINTS
 from tests.cuda import rig
 from tests.cuda.device import T4, Card, cards, counting
 from tests.ops.attention_cases import Case, by_the_op, call_of
@@ -108,7 +109,7 @@ def holds_what_it_declares(case):
 
     def evaluate(*arguments):
         call = call_of(*arguments)
-        declared.append(sum(result.nbytes for result in call.node.types) + call.workspace_bytes)
+        declared.append(call.temporary_bytes(HINTS))
         with measuring_memory(held):
             by_the_op(*arguments)
 

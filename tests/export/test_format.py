@@ -93,7 +93,7 @@ def test_every_primitive_has_a_stored_form_with_all_of_its_attributes():
     stored = {kind: set(attributes) for kind, attributes in vocabulary.STRUCTURED.values()}
     concrete = {kind.__name__ for kind in ours - stored.keys() if not kind.__subclasses__()}
     made_after_planning = {"CheckStatus"}
-    assert concrete == {"Elementwise", "Aten", "Custom", "Assume"} | made_after_planning
+    assert concrete == {"Elementwise", "Aten", "Custom", "Assume", "SizeOf"} | made_after_planning
     for kind, attributes in stored.items():  # A convolution gets its layout only after capture.
         assert {field.name for field in dataclasses.fields(kind)} - {"layout"} == attributes
     used = {node.op for program, _ in CASES.values() for node in program.nodes if isinstance(node.op, Elementwise)}
@@ -101,7 +101,7 @@ def test_every_primitive_has_a_stored_form_with_all_of_its_attributes():
 
 
 def test_every_primitive_comes_back_as_it_was():
-    never_stored = "custom", "assumed flag", "statuses"
+    never_stored = "custom", "assumed flag", "statuses", "size"
     exportable = [program for name, (program, _) in CASES.items() if name not in never_stored]
     for node in (node for program in exportable for node in program.nodes):
         name, attributes = json.loads(json.dumps(vocabulary.write_op(node.op)))

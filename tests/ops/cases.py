@@ -88,6 +88,7 @@ def _elementwise():
     case("cast", lambda x: [e.cast(x, torch.int32), e.cast(x, torch.float32)], reals(2, 6) * 4)
     case("assumed flag", lambda flag: Assume(0)(flag.type, flag), torch.tensor(True))
     case("statuses", lambda x: CheckStatus((CheckIndices(0, 5),) * 2)(x.type, x), torch.full((2,), PASSED))
+    case("size", lambda x: e.add(x, e.SizeOf(5)(x.type)), torch.tensor(2))
     case("checked divisor", check_divisor, whole_numbers(2, 3))
 
 

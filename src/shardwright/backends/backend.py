@@ -7,6 +7,7 @@ import torch
 
 from shardwright.fuse import Buffer, Kernel, LibraryCall
 from shardwright.ir import Op
+from shardwright.ir.bindings import Bindings
 
 Settings = Mapping[str, int]
 """One way to generate a kernel, such as its block sizes. Only the back end knows what the names mean."""
@@ -24,6 +25,10 @@ class BufferTable(Protocol):
 
     def slot(self, buffer: Buffer) -> int:
         """The buffer's position in `table`."""
+
+    @property
+    def sizes(self) -> Bindings:
+        """The values of the symbolic sizes. A kernel is bound to its memory anew for other values."""
 
 
 Launcher = Callable[[BufferTable], Callable[[], object]]

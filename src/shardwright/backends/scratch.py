@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from shardwright.fuse import Buffer, Step, StridedView
+from shardwright.ir.bindings import HINTS, substitute
 
 _PATTERN = 4099
 """The period of the synthetic numbers. They come from no random generator, since its state is the user's."""
@@ -14,14 +15,17 @@ _FLUSH_BYTES = 2 << 20
 
 def synthetic_tensor(buffer: Buffer, device: torch.device) -> torch.Tensor:
     """Small positive floats, on which no arithmetic is unusually slow, or else zeros, which are valid indices."""
+    size = HINTS(buffer.size)
     if not buffer.dtype.is_floating_point:
-        return torch.zeros(buffer.size, dtype=buffer.dtype, device=device)
-    pattern = (torch.arange(min(buffer.size, _PATTERN), device=device) * 1009 % _PATTERN + 1) / (32 * _PATTERN)
-    return pattern.to(buffer.dtype).repeat(-(-buffer.size // _PATTERN))[: buffer.size]
+        return torch.zeros(size, dtype=buffer.dtype, device=device)
+    pattern = (torch.arange(min(size, _PATTERN), device=device) * 1009 % _PATTERN + 1) / (32 * _PATTERN)
+    return pattern.to(buffer.dtype).repeat(-(-size // _PATTERN))[:size]
 
 
 class ScratchBuffers:
     """A `BufferTable` for one kernel or call."""
+
+    sizes = HINTS
 
     def __init__(self, step: Step, device: torch.device) -> None:
         self._tensors = {buffer: synthetic_tensor(buffer, device) for buffer in dict.fromkeys(step.reads + step.writes)}
@@ -36,7 +40,9 @@ class ScratchBuffers:
         return lambda: self._tensors[buffer]
 
     def view(self, window: StridedView) -> torch.Tensor:
-        return self._tensors[window.buffer].as_strided(window.shape, window.strides, window.offset)
+        return self._tensors[window.buffer].as_strided(
+            *substitute((window.shape, window.strides, window.offset), HINTS)
+        )
 
     @property
     def table(self) -> int:

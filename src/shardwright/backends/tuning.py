@@ -22,6 +22,8 @@ from shardwright.backends.scratch import ScratchBuffers
 from shardwright.cluster.group import current_device
 from shardwright.fuse import Kernel, LibraryCall, Step
 from shardwright.ir import Kind, Op
+from shardwright.ir.bindings import substitute
+from shardwright.ir.sizes import by_hints, hint
 from shardwright.timing import busy_seconds, library_settings
 
 _WORTH_TUNING = 5e-4
@@ -60,6 +62,7 @@ Candidate = Settings | Op
 T = TypeVar("T")
 
 
+@by_hints()
 def tune(steps: Sequence[Step], backend: Backend | None, device: torch.device, budget: TuningBudget) -> TuningResult:
     if backend is None:
         return TuningResult({}, {})
@@ -113,9 +116,10 @@ def _estimate(step: Step) -> float:
 
 def _key(step: Step, backend: Backend, device: torch.device) -> str:
     if isinstance(step, Kernel):
-        what = f"{backend.source(step, backend.candidates(step)[0])} {step.row.size}"
+        what = f"{backend.source(step, backend.candidates(step)[0])} {[*map(hint, (step.row.size, *step.sizes))]}"
     else:
-        what = f"{step.node.op} {[(w.shape, w.strides, w.buffer.dtype) for w in step.operands + step.results]}"
+        windows = tuple((w.shape, w.strides, w.buffer.dtype) for w in step.operands + step.results)
+        what = f"{step.node.op} {substitute(windows, hint)}"
     return cache.digest(what, backend.identity, device.type, torch.__version__, library_settings(device))
 
 

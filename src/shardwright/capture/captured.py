@@ -7,7 +7,7 @@ the runtime runs the program, and `unflatten` builds the function's results from
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,11 +16,13 @@ from shardwright.capture.autograd_boundary import AutogradInfo
 from shardwright.capture.dynamic.host_scalars import Tape
 from shardwright.capture.guards.frame import Frame
 from shardwright.capture.guards.policies import GuardSpec
+from shardwright.capture.guards.sizes import SizeGuards
 from shardwright.capture.introspection.sources import Key, Role, source_name
 from shardwright.capture.output_aliasing import AliasOfSharded, OutputAlias, restore_aliases
 from shardwright.capture.side_effects import muting
 from shardwright.errors import Error
 from shardwright.ir import Boundary, Number, Program, Strides
+from shardwright.ir.bindings import HINTS, Bindings, rehinting, substitute, with_sizes
 from shardwright.torch_internals import storage_use_count
 
 ResultPath = tuple[tuple[int, Hashable] | None, tuple[int, ...]]
@@ -50,6 +52,7 @@ class FlatCall:
     """The program's tensor inputs: the caller's, and then the constants."""
     numbers: Sequence[Number]
     """Every host scalar on the tape."""
+    sizes: Bindings = HINTS
     outputs: Sequence[torch.Tensor] = ()
     """Once the program has run, those of its outputs that are not updates."""
     built: dict[int, object] = field(default_factory=dict)
@@ -101,15 +104,29 @@ class Captured:
     graph: AutogradInfo = field(default_factory=AutogradInfo)
     steady: Captured | None = None
     """What later calls will run, if this one creates state, as an optimizer's first step does."""
+    sizes: SizeGuards | None = None
+    """Set if some sizes are symbolic."""
+    tried_symbolic: bool = False
 
     def is_for(self, frame: Frame) -> bool:
-        return frame.spec is self.spec and frame.key == self.key
+        return frame.spec is self.spec and (self.sizes.matches(frame.key) if self.sizes else frame.key == self.key)
 
     def flatten(self, frame: Frame) -> FlatCall | None:
-        """The program's inputs, for a frame that has its key. None if a host scalar fails its guard."""
-        if (numbers := self.tape.replay(frame.host_inputs())) is None:
+        """The program's inputs, for a frame that has its key. None if a size or a host scalar fails its guard."""
+        sizes = self.sizes.bind(frame.tensors) if self.sizes else HINTS
+        if sizes is None or (numbers := self.tape.replay(frame.host_inputs(), sizes)) is None:
             return None
-        return FlatCall(frame, [*map(frame.tensors.__getitem__, self.tensors), *self.constants], numbers)
+        return FlatCall(frame, [*map(frame.tensors.__getitem__, self.tensors), *self.constants], numbers, sizes)
+
+    def with_hints(self, sizes: Bindings) -> Captured:
+        """The same, but planned, scheduled and tuned for these sizes."""
+        if sizes is HINTS:
+            return self
+        rehinted, steady = rehinting(sizes), self.steady and self.steady.with_hints(sizes)
+        layouts, outputs = substitute((self.layouts, self.outputs), rehinted)
+        return replace(
+            self, program=with_sizes(self.program, rehinted), layouts=layouts, outputs=outputs, steady=steady
+        )
 
     def unshare_rebound(self, frame: Frame) -> None:
         """The program overwrites a rebound tensor in place, so that first has to get memory of its own."""
@@ -129,7 +146,8 @@ class Captured:
         self, call: FlatCall, outputs: Sequence[torch.Tensor], of_sharded: AliasOfSharded | None = None
     ) -> Any:
         """Repeats the function's changes to Python state and its side effects, and builds what it returns."""
-        call.outputs = restore_aliases(self.views, call.tensors, outputs, of_sharded) if self.views else outputs
+        views = substitute(self.views, call.sizes) if self.sizes else self.views
+        call.outputs = restore_aliases(views, call.tensors, outputs, of_sharded) if views else outputs
         result = self.result(call)
         for position, rebuild in self.host_updates:
             call.frame.tensors[position].fill_(rebuild(call))

@@ -1,6 +1,7 @@
 """The fakes and proxies that a trace runs on, in place of the call's tensors, numbers, files and iterators."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,16 +14,20 @@ from shardwright.capture.autograd_boundary import attach_external_graph
 from shardwright.capture.dispatch.dispatch_mode import DispatchTracer
 from shardwright.capture.dispatch.schemas import type_of
 from shardwright.capture.dispatch.selections import MaskedSelection
+from shardwright.capture.dynamic.dimensions import SymbolicDims
 from shardwright.capture.dynamic.host_scalars import Symbol, hint_of, proxy
+from shardwright.capture.dynamic.size_builtins import SIZE_BUILTINS
+from shardwright.capture.dynamic.size_env import SizeEnv, Solutions, sizes_of
 from shardwright.capture.guards.access_log import AccessLog
 from shardwright.capture.guards.calls import CallObserver
 from shardwright.capture.guards.frame import Frame
 from shardwright.capture.guards.policies import HeuristicPolicy
 from shardwright.capture.guards.recorder import Covered
+from shardwright.capture.guards.sizes import SymbolicLayout
 from shardwright.capture.introspection.callers import Author, author_of_frame, module_of, user_line
 from shardwright.capture.introspection.objects import Category, category_of, fakes_in, is_proxy
 from shardwright.capture.introspection.scopes import Contents, Substitution, swapped, with_numbers
-from shardwright.capture.introspection.sources import Role, class_of, source_name, state_at
+from shardwright.capture.introspection.sources import Role, class_of, source_name, state_at, strides_of
 from shardwright.capture.introspection.tensors import (
     REAL_ID,
     copy_autograd,
@@ -36,6 +41,7 @@ from shardwright.capture.patches.table import Patch, patched
 from shardwright.capture.side_effects import EffectRecorder, FileProxy, GeneratorWatch, IteratorProxy, advancing_error
 from shardwright.errors import Error
 from shardwright.ir import Program, Value
+from shardwright.ir.sizes import hint
 from shardwright.torch_internals import DisableTorchFunction, FakeTensor
 
 _PREPARED = (torch.nn.Module, torch.optim.Optimizer, GradScaler)
@@ -53,7 +59,13 @@ class RetraceContext(NamedTuple):
 
 class FakeState:
     def __init__(
-        self, frame: Frame, recorder: DispatchTracer, heuristic: HeuristicPolicy, retrace: RetraceContext | None
+        self,
+        frame: Frame,
+        recorder: DispatchTracer,
+        heuristic: HeuristicPolicy,
+        retrace: RetraceContext | None,
+        dims: SymbolicDims,
+        solutions: Solutions,
     ) -> None:
         """In a `retrace`, the frame is complete as it is, and any other tensor is a constant."""
         self._frame, self.recorder, self._heuristic, self._may_restart = frame, recorder, heuristic, retrace is None
@@ -65,6 +77,11 @@ class FakeState:
         self.values: dict[int, Value] = {}
         """The program's input for each fake, by `id`. A host tensor has a symbol instead."""
         self.symbols: dict[int, Symbol] = {}
+        self.sizes = SizeEnv(recorder.tape, solutions, functools.partial(self.observer.stop, None))
+        self.layouts: dict[int, SymbolicLayout] = {}
+        """Of the fakes with symbolic sizes, by `id`."""
+        self._dims = dims
+        recorder.fake_mode.cache_enabled &= not dims.symbols  # Its keys would need PyTorch's own symbolic sizes.
         self._accumulators: list[Any] = []
         hosts = iter(recorder.tape.inputs[len(frame.numbers) :])
         self.fakes = [self._fake(position, hosts) for position in range(len(frame.tensors))]
@@ -78,6 +95,7 @@ class FakeState:
             retrace.proxies.update(self.proxies)
         self._link()
         self.storages = {id(fake): recorder.memory.storage(fake) for fake in self.fakes}
+        self.strides = {id(fake): sizes_of(fake.stride()) for fake in self.fakes}
         self.nodes = {id(fake): fake.grad_fn for fake in self.fakes}
         """Like `storages`, as they are before the trace."""
         self._autograd = [_autograd_of(fake) for fake in self.fakes]
@@ -87,19 +105,30 @@ class FakeState:
     def _fake(self, position: int, hosts: Iterator[Symbol]) -> Tensor:
         real, name = self._frame.tensors[position], source_name(self._frame.tensor_sources[position])
         is_host = self._frame.roles[position] is Role.HOST
-        fake: Tensor = self.recorder.fake_like(real, on_host=is_host)
+        layout, given = self._symbolic_layout(position, name), None
+        if layout is not None:
+            given = [*map(self.sizes.symint, layout.shape)], [*map(self.sizes.symint, layout.strides)]
+        fake: Tensor = self.recorder.fake_like(real, on_host=is_host, layout=given)
+        self.layouts |= {id(fake): layout} if layout else {}
         vars(fake)[REAL_ID] = vars(real).get(REAL_ID, id(real))
         if is_host:
             self.symbols[id(fake)] = symbol = next(hosts)
             self.recorder.bind_host(fake, symbol)
         else:
             self.recorder.note_home(real, self._frame.roles[position] is Role.STATE)
-            self.values[id(fake)] = value = Value(type_of(real), name=name)
+            self.values[id(fake)] = value = Value(type_of(fake), name=name)
             owner = state_at(self._frame.tensor_sources[position], self._frame.roles[position], real).module
             self.recorder.memory.bind(fake, value, owner)
             if real.is_leaf:
                 self._accumulators.append(copy_autograd(real, fake))
         return with_class(fake, class_of(real))
+
+    def _symbolic_layout(self, position: int, name: str) -> SymbolicLayout | None:
+        if name not in self._dims.symbols or position not in self._frame.layout_entries:
+            return None
+        real, number = self._frame.tensors[position], list(self._dims.symbols).index(name)
+        shape, strides = tuple(map(hint, real.shape)), tuple(map(hint, strides_of(real)))
+        return SymbolicLayout.of(shape, strides, self._dims.symbols[name], f"t{number}")
 
     def _link(self) -> None:
         leaves = [fake for fake in self.fakes if fake.requires_grad]
@@ -213,11 +242,13 @@ class FakeState:
         for number in (number for number in self.recorder.touched if number not in kept and number in self.values):
             raise Error(f"Capture cannot tell how {title} gets to {self.values[number].name}. Pass it as an argument.")
 
-    def for_builtin(self, function: object, author: Author) -> Any:
-        """Replacements for `type` and `id`, which would otherwise describe the fake."""
-        if function is type:
-            return _type if author > Author.TORCH else None
-        return _address if author is Author.USER else None
+    def for_builtin(self, function: Any, author: Author) -> Any:
+        """Replacements for `type` and `id`, which would describe the fake, and for those that would fix a size."""
+        if function is id:
+            return _address if author is Author.USER else None
+        if author <= Author.TORCH:
+            return None
+        return _type if function is type else SIZE_BUILTINS[function] if self.layouts else None
 
 
 def _autograd_of(fake: Tensor) -> Any:

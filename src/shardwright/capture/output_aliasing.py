@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwright.capture.dispatch.functionalization import Functionalizer
+from shardwright.capture.dynamic.size_env import env_of, size_of, sizes_of
 from shardwright.capture.introspection.sources import Role
 from shardwright.capture.introspection.tensors import copy_into
 from shardwright.ir import Shape, Strides
@@ -70,22 +71,24 @@ def find_aliases(
         else:
             continue
         for number in members:
-            fake, start = fakes[number], 0 if base is None else int(base.storage_offset()) * base.itemsize
+            fake, start = fakes[number], 0 if base is None else size_of(base.storage_offset()) * base.itemsize
             if roles[number] is Role.DATA and (of_input or number != whole):
-                geometry = tuple(fake.shape), fake.stride(), int(fake.storage_offset()) * fake.itemsize - start
+                offset = size_of(fake.storage_offset()) * fake.itemsize - start
+                geometry = sizes_of(fake.shape), sizes_of(fake.stride()), offset
                 keeps_node = fake.requires_grad and not _is_plain_view(fake, base)
-                span = fake.untyped_storage().nbytes()
+                span = size_of(fake.untyped_storage().nbytes())
                 views.append(OutputAlias(number, of_input, position, *geometry, fake is base, keeps_node, span))
     return tuple(views)
 
 
 def _fills(fake: Tensor) -> bool:
-    return is_dense(fake.shape, fake.stride()) and fake.numel() * fake.itemsize == fake.untyped_storage().nbytes()
+    is_as_large = size_of(fake.numel()) * fake.itemsize == size_of(fake.untyped_storage().nbytes())
+    return is_as_large and is_dense(sizes_of(fake.shape), sizes_of(fake.stride()))
 
 
 def _overlap(fakes: Sequence[Tensor]) -> bool:
     size = fakes[0].untyped_storage().nbytes() // fakes[0].itemsize
-    if len(fakes) == 1 or size > _MOST_COMPARED or len({x.dtype for x in fakes}) > 1:
+    if len(fakes) == 1 or env_of(fakes) or size > _MOST_COMPARED or len({x.dtype for x in fakes}) > 1:
         return len(fakes) > 1
     taken = torch.zeros(size, dtype=torch.bool, device="cpu")
     for fake in fakes:

@@ -14,6 +14,7 @@ from shardwright.capture.dispatch.function_mode import FunctionTracer
 from shardwright.capture.dispatch.schemas import type_of
 from shardwright.capture.dynamic.branches import behind_assumptions
 from shardwright.capture.dynamic.host_scalars import Symbol, hint_of, symbol_of
+from shardwright.capture.dynamic.size_env import env_of, sizes_of
 from shardwright.capture.fakification import FakeState
 from shardwright.capture.guards.access_log import Mutation, ScopeId, is_unchanged, scope_id
 from shardwright.capture.guards.frame import Frame
@@ -193,7 +194,9 @@ class Reconstructor:
             self.values.append(self._recorder.memory.read(fake))
             self.fakes.append(fake)
             role, device = role if state else Role.DATA, self._recorder.home_of(fake, state)
-            self.outputs.append(Output(role, fake.stride(), device, fake.requires_grad, address))
+            if state and (env := env_of([fake])):  # State has one shape, by which it is sharded and saved.
+                env.fix(sizes_of((*fake.shape, *fake.stride())))
+            self.outputs.append(Output(role, sizes_of(fake.stride()), device, fake.requires_grad, address))
             if state and region is not None:
                 self.created[output] = state_at(self._after.tensor_sources[region], role, fake)
         kind, names = class_of(fake), list(own_attributes(fake))
@@ -315,7 +318,10 @@ class CapturedBuilder:
             tape=recorder.tape,
             tensors=tuple(inputs),
             constants=tuple(real for real, _, _ in recorder.constants),
-            layouts=tuple((strides_of(x), device_of(x)) for x in reals),
+            layouts=tuple(
+                (fake_state.strides.get(id(fake)) or strides_of(x), device_of(x))
+                for (fake, _), x in zip(held, reals, strict=True)
+            ),
             numbers=tuple(symbol.position for symbol, _ in recorder.host_inputs),
             random=recorder.draws.any,
             outputs=tuple(results.outputs),

@@ -19,12 +19,15 @@ from shardwright.capture.captured import Captured
 from shardwright.capture.dispatch.dispatch_mode import DispatchTracer
 from shardwright.capture.dispatch.function_mode import FunctionTracer
 from shardwright.capture.dispatch.origins import Origins
+from shardwright.capture.dynamic.dimensions import STATIC, SymbolicDims
 from shardwright.capture.dynamic.host_scalars import Symbol, Tape, symbol_of
+from shardwright.capture.dynamic.size_env import Solutions
 from shardwright.capture.fakification import FakeState, RetraceContext
 from shardwright.capture.guards.access_log import Mutation, scope_id
 from shardwright.capture.guards.frame import Frame
 from shardwright.capture.guards.policies import GuardSpec, HeuristicPolicy, LogPolicy
 from shardwright.capture.guards.recorder import AbortTrace
+from shardwright.capture.guards.sizes import SizeGuards
 from shardwright.capture.introspection.callers import Author, author_of, module_of
 from shardwright.capture.introspection.functorch import untransformed
 from shardwright.capture.introspection.modes import SETTINGS, Modes, settings, without_modes
@@ -35,7 +38,7 @@ from shardwright.capture.introspection.objects import (
     keeping_weight_lists,
 )
 from shardwright.capture.introspection.scopes import GradientScope
-from shardwright.capture.introspection.sources import Provenance, Role, qualified_name
+from shardwright.capture.introspection.sources import Key, Provenance, Role, qualified_name
 from shardwright.capture.introspection.tensors import REAL_ID
 from shardwright.capture.patches.functions import STATELESS_PATCHES, traceable_optimizers, traceable_scalers
 from shardwright.capture.patches.kernels import overridden_kernels
@@ -44,6 +47,7 @@ from shardwright.capture.reconstruction import CapturedBuilder
 from shardwright.capture.side_effects import RecordedEffect
 from shardwright.errors import Error
 from shardwright.ir.passes import infrequent_gc
+from shardwright.ir.sizes import deciding, is_symbolic
 from shardwright.torch_internals import DisableTorchFunction
 
 Invoke = Callable[[dict[str, Any]], Any]
@@ -82,7 +86,9 @@ class _TraceOptions:
     device: torch.device | None
     all_arguments: bool
     retrace: RetraceContext | None
-    made: list[tuple[weakref.ref[torch.Tensor], str]]
+    dims: SymbolicDims
+    made: list[tuple[weakref.ref[torch.Tensor], str]] = dataclasses.field(default_factory=list)
+    solutions: Solutions = dataclasses.field(default_factory=dict)
 
 
 @infrequent_gc()
@@ -93,13 +99,14 @@ def capture(
     device: torch.device | None = None,
     all_arguments: bool = False,
     retrace: RetraceContext | None = None,
+    dims: SymbolicDims = STATIC,
 ) -> Captured:
     """Captures a call. Nothing real is changed, whether this returns or raises.
 
     Afterwards the frame follows the capture's spec. The step is traced as if its tensors were on `device`. With
     `all_arguments`, those that it never reads become inputs too.
     """
-    options = _TraceOptions(invoke, heuristic or HeuristicPolicy(frame.function), device, all_arguments, retrace, [])
+    options = _TraceOptions(invoke, heuristic or HeuristicPolicy(frame.function), device, all_arguments, retrace, dims)
     try:
         with _capturing(frame.modes):
             captured = _until_complete(frame, options)
@@ -123,7 +130,7 @@ def capture(
 
 
 def _until_complete(frame: Frame, options: _TraceOptions) -> Captured:
-    """A trace that meets a real tensor restarts, with a fake for that one too."""
+    """A trace that meets a real tensor restarts, with a fake for that one too. So does one that equates two sizes."""
     while True:
         if options.retrace is None:
             frame.follow(options.heuristic)
@@ -149,10 +156,16 @@ class _Trace:
         self.recorder = DispatchTracer(Tape(frame.host_inputs()), origins, frame.failed_assumptions, options.device)
         self.recorder.made = [] if repeated else options.made
         with DisableTorchFunction():
-            self.fake_state = FakeState(frame, self.recorder, options.heuristic, options.retrace)
+            self.fake_state = FakeState(
+                frame, self.recorder, options.heuristic, options.retrace, options.dims, options.solutions
+            )
         self.function_tracer = FunctionTracer(self.recorder)
 
     def run(self) -> Captured:
+        with deciding(self.fake_state.sizes), contextlib.closing(self.fake_state.sizes):
+            return self._run()
+
+    def _run(self) -> Captured:
         fake_state, log = self.fake_state, self.fake_state.log
         gradients = [log.record(GradientScope(fake)) for fake in fake_state.fakes]
         for record in gradients:
@@ -185,10 +198,28 @@ class _Trace:
         builder = CapturedBuilder(self.frame, fake_state, self.function_tracer, self.title, self.repeated)
         with DisableTorchFunction():
             captured = builder.captured(key, spec, symbols, after, result, changes)
+        captured = dataclasses.replace(
+            captured, sizes=self._size_guards(key, builder.fakes), tried_symbolic=bool(self.options.dims.symbols)
+        )
         if not builder.creates_state or self.repeated or self.frame.failed_assumptions:
             return captured
         kept = [change for change in changes if builder.regions[scope_id(change.scope)] is not Provenance.ARGUMENT]
         return dataclasses.replace(captured, steady=self._steady(kept))
+
+    def _size_guards(self, key: Key, fakes: Sequence[torch.Tensor]) -> SizeGuards | None:
+        """None if the step has turned out to depend on every size."""
+        frame, known, env = self.frame, self.fake_state.layouts, self.fake_state.sizes
+        layouts = {at: known[id(fake)] for at, fake in enumerate(fakes) if id(fake) in known}
+        if not any(is_symbolic(*map(env.solved, layout.shape)) for layout in layouts.values()):
+            env.fix([stride for layout in layouts.values() for stride in map(env.solved, layout.strides)])
+            return None
+        bounds = {
+            symbol: self.options.dims.bounds[name, dim]
+            for name, symbols in self.options.dims.symbols.items()
+            for dim, symbol in symbols.items()
+            if (name, dim) in self.options.dims.bounds
+        }
+        return SizeGuards(key, layouts, map(frame.layout_entries.__getitem__, layouts), env.guards, bounds)
 
     def _match_host_tensors(self) -> None:
         """Restarts if the trace took a tensor for a host scalar and the guards do not, or the other way round."""

@@ -91,7 +91,7 @@ class _Packer:
         tape = captured.tape.replay(list(self.numbers.values()))
         require(tape is not None, STALE)
         slots: list[Any] = [NumberSlot(position) for position in range(len(tape or ()))]
-        self.call = FlatCall(frame, [], slots, made)
+        self.call = FlatCall(frame, [], slots, outputs=made)
 
     def _take(self, argument: str, value: object) -> bool:
         """Whether the argument is one that the export takes too. Modules and optimizers are not."""

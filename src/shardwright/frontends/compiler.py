@@ -4,26 +4,24 @@ import dataclasses
 import warnings
 import weakref
 import zlib
-from collections import Counter
-from collections.abc import Hashable, MutableMapping
+from collections.abc import Callable, Hashable, MutableMapping
 
 import torch
 
-from shardwright.capture import Captured, Frame, Role, capture
-from shardwright.capture.guards.policies import HeuristicPolicy
-from shardwright.capture.recompiles import recompile_reason
+from shardwright.capture import Captured, Frame, Role
 from shardwright.capture.tracer import Invoke
 from shardwright.cluster import Cluster, format_bytes, join, local_device
-from shardwright.cluster.group import WORLD, as_bytes, current_device
+from shardwright.cluster.group import WORLD, as_bytes
 from shardwright.errors import Error
 from shardwright.frontends.batch.rows import with_row_inputs
+from shardwright.frontends.captures import Captures
 from shardwright.frontends.faults import stage
 from shardwright.frontends.lowered import Lowered
 from shardwright.frontends.options import KernelOptions
 from shardwright.frontends.pipeline import arithmetic_digest, build_local_program
 from shardwright.frontends.planning import PlanCache, shards_of
-from shardwright.frontends.progress import announce
 from shardwright.frontends.sharded_results import with_sharded_results
+from shardwright.ir.bindings import HINTS, Bindings
 from shardwright.ir.passes import infrequent_gc
 from shardwright.plan import Plan, fingerprint
 from shardwright.runtime import Arena
@@ -32,9 +30,6 @@ from shardwright.runtime.out_of_memory import OutOfMemory
 from shardwright.runtime.runner import Runner, Target
 from shardwright.sharding.partition import Exchange
 
-MOST_PROGRAMS = 64
-_WARN_AT = (8, MOST_PROGRAMS)
-"""The numbers of captures with one cause at which the user is reported."""
 _TIGHTENINGS = 2
 _JOINT_ARENAS: MutableMapping[torch.device, Arena] = weakref.WeakValueDictionary()
 """Distributed functions take turns, so they need only one arena between them."""
@@ -47,11 +42,8 @@ class Compiler:
         self, name: str, invoke: Invoke, planning: PlanCache | None, device: torch.device | None, options: KernelOptions
     ) -> None:
         self.name, self.planning, self.group = name, planning, planning.group if planning else WORLD
-        self._invoke, self._device, self._options = invoke, device, options
-        self._captures: list[Captured] = []
-        self._traced_on: torch.device | None = None
-        self._heuristic: HeuristicPolicy | None = None
-        self._causes: Counter[str] = Counter()
+        self._device, self._options = device, options
+        self._captures = Captures(name, invoke, False if planning and planning.keeps_results else options.dynamic)
         self._arenas: dict[torch.device, Arena] = {}
 
     def lower(self, frame: Frame) -> Lowered:
@@ -70,21 +62,22 @@ class Compiler:
     @infrequent_gc()
     def compile_local(self, frame: Frame) -> Runner:
         """Compiles for a job of one process. It is planned only if that bears on its device or its memory."""
-        if (planning := self.planning) is not None:
-            planning.check_ranks()
-        captured, device = self.capture(frame), self.device_for(frame)
+        if self.planning is not None:
+            self.planning.check_ranks()
+        return self._or_static(self._compile_local, frame)
+
+    def _compile_local(self, frame: Frame) -> Runner:
+        planning, captured, device = self.planning, self.capture(frame), self.device_for(frame)
         moves = any(
             x.device != device for x, role in zip(frame.tensors, frame.roles, strict=True) if role is Role.STATE
         )
         can_replan = planning is not None and device.type == "cuda"
         if planning is None or not (moves or planning.cluster or planning.request.memory is not None):
             return self._runner(captured, Target(self.group, device, can_replan=can_replan))
-        cluster = planning.cluster_for(device)
-        plan, _ = planning.plan(self.name, captured, shards_of(self.group, captured, frame), cluster)
-        owner = planning.owner_for(captured) if moves else None
-        return self._within_memory(
-            captured, Target(self.group, device, plan, owner=owner, can_replan=can_replan), cluster
+        target = Target(
+            self.group, device, owner=planning.owner_for(captured) if moves else None, can_replan=can_replan
         )
+        return self._within_memory(captured, frame, target, planning.cluster_for(device))
 
     @infrequent_gc()
     def build_local(self, captured: Captured) -> Runner:
@@ -97,6 +90,9 @@ class Compiler:
     @infrequent_gc()
     def compile_distributed(self, frame: Frame) -> Runner:
         """Collective. All ranks capture, rank 0 plans, and all build. An error in any of these stops all."""
+        return self._or_static(self._compile_distributed, frame)
+
+    def _compile_distributed(self, frame: Frame) -> Runner:
         planning, device, rank = self.planning, self.device_for(frame), self.group.rank
         assert planning is not None
 
@@ -113,11 +109,9 @@ class Compiler:
                 f"{self.name} computes something else on rank {other} than on rank 0. Every rank needs the same "
                 "model, options and constants, and no code in the step may depend on the rank."
             )
-        cluster, shards = planning.cluster_for(device), shards_of(self.group, captured, frame)
-        plan = planning.plan_on_first_rank(self.name, captured, shards, cluster)
         owner, can_replan = planning.owner_for(captured), self.group.has_gpu_ranks
-        target = Target(self.group, device, plan, rank, owner=owner, can_replan=can_replan)
-        return self._within_memory(captured, target, cluster)
+        target = Target(self.group, device, rank=rank, owner=owner, can_replan=can_replan)
+        return self._within_memory(captured, frame, target, planning.cluster_for(device))
 
     def replan_with_less(self, captured: Captured, device: torch.device, shortage: OutOfMemory) -> None:
         """Collective. Lowers the limits of the ranks that ran out, and frees the state from the plan that failed."""
@@ -137,19 +131,67 @@ class Compiler:
             sizes = ", ".join(f"{format_bytes(limits[rank])} on rank {rank}" for rank in shortage.limits)
             warnings.warn(f"{self.name} ran out of GPU memory, and has been planned again for {sizes}.", stacklevel=1)
 
-    def _within_memory(self, captured: Captured, target: Target, cluster: Cluster) -> Runner:
-        """A plan's memory is a prediction. If a built program needs more than a rank may use, this plans again."""
-        planning = self.planning
+    def _within_memory(self, captured: Captured, frame: Frame, target: Target, cluster: Cluster) -> Runner:
+        """Collective. Plans and builds for the hints, or failing that, for the largest sizes that have to fit.
+
+        A plan's memory is a prediction. If a built program needs more than a rank may use, this plans again.
+        """
+        planning, bound = self.planning, _largest_sizes(captured, frame)
         assert planning is not None
-        for attempt in range(_TIGHTENINGS + 1):
-            runner, needs = self._build(captured, target)
-            if not planning.is_exceeded(needs, cluster, last_chance=attempt == _TIGHTENINGS):
-                break
-            target = dataclasses.replace(target, plan=planning.tighten(self.name, _plan_of(target), captured, needs))
+        shards = shards_of(self.group, captured, frame)
+
+        def build(captured: Captured, plan: Plan) -> tuple[Runner, list[int]]:
+            owner = planning.owner_for(captured) if target.owner else None
+            return self._build(captured, dataclasses.replace(target, plan=plan, owner=owner), bound)
+
+        def tightened(captured: Captured, plan: Plan) -> Runner:
+            runner, needs = build(captured, plan)
+            for attempt in range(_TIGHTENINGS + 1):
+                if not planning.is_exceeded(needs, cluster, last_chance=attempt == _TIGHTENINGS):
+                    break
+                runner, needs = build(captured, planning.tighten(self.name, _plan_of(runner.target), captured, needs))
+            return runner
+
+        def at_largest() -> Runner:
+            largest = captured.with_hints(bound)
+            try:
+                return tightened(largest, planning.plan_on_first_rank(self.name, largest, shards, cluster))
+            except Error:
+                if captured.sizes is None or planning.given is not None:
+                    raise
+            return tightened(largest, planning.start_over(self.name, largest, cluster))  # The state has to move.
+
+        def at_hints() -> Runner | None:
+            try:
+                runner, needs = build(captured, planning.plan_on_first_rank(self.name, captured, shards, cluster))
+            except Error:
+                return None  # If smaller sizes are not the cure, it is raised again.
+            return None if planning.is_exceeded(needs, cluster, last_chance=False) else runner
+
+        runner = (None if bound is HINTS else at_hints()) or at_largest()
+        runner.limit = planning.request.limits(cluster)[target.rank]
         return runner
 
-    def _build(self, captured: Captured, target: Target) -> tuple[Runner, list[int]]:
-        """Collective. Builds this rank's share. Also returns the bytes that each rank needs."""
+    def _or_static(self, compile_: Callable[[Frame], Runner], frame: Frame) -> Runner:
+        """Sizes that have become symbolic unasked must not fail a step that runs with fixed ones."""
+        captured = self.capture(frame)
+        self._captures.shapes.note(frame)
+        try:
+            return compile_(frame)
+        except Error as error:
+            if captured.sizes is None or self._options.dynamic is not None:
+                raise
+            problem, self._captures.shapes.has_given_up = str(error), True
+        try:
+            runner = compile_(frame)
+        except Error:
+            self._captures.shapes.has_given_up = False
+            raise
+        self._captures.fix_sizes(problem, self._warns)
+        return runner
+
+    def _build(self, captured: Captured, target: Target, bound: Bindings) -> tuple[Runner, list[int]]:
+        """Collective. Builds this rank's share. Also returns the bytes that each rank needs at the sizes `bound`."""
         mesh = _plan_of(target).mesh
         axes = range(len(mesh.shape))
 
@@ -160,7 +202,7 @@ class Compiler:
                 return runner, (0, [], set())
             rings = {node.op.ranks for node in local.program.nodes if isinstance(node.op, Exchange) and node.op.native}
             return runner, (
-                local.schedule.peak_bytes,
+                runner.at(bound).peak_bytes,
                 [arithmetic_digest(local, target, a) for a in axes],
                 rings,
             )
@@ -171,43 +213,24 @@ class Compiler:
         alike = all(digests[rank][a] == digests[mesh.group(rank, a)[0]][a] for rank in mesh.ranks for a in axes)
         if alike or target.broadcast_replicas:
             return runner, list(needs)
-        return self._build(captured, dataclasses.replace(target, broadcast_replicas=True))
+        return self._build(captured, dataclasses.replace(target, broadcast_replicas=True), bound)
 
     def capture(self, frame: Frame) -> Captured:
         """Captures the call, unless an earlier capture serves it. Leaves the frame following the capture's spec."""
-        if (device := self._traced_device()) != self._traced_on:
-            self._captures, self._traced_on = [], device
-        for _ in frame.following(captured.spec for captured in self._captures):
-            for captured in self._captures:
-                if captured.is_for(frame) and captured.flatten(frame):
-                    return captured
-        announce("capturing")
-        self._heuristic = self._heuristic or HeuristicPolicy(frame.function)
-        with current_device(device):
-            if device is not None and device.type == "cuda":
-                # On an old card, the first such question makes a tensor. If `torch.autocast` asked it, that tensor
-                # would be in this rank's program alone.
-                torch.cuda.is_bf16_supported()
-            captured = capture(frame, self._invoke, self._heuristic, device)
-        if self._captures:
-            self._note_cause(frame)
-        self._captures = [captured, *filter(None, [captured.steady]), *self._captures][:MOST_PROGRAMS]
-        return captured
+        return self._captures.of(frame, self._traced_device(), self._warns)
+
+    def capture_static(self, frame: Frame) -> Captured:
+        """The same with no symbolic sizes."""
+        return self._captures.of(frame, self._traced_device(), self._warns, is_static=True)
+
+    @property
+    def _warns(self) -> bool:
+        return not (self.planning and self.group.rank)
 
     def _capture_for_planning(self, frame: Frame) -> Captured:
         """The capture, with the inputs and outputs marked that are sharded though they are not a model's state."""
         captured = with_row_inputs(self.capture(frame), frame)
         return with_sharded_results(captured, frame, self.planning.keeps_results) if self.planning else captured
-
-    def _note_cause(self, frame: Frame) -> None:
-        change = recompile_reason(self._captures, frame)
-        self._causes[change.what] += 1
-        if (count := self._causes[change.what]) in _WARN_AT and not (self.planning and self.group.rank):
-            warnings.warn(
-                f"{self.name} has been compiled again {count} times because of {change.what}, which now "
-                f"{change.how}. {change.advice} A function keeps its {MOST_PROGRAMS} latest programs.",
-                stacklevel=1,
-            )
 
     def _traced_device(self) -> torch.device | None:
         """Where the step runs, if not on the host. All ranks need one program, so a mixed job traces the host's."""
@@ -232,6 +255,15 @@ class Compiler:
         local = build_local_program(self.name, captured, target, self._options) if working else None
         with stage("building", self.name):
             return Runner(captured, target, local, arena)
+
+
+def _largest_sizes(captured: Captured, frame: Frame) -> Bindings:
+    """The call's own, or the largest that the user has given."""
+    sizes = captured.sizes.bind(frame.tensors) if captured.sizes else None
+    if captured.sizes is None or sizes is None:
+        return HINTS
+    largest = {symbol: max(size, captured.sizes.bounds.get(symbol, 0)) for symbol, size in sizes.given.items()}
+    return HINTS if all(symbol.hint == size for symbol, size in largest.items()) else Bindings(largest)
 
 
 def _plan_of(target: Target) -> Plan:

@@ -68,6 +68,9 @@ def jit(fn: object = None, **options: object) -> Any:
         backend: "c", "triton", or "reference" to run each op through PyTorch. By default, the best for the device.
         unfused: Ops to run through PyTorch, by their names in `lower(...).program`. It helps to find a faulty kernel.
         tune: The seconds to spend on timing kernels and library routes, once. With 0, nothing depends on timings.
+        dynamic: Which sizes are symbolic, so that one program serves any value of them. By default, those that have
+            changed. With True all are, and with False none. A dictionary such as {"batch.input_ids": {1: 4096}} names
+            dimensions and their largest sizes, for which memory is planned.
     """
     check_names("sw.jit", options, JitOptions)
     decorator = functools.partial(jit, **options)

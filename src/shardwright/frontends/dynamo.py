@@ -13,7 +13,7 @@ from torch import fx
 
 from shardwright.capture.dispatch.schemas import leaves
 from shardwright.errors import Error
-from shardwright.frontends.compiler import MOST_PROGRAMS
+from shardwright.frontends.captures import MOST_PROGRAMS
 from shardwright.frontends.function import CompiledFunction
 from shardwright.frontends.options import KernelArguments, KernelOptions, check_names, kernel_options
 from shardwright.ops.lowering import aten

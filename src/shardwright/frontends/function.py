@@ -27,7 +27,8 @@ from shardwright.errors import Error
 from shardwright.frontends import agreement
 from shardwright.frontends.batch.joining import SAME_BATCH, Batch, BatchJoiner, BatchOptions
 from shardwright.frontends.binding import Args, ArgumentBinder, Kwargs
-from shardwright.frontends.compiler import MOST_PROGRAMS, Compiler
+from shardwright.frontends.captures import MOST_PROGRAMS
+from shardwright.frontends.compiler import Compiler
 from shardwright.frontends.lowered import Lowered
 from shardwright.frontends.options import KernelOptions
 from shardwright.frontends.planning import PlanCache
@@ -87,6 +88,8 @@ class CompiledFunction(Generic[P, R]):
         self._batches = BatchJoiner(batch, name, static, self._binder.accepts, planning.group if planning else WORLD)
         self._compiler = Compiler(name, self._batches.on_copies(self._binder.invoke), planning, device, options)
         self._runners: list[Runner] = []
+        self._by_priority: list[Runner] = []
+        """The latest first, but those with fixed sizes before those with symbolic ones."""
         self._lock = threading.RLock()
         self._transforms = _TransformCaches(self._compiler, self._binder.invoke, self._lock)
         self._batch_mode, self._speeds = batch.mode, SpeedMonitor(name, self._compiler.group)
@@ -104,7 +107,7 @@ class CompiledFunction(Generic[P, R]):
                 runner: Runner = self._previous  # type: ignore[assignment]
                 call = runner.captured.flatten(inputs)  # type: ignore[arg-type]
                 if call and not (self._trace or functorch.is_transformed(inputs.tensors)):
-                    call.outputs = runner.run_pure(call.tensors, call.numbers)
+                    call.outputs = runner.run_pure(call.tensors, call.numbers, call.sizes)
                     return runner.captured.result(call)  # type: ignore[no-any-return]
             attempt = _Attempt(modes=Modes.current())
             with without_modes(), CallProgress(self._compiler.name, self._compiler.group):
@@ -151,14 +154,14 @@ class CompiledFunction(Generic[P, R]):
             return plan
 
     def _forget_programs(self) -> None:
-        self._runners, self._latest, self._previous, self._fast_path = [], None, None, None
+        self._runners, self._by_priority, self._latest, self._previous, self._fast_path = [], [], None, None, None
         self._speeds = SpeedMonitor(self._compiler.name, self._compiler.group)
 
     def _replan(self, shortage: OutOfMemory) -> None:
         """Each time the limit falls by a tenth at least, so this ends when the step runs or no plan fits."""
         failed = cast(Runner, self._previous)
         self._forget_programs()
-        self._compiler.replan_with_less(failed.captured, failed.target.device, shortage)
+        self._compiler.replan_with_less(failed.captured.with_hints(shortage.sizes), failed.target.device, shortage)
 
     @contextlib.contextmanager
     def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
@@ -181,7 +184,7 @@ class CompiledFunction(Generic[P, R]):
     ) -> Batch:
         batch = batch or self._batches.of(self._binder.by_name(args, kwargs))
         return self._batches.verified(
-            batch, lambda named: self._frame(named, _Attempt(modes=modes)), self._compiler.capture
+            batch, lambda named: self._frame(named, _Attempt(modes=modes)), self._compiler.capture_static
         )
 
     def _frame(self, arguments: dict[str, Any], attempt: _Attempt) -> Frame:
@@ -189,8 +192,8 @@ class CompiledFunction(Generic[P, R]):
         return Frame(self._function, arguments, self._static, attempt.failed_assumptions, spec, attempt.modes)
 
     def _find(self, frame: Frame) -> tuple[Runner, FlatCall] | None:
-        """Checks the guards of each program, latest first. The frame then follows the spec of the one that passes."""
-        runners = self._runners[::-1]
+        """Checks the guards of each program. The frame then follows the spec of the one that passes."""
+        runners = self._by_priority
         for _ in frame.following(runner.captured.spec for runner in runners):
             for runner in runners:
                 if runner.captured.is_for(frame) and (call := _checked_inputs(runner, frame)):
@@ -200,12 +203,13 @@ class CompiledFunction(Generic[P, R]):
     def _remember(self, runner: Runner) -> None:
         runner.number = self._runners[-1].number + 1 if self._runners else 0
         self._runners = [*self._runners, runner][-MOST_PROGRAMS:]
+        self._by_priority = sorted(self._runners, key=lambda x: (x.captured.sizes is not None, -x.number))
         announce_ready(runner.target.plan)
 
     def _call_local(self, args: Args, kwargs: Kwargs, attempt: _Attempt) -> object:
         frame = self._frame(self._binder.by_name(args, kwargs), attempt)
         if functorch.may_be_transformed():
-            self._compiler.capture(frame)  # Only that tells which tensors to look at.
+            self._compiler.capture_static(frame)  # Only that tells which tensors to look at.
         if functorch.is_transformed(frame.tensors):
             cache = self._transforms.transformed(frame)
             return transform.call_transformed(cache, frame, attempt.seed_for(cache.retracer.captured))
@@ -235,7 +239,7 @@ class CompiledFunction(Generic[P, R]):
                 cache, call.frame, seed, run, may_save_residuals=runner.target.plan is None and timer is None
             )
         try:
-            outputs = runner(call.tensors, call.numbers, int(seed or 0), timer)
+            outputs = runner(call.tensors, call.numbers, int(seed or 0), timer, call.sizes)
         finally:  # A step that fails may have sharded the state already.
             for optimizer in call.frame.optimizers if runner.shards_state else ():
                 guard_optimizer(optimizer)
@@ -301,6 +305,8 @@ def _checked_inputs(runner: Runner, frame: Frame) -> FlatCall | None:
     """For a frame with the program's key. None if the call fails the remaining guards."""
     if (call := runner.captured.flatten(frame)) is None or not runner.accepts(call.tensors):
         return None
+    if not runner.has_room_for(call.sizes):
+        return None
     runner.captured.unshare_rebound(frame)
     runner.check(call.tensors)
     return call
@@ -334,7 +340,7 @@ class _TransformCaches:
 
     def transformed(self, frame: Frame) -> TransformCache:
         """For a call under a transformation. The plain function is captured, but not built."""
-        captured = self._compiler.capture(frame)
+        captured = self._compiler.capture_static(frame)
         refusal = "assigns to a tensor's .data" if captured.rebound else captured.graph.refusal
         if refusal is not None:
             raise Error(f"{self._compiler.name} cannot be transformed from outside, since it {refusal}.")

@@ -85,7 +85,11 @@ class Lowered:
         try:
             require(frame.key == self._first.key, STALE)
             # The export takes all that the function was given, even what it never reads.
-            captured = capture(frame, arguments.invoke, all_arguments=True) if self._first.spec.skips else self._first
+            captured = (
+                capture(frame, arguments.invoke, all_arguments=True)
+                if self._first.spec.skips or self._first.sizes
+                else self._first
+            )
             exported, tensors = pack(captured, frame, positional | keywords, weights)
             ending = "py" if self._options.backend == "triton" or self._target.device.type == "cuda" else "c"
             texts = {f"kernels/{number}.{ending}": source for number, source in enumerate(self.kernels)}

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypedDict
 import torch
 
 from shardwright.backends import BACKENDS
+from shardwright.capture.dynamic.dimensions import Dynamic, check_dynamic
 from shardwright.errors import Error
 
 
@@ -14,6 +15,7 @@ class KernelArguments(TypedDict, total=False):
     backend: Literal["c", "triton", "reference"] | None
     unfused: str | Sequence[str]
     tune: float
+    dynamic: Dynamic
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,10 @@ class KernelOptions:
     unfused: frozenset[str] = frozenset()
     tune: float = 3.0
     """Seconds."""
+    dynamic: Dynamic = None
 
     def __post_init__(self) -> None:
+        check_dynamic(self.dynamic)
         if self.backend is not None and self.backend not in BACKENDS:
             raise Error(f"backend is one of {', '.join(map(repr, BACKENDS))}, not {self.backend!r}.")
         if isinstance(self.tune, bool) or not isinstance(self.tune, int | float) or not self.tune >= 0:
@@ -42,7 +46,10 @@ def names_in(options: Mapping[str, Any], option: str) -> tuple[str, ...]:
 
 def kernel_options(options: Mapping[str, Any]) -> KernelOptions:
     return KernelOptions(
-        options.get("backend"), frozenset(names_in(options, "unfused")), options.get("tune", KernelOptions.tune)
+        options.get("backend"),
+        frozenset(names_in(options, "unfused")),
+        options.get("tune", KernelOptions.tune),
+        options.get("dynamic"),
     )
 
 

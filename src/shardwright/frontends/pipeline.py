@@ -14,7 +14,9 @@ from shardwright.fuse import Kernel, LibraryCall, fuse
 from shardwright.fuse.materialization import is_generated
 from shardwright.ir import Kind, Node, Program, Strides
 from shardwright.ir.index import dense_strides
+from shardwright.ir.sizes import hint
 from shardwright.plan.passes.checks import defer_checks
+from shardwright.plan.passes.ignored_rows import skip_ignored_rows
 from shardwright.runtime.cuda import LARGEST_DOWNLOAD
 from shardwright.runtime.runner import LocalProgram, Target
 from shardwright.schedule.buffers import schedule
@@ -34,7 +36,8 @@ def build_local_program(
     device = target.device
     with stage("partitioning", name):
         program = _partition(captured, target)
-        program = defer_checks(program) if device.type == "cuda" else program
+        # To count the rows that are kept, the host would have to wait for a GPU.
+        program = defer_checks(program) if device.type == "cuda" else skip_ignored_rows(program)
     with stage("fusing", name):
         inputs, outputs = _layouts(program, captured, target)
         backend = backend_for(device, options.backend)
@@ -82,7 +85,7 @@ def _downloaded(captured: Captured, target: Target) -> list[int]:
         for position, (output, value) in enumerate(zip(captured.outputs, captured.program.outputs, strict=False))
         if (target.device.type, output.device.type) == ("cuda", "cpu")
         and position not in captured.boundary.created
-        and 0 < value.type.nbytes <= LARGEST_DOWNLOAD
+        and 0 < hint(value.type.nbytes) <= LARGEST_DOWNLOAD
     ]
 
 
@@ -96,8 +99,8 @@ def _generated(program: Program, backend: Backend | None, options: KernelOptions
 
 def _without_gaps(shape: Sequence[int], strides: Strides) -> Strides:
     """Eager's strides, unless they belong to a slice or an expansion of something else."""
-    moving = [dim for dim in range(len(shape)) if shape[dim] > 1 and strides[dim]]
-    by_stride = iter(sorted(moving, key=lambda dim: -strides[dim]))
+    moving = [dim for dim in range(len(shape)) if shape[dim] not in (0, 1) and strides[dim]]
+    by_stride = iter(sorted(moving, key=lambda dim: -hint(strides[dim])))
     dense = dense_strides(shape, [next(by_stride) if dim in moving else dim for dim in range(len(shape))])
     return strides if all(a == b or size == 1 for a, b, size in zip(strides, dense, shape, strict=True)) else dense
 

@@ -5,7 +5,6 @@ row writes. Elementwise chains, normalizations and siblings that read one input 
 """
 
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from dataclasses import dataclass, field
 from shardwright.fuse.loop_ir import Buffer, LibraryCall
 from shardwright.fuse.stages import Stage
 from shardwright.ir import Index, Kind, Node
+from shardwright.ir.sizes import by_hints, common_divisors, hint, is_known_at_most
 
 _MOST_STAGES = 24
 _SMALL = 1 << 13
@@ -60,7 +60,7 @@ class Grouper:
         """Starts a group for the stage, and tries to merge it with its producers and then with its siblings."""
         group = FusionGroup([stage], stage.rows)
         producers = self._latest_first(writer for buffer in group.reads for writer in self._writers[buffer])
-        large = [buffer for buffer in group.reads if 4 * buffer.size >= stage.iterations > 1]
+        large = [buffer for buffer in group.reads if 4 * hint(buffer.size) >= hint(stage.iterations) > 1]
         siblings = [reader for buffer in large for reader in list(self._readers[buffer])[-2:]]
         siblings += list(self._writers[stage.store.buffer])[-1:]
         self._insert(group, next(self._counter))
@@ -136,9 +136,7 @@ def _common_rows(stages: Sequence[Stage]) -> int:
     loads = [(stage, buffer, address) for stage in stages for buffer, address in stage.loads if buffer in written]
     shared = {buffer for _, buffer, _ in loads}
     stores = [(stage, stage.store.buffer, stage.store.address) for stage in stages if stage.store.buffer in shared]
-    most = math.gcd(*(stage.rows for stage in stages), *itertools.starmap(_local_rows, loads + stores))
-    small = [divisor for divisor in range(1, math.isqrt(most) + 1) if most % divisor == 0]
-    divisors = [most // divisor for divisor in small] + small[::-1]
+    divisors = common_divisors([*(stage.rows for stage in stages), *itertools.starmap(_local_rows, loads + stores)])
     return next(rows for rows in divisors if all(_splits_into_rows(stage, rows) for stage in stages))
 
 
@@ -150,7 +148,7 @@ def _local_rows(stage: Stage, buffer: Buffer, address: Index) -> int:
             break
         width //= loop.size
         reach -= (loop.size - 1) * width
-        if reach >= width:
+        if not is_known_at_most(reach + 1, width):
             break
         rows *= loop.size
     return rows
@@ -167,6 +165,7 @@ def _splits_into_rows(stage: Stage, rows: int) -> bool:
     return rows == 1
 
 
+@by_hints()
 def _why_not_fuse(first: Sequence[Stage], second: Sequence[Stage], rows: int, workers: int) -> str | None:
     """Why two groups of stages are better left apart than run in `rows` rows, if they are."""
     stages = [*first, *second]

@@ -11,9 +11,10 @@ from shardwright.fuse.loop_ir import Buffer, Kernel, LoopNest, ScalarBuilder, St
 from shardwright.fuse.stages import Stage
 from shardwright.ir import Index
 from shardwright.ir.index import Atom, Digit, Variable
+from shardwright.ir.sizes import hint
 
 _MOST_SCRATCH = 5 << 16
-"""Bytes for all of a kernel's scratch buffers, which lie on the stack."""
+"""Bytes for all of a kernel's scratch buffers, which lie on the stack unless their size is symbolic."""
 _SHORTEST_SPLIT = 16
 
 
@@ -34,14 +35,14 @@ class _RowStage:
         loops: list[Variable] = []
         left = row.size
         for loop in stage.loops:
-            in_row = min(left, loop.size)
+            in_row = loop.size if loop.size % left else left
             left //= in_row
             inner = Variable(f"i{len(loops)}", loop.size // in_row)
-            loops += [inner] if inner.size > 1 else []
+            loops += [inner] if inner.size != 1 else []
             digit = Index.of(row if in_row == row.size else Digit(Index.of(row), left, in_row))
             self.variables[loop] = Index.combine([(digit, inner.size), (Index.of(inner), 1)])
-            if in_row > 1:
-                self.within[loop] = inner if inner.size > 1 else None
+            if in_row != 1:
+                self.within[loop] = inner if inner.size != 1 else None
         self.loops = tuple(loops)
         self.variables.update((inner, Index.of(inner)) for inner in loops)
 
@@ -52,7 +53,9 @@ class _RowStage:
             if parts is None or candidate == self.loops:
                 continue
             # Splitting a reduction's innermost loop would change its order, and a short loop vectorises badly.
-            if len(parts[-1]) == 1 or (self.stage.store.reduction is None and candidate[-1].size >= _SHORTEST_SPLIT):
+            if len(parts[-1]) == 1 or (
+                self.stage.store.reduction is None and hint(candidate[-1].size) >= _SHORTEST_SPLIT
+            ):
                 finer = {self.row: Index.of(self.row)} | dict(zip(self.loops, index_of(parts), strict=True))
                 self.variables = {
                     old: at.substitute(finer, lambda scalar: scalar) for old, at in self.variables.items()
@@ -80,7 +83,7 @@ def _split(loops: Sequence[Variable], finer: Sequence[Variable]) -> list[list[Va
     rest = list(finer)
     for loop in loops:
         parts.append([])
-        while rest and math.prod(part.size for part in parts[-1]) < loop.size:
+        while rest and math.prod(part.size for part in parts[-1]) != loop.size:
             parts[-1].append(rest.pop(0))
         if math.prod(part.size for part in parts[-1]) != loop.size:
             return None
@@ -92,7 +95,9 @@ def build_kernel(group: FusionGroup, private: Collection[Buffer]) -> Kernel:
     row = Variable("row", group.rows)
     loaded = set(group.reads)
     eligible = sorted((b for b in group.writes if b in private and b in loaded), key=lambda buffer: buffer.nbytes)
-    totals = zip(eligible, itertools.accumulate(buffer.nbytes // row.size for buffer in eligible), strict=True)
+    totals = zip(
+        eligible, itertools.accumulate(buffer.nbytes // (hint(row.size) or 1) for buffer in eligible), strict=True
+    )
     scratch = {b: Buffer(b.size // row.size, b.dtype) for b, total in totals if total <= _MOST_SCRATCH}
     nests: list[_OpenNest] = []
     stages = [_RowStage(stage, row, scratch) for stage in group.stages]

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from shardwright.fuse.loop_ir import StridedView
 from shardwright.ir import Index, Kind, Strides, Value
 from shardwright.ir.index import Variable, dense_strides, memory_order, over
+from shardwright.ir.sizes import hint
 from shardwright.ops.views import Permute
 
 
@@ -46,7 +47,7 @@ def index_of(loops: Sequence[Sequence[Variable]]) -> list[Index]:
 
 def order_along(address: Index | None, loops: Sequence[Sequence[Variable]]) -> list[int]:
     """The order of dimensions in which `address` runs through memory. Those that it ignores keep their places."""
-    each = {dim: [address.coefficient(loop) for loop in own] for dim, own in enumerate(loops) if own and address}
+    each = {dim: [hint(address.coefficient(loop)) for loop in own] for dim, own in enumerate(loops) if own and address}
     # A dimension of several loops, such as batch and head, lies as far out as any, unless it runs along memory.
     steps = {dim: max(own) if own[-1] > 1 else own[-1] for dim, own in each.items()}
     moving = iter(sorted((dim for dim in steps if steps[dim]), key=lambda dim: -steps[dim]))

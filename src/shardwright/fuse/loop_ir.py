@@ -11,7 +11,9 @@ from typing import cast
 import torch
 
 from shardwright.ir import Index, Node, Number, Op, Shape, Strides, Value
-from shardwright.ir.index import Lookup, Variable
+from shardwright.ir.bindings import Bindings
+from shardwright.ir.index import Digit, Lookup, Variable
+from shardwright.ir.sizes import by_hints, hint, is_symbolic
 from shardwright.ops.elementwise import COMBINE, Elementwise, identity
 
 
@@ -25,7 +27,7 @@ class Buffer:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return hint(self.size) * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class StridedView:
     def nbytes(self) -> int:
         """The bytes that it covers. An element that is repeated along a stride of zero counts once."""
         sizes = (size for size, stride in zip(self.shape, self.strides, strict=True) if stride or not size)
-        return math.prod(sizes) * self.buffer.dtype.itemsize
+        return hint(math.prod(sizes)) * self.buffer.dtype.itemsize
 
     def address(self, index: Sequence[Index]) -> Index:
         return Index.combine(zip(index, self.strides, strict=True), self.offset)
@@ -169,7 +171,20 @@ class Kernel:
     def arguments(self) -> list[Buffer]:
         return list(dict.fromkeys(self.reads + self.writes))
 
-    @property
+    @cached_property
+    def sizes(self) -> list[int]:
+        """The symbolic sizes in its loops, indices and scratch buffers, which it takes as arguments."""
+        found = [buffer.size for buffer in self.scratch]
+        for nest in self.nests:
+            indices = [store.address for store in nest.stores] + [x.index for x in nest.scalars if x.index]
+            digits = [atom for index in indices for atom in index.atoms() if isinstance(atom, Digit)]
+            found += [loop.size for loop in nest.loops] + [digit.unit for digit in digits]
+            for index in (*indices, *(digit.of for digit in digits)):
+                found += [index.offset, *(step for _, step in index.terms)]
+                found += [atom.size for atom, _ in index.terms if not isinstance(atom, Variable)]
+        return [size for size in dict.fromkeys(found) if is_symbolic(size)]
+
+    @cached_property
     def iterations(self) -> int:
         return self.row.size * sum(nest.iterations for nest in self.nests)
 
@@ -179,8 +194,8 @@ class Kernel:
         total = 0.0
         for nest in self.nests:
             for scalar in nest.scalars:
-                total += scalar.cost * math.prod(loop.size for loop in scalar.free_variables)
-            total += self.row.size * nest.iterations * sum(store.reduction is not None for store in nest.stores)
+                total += scalar.cost * hint(math.prod(loop.size for loop in scalar.free_variables))
+            total += hint(self.row.size * nest.iterations) * sum(store.reduction is not None for store in nest.stores)
         return total
 
     @property
@@ -190,7 +205,7 @@ class Kernel:
         read = dict.fromkeys((buffer for buffer in self.reads if buffer not in self.writes), 0)
         for buffer, address in loads:
             if buffer in read:
-                read[buffer] += math.prod(atom.size for atom, _ in address.terms) * buffer.dtype.itemsize
+                read[buffer] += hint(math.prod(atom.size for atom, _ in address.terms)) * buffer.dtype.itemsize
         return sum(min(size, b.nbytes) for b, size in read.items()) + sum(buffer.nbytes for buffer in self.writes)
 
     def can_overwrite(self, old: Buffer, new: Buffer) -> bool:
@@ -220,15 +235,21 @@ class LibraryCall:
 
     @property
     def flops(self) -> float:
-        return self.node.op.flops(self.node)
+        return self.node.flops
 
     @property
     def traffic(self) -> int:
         return sum(window.nbytes for window in self.operands + self.results)
 
-    @property
-    def workspace_bytes(self) -> int:
-        return int(sum(value.type.nbytes * copies for value, copies in self.node.op.workspace(self.node)))
+    def temporary_bytes(self, sizes: Bindings) -> int:
+        """The results that a library makes in its own memory before they are copied, and its workspace."""
+        return int(sum(sizes(value.type.numel) * value.dtype.itemsize * copies for value, copies in self._temporaries))
+
+    @cached_property
+    @by_hints()
+    def _temporaries(self) -> list[tuple[Value, float]]:
+        node = self.node
+        return [*((result, 1) for result in node.results), *node.op.workspace(node)] if node.op.allocates else []
 
 
 Step = Kernel | LibraryCall

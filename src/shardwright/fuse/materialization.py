@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from shardwright.ir import Kind, Node, Program, Value
 from shardwright.ir.program import NATIVE_DTYPES
+from shardwright.ir.sizes import by_hints
 from shardwright.ops.elementwise import COSTLY
 
 _LONGEST_FORMULA = 60
@@ -51,6 +52,7 @@ def view_base(value: Value) -> Value:
     return value
 
 
+@by_hints()
 def materialization_of(program: Program, generated: Callable[[Node], bool] = is_generated) -> Materialization:
     """Materializes an elementwise value if an output or a library call needs it, or if recomputing it costs more."""
     demanded = {view_base(output) for output in program.outputs}
@@ -64,7 +66,7 @@ def materialization_of(program: Program, generated: Callable[[Node], bool] = is_
         inline = node.op.kind is Kind.VIEW
         if node.op.kind is Kind.ELEMENT and generated(node) and node.result not in demanded:
             type_, uses = node.result.type, readers(program, node.result)
-            cost += node.op.flops(node) / max(type_.numel, 1) + (_LOOKUP_COST if node.signature.lookup else 0)
+            cost += node.flops / max(type_.numel, 1) + (_LOOKUP_COST if node.signature.lookup else 0)
             loaded = sum(load.type.nbytes for load in loads if load.type.numel > 1)
             cheap = cost < COSTLY and loaded <= 1.6 * type_.nbytes
             reuse = max((_reads(view, user) / max(type_.numel, 1) for view, user in uses), default=1)

@@ -11,6 +11,7 @@ from shardwright.fuse.layouts import index_of, order_along
 from shardwright.fuse.loop_ir import Buffer, LoopNest, Scalar, ScalarBuilder, Store, StridedView, topological_order
 from shardwright.ir import Index, Kind, Node, Value
 from shardwright.ir.index import Digit, Variable, dense_strides, over
+from shardwright.ir.sizes import hint, is_known_at_most
 from shardwright.ops.reductions import Reduce
 from shardwright.ops.views import Concatenate
 
@@ -51,7 +52,7 @@ class Stage:
         variables = {loop: Index.of(loop) for loop in self.loops} | dict(variables)
         address = self.store.address.substitute(variables, lambda scalar: scalar)
         store = replace(self.store, address=address, value=ScalarBuilder({}).translate(self.store.value, variables))
-        return Stage(tuple(loop for loop in loops if loop.size > 1), store, self.node)
+        return Stage(tuple(loop for loop in loops if loop.size != 1), store, self.node)
 
 
 def stages_of(
@@ -65,7 +66,7 @@ def stages_of(
     parts = node.operands if op.kind in (Kind.REDUCTION, Kind.CONCATENATION) else node.results
     formulas = [_formula(part, windows) for part in parts]
     leading = [_leading_address(value) for _, value in formulas]
-    widest = max(range(len(parts)), key=lambda part: parts[part].type.numel if leading[part] else 0)
+    widest = max(range(len(parts)), key=lambda part: hint(parts[part].type.numel) if leading[part] else 0)
     window = choose_window(order_along(leading[widest], formulas[widest][0]))
     stages, start = [], 0
     for part, (dims, value), address in zip(parts, formulas, leading, strict=True):
@@ -81,7 +82,9 @@ def stages_of(
                 Stage(tuple(loop for dim in order_along(address, dims) for loop in dims[dim]), store, node), workers
             )
         elif part.type.numel:
-            loops = sorted((loop for dim in dims for loop in dim), key=lambda loop: -store.address.coefficient(loop))
+            loops = sorted(
+                (loop for dim in dims for loop in dim), key=lambda loop: -hint(store.address.coefficient(loop))
+            )
             stages.append(_collapse(Stage(tuple(loops), store, node)))
     return window, stages
 
@@ -96,7 +99,7 @@ def _leading_address(value: Scalar) -> Index | None:
 
     def bytes_touched(load: Scalar) -> int:
         assert load.index is not None
-        return math.prod(atom.size for atom, _ in load.index.terms) * load.dtype.itemsize
+        return hint(math.prod(atom.size for atom, _ in load.index.terms)) * load.dtype.itemsize
 
     return max(loads, key=bytes_touched).index if loads else None
 
@@ -123,10 +126,11 @@ def _collapse(stage: Stage) -> Stage:
     return stage.substitute(loops, variables | {run[-1]: Index.of(loop) for run, loop in zip(runs, loops, strict=True)})
 
 
-def _reduction(stage: Stage, workers: int) -> list[Stage]:
+def _reduction(stage: Stage, workers: int, is_partial: bool = False) -> list[Stage]:
     """Orders a reduction's loops, given in memory order, and splits a long one into partial sums over blocks.
 
-    The order of additions depends on these loops alone, and not on the number of threads.
+    The order of additions depends on these loops alone, and not on the number of threads. With a symbolic length, there
+    may be no whole block, and the last one may be empty.
     """
     stage = _collapse(stage)
     kept = [loop for loop in stage.loops if not stage.is_reduced(loop)]
@@ -136,10 +140,11 @@ def _reduction(stage: Stage, workers: int) -> list[Stage]:
     columns = [kept.pop()] if kept and kept[-1] == stage.loops[-1] else []
     stage = Stage((*kept, *reduced, *columns), stage.store, stage.node)
     block, count = _COLUMN_BLOCK if columns else _FLAT_BLOCK, math.prod(loop.size for loop in reduced)
-    if count <= 2 * block or (not columns and stage.rows >= 2 * workers):
+    is_short = hint(count) <= 2 * block if is_partial or not columns else is_known_at_most(count, 2 * block)
+    if is_short or (not columns and hint(stage.rows) >= 2 * workers):
         return [stage]
     inner: list[Variable] = []
-    while reduced[-1].size <= block:
+    while is_known_at_most(reduced[-1].size, block):
         block //= reduced[-1].size
         inner.insert(0, reduced.pop())
     cut = reduced.pop()
@@ -156,10 +161,12 @@ def _reduction(stage: Stage, workers: int) -> list[Stage]:
     def piece(over_blocks: list[Variable], loop: Variable, which: Index) -> Stage:
         position = Index.combine([(which, block), (Index.of(loop), 1)])
         part = stage.substitute([*kept, *reduced, *over_blocks, loop, *inner, *columns], {cut: position})
-        reduction = stage.store.reduction if loop.size > 1 or inner else None
+        reduction = stage.store.reduction if loop.size != 1 or inner else None
         return Stage(part.loops, Store(partial, partial_address(which), part.store.value, reduction), stage.node)
 
     pieces = [piece([outer], within, Index.of(outer))]
     pieces += [piece([], Variable("within", rest), Index((), blocks))] if rest else []
     final = replace(stage.store, value=ScalarBuilder({}).load(partial, partial_address(Index.of(every))))
-    return pieces + _reduction(Stage(tuple(loop for loop in spread if loop.size > 1), final, stage.node), workers)
+    return pieces + _reduction(
+        Stage(tuple(loop for loop in spread if loop.size != 1), final, stage.node), workers, True
+    )

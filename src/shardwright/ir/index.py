@@ -10,6 +10,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from shardwright.ir.sizes import hint, is_known_at_most
+
 T = TypeVar("T")
 
 
@@ -47,7 +49,7 @@ class Index:
 
     @staticmethod
     def of(atom: Atom) -> Index:
-        return Index(((atom, 1),)) if atom.size > 1 else Index()
+        return Index(((atom, 1),)) if atom.size not in (0, 1) else Index()
 
     @staticmethod
     def combine(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
@@ -58,7 +60,7 @@ class Index:
             if weight:
                 for atom, coefficient in index.terms:
                     terms[atom] = terms.get(atom, 0) + coefficient * weight
-        return _join_digits(Index(tuple(sorted(terms.items(), key=lambda term: -term[1])), offset))
+        return _join_digits(Index(tuple(sorted(terms.items(), key=lambda term: -hint(term[1]))), offset))
 
     @property
     def largest(self) -> int:
@@ -90,7 +92,7 @@ def _join_digits(index: Index) -> Index:
         for low, weight in digits:
             if high.of == low.of and high.unit == low.unit * low.size and high_weight == weight * low.size:
                 size = high.size * low.size
-                complete = low.unit == 1 and low.of.largest < size
+                complete = low.unit == 1 and is_known_at_most(low.of.largest + 1, size)
                 joined = low.of if complete else Index.of(Digit(low.of, low.unit, size))
                 rest = Index(tuple(term for term in index.terms if term[0] not in (high, low)), index.offset)
                 return Index.combine([(rest, 1), (joined, weight)])
@@ -107,11 +109,11 @@ def divide(index: Index, divisor: int) -> tuple[Index, Index]:
     """The quotient and the remainder. Only for use within `over`."""
     quotient = Index(tuple((a, c // divisor) for a, c in index.terms if c % divisor == 0), index.offset // divisor)
     rest = Index(tuple((a, c) for a, c in index.terms if c % divisor), index.offset % divisor)
-    if rest.largest < divisor:
+    if is_known_at_most(rest.largest + 1, divisor):
         return quotient, rest
     for atom, coefficient in rest.terms:
         inner = divisor // coefficient
-        if isinstance(atom, Variable) and divisor % coefficient == 0 and inner < atom.size and atom.size % inner == 0:
+        if isinstance(atom, Variable) and divisor % coefficient == 0 and inner != atom.size and atom.size % inner == 0:
             raise _SplitLoop(atom, inner)
     carry = Index.of(Digit(rest, divisor, rest.largest // divisor + 1))
     return Index.combine([(quotient, 1), (carry, 1)]), Index.of(Digit(rest, 1, divisor))
@@ -138,13 +140,13 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     strides, step = [0] * len(shape), 1
     for dim in reversed(range(len(shape)) if order is None else order):
         strides[dim] = step
-        step *= max(shape[dim], 1)
+        step *= shape[dim] or 1
     return tuple(strides)
 
 
 def memory_order(strides: Sequence[int]) -> list[int]:
     """The dimensions from outermost to innermost."""
-    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+    return sorted(range(len(strides)), key=lambda dim: -hint(strides[dim]))
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -155,7 +157,7 @@ def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 def over(shape: Sequence[int], build: Callable[[list[Index]], T]) -> tuple[list[list[Variable]], T]:
     """Calls `build` on an index that runs over `shape`. Returns the loops of each dimension, and what it built."""
-    loops = [[Variable(str(dim), size)] if size > 1 else [] for dim, size in enumerate(shape)]
+    loops = [[Variable(str(dim), size)] if size not in (0, 1) else [] for dim, size in enumerate(shape)]
     while True:
         index = [flatten([Index.of(loop) for loop in dim], [loop.size for loop in dim]) for dim in loops]
         try:

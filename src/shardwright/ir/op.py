@@ -17,6 +17,7 @@ import torch
 
 from shardwright.ir.index import Index, Lookup, dense_strides, flatten, unflatten
 from shardwright.ir.signature import Dims, Signature
+from shardwright.ir.sizes import SizeSymbol, by_hints
 from shardwright.ir.structure import Origin
 from shardwright.ir.types import Number, Shape, Strides, Type
 
@@ -89,6 +90,11 @@ class Node:
     @functools.cached_property
     def signature(self) -> Signature:
         return self.op.signature(tuple(operand.type for operand in self.operands), self.types)
+
+    @functools.cached_property
+    def flops(self) -> float:
+        with by_hints():
+            return float(self.op.flops(self))
 
     def __repr__(self) -> str:
         return f"<{self.op} node>"
@@ -185,6 +191,14 @@ class Op:
     def is_asynchronous(self) -> bool:
         """Whether a library call only queues work on a GPU, and never waits for it, so a CUDA graph can hold it."""
         return False
+
+    @property
+    def found_size(self) -> SizeSymbol | None:
+        """A size of the results that depends on the operands' values. `find_size` gives it before the op runs."""
+        return None
+
+    def find_size(self, operands: Sequence[torch.Tensor]) -> int:
+        raise NotImplementedError
 
     @property
     def passes_through(self) -> bool:

@@ -13,6 +13,7 @@ from functools import cached_property
 import torch
 
 from shardwright.ir.op import Node, Value
+from shardwright.ir.sizes import SizeSymbol, SymbolicSize
 from shardwright.ir.structure import Origin
 
 NATIVE_DTYPES = frozenset(
@@ -60,6 +61,12 @@ class Program:
             users.update((result, []) for result in node.results)
         return users
 
+    @cached_property
+    def symbols(self) -> list[SizeSymbol]:
+        """Those that a call has to supply."""
+        sizes = {size for value in self.inputs for size in value.shape if type(size) is SymbolicSize}
+        return sorted({symbol for size in sizes for symbol in size.symbols if symbol.function is None}, key=repr)
+
     def __str__(self) -> str:
         return format_program(self)
 
@@ -75,7 +82,8 @@ def format_program(program: Program, note: Callable[[Value], str] = lambda _: ""
     def use(value: Value) -> str:
         return names[value] if value.number is None else repr(value.number)
 
-    lines = [f"input {define(value)}" + (f"  # {value.name}" if origins else "") for value in program.inputs]
+    lines = [f"size {symbol} ~ {symbol.hint}" for symbol in program.symbols]
+    lines += [f"input {define(value)}" + (f"  # {value.name}" if origins else "") for value in program.inputs]
     origin = Origin()
     for node in program.nodes:
         if origins and node.origin != origin:

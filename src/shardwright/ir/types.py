@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from shardwright.ir.sizes import hint
+
 Shape = tuple[int, ...]
 Strides = tuple[int, ...]
 Number = bool | int | float
@@ -21,7 +23,8 @@ class Type:
 
     @property
     def nbytes(self) -> int:
-        return self.numel * self.dtype.itemsize
+        """With symbolic sizes, at their hints."""
+        return hint(self.numel) * self.dtype.itemsize
 
     def __str__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}[{','.join(map(str, self.shape))}]"

@@ -18,6 +18,7 @@ import torch
 from shardwright.ir import Kind, Node, Op, Program, Signature, Strides, Type, Value, interpret
 from shardwright.ir.index import dense_strides, memory_order
 from shardwright.ir.op import Results
+from shardwright.ir.sizes import hint
 from shardwright.ops import elementwise as e
 from shardwright.ops.chunked_attention import QUERY_ELEMENTS_PER_SCORE, ChunkedAttention
 from shardwright.ops.contractions import matmul
@@ -65,7 +66,8 @@ class _Attention(Op):
     def _stays_whole(self, operands: Sequence[Value], device: torch.device) -> bool:
         if device.type != "cpu":
             return device.type == "cuda"
-        short = operands[0].dtype == torch.float32 and operands[1].shape[-2] <= 2 * operands[1].shape[-1] <= _MOST_KEYS
+        keys, size = operands[1].shape[-2:]
+        short = operands[0].dtype == torch.float32 and hint(keys) <= 2 * hint(size) <= _MOST_KEYS
         return self.suits_library and not short and operands[0].shape[-1] == operands[2].shape[-1]
 
     def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> Results:

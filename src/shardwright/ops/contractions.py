@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import torch
 
 from shardwright.ir import Node, Op, Signature, Type, Value
+from shardwright.ir.sizes import hint, is_known_at_most
 from shardwright.ops import elementwise as e
 from shardwright.ops.creation import iota
 from shardwright.ops.lowering import FALLBACK, Lowered, Operand, aten, lowers
@@ -52,7 +53,11 @@ class Matmul(Op):
     def expand(self, operands: Sequence[Value], types: Sequence[Type], device: torch.device) -> Sequence[Value] | None:
         """A tall stack of tiny matrices is faster as a loop nest, since a library starts afresh for each of them."""
         x, y = operands
-        tiny = x.rank == 3 and x.shape[0] >= _TALL_STACK and max(*x.shape[1:], y.shape[2]) <= _TINY_SIDE
+        tiny = (
+            x.rank == 3
+            and hint(x.shape[0]) >= _TALL_STACK
+            and all(is_known_at_most(n, _TINY_SIDE) for n in (*x.shape[1:], y.shape[2]))
+        )
         if not tiny or device.type != "cpu" or x.dtype not in (torch.float32, torch.float64):
             return None
         terms = e.mul(reshape(x, (*x.shape, 1)), reshape(y, (y.shape[0], 1, *y.shape[1:])))

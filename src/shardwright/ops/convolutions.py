@@ -97,7 +97,7 @@ class ConvolutionWeightGradient(_Convolution):
 def image_strides(result: Value, operands: Sequence[Value], strides: Sequence[Strides]) -> Strides:
     """PyTorch's image kernels give a channels-last result if an operand is channels-last."""
     last = any(
-        operand.rank > 3 and operand.shape[1] > 1 and steps[1] == 1 and max(operand.shape[2:]) > 1
+        operand.rank > 3 and operand.shape[1] != 1 and steps[1] == 1 and set(operand.shape[2:]) != {1}
         for operand, steps in zip(operands, strides, strict=True)
     )
     return dense_strides(result.shape, [0, *range(2, result.rank), 1] if last else None)

@@ -40,11 +40,11 @@ def positions(shape: Sequence[int], dim: int) -> Value:
 
 def pad(x: Value, dim: int, before: int, after: int, filler: Operand = 0) -> Value:
     """Pads one dimension with `filler`. A negative amount crops."""
-    start = max(-before, 0)
-    x = take_slice(x, dim, start, x.shape[dim] - start + min(after, 0))
+    start, end = (0 if width >= 0 else -width for width in (before, after))
+    x = take_slice(x, dim, start, x.shape[dim] - start - end)
     margins = [
-        broadcast(cast(filler, x.dtype), (*x.shape[:dim], max(width, 0), *x.shape[dim + 1 :]))
-        for width in (before, after)
+        broadcast(cast(filler, x.dtype), (*x.shape[:dim], width, *x.shape[dim + 1 :]))
+        for width in (before + start, after + end)
     ]
     return concatenate([margins[0], x, margins[1]], dim)
 
@@ -88,7 +88,7 @@ def _stack(out: Type, parts: Sequence[Value], dim: int = 0) -> Value:
 @lowers(aten.constant_pad_nd)
 def _constant_pad(out: Type, x: Value, widths: Sequence[int], filler: Operand = 0) -> Lowered:
     pairs = {x.rank - 1 - pair: widths[2 * pair : 2 * pair + 2] for pair in range(len(widths) // 2)}
-    if any(x.shape[dim] + min(before, 0) + min(after, 0) < 0 for dim, (before, after) in pairs.items()):
+    if any(sum(-width for width in pair if width < 0) > x.shape[dim] for dim, pair in pairs.items()):
         return FALLBACK
     for dim, (before, after) in pairs.items():
         x = pad(x, dim, before, after, filler)

@@ -4,14 +4,15 @@ Operands share one dtype, and arithmetic is never done in a half type: lowerings
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
-from shardwright.ir import Kind, Node, Op, Signature, Type, Value, literal
+from shardwright.ir import Body, Index, Kind, Node, Op, Signature, Type, Value, literal
+from shardwright.ir.sizes import SymbolicSize
 from shardwright.ops.lowering import Operand
 from shardwright.ops.views import align, aligned_signature, broadcast, unbroadcast
 
@@ -80,7 +81,7 @@ class Elementwise(Op):
     def __call__(self, *operands: Operand) -> Value:  # type: ignore[override]
         """Broadcasts the operands. Numbers take the dtype of the last value."""
         dtype = [operand for operand in operands if isinstance(operand, Value)][-1].dtype
-        values = [operand if isinstance(operand, Value) else literal(operand, dtype) for operand in operands]
+        values = [operand if isinstance(operand, Value) else cast(operand, dtype) for operand in operands]
         rank = max(value.rank for value in values)
         values = [align(value, rank) for value in values]
         sizes = zip(*(value.shape for value in values if value.rank), strict=True)
@@ -107,7 +108,27 @@ class Cast(Op):
         return None if source is operands[0] else broadcast(cast(source, types[0].dtype), types[0].shape)
 
 
+@dataclass(frozen=True)
+class SizeOf(Op):
+    """A symbolic size, as a number to compute with."""
+
+    kind = Kind.ELEMENT
+    exact = True
+    size: int
+
+    def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
+        return Signature.opaque(operands, results)
+
+    def evaluate(self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device) -> torch.Tensor:
+        return torch.full((), self.size, device=device)
+
+    def element(self, node: Node, index: Sequence[Index], body: Body) -> Hashable:
+        return body.position(Index((), self.size))
+
+
 def cast(x: Operand, dtype: torch.dtype) -> Value:
+    if isinstance(x, SymbolicSize):
+        x = SizeOf(x)(Type((), torch.int64))
     if not isinstance(x, Value):
         return literal(x, dtype)
     if x.number is not None and not dtype.is_complex:

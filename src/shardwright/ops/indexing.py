@@ -54,6 +54,7 @@ class Gather(Op):
 class ScatterSum(Op):
     """The transpose of `Gather`: adds each element of the source to the place in a table of zeros that it names."""
 
+    is_asynchronous = True
     dim: int
 
     def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:

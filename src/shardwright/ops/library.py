@@ -86,7 +86,7 @@ class Aten(Op):
     def is_asynchronous(self) -> bool:
         """A number among the operands is read on the host, and a random op seeds a generator there."""
         takes_numbers = any(slot.number for slot in _slots((self.args, tuple(value for _, value in self.kwargs))))
-        is_known = _is_pointwise(self.overload) or self.overload.overloadpacket in _POOLS
+        is_known = _is_pointwise(self.overload) or (self.ordered and "fft" not in self.name)
         return is_known and not (self.may_raise or self.seeded or takes_numbers)
 
     @property

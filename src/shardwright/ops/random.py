@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from shardwright.ir import Type, Value
+from shardwright.ir.sizes import SymbolicSize
 from shardwright.ops import elementwise as e
 from shardwright.ops.creation import iota
 from shardwright.ops.elementwise import Elementwise, cast, opmath_dtype, widen
@@ -106,7 +107,7 @@ def _normal(out: Type, x: Value, mean: float = 0, std: float = 1, *, key: Value,
 
 @lowers(aten.randint.default, aten.randint.low, aten.randint_like.default, aten.randint_like.low_dtype)
 def _randint(out: Type, *args: object, key: Value, **_: object) -> Lowered:
-    low, high = [0, *(bound for bound in args if isinstance(bound, int))][-2:]
+    low, high = [0, *(bound for bound in args if isinstance(bound, int | SymbolicSize))][-2:]
     if high - low > 1 << 40:
         return FALLBACK  # Beyond this, the remainder of 62 bits would be measurably biased.
     bits = _wide_bits(key, counters(out.shape))

@@ -140,7 +140,9 @@ def _var_mean(
         return FALLBACK
     dims = _dims(x, dims)
     mean, squares = moments(widen(x), dims)
-    degrees_of_freedom = max(count(x, dims) - (1 if correction is None else correction), 0)
+    degrees_of_freedom = e.maximum(
+        e.sub(cast(count(x, dims), squares.dtype), 1 if correction is None else correction), 0
+    )
     return reshape(e.div(squares, degrees_of_freedom), out[0].shape), reshape(mean, out[0].shape)
 
 

@@ -9,6 +9,7 @@ import torch
 
 from shardwright.ir import Index, Kind, Node, Op, Signature, Strides, Type, Value, literal
 from shardwright.ir.index import Lookup, flatten, is_dense, memory_order, unflatten
+from shardwright.ir.sizes import divisibility_key, is_known_at_most
 from shardwright.ops.lowering import FALLBACK, Lowered, aten, lowers
 
 
@@ -31,13 +32,14 @@ class Reshape(View):
             return Signature.opaque(operands, results)
         # Lay both shapes along the flat index. The span between two neighbouring ends of dimensions is a factor,
         # unless an end of one shape cuts through the other's rows, as when 2 x 3 becomes 3 x 2.
-        ends = [[1, *itertools.accumulate(type_.shape, lambda a, b: a * b)] for type_ in (operand, result)]
-        cuts = sorted({*ends[0], *ends[1]})
+        products = [[1, *itertools.accumulate(type_.shape, lambda a, b: a * b)] for type_ in (operand, result)]
+        cuts = sorted({*products[0], *products[1]}, key=divisibility_key)
+        ends = [[*map(cuts.index, side)] for side in products]
         common = sorted({*ends[0]} & {*ends[1]})
         ragged = [
-            (low, high)
+            range(low, high)
             for low, high in itertools.pairwise(common)
-            if any(b % a for a, b in itertools.pairwise(cuts) if low <= a < high)
+            if any(cuts[at + 1] % cuts[at] for at in range(low, high))
         ]
         sizes: dict[Hashable, int] = {}
         whole: set[Hashable] = set()
@@ -45,11 +47,11 @@ class Reshape(View):
         def names(side: int) -> list[Hashable | list[Hashable]]:
             dims: list[Hashable | list[Hashable]] = []
             for start, stop in itertools.pairwise(ends[side]):
-                if any(low <= start < high for low, high in ragged):
+                if any(start in span for span in ragged):
                     whole.add((side, start, stop))
                     dims.append((side, start, stop))
                 else:
-                    factors: dict[Hashable, int] = {a: b // a for a, b in itertools.pairwise(cuts) if start <= a < stop}
+                    factors: dict[Hashable, int] = {at: cuts[at + 1] // cuts[at] for at in range(start, stop)}
                     sizes.update(factors)
                     dims.append(list(factors))
             return dims
@@ -117,7 +119,7 @@ class Slice(View):
 
     def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
         length = results[0].shape[self.dim]
-        if length and self.start + (length - 1) * self.step >= operands[0].shape[self.dim]:
+        if length and is_known_at_most(operands[0].shape[self.dim], self.start + (length - 1) * self.step):
             raise ValueError(f"the slice runs past the end of {operands[0]}")
         return _signature_along(self.dim, operands, results[0])
 
@@ -279,7 +281,7 @@ def take_slice(x: Value, dim: int, start: int, length: int, step: int = 1) -> Va
     size = x.shape[dim]
     if length == size:
         return x
-    if step == 1 and length > 1 and size % length == 0 and start % length == 0:
+    if step == 1 and length not in (0, 1) and size % length == 0 and start % length == 0:
         blocks = reshape(x, _resized(x.shape, dim, size // length, length))
         return reshape(take_slice(blocks, dim, start // length, 1), _resized(x.shape, dim, length))
     return Slice(dim, start, step)(Type(_resized(x.shape, dim, length), x.dtype), x)
@@ -292,7 +294,7 @@ def concatenate(parts: Sequence[Value], dim: int) -> Value:
     shape = _resized(first.shape, dim, sum(lengths))
     if len(parts) == 1:
         return first
-    if min(lengths) == max(lengths) > 1:
+    if len(set(lengths)) == 1 and lengths[0] != 1:
         blocks = [reshape(part, _resized(first.shape, dim, 1, lengths[0])) for part in parts]
         return reshape(concatenate(blocks, dim), shape)
     return Concatenate(dim)(Type(shape, first.dtype), *parts)
@@ -342,17 +344,18 @@ def _expand(out: Type, x: Value, *_: object, **__: object) -> Value:
 
 
 @lowers(aten.slice.Tensor)
-def _slice(
-    out: Type | None, x: Value, dim: int = 0, start: int | None = None, stop: int | None = None, step: int = 1
-) -> Value:
-    positions = range(x.shape[dim])[start:stop:step]
-    return take_slice(x, dim % x.rank, positions.start, len(positions), step)
+def _slice(out: Type, x: Value, dim: int = 0, start: int | None = None, stop: object = None, step: int = 1) -> Value:
+    start = start or 0
+    start = start if start >= 0 else max(start + x.shape[dim], 0)
+    return take_slice(x, dim % x.rank, start if out.shape[dim] else 0, out.shape[dim], step)
 
 
 @lowers(aten.select.int)
 def _select(out: Type | None, x: Value, dim: int, position: int) -> Value:
     dim %= x.rank
-    return reshape(take_slice(x, dim, position % x.shape[dim], 1), _resized(x.shape, dim))
+    return reshape(
+        take_slice(x, dim, position if position >= 0 else position + x.shape[dim], 1), _resized(x.shape, dim)
+    )
 
 
 @lowers(aten.unbind.int)
@@ -368,7 +371,7 @@ def _split(out: Sequence[Type], x: Value, sizes: object, dim: int = 0) -> list[V
 
 @lowers(aten.slice_scatter)
 def _slice_scatter(out: Type, x: Value, source: Value, *where: Any) -> Lowered:
-    return overwrite(x, _slice(None, x, *where), source) if x.dtype == source.dtype else FALLBACK
+    return overwrite(x, _slice(source.type, x, *where), source) if x.dtype == source.dtype else FALLBACK
 
 
 @lowers(aten.select_scatter)

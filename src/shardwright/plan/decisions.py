@@ -80,7 +80,7 @@ class Decisions:
         for node, strategy in choices.strategies.items():
             for axis, choice in enumerate(strategy):
                 if isinstance(choice, Split) and choice.dim != ONE_DEVICE:
-                    work[axis][choice.shares] += node.op.flops(node)
+                    work[axis][choice.shares] += node.flops
         inputs, outputs = _batch_values(graph)
         return Decisions(
             fingerprint,

@@ -10,6 +10,7 @@ from shardwright.cluster import Cluster, Mesh
 from shardwright.errors import Error
 from shardwright.files import replace_file
 from shardwright.ir import Boundary, Program
+from shardwright.ir.sizes import by_hints
 from shardwright.plan import serialization
 from shardwright.plan.cost.model import CostModel
 from shardwright.plan.decisions import Decisions
@@ -79,11 +80,13 @@ class Plan:
         except Error as error:
             raise Error(f"{os.fspath(path)}: {error}") from None
 
+    @by_hints()
     def bind(self, program: Program, boundary: Boundary) -> tuple[ShardingGraph, ShardingChoices]:
         """Runs the plan's passes on the program that was planned, at any sizes, and resolves the choices for it."""
         graph = ShardingGraph(recompute(program, self.decisions.recomputed), boundary)
         return graph, self.decisions.bind(graph)
 
+    @by_hints()
     def distribute(self, program: Program, boundary: Boundary, broadcast_replicas: bool = False) -> DistributedProgram:
         """The distributed program, in the order that all ranks follow."""
         costs = CostModel(self.cluster, self.mesh)

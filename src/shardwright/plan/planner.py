@@ -16,6 +16,7 @@ from shardwright.cluster import Cluster, flat_mesh, format_bytes
 from shardwright.errors import Error
 from shardwright.ir import Boundary, Kind, Program, Value
 from shardwright.ir.passes import infrequent_gc
+from shardwright.ir.sizes import by_hints
 from shardwright.plan.decisions import Decisions, fingerprint
 from shardwright.plan.plan import Plan
 from shardwright.plan.report.summary import Baseline, report_of
@@ -80,6 +81,7 @@ def _code_version() -> str:
 
 
 @infrequent_gc()
+@by_hints()
 def _search(
     program: Program,
     boundary: Boundary,
@@ -116,7 +118,7 @@ def _search(
 def _best_of(searches: Sequence[MeshSearch], recomputed: int, found: PlanCandidate | None) -> PlanCandidate:
     program, boundary = searches[0].variants.program, searches[0].variants.boundary
     state = sum(program.inputs[position].type.nbytes for position in boundary.state)
-    flops = sum(node.op.flops(node) for node in program.nodes if node.op.kind is Kind.LIBRARY)
+    flops = sum(node.flops for node in program.nodes if node.op.kind is Kind.LIBRARY)
 
     def priority(search: MeshSearch) -> tuple[bool, int]:
         """Two axes suit most clusters, and a good plan found early rules others out. Three take longest to search."""

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import torch
 
-from shardwright.backends import Backend, TuningResult
-from shardwright.cluster.group import HOST, Group
+from shardwright.cluster.group import HOST
 from shardwright.fuse import Kernel, LibraryCall, StridedView
+from shardwright.ir.bindings import substitute
 from shardwright.profiling.timer import StepTimer
-from shardwright.runtime.executable import Arena, Executable, Launch
+from shardwright.runtime.executable import Executable, Launch
 from shardwright.schedule.actions import Action, Copy, Download, Schedule, Synchronize
 
 _WARM_UP = 2
@@ -32,12 +32,13 @@ class CudaExecutable(Executable):
     Collectives stay outside too, and run on the communication library's own stream.
     """
 
-    def __init__(
-        self, schedule: Schedule, backend: Backend | None, choices: TuningResult, arena: Arena, group: Group
-    ) -> None:
-        super().__init__(schedule, backend, choices, arena, group)
+    def _lay_out(self, schedule: Schedule) -> None:
+        """Each set of sizes that recurs gets graphs of its own."""
+        super()._lay_out(schedule)
         with torch.inference_mode(False):
-            self._pinned = {x: _pinned_like(x.source) for x in schedule.actions if isinstance(x, Download)}
+            self._pinned = {
+                x: _pinned_like(substitute(x.source, self.sizes)) for x in schedule.actions if isinstance(x, Download)
+            }
         self.downloads = {schedule.aliases[x.source.buffer]: to for x, to in self._pinned.items() if not x.status}
         """After a call, the host's copy of each downloaded output, by its position among the external tensors."""
         self._downloaded = torch.cuda.Event()
@@ -129,7 +130,7 @@ class CudaExecutable(Executable):
         self._downloaded.synchronize()
         for download in action.downloads:
             if download.status:
-                download.status.evaluate([self._pinned[download]], (), HOST)
+                substitute(download.status, self.sizes).evaluate([self._pinned[download]], (), HOST)
 
 
 def _pinned_like(view: StridedView) -> torch.Tensor:

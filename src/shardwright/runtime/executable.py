@@ -1,21 +1,28 @@
 """Binds a schedule to memory, kernels and a process group, so that a call is one short loop over closures."""
 
 import contextlib
+import copy
 import ctypes
 import functools
 import mmap
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Self
 
 import numpy as np
 import torch
 
 from shardwright.backends import Backend, TuningResult
+from shardwright.backends.backend import Evaluator
 from shardwright.cluster.group import Group
 from shardwright.fuse import Buffer, Kernel, LibraryCall, StridedView
+from shardwright.ir import Op
+from shardwright.ir.bindings import Bindings, sizes_in, substitute
+from shardwright.ops.elementwise import identity
 from shardwright.profiling.timer import StepTimer
 from shardwright.runtime.messages import RoundInFlight
 from shardwright.schedule.actions import Action, CollectiveAction, Copy, Schedule
+from shardwright.schedule.buffers import schedule_at
 
 Fetch = Callable[[], torch.Tensor]
 Launch = Callable[[], object]
@@ -57,13 +64,23 @@ class Executable:
         self, schedule: Schedule, backend: Backend | None, choices: TuningResult, arena: Arena, group: Group
     ) -> None:
         """The ranks in the schedule's collectives are those of `group`."""
-        self.schedule, self.choices, self.arena, self.device = schedule, choices, arena, arena.device
-        self._group = group
-        self.reached = -1
-        """The position of the action at which the last call raised, or else the number of actions."""
+        self.choices, self.arena, self.device, self._group = choices, arena, arena.device, group
         settings = choices.settings
         self._launchers = dict(zip(settings, backend.build(list(settings.items())), strict=True)) if backend else {}
         self._routes = {call: backend.build_route(call, op) for call, op in choices.routes.items() if backend}
+        self._uses_pytorch = arena.device.type != "cpu" or not all(isinstance(x, Kernel) for x in schedule.actions)
+        self._lay_out(schedule)
+
+    def at(self, sizes: Bindings) -> Self:
+        """An executable with the same kernels, for these values of the symbolic sizes."""
+        other = copy.copy(self)
+        other._lay_out(schedule_at(self.schedule, sizes))
+        return other
+
+    def _lay_out(self, schedule: Schedule) -> None:
+        self.schedule, self.sizes = schedule, schedule.sizes
+        self.reached = -1
+        """The position of the action at which the last call raised, or else the number of actions."""
         self._external: Sequence[torch.Tensor] = ()
         self._in_flight: dict[LibraryCall, RoundInFlight] = {}
         # Kernels find their memory in one table of addresses: the external tensors, and then the arena's buffers.
@@ -72,7 +89,6 @@ class Executable:
         self._offsets = np.array(list(schedule.offsets.values()), dtype=np.uint64)
         self._table = np.zeros(len(schedule.external) + len(self._offsets), dtype=np.uint64)
         self._set_addresses = functools.partial(struct.Struct(f"{len(schedule.external)}Q").pack_into, self._table.data)
-        self._uses_pytorch = arena.device.type != "cpu" or not all(isinstance(x, Kernel) for x in schedule.actions)
         self._base: int | None = None
         self._runners: list[Launch] | None = None
 
@@ -116,7 +132,10 @@ class Executable:
         for action in (action for at, action in rounds if at >= self.reached):
             if action.starts:
                 windows = *action.call.operands, *action.call.results, action.staging
-                self._start(action, [torch.zeros(x.shape, dtype=x.buffer.dtype, device=self.device) for x in windows])
+                self._start(
+                    action,
+                    [torch.zeros(self.sizes.of(x.shape), dtype=x.buffer.dtype, device=self.device) for x in windows],
+                )
             else:
                 self._in_flight.pop(action.call).wait()
         return sum(at < self.reached and not action.starts for at, action in rounds)
@@ -139,8 +158,12 @@ class Executable:
                 self._table[len(external) :] = self._offsets + np.uint64(base)
         self._external = external
         if self._runners is None:
+            late = self.schedule.data_dependent
             with self._modes():
-                self._runners = [self._runner(action) for action in self.schedule.actions]
+                self._runners = [
+                    functools.partial(self._run_late, action) if action in late else self._runner(action)
+                    for action in self.schedule.actions
+                ]
         return self._runners
 
     @contextlib.contextmanager
@@ -162,7 +185,8 @@ class Executable:
         return self._fetch(StridedView(buffer, (buffer.size,), (1,)))
 
     def _fetch(self, window: StridedView) -> Fetch:
-        buffer, shape, strides, offset = window.buffer, window.shape, window.strides, window.offset
+        buffer, sizes = window.buffer, self.sizes
+        shape, strides, offset = sizes.of(window.shape), sizes.of(window.strides), sizes(window.offset)
         slot = self.schedule.aliases.get(buffer)
         if slot is not None and all(shape):
 
@@ -181,6 +205,22 @@ class Executable:
             view = torch.empty(0, dtype=buffer.dtype, device=device).set_(self.arena.storage, start, shape, strides)
         return lambda: view
 
+    def _run_late(self, action: Action) -> None:
+        """Binds an action anew in each call, to the sizes that the step has found so far."""
+        if isinstance(action, LibraryCall) and (symbol := action.node.op.found_size):
+            size = action.node.op.find_size([self._fetch(operand)() for operand in action.operands])
+            self.sizes = Bindings({**self.sizes.given, symbol: size})
+        self._runner(action)()
+
+    def _evaluator(self, call: LibraryCall) -> Evaluator:
+        """With nothing to work on, each result is empty, or is a partial result to which this rank adds nothing."""
+        op, signature = call.node.op, call.node.signature
+        if 0 in self.sizes.of(signature.sizes) and any(
+            not self.sizes(signature.sizes[f]) for f in signature.splittable
+        ):
+            return functools.partial(_fill_with_identity, signature.reduction)
+        return self._routes.get(call) or (substitute(op, self.sizes) if _is_symbolic(op) else op).evaluate_into
+
     def _runner(self, action: Action) -> Launch:
         if isinstance(action, Kernel):
             return self._launchers[action](self)
@@ -189,7 +229,7 @@ class Executable:
             return lambda: target().copy_(source())
         if isinstance(action, LibraryCall):
             operands, results = [*map(self._fetch, action.operands)], [*map(self._fetch, action.results)]
-            evaluate = self._routes.get(action, action.node.op.evaluate_into)
+            evaluate = self._evaluator(action)
             return lambda: evaluate([fetch() for fetch in operands], [fetch() for fetch in results])
         assert isinstance(action, CollectiveAction)
         if not action.starts:
@@ -199,3 +239,13 @@ class Executable:
 
     def _start(self, action: CollectiveAction, tensors: Sequence[torch.Tensor]) -> None:
         self._in_flight[action.call] = RoundInFlight(action.round, tensors, self._group)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _is_symbolic(op: Op) -> bool:
+    return any(sizes_in(op))
+
+
+def _fill_with_identity(reduction: str, _: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
+    for result in results:
+        result.fill_(identity(reduction, result.dtype))

@@ -47,7 +47,12 @@ class InputChecks:
         read = {x for node in program.nodes for x in node.operands} | set(program.outputs)
         used = {position for position, value in enumerate(program.inputs) if value in read}
         self._touched = self._updated | self._split | used
-        self._rows = frozenset(captured.boundary.rows if captured else ())
+        symbolic = (
+            [n for n, at in enumerate(captured.tensors) if at in captured.sizes.layouts]
+            if captured and captured.sizes
+            else []
+        )
+        self._varying = frozenset([*(captured.boundary.rows if captured else ()), *symbolic])
         """Their layouts may differ from call to call."""
         rebound = dict(captured.rebound) if captured else {}
         inputs = enumerate(captured.tensors if captured else ())
@@ -77,7 +82,7 @@ class InputChecks:
             return False
         if any(map(_is_meta, map(at, plain))) or any(map(torch.Tensor.is_neg, map(at, plain))):
             return False
-        for position in self._rows.intersection(exclusive) if self._rows else ():
+        for position in self._varying.intersection(exclusive) if self._varying else ():
             extents[exclusive.index(position)] = _extent(tensors[position])
         if len(exclusive) < 2:
             return True

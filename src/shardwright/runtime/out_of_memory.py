@@ -8,6 +8,7 @@ import torch
 from shardwright.cluster.group import Group
 from shardwright.cluster.units import format_bytes
 from shardwright.errors import Error
+from shardwright.ir.bindings import Bindings
 
 T = TypeVar("T")
 
@@ -18,10 +19,10 @@ _SHRINK = 0.9
 class OutOfMemory(Error):
     """All ranks raise it together, and none has changed any state."""
 
-    def __init__(self, needs: dict[int, int], limits: dict[int, int]) -> None:
+    def __init__(self, needs: dict[int, int], limits: dict[int, int], sizes: Bindings) -> None:
         """For each rank that ran out: the bytes of the program's tensors, and how many to plan for instead."""
-        super().__init__(needs, limits)
-        self.needs, self.limits = needs, limits
+        super().__init__(needs, limits, sizes)
+        self.needs, self.limits, self.sizes = needs, limits, sizes
 
     def __str__(self) -> str:
         rank, need = next(iter(self.needs.items()))
@@ -37,7 +38,9 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
-def unless_out_of_memory(work: Callable[[], T], need: int, held: int, device: torch.device, group: Group) -> T:
+def unless_out_of_memory(
+    work: Callable[[], T], need: int, held: int, sizes: Bindings, device: torch.device, group: Group
+) -> T:
     """Collective. Calls `work`, which allocates for a program that needs `need` bytes, and has `held` of them."""
 
     def attempt() -> tuple[list[T], tuple[int, int] | None]:
@@ -51,5 +54,5 @@ def unless_out_of_memory(work: Callable[[], T], need: int, held: int, device: to
 
     results, reports = group.run_and_gather(attempt)
     if short := {rank: report for rank, report in enumerate(reports) if report}:
-        raise OutOfMemory({rank: x[0] for rank, x in short.items()}, {rank: x[1] for rank, x in short.items()})
+        raise OutOfMemory({rank: x[0] for rank, x in short.items()}, {rank: x[1] for rank, x in short.items()}, sizes)
     return results[0]

@@ -9,6 +9,7 @@ import torch
 
 from shardwright.cluster.group import Group, as_bytes
 from shardwright.ir import Boundary, Program, Shape
+from shardwright.ir.bindings import Bindings, substitute
 from shardwright.ir.index import dense_strides
 from shardwright.ir.structure import Rows
 from shardwright.plan import Plan
@@ -117,36 +118,44 @@ def _resized(shape: Sequence[int], dim: int, size: int) -> Shape:
 class RowScatter:
     """Brings each rank the rows that the plan gives it, and takes back those that the program has overwritten.
 
-    The ranks' counts may differ from call to call, as long as they add up to the same.
+    The ranks' counts may differ from call to call. So may their sum, if it is symbolic.
     """
 
     def __init__(self, program: Program, boundary: Boundary, plan: Plan, device: torch.device, group: Group) -> None:
-        self._program, self._device, self._group = program, device, group
+        self._device, self._group = device, group
         self._dims = {position: rows.dim for position, rows in boundary.rows.items()}
         _, choices = plan.bind(program, boundary)
-        self._wanted = {n: shard_ranges(rows, choices.inputs[n], plan.mesh) for n, rows in boundary.rows.items()}
+        self._placements, self._mesh = {n: choices.inputs[n] for n in boundary.rows}, plan.mesh
+        self._ranges = functools.lru_cache(maxsize=1024)(self._wanted_rows)
         self._updated = [position for position in program.updates.values() if position in self._dims]
         self._read = [n for n in self._dims if program.users[program.inputs[n]] or program.inputs[n] in program.outputs]
         """The rows of any other input need not travel."""
 
-    def scatter(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _wanted_rows(self, position: int, total: int, sizes: Bindings) -> tuple[range, ...]:
+        rows = Rows(self._dims[position], (total, *[0] * (self._group.size - 1)))
+        return shard_ranges(rows, substitute(self._placements[position], sizes), self._mesh)
+
+    def _wanted(self, tensors: Sequence[torch.Tensor], sizes: Bindings) -> dict[int, tuple[range, ...]]:
+        return {n: self._ranges(n, tensors[n].shape[dim], sizes) for n, dim in self._dims.items()}
+
+    def scatter(self, tensors: Sequence[torch.Tensor], sizes: Bindings) -> list[torch.Tensor]:
         """Collective. The tensors, with this rank's shards in place of the proxies."""
-        found = local_rows(tensors)
+        found, wanted = local_rows(tensors), self._wanted(tensors, sizes)
         held = {n: row_ranges(found[n].rows.counts) for n in self._read}
-        transfers = [RowTransfer(found[n].tensor, self._dims[n], held[n], self._wanted[n]) for n in self._read]
+        transfers = [RowTransfer(found[n].tensor, self._dims[n], held[n], wanted[n]) for n in self._read]
         shards = dict(zip(self._read, redistribute_rows(transfers, self._device, self._group), strict=True))
         for n in self._dims.keys() - shards.keys():
-            shape = _resized(self._program.inputs[n].shape, self._dims[n], len(self._wanted[n][self._group.rank]))
+            shape = _resized(tensors[n].shape, self._dims[n], len(wanted[n][self._group.rank]))
             shards[n] = torch.empty(shape, dtype=tensors[n].dtype, device=self._device)
         return [shards.get(position, tensor) for position, tensor in enumerate(tensors)]
 
-    def write_back(self, tensors: Sequence[torch.Tensor], shards: Sequence[torch.Tensor]) -> None:
+    def write_back(self, tensors: Sequence[torch.Tensor], shards: Sequence[torch.Tensor], sizes: Bindings) -> None:
         """Collective. Copies the rows that the program has overwritten to the ranks that passed them."""
         if not self._updated:
             return
-        found = local_rows(tensors)
+        found, wanted = local_rows(tensors), self._wanted(tensors, sizes)
         held = {n: row_ranges(found[n].rows.counts) for n in self._updated}
-        transfers = [RowTransfer(shards[n], self._dims[n], self._wanted[n], held[n]) for n in self._updated]
+        transfers = [RowTransfer(shards[n], self._dims[n], wanted[n], held[n]) for n in self._updated]
         with torch.no_grad():
             for n, rows in zip(self._updated, redistribute_rows(transfers, self._device, self._group), strict=True):
                 found[n].tensor.copy_(rows)

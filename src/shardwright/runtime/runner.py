@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -15,15 +16,17 @@ from shardwright.capture import Captured
 from shardwright.cluster.group import HOST, Group, as_bytes, current_device, describe_failure
 from shardwright.errors import Error
 from shardwright.ir import Number, Program, StateRole
+from shardwright.ir.bindings import HINTS, Bindings
 from shardwright.ops.checks import AssumptionFailed
 from shardwright.plan import Plan
 from shardwright.profiling.chrome_trace import TracedProgram
 from shardwright.profiling.timer import StepTimer, segments
-from shardwright.runtime.cuda import CudaExecutable, Uploads, upload
+from shardwright.runtime.cuda import CudaExecutable, upload
 from shardwright.runtime.executable import Arena, Executable
 from shardwright.runtime.input_checks import InputChecks
 from shardwright.runtime.out_of_memory import unless_out_of_memory
 from shardwright.runtime.rows import RowScatter, local_rows
+from shardwright.runtime.sized import SizedProgram
 from shardwright.runtime.state import writes
 from shardwright.runtime.state.aliases import Alias
 from shardwright.runtime.state.distribute import StateSpec, shard_state
@@ -40,6 +43,8 @@ from shardwright.schedule.actions import Schedule
 
 T = TypeVar("T")
 
+_MOST_SIZES, _MOST_SIZES_ON_A_GPU = 512, 32
+"""How many sets of sizes stay bound to memory. On a GPU, each may have graphs."""
 _ALIGNMENT = 16
 """GPU kernels are compiled for addresses that are multiples of this, so that they can load as many bytes at once."""
 
@@ -83,10 +88,10 @@ class Runner:
         self.captured, self.target, self.local = captured, target, local
         program, boundary, plan, device = captured.program, captured.boundary, target.plan, target.device
         self.executable = local.bind(arena, target.group) if local else None
-        self._downloads = self.executable.downloads if isinstance(self.executable, CudaExecutable) else {}
-        self._upload = Uploads(device)
-        self.is_proven = False
-        """Whether it has found the memory for a step."""
+        self._sized: dict[Bindings, SizedProgram] = {}
+        self._proven: list[Bindings] = []
+        self.limit: float = math.inf
+        """The bytes that this rank may use."""
         self.segments = segments(local.schedule) if local else {}
         self.number = -1
         """Identifies the program among its function's. It is the same on all ranks, which compile together."""
@@ -110,7 +115,6 @@ class Runner:
         effects = any(changes) or captured.random or self._updated or any(node.op.effectful for node in program.nodes)
         self.is_pure = self._is_direct and not (effects or plan or self.has_graph or self.refusal)
         """Whether a call only computes its results."""
-        self._allocators = self._make_allocators()
         self._on_gpu = device.type == "cuda"
 
         # Host scalars reach the kernels as elements of two small tensors, each at an aligned address.
@@ -132,6 +136,17 @@ class Runner:
             captured.program, captured.boundary, target.plan, target.broadcast_replicas, target.device, *built
         )
 
+    def at(self, sizes: Bindings) -> SizedProgram:
+        if (sized := self._sized.get(sizes)) is None:
+            executable = self.executable.at(sizes) if self.executable and sizes is not HINTS else self.executable
+            sized = self._sized[sizes] = SizedProgram(self.captured, executable, sizes, self.target.device)
+            if len(self._sized) > (_MOST_SIZES_ON_A_GPU if self._on_gpu else _MOST_SIZES):
+                del self._sized[next(iter(self._sized))]
+        return sized
+
+    def has_room_for(self, sizes: Bindings) -> bool:
+        return sizes is HINTS or self.limit == math.inf or self.at(sizes).peak_bytes <= self.limit
+
     def accepts(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether the pinned state, earlier results and the rows of a local batch are split as this program expects."""
         plan, group = self.target.plan, self.target.group
@@ -151,76 +166,90 @@ class Runner:
         found = local_rows(tensors)
         self.checks.check([found[n].tensor if n in found else x for n, x in enumerate(tensors)] if found else tensors)
 
-    def run_pure(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number]) -> list[torch.Tensor]:
+    def run_pure(
+        self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number], sizes: Bindings
+    ) -> list[torch.Tensor]:
         """A quicker call for a program that `is_pure`, on tensors like those that it has checked before."""
         if self._scalars:
             self._set_scalars(numbers, 0)
-        outputs = [allocate() for allocate in self._allocators]
+        sized = self._sized.get(sizes) or self.at(sizes)
+        outputs = sized.new_outputs()
         if self._on_gpu:
-            self._execute(tensors, [*map(_aligned, tensors), *self._scalars, *outputs], None)
+            self._execute(sized.executable, tensors, [*map(_aligned, tensors), *self._scalars, *outputs], None)
         else:
-            self.executable([*tensors, *self._scalars, *outputs])  # type: ignore[misc]
+            sized.executable([*tensors, *self._scalars, *outputs])  # type: ignore[misc]
         return outputs
 
     def __call__(
-        self, tensors: Sequence[torch.Tensor], numbers: Sequence[Number], seed: int, timer: StepTimer | None = None
+        self,
+        tensors: Sequence[torch.Tensor],
+        numbers: Sequence[Number],
+        seed: int,
+        timer: StepTimer | None = None,
+        sizes: Bindings = HINTS,
     ) -> list[torch.Tensor]:
         """Overwrites the tensors that the program updates, and returns its other outputs."""
-        inputs, target = tensors, self.target
-        if not self.is_proven:
-            self._within_memory(lambda: None, [x.shard.local if isinstance(x, ShardedTensor) else x for x in tensors])
+        inputs, target, sized = tensors, self.target, self.at(sizes)
+        if is_first := target.can_replan and not self._is_proven(sizes):
+            self._within_memory(
+                sized, lambda: None, [x.shard.local if isinstance(x, ShardedTensor) else x for x in tensors]
+            )
         if self._specs and target.plan and target.owner:
             state, specs = [tensors[position] for position in self._specs], list(self._specs.values())
             shard_state(state, specs, target.plan.mesh, target.device, target.owner, target.group)
         if not self._is_direct:
-            inputs = self._rows.scatter(tensors) if self._rows else tensors
+            inputs = self._rows.scatter(tensors, sizes) if self._rows else tensors
             inputs = [
-                x.shard.local if isinstance(x, ShardedTensor) else self._moved(n, x) for n, x in enumerate(inputs)
+                x.shard.local if isinstance(x, ShardedTensor) else self._moved(sized, n, x)
+                for n, x in enumerate(inputs)
             ]
         if self._on_gpu:
             inputs = [*map(_aligned, inputs)]
         if self._scalars:
             self._set_scalars(numbers, seed)
-        if self.is_proven:
-            outputs = [allocate() for allocate in self._allocators]
+        if is_first:
+            outputs = self._within_memory(sized, functools.partial(self._rehearse, sized, inputs), inputs)
+            self._proven.insert(0, sizes)
         else:
-            outputs, self.is_proven = self._within_memory(functools.partial(self._rehearse, inputs), inputs), True
-        self._execute(tensors, [*inputs, *self._scalars, *outputs], timer)
+            outputs = sized.new_outputs()
+        self._execute(sized.executable, tensors, [*inputs, *self._scalars, *outputs], timer)
         if target.plan and len(target.plan.mesh.ranks) < len(target.plan.cluster):
             whole = [x for position, x in enumerate(outputs) if position not in self.captured.boundary.created]
             whole += [inputs[n] for n in self._updated if not isinstance(tensors[n], ShardedTensor)]
             _send_to_idle(whole, target.plan.mesh.ranks, target.group)
         if self._rows:
-            self._rows.write_back(tensors, inputs)
+            self._rows.write_back(tensors, inputs, sizes)
         if self._updated:
             self._note_updates(tensors, inputs)
-        return outputs if self._is_direct else [self._wrapped(*pair) for pair in enumerate(outputs)]
+        return outputs if self._is_direct else [self._wrapped(sized, *pair) for pair in enumerate(outputs)]
 
-    def _within_memory(self, work: Callable[[], T], inputs: Sequence[torch.Tensor]) -> T:
+    def _within_memory(self, sized: SizedProgram, work: Callable[[], T], inputs: Sequence[torch.Tensor]) -> T:
         """Collective, if the program is split. Raises `OutOfMemory` if some rank's GPU cannot hold it."""
-        target, need = self.target, self.local.schedule.peak_bytes if self.local else 0
-        if not target.can_replan:
-            return work()
+        target = self.target
         held = sum(x.nbytes for x in inputs if x.device == target.device)
-        held += self.executable.arena.storage.nbytes() if self.executable else 0
-        return unless_out_of_memory(work, need, held, target.device, target.group)
+        held += sized.executable.arena.storage.nbytes() if sized.executable else 0
+        return unless_out_of_memory(work, sized.peak_bytes, held, sized.sizes, target.device, target.group)
 
-    def _rehearse(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _is_proven(self, sizes: Bindings) -> bool:
+        """Whether a call that was no smaller has found the memory that it needs. All ranks agree on that."""
+        return any(all(value <= other.given[x] for x, value in sizes.given.items()) for other in self._proven)
+
+    def _rehearse(self, sized: SizedProgram, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Takes all the memory that a step takes, and returns its outputs."""
-        outputs = [allocate() for allocate in self._allocators]
-        if isinstance(self.executable, CudaExecutable) and self.target.can_replan:
+        outputs = sized.new_outputs()
+        if isinstance(sized.executable, CudaExecutable):
             with current_device(self.target.device):
-                self.executable.rehearse([*inputs, *self._scalars, *outputs])
+                sized.executable.rehearse([*inputs, *self._scalars, *outputs])
         return outputs
 
-    def _moved(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
+    def _moved(self, sized: SizedProgram, position: int, tensor: torch.Tensor) -> torch.Tensor:
         device = self.target.device
         if isinstance(tensor, Alias):  # It passes the checks only if the program leaves it alone.
             return torch.empty(0, device=device)
         if tensor.device == device:
             return tensor
         if self._on_gpu and tensor.is_cpu:
-            return self._upload(position, tensor)
+            return sized.upload(position, tensor)
         return tensor.detach().to(device).contiguous()
 
     def _note_updates(self, tensors: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
@@ -243,22 +272,15 @@ class Runner:
             if host is not store:
                 upload(host, store)
 
-    def _make_allocators(self) -> list[Callable[[], torch.Tensor]]:
-        captured, device = self.captured, self.target.device
-        if self.local is not None:
-            windows = self.local.schedule.external[len(captured.program.inputs) :]
-            likes = {dtype: torch.empty(0, dtype=dtype, device=device) for dtype in {w.buffer.dtype for w in windows}}
-            fresh = [functools.partial(likes[w.buffer.dtype].new_empty_strided, w.shape, w.strides) for w in windows]
-            # The caller gets the host's copy of a download, so the GPU's can stay where a graph expects it.
-            numbered = enumerate(fresh, len(captured.program.inputs))
-            return [functools.cache(allocate) if n in self._downloads else allocate for n, allocate in numbered]
-        outputs = enumerate(captured.program.outputs[: len(captured.outputs)])
-        shapes = [((0,) if n in captured.boundary.created else x.shape, x.dtype) for n, x in outputs]
-        return [functools.partial(torch.empty, shape, dtype=dtype, device=device) for shape, dtype in shapes]
-
-    def _execute(self, tensors: Sequence[torch.Tensor], external: list[torch.Tensor], timer: StepTimer | None) -> None:
+    def _execute(
+        self,
+        executable: Executable | None,
+        tensors: Sequence[torch.Tensor],
+        external: list[torch.Tensor],
+        timer: StepTimer | None,
+    ) -> None:
         """An error on one rank stops all. The state stays valid unless some rank had begun to write it."""
-        executable, group, failure, progress, written = self.executable, self.target.group, None, 0, True
+        group, failure, progress, written = self.target.group, None, 0, True
         if executable and not (self.target.splits_state and group.size > 1):
             if not self._on_gpu:
                 return executable(external, timer)
@@ -283,12 +305,12 @@ class Runner:
             raise
         return None
 
-    def _wrapped(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
+    def _wrapped(self, sized: SizedProgram, position: int, tensor: torch.Tensor) -> torch.Tensor:
         """An output as the caller gets it: still sharded, or whole and on the caller's device."""
         captured, target = self.captured, self.target
         output, state = captured.outputs[position], captured.boundary.created.get(position)
         if state is None or not (target.plan and target.owner):
-            downloaded = self._downloads.get(len(captured.program.inputs) + position)
+            downloaded = sized.downloads.get(len(captured.program.inputs) + position)
             return tensor.to(output.device) if downloaded is None else downloaded.clone()
         placement, shape = target.plan.decisions.output_placement(position), captured.program.outputs[position].shape
         shard = Shard(

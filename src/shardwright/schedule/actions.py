@@ -6,9 +6,11 @@ A schedule is pure data. It holds no tensors, closures or process groups: the ru
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from shardwright.fuse import Buffer, Kernel, LibraryCall, StridedView
 from shardwright.ir import Origin
+from shardwright.ir.bindings import HINTS, Bindings
 from shardwright.ops.checks import CheckStatus
 from shardwright.schedule.messages import Round
 
@@ -35,6 +37,7 @@ class CollectiveAction:
     round: Round
     staging: StridedView
     starts: bool
+    is_symbolic: bool = False
 
     @property
     def reads(self) -> list[Buffer]:
@@ -108,6 +111,12 @@ class Schedule:
     live_ranges: Mapping[Buffer, tuple[int, int]]
     """The first and the last action that touch each buffer of the arena."""
     arena_bytes: int
+    stacking: tuple[tuple[tuple[Buffer, ...], tuple[int, ...]], ...] = ()
+    """From the bottom of the arena up: the buffers that share a place, and the places that have to lie below it."""
+    data_dependent: frozenset[Action] = frozenset()
+    """The actions with a size that depends on values. Their buffers have room for its upper bound."""
+    sizes: Bindings = HINTS
+    """The values of the symbolic sizes for which the offsets and the rounds hold."""
 
     @property
     def first_state_write(self) -> int:
@@ -115,13 +124,12 @@ class Schedule:
         writes = (at for at, effect in self.effects.items() if effect is ActionEffect.STATE_WRITE)
         return min(writes, default=len(self.actions))
 
-    @property
+    @cached_property
     def peak_bytes(self) -> int:
-        """Includes the results that a library makes in its own memory, before they are copied into the arena, and
-        its workspace."""
-        calls = [action for action in self.actions if isinstance(action, LibraryCall) and action.node.op.allocates]
-        temporary = max((sum(x.nbytes for x in call.writes) + call.workspace_bytes for call in calls), default=0)
-        return sum(window.buffer.nbytes for window in self.external) + self.arena_bytes + temporary
+        """Includes what libraries hold during their calls."""
+        calls = (action for action in self.actions if isinstance(action, LibraryCall))
+        external = sum(self.sizes(window.buffer.size) * window.buffer.dtype.itemsize for window in self.external)
+        return external + self.arena_bytes + max((call.temporary_bytes(self.sizes) for call in calls), default=0)
 
     def verify(self) -> None:
         """Raises `ValueError` for a buffer without memory, a read before any write, or a check after a state write."""

@@ -1,5 +1,7 @@
 """Buffer assignment: gives every buffer the memory of an input, of an output, or a place in one arena."""
 
+import bisect
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -9,10 +11,11 @@ import torch
 
 from shardwright.fuse import Buffer, FusedProgram, Kernel, LibraryCall, StridedView
 from shardwright.ir import Strides, verified
+from shardwright.ir.bindings import HINTS, Bindings, sizes_in, substitute
 from shardwright.ir.index import dense_strides
 from shardwright.ops.checks import CheckStatus
 from shardwright.schedule.actions import Action, ActionEffect, CollectiveAction, Copy, Download, Schedule, Synchronize
-from shardwright.schedule.messages import aligned, plan_round
+from shardwright.schedule.messages import Round, aligned, plan_round
 from shardwright.sharding.distributed import Wait
 from shardwright.sharding.partition import Exchange
 
@@ -48,8 +51,49 @@ def schedule(
         for buffer in action.reads + action.writes:
             if buffer not in aliases and buffer.constant is None:
                 live_ranges[buffer] = live_ranges.get(buffer, (time, time))[0], time
-    offsets, size = _pack_arena(live_ranges, actions)
-    return Schedule(tuple(actions), effects, tuple(external), aliases, offsets, live_ranges, size)
+    places = _shared_places(live_ranges, actions)
+    low, size = _first_fit({buffers[0]: span for buffers, span in places.items()})
+    offsets = {buffer: low[buffers[0]] for buffers in places for buffer in buffers}
+    finds_sizes = any(isinstance(action, LibraryCall) and action.node.op.found_size for action in actions)
+    late = frozenset(filter(_is_data_dependent, actions) if finds_sizes else ())
+    memory = tuple(external), aliases, offsets, live_ranges, size, _stacking(places, low)
+    return Schedule(tuple(actions), effects, *memory, late)
+
+
+def _is_data_dependent(action: Action) -> bool:
+    described: object = ()
+    if isinstance(action, Kernel):
+        described = action.row.size, *action.sizes
+    elif isinstance(action, LibraryCall):
+        described = action.node.op, action.operands, action.results
+    return any(symbol.upper is not None for size in sizes_in(described) for symbol in size.symbols)
+
+
+def schedule_at(symbolic: Schedule, sizes: Bindings) -> Schedule:
+    """The schedule for one call's sizes. Its buffers keep their order in the arena, and its rounds are planned anew."""
+    planned: dict[LibraryCall, tuple[Round, StridedView]] = {}
+    actions = list(symbolic.actions)
+    for position, action in enumerate(actions):
+        if isinstance(action, CollectiveAction) and action.is_symbolic:
+            if action.starts:
+                round_ = _round_at(action.call, sizes, action.round.through_host)
+                staged = 0 if round_.through_host else round_.staging_bytes
+                planned[action.call] = round_, replace(action.staging, shape=(staged,))
+            actions[position] = CollectiveAction(action.call, *planned[action.call], action.starts, True)
+    staging = {view.buffer: view.shape[0] for _, view in planned.values()}
+    tops: list[int] = []
+    offsets: dict[Buffer, int] = {}
+    for buffers, below in symbolic.stacking:
+        first, offset = buffers[0], max(map(tops.__getitem__, below), default=0)
+        tops.append(offset + aligned(staging.get(first, max(sizes(first.size), 0) * first.dtype.itemsize)))
+        offsets.update(dict.fromkeys(buffers, offset))
+    return replace(symbolic, actions=tuple(actions), offsets=offsets, arena_bytes=max(tops, default=0), sizes=sizes)
+
+
+def _round_at(call: LibraryCall, sizes: Bindings, through_host: bool) -> Round:
+    exchange, operands, results = substitute((call.node.op, call.operands, call.results), sizes)
+    assert isinstance(exchange, Exchange)
+    return plan_round(exchange, operands, results, through_host)
 
 
 def _is_check(action: Action) -> bool:
@@ -67,9 +111,11 @@ def _with_rounds(fused: FusedProgram, through_host: bool) -> list[Action]:
     started: dict[Buffer, CollectiveAction] = {}
     for step in fused.steps:
         if isinstance(step, LibraryCall) and isinstance(step.node.op, Exchange):
-            round_ = plan_round(step.node.op, step.operands, step.results, through_host)
+            round_ = _round_at(step, HINTS, through_host)
             staging = StridedView.fresh((0 if through_host else round_.staging_bytes,), (1,), torch.uint8)
-            start = started[step.results[0].buffer] = CollectiveAction(step, round_, staging, starts=True)
+            start = started[step.results[0].buffer] = CollectiveAction(
+                step, round_, staging, True, any(sizes_in(step.node.op))
+            )
             actions.append(start)
         elif isinstance(step, LibraryCall) and isinstance(step.node.op, Wait):
             actions.append(replace(started.pop(step.operands[0].buffer), starts=False))
@@ -153,8 +199,8 @@ def _place_outputs(
     return ordered, external, aliases
 
 
-def _pack_arena(ranges: LiveRanges, actions: Sequence[Action]) -> tuple[dict[Buffer, int], int]:
-    """Each buffer's offset, and the arena's size. A kernel writes over a buffer that dies in it, where that is safe."""
+def _shared_places(ranges: LiveRanges, actions: Sequence[Action]) -> dict[tuple[Buffer, ...], tuple[int, int]]:
+    """The buffers that share memory, with their live range. A kernel may write over one that dies in it."""
     owners = {buffer: buffer for buffer in ranges}
     merged = dict(ranges)
     for time, kernel in enumerate(actions):
@@ -168,8 +214,26 @@ def _pack_arena(ranges: LiveRanges, actions: Sequence[Action]) -> tuple[dict[Buf
                 dying.remove(old)
                 owner = owners[new] = owners[old]
                 merged[owner] = merged[owner][0], merged.pop(new)[1]
-    offsets, size = _first_fit(merged)
-    return {buffer: offsets[owner] for buffer, owner in owners.items()}, size
+    sharers: dict[Buffer, list[Buffer]] = defaultdict(list)
+    for buffer, owner in owners.items():
+        sharers[owner].append(buffer)
+    return {tuple(buffers): merged[owner] for owner, buffers in sharers.items()}
+
+
+def _stacking(
+    places: Mapping[tuple[Buffer, ...], tuple[int, int]], offsets: Mapping[Buffer, int]
+) -> tuple[tuple[tuple[Buffer, ...], tuple[int, ...]], ...]:
+    """As each place comes alive, it is put between its living neighbours. That orders all that are alive at once."""
+    upwards = sorted(places, key=lambda buffers: (offsets[buffers[0]], buffers[0].nbytes))
+    below: list[list[int]] = [[] for _ in upwards]
+    living: list[int] = []
+    for number in sorted(range(len(upwards)), key=lambda number: places[upwards[number]]):
+        living = [other for other in living if places[upwards[other]][1] >= places[upwards[number]][0]]
+        at = bisect.bisect(living, number)
+        living.insert(at, number)
+        for lower, upper in itertools.pairwise(living[max(at - 1, 0) : at + 2]):
+            below[upper].append(lower)
+    return tuple(zip(upwards, map(tuple, below), strict=True))
 
 
 def _first_fit(ranges: LiveRanges) -> tuple[dict[Buffer, int], int]:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardwright.cluster import Mesh
+from shardwright.ir.bindings import substitute
+from shardwright.ir.sizes import hint
 from shardwright.ir.structure import Rows
 from shardwright.sharding.factors import Factorization
 from shardwright.sharding.placement import Placement, Shares, Split, ranges, splits
@@ -21,7 +23,7 @@ def shard_ranges(rows: Rows, placement: Placement, mesh: Mesh) -> tuple[range, .
     total, parts = sum(rows.counts), [range(0)] * len(rows.counts)
     for rank in mesh.ranks:
         parts[rank] = range(total)
-        for (_, _, size), (start, stop) in ranges(placement, mesh.coordinates(rank)).items():
+        for (_, _, size), (start, stop) in ranges(substitute(placement, hint), mesh.coordinates(rank)).items():
             parts[rank] = range(start * total // size, stop * total // size)
     return tuple(parts)
 

@@ -12,6 +12,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
 from shardwright.ir import Node, Program, Value
+from shardwright.ir.sizes import divisibility_key
 from shardwright.sharding.placement import ONE_DEVICE, Shares, Split
 
 T = TypeVar("T")
@@ -70,7 +71,7 @@ class Factors:
         """Adds those cuts that are compatible with the present ones, and returns whether there were any."""
         cuts = self._cuts[group]
         before = len(cuts)
-        for place in sorted(places):
+        for place in sorted(places, key=divisibility_key):
             if all(place % cut == 0 or cut % place == 0 for cut in cuts):
                 cuts.add(place)
         return len(cuts) > before
@@ -117,5 +118,5 @@ class Factors:
 
 
 def _factorize(cuts: Mapping[Hashable, set[int]], group: Hashable, size: int) -> Factorization:
-    bounds = sorted({1, size, *(cut for cut in cuts.get(group, ()) if size % cut == 0)})
+    bounds = sorted({1, size, *(cut for cut in cuts.get(group, ()) if size % cut == 0)}, key=divisibility_key)
     return tuple((low, high // low) for low, high in itertools.pairwise(bounds)) if size else ()

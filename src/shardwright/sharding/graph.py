@@ -105,7 +105,7 @@ class ShardingGraph:
 
     @cached_property
     def _cumulative_flops(self) -> list[float]:
-        return [0.0, *itertools.accumulate(node.op.flops(node) for node in self.program.nodes)]
+        return [0.0, *itertools.accumulate(node.flops for node in self.program.nodes)]
 
     @cached_property
     def factors(self) -> Factors:

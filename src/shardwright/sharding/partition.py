@@ -140,7 +140,7 @@ class _Partitioner:
         inside, local, rest = e.ge(positions, 0), literal(0, positions.dtype), positions
         units, strides = dense_strides(view.shape), dense_strides(extents(box))
         for (start, stop), unit, stride in zip(box, units, strides, strict=True):
-            digit = e.quotient(rest, unit) if unit > 1 else rest
+            digit = e.quotient(rest, unit) if unit != 1 else rest
             rest = e.sub(rest, e.mul(digit, unit))
             inside = e.bitwise_and(inside, e.bitwise_and(e.ge(digit, start), e.lt(digit, stop)))
             local = e.add(local, e.mul(e.sub(digit, start), stride))

@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.ir import Shape
+from shardwright.ir.sizes import derived, divisibility_key, hint, is_known_at_most, is_symbolic
 
 T = TypeVar("T")
 Floats = NDArray[np.float64]
@@ -63,12 +64,28 @@ class Shares:
     @functools.cache  # noqa: B019  (shares are interned for good)
     def bounds(self, size: int) -> tuple[int, ...]:
         """Where each part of `size` begins, and the last ends. Rounds by largest remainder, so a part may be empty."""
+        if is_symbolic(size):
+            return (
+                0,
+                *itertools.accumulate(self._symbolic_part(size, member) for member in range(len(self.fractions))),
+            )
         total = sum(self.fractions)
         quotas = [fraction / total * size for fraction in self.fractions]
         parts = [math.floor(quota) for quota in quotas]
         for member in sorted(range(len(parts)), key=lambda m: round(parts[m] - quotas[m], 9))[: size - sum(parts)]:
             parts[member] += 1
         return (0, *itertools.accumulate(parts))
+
+    def _symbolic_part(self, size: int, member: int) -> int:
+        """It is dealt anew for each call, and may then be empty."""
+        if self.fractions[member] in (0, sum(self.fractions)):
+            return size * bool(self.fractions[member])
+        return derived(_part, (self, size, member), f"part{member}_{self._digest[:8]}({size})", 0)
+
+
+def _part(shares: Shares, size: int, member: int) -> int:
+    bounds = shares.bounds(size)
+    return bounds[member + 1] - bounds[member]
 
 
 @functools.cache
@@ -131,7 +148,7 @@ def is_valid(placement: Sequence[object]) -> bool:
 def is_valid_for(shape: Shape, placement: Sequence[object]) -> bool:
     def divides(split: Split) -> bool:
         size = 1 if split.dim == ONE_DEVICE else shape[split.dim] if 0 <= split.dim < len(shape) else 0
-        return size > 0 and size % (split.outer * split.size) == 0
+        return size != 0 and size % (split.outer * split.size) == 0
 
     return is_valid(placement) and all(map(divides, splits(placement)))
 
@@ -172,11 +189,12 @@ class FactorView:
     def of(shape: Shape, *placements: Placement) -> FactorView:
         sizes: list[int] = []
         dims = {}
-        factors = sorted({split.factor for placement in placements for split in splits(placement)})
+        found = {split.factor for placement in placements for split in splits(placement)}
+        factors = sorted(found, key=lambda factor: [*map(divisibility_key, factor)])
         for dim, extent in [(ONE_DEVICE, 1), *enumerate(shape)]:
             done = 1
             for factor in (factor for factor in factors if factor[0] == dim):
-                sizes += [factor[1] // done] if factor[1] > done else []
+                sizes += [factor[1] // done] if factor[1] != done else []
                 dims[factor] = len(sizes)
                 sizes.append(factor[2])
                 done = factor[1] * factor[2]
@@ -189,7 +207,7 @@ class FactorView:
 
 
 def extents(box: Box) -> Shape:
-    return tuple(max(stop - start, 0) for start, stop in box)
+    return tuple(0 if is_known_at_most(stop, start) else stop - start for start, stop in box)
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -197,7 +215,9 @@ def fractions(placement: tuple[object, ...], mesh_shape: Shape) -> Floats:
     """The fraction of the whole that each device holds, in the mesh's row-major order."""
     # Only sizes and shares matter, and which axes split one factor. So most placements can share an array.
     factors = list(dict.fromkeys(split.factor for split in splits(placement)))
-    plain = (Split(factors.index(x.factor), 1, x.size, x.shares) if isinstance(x, Split) else None for x in placement)
+    plain = (
+        Split(factors.index(x.factor), 1, hint(x.size), x.shares) if isinstance(x, Split) else None for x in placement
+    )
     return _fractions(tuple(plain), mesh_shape)
 
 
@@ -223,10 +243,12 @@ def format_placement(placement: Placement, shape: Shape) -> str:
             return f"partial {entry.reduction}"
         if entry.dim == ONE_DEVICE:
             return f"on member {entry.owner}"
-        sizes = [(size, len(list(run))) for size, run in itertools.groupby(np.diff(entry.shares.bounds(entry.size)))]
+        sizes = [
+            (size, len(list(run))) for size, run in itertools.groupby(np.diff(entry.shares.bounds(hint(entry.size))))
+        ]
         parts = "+".join(f"{count}*{size}" if count > 2 else "+".join([str(size)] * count) for size, count in sizes)
         inner = entry.inner(shape)
-        whole = [str(entry.outer)] * (entry.outer > 1) + [f"({parts})"] + [str(inner)] * (inner > 1)
+        whole = [str(entry.outer)] * (entry.outer != 1) + [f"({parts})"] + [str(inner)] * (inner != 1)
         return f"dim {entry.dim} as {' x '.join(whole)}"
 
     return "; ".join(map(one, placement))

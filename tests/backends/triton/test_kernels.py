@@ -97,7 +97,7 @@ def test_a_large_step_gives_every_multiprocessor_work():
     kernels = step_kernels(model.bfloat16(), workloads.token_batch(4, 2048))
     large = [tile(kernel, settings) for kernel, settings in kernels.items() if kernel.iterations > 1 << 19]
     assert len(large) > 20
-    assert min(math.prod(tiling.grid) for tiling in large) >= 128
+    assert min(math.prod(tiling.grid()) for tiling in large) >= 128
 
 
 @on_each_device
@@ -105,7 +105,7 @@ def test_a_program_reuses_its_workspace_for_further_rows(device, monkeypatch):
     monkeypatch.setattr("shardwright.backends.triton.tiling._MOST_PROGRAMS_WITH_WORKSPACE", 2)
     [kernel], x = kernels_for(lambda x: x.softmax(1), (9, 21)), torch.randn(9, 21)
     settings = {"rows": 2, "block": 16, "warps": 1}
-    assert tile(kernel, settings).grid == (2, 1)
+    assert tile(kernel, settings).grid() == (2, 1)
     [result] = run(kernel, {kernel.reads[0]: x.view(-1)}, device, settings).values()
     torch.testing.assert_close(result.view_as(x), x.softmax(1))
 
@@ -128,7 +128,7 @@ def test_huge_tensors_get_64_bit_offsets(shape):
     [small], [huge] = (kernels_for(function, sizes).items() for sizes in ([min(size, 99) for size in shape], shape))
     assert "int64" not in GPU.source(*small)
     assert tile(*huge).is_wide
-    assert math.prod(tile(*huge).grid) > 1000
+    assert math.prod(tile(*huge).grid()) > 1000
     assert compile_for(H100, *huge).asm["cubin"]
 
 

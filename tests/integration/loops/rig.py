@@ -13,6 +13,7 @@ from torch import nn
 
 import shardwright as sw
 from shardwright.ir import Kind
+from shardwright.ir.sizes import hint
 from shardwright.runtime.state.tensor import ShardedTensor
 from tests.oracle import assert_same, cluster, our_generator
 
@@ -76,7 +77,7 @@ def assert_work_was_split(step):
 def _products(program):
     """The elements that library calls, such as matrix products, read and write."""
     calls = (node for node in program.nodes if node.op.kind is Kind.LIBRARY)
-    return sum(math.prod(x.shape) for node in calls for x in (*node.operands, *node.results))
+    return sum(hint(math.prod(x.shape)) for node in calls for x in (*node.operands, *node.results))
 
 
 def _on_rank(script, backend, args):

@@ -41,7 +41,8 @@ class CBackend(Backend):
 
 
 def _bind(function: KernelFunction, kernel: Kernel, settings: Settings, memory: BufferTable) -> Callable[[], None]:
-    """The number of rows and the buffers' slots are arguments, so one function serves every layer and batch size."""
-    slots = (ctypes.c_int64 * (len(kernel.arguments) + 1))(kernel.row.size, *map(memory.slot, kernel.arguments))
-    table, most = memory.table, settings.get("threads") or search_space.default_threads(kernel)
+    """The rows, the buffers' slots and the symbolic sizes are arguments, so one function serves every layer."""
+    arguments = memory.sizes(kernel.row.size), *map(memory.slot, kernel.arguments), *map(memory.sizes, kernel.sizes)
+    slots = (ctypes.c_int64 * len(arguments))(*arguments)
+    table, most = memory.table, settings.get("threads") or search_space.default_threads(kernel, memory.sizes)
     return lambda: function(table, slots, min(most, torch.get_num_threads()))

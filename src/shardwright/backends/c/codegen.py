@@ -15,10 +15,11 @@ import torch
 
 from shardwright.backends.backend import Settings
 from shardwright.backends.c.search_space import CACHE_LINE, prefetches_of, runs_across_rows
-from shardwright.backends.codegen import affine_text, argument_names, op_text
+from shardwright.backends.codegen import affine_text, argument_names, op_text, tables_that_may_be_empty
 from shardwright.fuse import Buffer, Kernel, LoopNest, Scalar, Store
 from shardwright.ir import Index, Number
 from shardwright.ir.index import Atom, Digit, Variable
+from shardwright.ir.sizes import hint, is_known_at_most, is_symbolic
 
 _SUM_BLOCK = 4096
 """Elements that are added in the lanes of float vectors before they join a total in double precision."""
@@ -52,6 +53,18 @@ class _CWriter:
         self.depth = 0
         self.names: dict[Hashable, str] = dict(argument_names(kernel).items())
         self.names.update((buffer, f"s{n}") for n, buffer in enumerate(kernel.scratch))
+        self.names.update((size, f"n{n}") for n, size in enumerate(kernel.sizes))
+        self.on_heap = [buffer for buffer in kernel.scratch if is_symbolic(buffer.size)]
+
+    def size(self, size: int) -> str:
+        return _size_text(size, self.names)
+
+    def split(self, loop: Variable, lanes: int) -> tuple[int | str, int | str]:
+        """The iterations that fill whole strips, and the rest."""
+        if not is_symbolic(loop.size):
+            return loop.size - loop.size % lanes, loop.size % lanes
+        rest = f"{self.size(loop.size)} % {lanes}" if loop.size % lanes else 0
+        return f"({self.size(loop.size)} - {rest})", rest
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self.depth + text)
@@ -77,12 +90,19 @@ class _CWriter:
             for slot, buffer in enumerate(kernel.arguments, 1):
                 pointer = f"{_memory_type(buffer.dtype)} *"
                 self.line(f"{pointer}{self.names[buffer]} = ({pointer})table[slots[{slot}]];")
+            for slot, size in enumerate(kernel.sizes, 1 + len(kernel.arguments)):
+                self.line(f"const int64_t {self.names[size]} = slots[{slot}];")
+            for buffer in self.on_heap:
+                kind = _memory_type(buffer.dtype)
+                self.line(f"{kind} *{self.names[buffer]} = sw_allocate({self.size(buffer.size)} * sizeof({kind}));")
             for pass_levels in levels:
                 self.define(pass_levels[_BEFORE_ROWS])
             if "tile_rows" in self.settings:
                 self.tiles(kernel.nests[0], levels[0])
             else:
                 self.rows(levels)
+            for buffer in self.on_heap:
+                self.line(f"__builtin_free({self.names[buffer]});")
         with self.block("void KERNEL(char *const *table, const int64_t *slots, int threads)"):
             self.line("sw_run_rows(KERNEL_rows, table, slots, threads);")
         return "\n".join(self.lines) + "\n"
@@ -100,7 +120,7 @@ class _CWriter:
                 self.row(levels)
 
     def row(self, levels: Sequence[Levels]) -> None:
-        for buffer in self.kernel.scratch:
+        for buffer in (buffer for buffer in self.kernel.scratch if buffer not in self.on_heap):
             aligned = "" if self.settings.get("across_rows") else "_Alignas(64) "
             self.line(f"{aligned}{_memory_type(buffer.dtype)} {self.names[buffer]}[{buffer.size}];")
         for nest, pass_levels in zip(self.kernel.nests, levels, strict=True):
@@ -122,7 +142,7 @@ class _CWriter:
                 yield
 
     @contextlib.contextmanager
-    def strip(self, loop: Variable, first: int | str, lanes: int) -> Iterator[None]:
+    def strip(self, loop: Variable, first: int | str, lanes: int | str) -> Iterator[None]:
         with self.vector_loop(_for_loop("lane", lanes)):
             self.line(f"const int64_t {loop.name} = {first} + lane;")
             yield
@@ -135,10 +155,11 @@ class _CWriter:
         """
         rows, columns = _for_loop("row", "bottom", "top"), _for_loop(nest.loops[0].name, "right", "left")
         (loop,), height, width = nest.loops, self.settings["tile_rows"], self.settings["tile_columns"]
+        length = self.size(loop.size)
         with self.block(f"for (int64_t top = start; top < stop; top += {height})"):
             self.line(f"const int64_t bottom = top + {height} < stop ? top + {height} : stop;")
-            with self.block(f"for (int64_t left = 0; left < {loop.size}; left += {width})"):
-                self.line(f"const int64_t right = left + {width} < {loop.size} ? left + {width} : {loop.size};")
+            with self.block(f"for (int64_t left = 0; left < {length}; left += {width})"):
+                self.line(f"const int64_t right = left + {width} < {length} ? left + {width} : {length};")
                 staged = [scalar for scalar in levels[0] if runs_across_rows(scalar, self.kernel.row, loop)]
                 for number, scalar in enumerate(staged):
                     # The spare column keeps the compiler from loading whole rows of the tile to pick one element.
@@ -199,7 +220,7 @@ class _CWriter:
     def plain_loop(self, loop: Variable) -> contextlib.AbstractContextManager[None]:
         if self.settings.get("across_rows"):
             self.line(f"#pragma GCC unroll {loop.size}")
-        return self.block(_for_loop(loop.name, loop.size))
+        return self.block(_for_loop(loop.name, self.size(loop.size)))
 
     def target(self, store: Store) -> str:
         return _element_text(store.buffer, store.address, self.names)
@@ -208,7 +229,7 @@ class _CWriter:
         dtype, loop = store.buffer.dtype, nest.loops[-1]
         if _is_scalar(store, nest):
             self.names[store] = f"r{len(self.lines)}"
-            short = loop.size <= _SUM_BLOCK and _first_reduced(store, nest) == len(nest.loops) - 1
+            short = is_known_at_most(loop.size, _SUM_BLOCK) and _first_reduced(store, nest) == len(nest.loops) - 1
             is_wide = store.reduction == "sum" and dtype.is_floating_point and not short
             self.line(
                 f"{'double' if is_wide else _register_type(dtype)} {self.names[store]}_total = {_identity(store)};"
@@ -220,17 +241,17 @@ class _CWriter:
     def inner_loop(self, loop: Variable) -> contextlib.AbstractContextManager[None]:
         if self.settings.get("across_rows"):
             return self.plain_loop(loop)
-        return self.vector_loop(_for_loop(loop.name, loop.size))
+        return self.vector_loop(_for_loop(loop.name, self.size(loop.size)))
 
     def innermost(self, nest: LoopNest, levels: Levels) -> None:
         loop = nest.loops[-1]
         totals = [store for store in nest.stores if store.reduction and _is_scalar(store, nest)]
         if not totals and nest in self.prefetches:
-            rest = loop.size % self.settings["strip"]
-            with self.strips([nest], loop, 0, loop.size - rest, self.settings["strip"]):
+            whole, rest = self.split(loop, self.settings["strip"])
+            with self.strips([nest], loop, 0, whole, self.settings["strip"]):
                 self.body(nest, levels)
             if rest:
-                with self.strip(loop, loop.size - rest, rest):
+                with self.strip(loop, whole, rest):
                     self.body(nest, levels)
         elif not totals:
             with self.inner_loop(loop):
@@ -244,9 +265,9 @@ class _CWriter:
     def reduce_in_lanes(self, nest: LoopNest, levels: Levels, totals: Sequence[Store]) -> None:
         """Element `i` goes to lane `i % lanes`, and at the end of each block the lanes are folded pairwise."""
         loop, lanes = nest.loops[-1], _lanes(nest.loops[-1])
-        rest = loop.size % lanes
-        whole = loop.size - rest
-        with self.block(f"for (int64_t from = 0; from < {whole}; from += {_SUM_BLOCK})"):
+        whole, rest = self.split(loop, lanes)
+        once = "!from || " * is_symbolic(loop.size)  # There may be no whole strip.
+        with self.block(f"for (int64_t from = 0; {once}from < {whole}; from += {_SUM_BLOCK})"):
             self.line(f"const int64_t to = from + {_SUM_BLOCK} < {whole} ? from + {_SUM_BLOCK} : {whole};")
             for store in totals:
                 self.line(f"_Alignas(64) {_register_type(store.buffer.dtype)} {self.names[store]}[{lanes}];")
@@ -287,7 +308,8 @@ def _for_loop(name: str, stop: int | str, start: int | str = 0) -> str:
 
 def _lanes(loop: Variable) -> int:
     """Enough for several vectors' additions to overlap, yet few enough to fold quickly at the end of a short loop."""
-    return next(lanes for lanes, least in ((32, 64), (16, 32), (8, 9), (1, 0)) if loop.size >= least)
+    length = max(hint(loop.size), 9) if is_symbolic(loop.size) else loop.size
+    return next(lanes for lanes, least in ((32, 64), (16, 32), (8, 9), (1, 0)) if length >= least)
 
 
 def _first_reduced(store: Store, nest: LoopNest) -> int:
@@ -331,11 +353,19 @@ def _index_text(index: Index, names: Mapping[Hashable, str]) -> str:
         if isinstance(atom, Variable):
             return atom.name
         if isinstance(atom, Digit):
-            text = f"(uint64_t)({_index_text(atom.of, names)})" + (f" / {atom.unit}" if atom.unit > 1 else "")
-            return f"(int64_t)({text} % {atom.size})"
-        return f"((uint64_t){names[atom.scalar]} < {atom.size} ? {names[atom.scalar]} : 0)"
+            text = f"(uint64_t)({_index_text(atom.of, names)})" + f" / {divisor(atom.unit)}" * (atom.unit != 1)
+            return f"(int64_t)({text} % {divisor(atom.size)})"
+        return f"((uint64_t){names[atom.scalar]} < {_size_text(atom.size, names)} ? {names[atom.scalar]} : 0)"
 
-    return affine_text(index, atom_text)
+    def divisor(size: int) -> str:
+        text = _size_text(size, names)
+        return text if is_known_at_most(1, size) else f"({text} + !{text})"
+
+    return affine_text(index, atom_text, lambda size: _size_text(size, names))
+
+
+def _size_text(size: int, names: Mapping[Hashable, str]) -> str:
+    return names[size] if is_symbolic(size) else str(size)
 
 
 def _element_text(buffer: Buffer, address: Index, names: Mapping[Hashable, str]) -> str:
@@ -349,7 +379,10 @@ def _scalar_text(scalar: Scalar, names: Mapping[Hashable, str]) -> str:
     if scalar.index is not None:
         if scalar.buffer is None:
             return _index_text(scalar.index, names)
-        return _from_memory(_element_text(scalar.buffer, scalar.index, names), scalar.dtype)
+        text = _from_memory(_element_text(scalar.buffer, scalar.index, names), scalar.dtype)
+        for size in tables_that_may_be_empty(scalar.index):
+            text = f"({_size_text(size, names)} ? {text} : 0)"
+        return text
     assert scalar.op is not None
     arguments, given = [names[argument] for argument in scalar.arguments], scalar.arguments[-1].dtype
     text = op_text(scalar.op, "c", given, arguments)

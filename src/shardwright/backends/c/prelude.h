@@ -140,3 +140,10 @@ __attribute__((noinline, unused)) static void sw_run_rows(sw_rows run, char *con
   sw_job job = {run, table, slots, threads};
   sw_parallel_for(0, threads, 1, sw_run_parts, &job);
 }
+
+/* For a row's scratch values where its length is symbolic. A kernel has no way to report a failure. */
+__attribute__((malloc, unused)) static void *sw_allocate(int64_t bytes) {
+  void *memory = __builtin_aligned_alloc(64, (bytes / 64 + 1) * 64);
+  if (!memory) __builtin_abort();
+  return memory;
+}

@@ -9,12 +9,14 @@
 | `threads` | The most threads to use. |
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from shardwright.backends.backend import Settings
 from shardwright.fuse import Buffer, Kernel, LoopNest, Scalar
 from shardwright.ir import Index
 from shardwright.ir.index import Lookup, Variable
+from shardwright.ir.sizes import by_hints, hint, is_known_at_most
 
 _ITERATIONS_PER_THREAD = 1 << 15
 _LONGEST_UNROLLED = 8
@@ -30,27 +32,28 @@ _LONGEST_ROW = 1 << 16
 _SHORTEST_LOOP = 128
 
 
+@by_hints()
 def candidates(kernel: Kernel, widest: int, threads: int) -> list[Settings]:
     """The most promising loop schedule, then the others, and then its neighbours in vector width and threads."""
     first, *others = _loop_schedules(kernel)
     default = min(default_threads(kernel), threads)
-    counts = sorted({1, max(default // 2, 1), min(4 * default, threads, kernel.row.size)} - {default})
+    counts = sorted({1, max(default // 2, 1), min(4 * default, threads, hint(kernel.row.size) or 1)} - {default})
     # Narrower vectors can win on a short loop, and where the widest ones slow the processor down.
     short = any(nest.loops and nest.loops[-1].size < 4 * widest for nest in kernel.nests)
     narrow = [{**first, "width": widest // 2}] if short or widest > 8 else []
     return [first, *others, *({**first, "threads": count} for count in counts), *narrow]
 
 
-def default_threads(kernel: Kernel) -> int:
-    return max(1, min(kernel.row.size, kernel.iterations // _ITERATIONS_PER_THREAD))
+def default_threads(kernel: Kernel, value_of: Callable[[int], int] = hint) -> int:
+    return max(1, min(value_of(kernel.row.size), value_of(kernel.iterations) // _ITERATIONS_PER_THREAD))
 
 
 def _loop_schedules(kernel: Kernel) -> list[Settings]:
     lengths = [nest.iterations for nest in kernel.nests]
     strips = [*({"strip": size} for size in _STRIP_SIZES if prefetches_of(kernel)), {}]
-    if max(lengths, default=1) == 1:
+    if all(length == 1 for length in lengths):
         return [{"across_rows": 1, **strip} for strip in strips]
-    if max(lengths) <= _LONGEST_UNROLLED and kernel.row.size > _LONGEST_UNROLLED:
+    if all(is_known_at_most(length, _LONGEST_UNROLLED) for length in lengths) and kernel.row.size > _LONGEST_UNROLLED:
         return [{"across_rows": 1}, {}]
     if _transposes(kernel):
         return [*({"tile_rows": rows, "tile_columns": columns} for rows, columns in _TILES), {}]
@@ -62,7 +65,9 @@ def runs_across_rows(scalar: Scalar, row: Variable, loop: Variable) -> bool:
     if scalar.buffer is None or scalar.index is None or scalar.inputs:
         return False
     per_line = CACHE_LINE // scalar.dtype.itemsize
-    return row in scalar.free_variables and scalar.index.coefficient(row) < per_line <= scalar.index.coefficient(loop)
+    return row in scalar.free_variables and hint(scalar.index.coefficient(row)) < per_line <= hint(
+        scalar.index.coefficient(loop)
+    )
 
 
 def _transposes(kernel: Kernel) -> bool:
@@ -81,6 +86,7 @@ class Prefetch:
     address: Index
 
 
+@by_hints()
 def prefetches_of(kernel: Kernel) -> dict[LoopNest, list[Prefetch]]:
     """What each nest prefetches. Of several nests over a row, the costliest fetches the next row.
 

@@ -16,6 +16,8 @@ from shardwright.backends.triton import attention_kernels as kernels
 from shardwright.backends.triton.compilation import EXACT, through_our_cache
 from shardwright.fuse import LibraryCall, StridedView
 from shardwright.ir import Op
+from shardwright.ir.bindings import HINTS
+from shardwright.ir.sizes import is_symbolic
 from shardwright.ops.attention import Attention, AttentionGradient
 from shardwright.ops.random import bernoulli_threshold, dropout_scale
 from shardwright.torch_internals import uses_tf32
@@ -174,7 +176,8 @@ def flash_attention_for(call: LibraryCall) -> FlashAttention | None:
     if op.suits_library and not (isinstance(op, AttentionGradient) and call.node.origin.replica_axes):
         return None
     query, _, value = call.node.operands[:3]
-    if query.dtype not in _POINTERS or not query.type.numel or max(query.shape[3], value.shape[3]) > _LARGEST_HEAD:
+    heads = query.shape[3], value.shape[3]
+    if query.dtype not in _POINTERS or not query.type.numel or is_symbolic(*heads) or max(heads) > _LARGEST_HEAD:
         return None
     return FlashAttention(op, query.dtype == torch.float32 and uses_tf32()[0])
 
@@ -192,8 +195,8 @@ def _column(x: torch.Tensor) -> _Strided:
 
 
 def _without_memory(window: StridedView) -> torch.Tensor:
-    flat = torch.empty(window.buffer.size, dtype=window.buffer.dtype, device="meta")
-    return flat.as_strided(window.shape, window.strides, window.offset)
+    flat = torch.empty(HINTS(window.buffer.size), dtype=window.buffer.dtype, device="meta")
+    return flat.as_strided(HINTS.of(window.shape), HINTS.of(window.strides), HINTS(window.offset))
 
 
 # ---- Arguments. Triton's own look at them would compile again for a length that is 1 or a multiple of 16.

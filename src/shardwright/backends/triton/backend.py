@@ -14,13 +14,18 @@ from shardwright import cache
 from shardwright.backends.backend import Backend, BufferTable, Evaluator, Launcher, Settings
 from shardwright.backends.triton import maths
 from shardwright.backends.triton.attention import FlashAttention, flash_attention_for
-from shardwright.backends.triton.codegen import parameters_of, source_of
+from shardwright.backends.triton.codegen import parameters_of, sizes_of, source_of
 from shardwright.backends.triton.compilation import EXACT, through_our_cache
 from shardwright.backends.triton.interpreter import interpreted
 from shardwright.backends.triton.tiling import Tiling, candidates, tile
 from shardwright.errors import Error
 from shardwright.fuse import Buffer, Kernel, LibraryCall
-from shardwright.ir import Op
+from shardwright.ir import Op, Shape
+from shardwright.ir.sizes import is_symbolic
+
+_ANY_SIZE = (1 << 32) + 1
+"""Triton specializes a kernel for an argument that fits 32 bits, is 1, or is a multiple of 16. This is none of them."""
+_OnGrid = Callable[[tuple[int, int]], Callable[..., None]]
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,7 @@ class TritonBackend(Backend):
     def build(self, variants: Sequence[tuple[Kernel, Settings]]) -> list[Launcher]:
         if self.device.type == "cpu":
             tilings = [tile(kernel, settings) for kernel, settings in variants]
-            return [functools.partial(self._bind, _interpreted(tiling), tiling) for tiling in tilings]
+            return [self._launcher(_interpreted(tiling), tiling) for tiling in tilings]
         with torch.cuda.device(self.device):
             triton.runtime.driver.active.get_current_target()  # Triton keeps its driver module in its own cache.
             return [self._load(kernel, settings) for kernel, settings in variants]
@@ -74,10 +79,11 @@ class TritonBackend(Backend):
         so it never compiles again. It has to be given aligned buffers, while the card is the current one.
         """
         tiling = tile(kernel, settings)
-        arguments = *(buffer.dtype for buffer in parameters_of(tiling)), kernel.row.size
+        sizes = [_ANY_SIZE if is_symbolic(size) else size for size in (kernel.row.size, *sizes_of(tiling))]
+        arguments = *(buffer.dtype for buffer in parameters_of(tiling)), *sizes
         with through_our_cache():
             compiled = load(source_of(tiling)).warmup(
-                *arguments, grid=tiling.grid, num_warps=settings["warps"], **EXACT
+                *arguments, grid=tiling.grid(), num_warps=settings["warps"], **EXACT
             )
         try:
             _require_resources(compiled)
@@ -89,21 +95,27 @@ class TritonBackend(Backend):
                     f'{error.limit}. Pass backend="reference".'
                 ) from None
             return self._load(kernel, {**settings, smaller: settings[smaller] // 2})
-        return functools.partial(self._bind, compiled[*tiling.grid, 1], tiling)
+        return self._launcher(lambda grid: compiled[*grid, 1], tiling)
 
-    def _bind(self, run: Callable[..., None], tiling: Tiling, memory: BufferTable) -> Callable[[], None]:
+    def _launcher(self, on_grid: _OnGrid, tiling: Tiling) -> Launcher:
+        return functools.partial(self._bind, on_grid, tiling, (tiling.kernel.row.size, *sizes_of(tiling)))
+
+    def _bind(self, on_grid: _OnGrid, tiling: Tiling, sizes: Shape, memory: BufferTable) -> Callable[[], None]:
         def source_for(buffer: Buffer) -> Callable[[], torch.Tensor]:
             if buffer not in tiling.workspace:
                 return memory.flat(buffer)
             # PyTorch's allocator hands the same memory from one launch to the next.
-            return functools.partial(torch.empty, tiling.workspace_size(buffer), dtype=buffer.dtype, device=self.device)
+            return functools.partial(
+                torch.empty, tiling.workspace_size(buffer, memory.sizes), dtype=buffer.dtype, device=self.device
+            )
 
-        sources, rows = [*map(source_for, parameters_of(tiling))], tiling.kernel.row.size
-        return lambda: run(*[source() for source in sources], rows)
+        sources, values = [*map(source_for, parameters_of(tiling))], memory.sizes.of(sizes)
+        run = on_grid(tiling.grid(memory.sizes))
+        return (lambda: run(*[source() for source in sources], *values)) if values[0] else lambda: None
 
 
-def _interpreted(tiling: Tiling) -> Callable[..., None]:
-    return functools.partial(interpreted(load(source_of(tiling))), tiling.grid)
+def _interpreted(tiling: Tiling) -> _OnGrid:
+    return functools.partial(functools.partial, interpreted(load(source_of(tiling))))
 
 
 def _require_resources(compiled: Any) -> None:

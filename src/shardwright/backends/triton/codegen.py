@@ -10,15 +10,16 @@ import contextlib
 import itertools
 import math
 from collections import ChainMap
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import torch
 
-from shardwright.backends.codegen import affine_text, argument_names, op_text
+from shardwright.backends.codegen import affine_text, argument_names, op_text, tables_that_may_be_empty
 from shardwright.backends.triton.tiling import TiledNest, Tiling
 from shardwright.fuse import Buffer, Scalar, Store
 from shardwright.ir import Number, Op
 from shardwright.ir.index import Atom, Digit, Index, Variable, dense_strides
+from shardwright.ir.sizes import content, is_symbolic
 from shardwright.ops.elementwise import opmath_dtype
 
 _IMPORTS = """\
@@ -31,13 +32,21 @@ from shardwright.backends.triton import maths
 
 
 def parameters_of(tiling: Tiling) -> dict[Buffer, str]:
-    """The buffers that the kernel takes, with their names. The number of rows comes after them."""
+    """The buffers that the kernel takes, with their names. The number of rows and the `sizes_of` it come after them."""
     workspace = {buffer: f"workspace{number}" for number, buffer in enumerate(tiling.workspace)}
     return argument_names(tiling.kernel) | workspace
 
 
 def source_of(tiling: Tiling) -> str:
     return _TritonWriter(tiling).text()
+
+
+def sizes_of(tiling: Tiling) -> list[int]:
+    """The symbolic sizes that the kernel takes."""
+    writer = _TritonWriter(tiling)
+    if tiling.kernel.sizes:
+        writer.text()
+    return list(writer.sizes)
 
 
 class _CodeBuffer:
@@ -77,11 +86,33 @@ class _TritonWriter:
         self.names: dict[Hashable, str] = {}
         self.masks: dict[Variable, str] = {}
         """Which lanes of a loop's block lie within the loop, where some do not."""
+        self.sizes: dict[int, str] = {}
+
+    def size(self, size: int) -> str:
+        """A constant factor stays in the source, where it tells the compiler how addresses are aligned."""
+        if not is_symbolic(size):
+            return str(size)
+        name = self.sizes.setdefault(size // content(size), f"size{len(self.sizes)}")
+        return name if content(size) == 1 else f"({name} * {content(size)})"
+
+    def index_text(self, index: Index) -> str:
+        def atom_text(atom: Atom) -> str:
+            if isinstance(atom, Variable):
+                return self.names[atom]
+            if isinstance(atom, Digit):
+                number = self.index_text(atom.of)
+                text = (number if number.isidentifier() else f"({number})") + f" // {self.size(atom.unit)}" * (
+                    atom.unit != 1
+                )
+                return f"({text} % {self.size(atom.size)})"
+            return f"maths.within({self.names[atom.scalar]}, {self.size(atom.size)}).to({self.index_type})"
+
+        return affine_text(index, atom_text, self.size)
 
     def text(self) -> str:
         tiling, code = self.tiling, self.code
         code.line("@triton.jit")
-        with code.block(f"def kernel({', '.join(self.parameters.values())}, rows)"):
+        with code.block("def kernel"):
             if tiling.workspace:
                 code.line(f"slot = {self.lanes(0, tiling.rows, 'tl.program_id(0)')}")
                 groups = f"(rows + {tiling.rows - 1}) // {tiling.rows}" if tiling.rows > 1 else "rows"
@@ -90,6 +121,7 @@ class _TritonWriter:
                     code.line("tl.debug_barrier()")  # The next rows use the same workspace.
             else:
                 self.rows("tl.program_id(0)")
+        code.lines[1] = f"def kernel({', '.join([*self.parameters.values(), 'rows', *self.sizes.values()])}):"
         return "\n".join([_IMPORTS, *code.lines, ""])
 
     def rows(self, group: str) -> None:
@@ -123,7 +155,7 @@ class _TritonWriter:
         self.names[loop] = self.code.name(self.lanes(self.axis(tiled, loop), tiled.blocks[loop], number), "i")
         self.masks.pop(loop, None)
         if loop.size % tiled.blocks[loop]:
-            self.masks[loop] = self.code.name(f"{self.names[loop]} < {loop.size}", "mask")
+            self.masks[loop] = self.code.name(f"{self.names[loop]} < {self.size(loop.size)}", "mask")
 
     @contextlib.contextmanager
     def walk(self, tiled: TiledNest, loops: Sequence[Variable], shared: bool = False) -> Iterator[None]:
@@ -132,10 +164,13 @@ class _TritonWriter:
             yield
             return
         counter, steps = self.code.fresh("step"), tiled.steps(loops)
-        bounds = f"tl.program_id(1), {math.prod(steps)}, tl.num_programs(1)" if shared else math.prod(steps)
+        count = self.size(math.prod(steps))
+        bounds = f"tl.program_id(1), {count}, tl.num_programs(1)" if shared else count
         with self.code.block(f"for {counter} in range({bounds})"):
             for loop, size, unit in zip(loops, steps, dense_strides(steps), strict=True):
-                self.enter(tiled, loop, counter if len(loops) == 1 else f"({counter} // {unit} % {size})")
+                self.enter(
+                    tiled, loop, counter if len(loops) == 1 else f"({counter} // {self.size(unit)} % {self.size(size)})"
+                )
             yield
 
     def write_nest(self, tiled: TiledNest) -> None:
@@ -145,7 +180,7 @@ class _TritonWriter:
             if loop not in tiled.walked:
                 self.enter(tiled, loop)
         pending = self.define(tiled, tiled.nest.scalars, tiled.walked) if tiled.walked else tiled.nest.scalars
-        with self.walk(tiled, tiled.outer, shared=self.tiling.programs_per_row > 1):
+        with self.walk(tiled, tiled.outer, shared=self.tiling.shares_rows):
             pending = self.define(tiled, pending, tiled.carried)
             totals = {store: code.fresh("total") for store in carried}
             for store, total in totals.items():
@@ -179,8 +214,8 @@ class _TritonWriter:
             return _formula_text(scalar.op, arguments, scalar.arguments[-1].dtype, scalar.dtype)
         if scalar.buffer is None:
             if not scalar.index.terms:
-                return _number_text(scalar.index.offset, torch.int64)
-            return f"({_index_text(scalar.index, self.names, self.index_type)}).to(tl.int64)"
+                return f"tl.full([], {self.size(scalar.index.offset)}, tl.int64)"
+            return f"({self.index_text(scalar.index)}).to(tl.int64)"
         if (tiled, scalar) not in self.tiling.forwarded:
             pointer, mask = self.pointer_and_mask(scalar.buffer, scalar.index)
             return _from_memory(f"tl.load({pointer}{mask})", scalar.dtype)
@@ -192,10 +227,11 @@ class _TritonWriter:
 
     def pointer_and_mask(self, buffer: Buffer, address: Index) -> tuple[str, str]:
         """The pointers to the elements, and the argument that masks them."""
-        offset = _index_text(address, self.names, self.index_type)
+        offset = self.index_text(address)
         if buffer in self.tiling.workspace:
-            offset = f"slot * {buffer.size} + {offset}"
+            offset = f"slot * {self.size(buffer.size)} + {offset}"
         mask = self.mask(atom for atom in address.atoms() if isinstance(atom, Variable))
+        mask = " & ".join(filter(None, [mask, *(f"({self.size(n)} > 0)" for n in tables_that_may_be_empty(address))]))
         offset = offset if offset.isdigit() else self.code.name(offset, "at")
         return f"{self.parameters[buffer]} + {offset}", f", mask={mask}" if mask else ""
 
@@ -254,19 +290,6 @@ def _number_text(number: Number, dtype: torch.dtype, shape: Sequence[int] = ()) 
     digits = repr(size) if math.isfinite(size) else f'float("{size}")'
     text = f"tl.full({list(shape)}, {digits}, {_type_text(opmath_dtype(dtype))})"
     return f"maths.neg({text})" if math.copysign(1, number) < 0 else text
-
-
-def _index_text(index: Index, names: Mapping[Hashable, str], index_type: str) -> str:
-    def atom_text(atom: Atom) -> str:
-        if isinstance(atom, Variable):
-            return names[atom]
-        if isinstance(atom, Digit):
-            number = _index_text(atom.of, names, index_type)
-            text = (number if number.isidentifier() else f"({number})") + (f" // {atom.unit}" if atom.unit > 1 else "")
-            return f"({text} % {atom.size})"
-        return f"maths.within({names[atom.scalar]}, {atom.size}).to({index_type})"
-
-    return affine_text(index, atom_text)
 
 
 def _formula_text(op: Op, arguments: Sequence[str], given: torch.dtype, result: torch.dtype) -> str:

@@ -12,7 +12,9 @@ from functools import cached_property
 
 from shardwright.backends.backend import Settings
 from shardwright.fuse import Buffer, Kernel, LoopNest, Scalar, Store
+from shardwright.ir.bindings import HINTS, Bindings
 from shardwright.ir.index import Atom, Digit, Index, Lookup, Variable
+from shardwright.ir.sizes import hint, is_known_at_most, is_symbolic
 
 _COALESCED = 32
 """Neighbouring elements that fill whole memory transactions, in any dtype."""
@@ -30,7 +32,7 @@ _MOST_WARPS = 16
 
 def _next_power_of_two(size: int) -> int:
     """The axes of a tile are powers of two."""
-    return 1 << (size - 1).bit_length()
+    return 1 << (hint(size) - 1).bit_length()
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +45,7 @@ class TiledNest:
 
     @property
     def walked(self) -> list[Variable]:
-        return [loop for loop in self.nest.loops if self.blocks[loop] < loop.size]
+        return [loop for loop in self.nest.loops if not is_known_at_most(loop.size, self.blocks[loop])]
 
     @property
     def outer(self) -> list[Variable]:
@@ -51,7 +53,7 @@ class TiledNest:
         return [loop for loop in self.walked if loop not in self.carried]
 
     def steps(self, loops: Sequence[Variable]) -> list[int]:
-        return [-(-loop.size // self.blocks[loop]) for loop in loops]
+        return [(loop.size + self.blocks[loop] - 1) // self.blocks[loop] for loop in loops]
 
     def loops_in(self, address: Index) -> list[Variable]:
         atoms = address.atoms()
@@ -120,25 +122,24 @@ class Tiling:
         return barriers
 
     @cached_property
-    def programs_per_row(self) -> int:
-        """The programs that share the tiles of a row. They cannot wait for each other, or pass on registers."""
-        if self.barriers or self.forwarded:
-            return 1
-        return min(
-            max((math.prod(tiled.steps(tiled.outer)) for tiled in self.tiled_nests), default=1), _MOST_PROGRAMS_PER_ROW
-        )
+    def shares_rows(self) -> bool:
+        """Whether several programs share the tiles of a row. They cannot wait for each other, or pass on registers."""
+        return not (self.barriers or self.forwarded) and any(tiled.outer for tiled in self.tiled_nests)
 
-    @property
-    def grid(self) -> tuple[int, int]:
-        groups = -(-self.kernel.row.size // self.rows)
-        return min(groups, _MOST_PROGRAMS_WITH_WORKSPACE) if self.workspace else groups, self.programs_per_row
+    def grid(self, sizes: Bindings = HINTS) -> tuple[int, int]:
+        groups = -(-sizes(self.kernel.row.size) // self.rows)
+        tiles = [math.prod(map(sizes, tiled.steps(tiled.outer))) for tiled in self.tiled_nests if self.shares_rows]
+        per_row = min(max([1, *tiles]), _MOST_PROGRAMS_PER_ROW)
+        return min(groups, _MOST_PROGRAMS_WITH_WORKSPACE) if self.workspace else groups, per_row
 
-    def workspace_size(self, buffer: Buffer) -> int:
-        return self.grid[0] * self.rows * buffer.size
+    def workspace_size(self, buffer: Buffer, sizes: Bindings = HINTS) -> int:
+        return self.grid(sizes)[0] * self.rows * sizes(buffer.size)
 
     @cached_property
     def is_wide(self) -> bool:
         """Whether indices need 64 bits, which take twice the registers and make division slow."""
+        if self.kernel.sizes or is_symbolic(self.kernel.row.size):
+            return True
         indices = [index for nest in self.kernel.nests for index in _indices_of(nest)]
         indices += [atom.of for index in indices for atom in index.atoms() if isinstance(atom, Digit)]
         ends = [index.largest - min(index.offset, 0) for index in indices] + [-index.offset for index in indices]
@@ -181,7 +182,9 @@ def _tile_nest(nest: LoopNest, blocks: Mapping[Variable, int]) -> Iterator[Tiled
     they may overwrite what all of them read."""
     groups: dict[tuple[Variable, ...], list[Store]] = defaultdict(list)
     for store in nest.stores:
-        groups[tuple(loop for loop in _reduced_loops(nest, store) if blocks[loop] < loop.size)].append(store)
+        groups[
+            tuple(loop for loop in _reduced_loops(nest, store) if not is_known_at_most(loop.size, blocks[loop]))
+        ].append(store)
     others = groups.pop((), [])
     groups[next(reversed(groups), ())] += others
     for carried, stores in groups.items():

@@ -20,12 +20,14 @@ from shardwright.capture.dispatch.schemas import leaves, map_leaves, schema_of, 
 from shardwright.capture.dispatch.selections import MaskedSelection
 from shardwright.capture.dynamic.branches import Branches
 from shardwright.capture.dynamic.host_scalars import Symbol, Tape, proxy, symbol_of
+from shardwright.capture.dynamic.size_env import SizeNode, size_of
 from shardwright.capture.introspection.callers import user_line, value_error
 from shardwright.capture.introspection.sources import CPU, REAL_DEVICE, device_of, strides_of
 from shardwright.capture.introspection.tensors import REAL_ID, unsupported_kind
 from shardwright.errors import Error
 from shardwright.ir import Node, Number, Type, Value, literal, stamp
 from shardwright.ir.op import next_serial
+from shardwright.ir.sizes import hint
 from shardwright.ir.structure import NO_MODULE
 from shardwright.ops.elementwise import cast
 from shardwright.ops.lowering import aten
@@ -98,10 +100,11 @@ class DispatchTracer(TorchDispatchMode):
             vars(fake)[REAL_DEVICE] = state[0] if is_state and state else cards[0] if cards else CPU
         return device_of(fake)
 
-    def fake_like(self, tensor: torch.Tensor, on_host: bool = False) -> Any:
+    def fake_like(self, tensor: torch.Tensor, on_host: bool = False, layout: tuple[Any, Any] | None = None) -> Any:
         """A fake for a real tensor. It lies on the device where the step will run, unless it is to stay `on_host`."""
         require_dense(tensor)
-        shape, strides, dtype, home = tensor.shape, strides_of(tensor), tensor.dtype, device_of(tensor)
+        shape, strides = layout or ([*map(hint, tensor.shape)], [*map(hint, strides_of(tensor))])
+        dtype, home = tensor.dtype, device_of(tensor)
         device = home if self._device is None or (on_host and home == CPU) else self._device
         self._any_moved |= device != home
         with disable_dispatch_modes(), self.fake_mode:
@@ -228,13 +231,15 @@ class DispatchTracer(TorchDispatchMode):
         if isinstance(argument, torch.Tensor):
             return self._lift(argument)
         argument = symbol_of(argument)
+        if type(argument) is SizeNode:
+            return argument.size if argument.is_constant() else argument.on_tape if numeric else argument
         fixed = isinstance(argument, Symbol) and (not numeric or isinstance(argument.hint, bool))
         return self.tape.guard(argument) if fixed else argument
 
     def _operand(self, argument: object, stored: bool) -> Any:
         if isinstance(argument, torch.Tensor):
             return self.memory.stored(argument) if stored else self.memory.read(argument)
-        return self.host_value(argument) if isinstance(argument, Symbol) else argument
+        return self.host_value(argument) if type(argument) is Symbol else size_of(argument)
 
     def _lift(self, tensor: torch.Tensor, fresh: bool = False) -> Any:
         """A fake for a real tensor: one just made from Python data, or one reached in a way that no guard covers."""
@@ -270,6 +275,8 @@ class DispatchTracer(TorchDispatchMode):
 
 
 def _proxied(argument: object) -> Any:
+    if type(argument) is SizeNode:
+        return argument.env.symint(argument.size)
     return proxy(argument) if isinstance(argument, Symbol) else argument
 
 

@@ -1,6 +1,9 @@
 """Fake tensor propagation: an op's result shapes, dtypes and strides, or an error that says why they are unknown."""
 
 import functools
+import itertools
+import logging
+import operator
 import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, cast
@@ -9,9 +12,13 @@ import torch
 
 from shardwright.capture.dispatch.schemas import leaves, map_leaves, tensors_in
 from shardwright.capture.dynamic.host_scalars import hint_of
+from shardwright.capture.dynamic.size_env import SizeEnv, SizeNode, env_of, size_of, sizes_of
 from shardwright.capture.introspection.callers import user_line, value_error
 from shardwright.capture.introspection.tensors import is_strided
+from shardwright.capture.patches.table import KernelOverride
 from shardwright.errors import Error
+from shardwright.ir.index import dense_strides
+from shardwright.ir.sizes import hint, is_symbolic
 from shardwright.ops.contractions import fake_grouped_mm
 from shardwright.torch_internals import (
     DataDependentOutputException,
@@ -21,10 +28,21 @@ from shardwright.torch_internals import (
     UnsupportedOperatorException,
     disable_dispatch_modes,
     no_dispatch,
+    python_dispatcher,
 )
+
+
+def _upsample_backward(gradient: torch.Tensor, _: object, shape: list[int], *__: object) -> torch.Tensor:
+    return gradient.new_empty(shape)
+
 
 _FAKE_KERNELS: dict[OpOverload, Callable[..., Any]] = {torch.ops.aten._grouped_mm.default: fake_grouped_mm}
 """In place of those of PyTorch's that refuse what the real op accepts."""
+_SYMBOLIC_KERNELS = _FAKE_KERNELS | {
+    getattr(torch.ops.aten, f"{op.overloadpacket.__name__}_backward").default: _upsample_backward
+    for op in KernelOverride.UPSAMPLE.ops
+}
+_FAKE_LOG = logging.getLogger(FakeTensor.__module__)
 _RELIABLE_STRIDES = (
     "convolution",
     "_unsafe_view",
@@ -46,7 +64,10 @@ _layouts: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype, torch.d
 
 
 def run_fake(op: OpOverload, args: Any, kwargs: Any) -> Any:
-    tensors = tensors_in([args, kwargs])
+    given = leaves([args, kwargs])
+    if (env := env_of(given)) is not None:
+        return _run_symbolic(op, args, kwargs, env)
+    tensors = [x for x in given if isinstance(x, torch.Tensor)]
     if not (tensors and _is_plain(op)) or any(x.is_conj() or x.is_neg() for x in tensors):
         return _run(op, args, kwargs)
     key = (op, torch.get_default_dtype(), *map(_described, args), *kwargs, *map(_described, kwargs.values()))
@@ -57,11 +78,89 @@ def run_fake(op: OpOverload, args: Any, kwargs: Any) -> Any:
         _layouts[key] = None if result is args[0] else (result.shape, result.stride(), result.dtype, result.device)
         return result
     layout = _layouts[key]
-    if layout is None:
-        return args[0]
+    return args[0] if layout is None else _fake(tensors[0], *layout)
+
+
+def _run_symbolic(op: OpOverload, args: Any, kwargs: Any, env: SizeEnv) -> Any:
+    """An op whose fake kernel cannot take symbolic sizes has its operands' sizes fixed."""
+    tensors = tensors_in([args, kwargs])
+    if tensors and _is_plain(op) and not any(x.is_conj() or x.is_neg() for x in tensors):
+        key = (op, torch.get_default_dtype(), *map(_described, args), *kwargs, *map(_described, kwargs.values()))
+        if key not in env.layouts:
+            env.layouts[key] = _symbolic_layout(op, args, kwargs, env)
+        return args[0] if env.layouts[key] is None else _fake(tensors[0], *env.layouts[key])
+    result = _try_symbolic(op, args, kwargs, env)
+    if _may_differ_in_strides(op) and not all(_is_row_major(x) for x in tensors):
+        examples = iter(tensors_in(run_fake(op, *map_leaves(_at_hints, (args, kwargs)))))
+        return map_leaves(lambda x: _in_order_of(next(examples), x, env) if isinstance(x, FakeTensor) else x, result)
+    return result
+
+
+def _symbolic_layout(op: OpOverload, args: Any, kwargs: Any, env: SizeEnv) -> tuple[Any, ...] | None:
+    """A pointwise op's strides follow from a run at the hints. Its own kernel would guard on how they compare."""
+    if torch.Tag.pointwise not in op.tags:
+        result = _try_symbolic(op, args, kwargs, env)
+        return None if result is args[0] else (result.shape, result.stride(), result.dtype, result.device)
+    hinted = map_leaves(_at_hints, (args, kwargs))
+    example, shape = run_fake(op, *hinted), [1] * max(x.dim() for x in tensors_in([args, kwargs]))
+    for tensor in tensors_in([args, kwargs]):
+        for dim, size in enumerate(sizes_of(tensor.shape), -tensor.dim()):
+            if 1 not in (size, shape[dim]):
+                env.require(size - shape[dim], operator.eq)
+            shape[dim] = shape[dim] if size == 1 else size
+    strides = dense_strides(shape, _order_of(example))
+    layout = [*map(env.symint, shape)], [*map(env.symint, strides)], example.dtype, example.device
+    return None if example is hinted[0][0] else layout
+
+
+def _try_symbolic(op: OpOverload, args: Any, kwargs: Any, env: SizeEnv) -> Any:
+    def given(x: object) -> Any:
+        return env.symint(x.size) if type(x) is SizeNode else hint_of(x)
+
+    was_disabled, _FAKE_LOG.disabled = _FAKE_LOG.disabled, True  # It would print a traceback.
+    try:
+        with python_dispatcher():
+            result = _SYMBOLIC_KERNELS.get(op, op)(*map_leaves(given, args), **map_leaves(given, kwargs))
+    except Exception:
+        shapes = (sizes_of((*x.shape, *x.stride())) for x in tensors_in([args, kwargs]))
+        env.fix([*itertools.chain(*shapes), *(x.size for x in leaves([args, kwargs]) if type(x) is SizeNode)])
+        raise
+    finally:
+        _FAKE_LOG.disabled = was_disabled
+    for size in (size for tensor in tensors_in(result) for size in sizes_of(tensor.shape) if is_symbolic(size)):
+        # The lowerings tell an empty tensor, and a dimension that broadcasts, by a fixed size.
+        env.require(*((size - 1, operator.ge) if hint(size) > 1 else (size - hint(size), operator.eq)))
+    if op.namespace != "aten" and any(x is not None and not isinstance(x, torch.Tensor) for x in leaves(result)):
+        raise value_error()
+    return result
+
+
+def _fake(like: torch.Tensor, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> FakeTensor:
     with no_dispatch():
-        empty = torch.empty_strided(layout[0], layout[1], dtype=layout[2], device="meta")
-        return FakeTensor(cast(FakeTensor, tensors[0]).fake_mode, empty, layout[3])
+        empty = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        return FakeTensor(cast(FakeTensor, like).fake_mode, empty, device)
+
+
+def _at_hints(x: object) -> Any:
+    if isinstance(x, FakeTensor) and x._has_symbolic_sizes_strides:
+        return _fake(x, [*map(hint, x.shape)], [*map(hint, x.stride())], x.dtype, x.fake_device)
+    return x.hint if type(x) is SizeNode else x
+
+
+def _is_row_major(x: torch.Tensor) -> bool:
+    return sizes_of(x.stride()) == dense_strides(sizes_of(x.shape))
+
+
+def _order_of(x: torch.Tensor) -> list[int]:
+    """Of two dimensions with one stride, one has size one, and lies within the other."""
+    return sorted(range(x.dim()), key=lambda dim: (-x.stride()[dim], x.shape[dim] == 1))
+
+
+def _in_order_of(example: torch.Tensor, fake: FakeTensor, env: SizeEnv) -> FakeTensor:
+    if example.stride() == tuple(map(hint, fake.stride())):
+        return fake
+    strides = dense_strides(sizes_of(fake.shape), _order_of(example))
+    return _fake(fake, fake.shape, [*map(env.symint, strides)], fake.dtype, fake.fake_device)
 
 
 @functools.cache
@@ -79,8 +178,8 @@ def _is_plain(op: OpOverload) -> bool:
 
 def _described(argument: object) -> Hashable:
     if isinstance(argument, FakeTensor):
-        return argument.shape, argument.stride(), argument.dtype, argument.fake_device
-    return tuple(map(_described, argument)) if isinstance(argument, list) else repr(hint_of(argument))
+        return sizes_of(argument.shape), sizes_of(argument.stride()), argument.dtype, argument.fake_device
+    return tuple(map(_described, argument)) if isinstance(argument, list) else repr(hint_of(size_of(argument)))
 
 
 def _run(op: OpOverload, args: object, kwargs: object) -> Any:

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardwright.capture.dispatch.dispatch_mode import DispatchTracer
 from shardwright.capture.dispatch.selections import Selector
-from shardwright.capture.dynamic.host_scalars import Symbol, symbol_of
+from shardwright.capture.dynamic.host_scalars import Symbol, proxy, symbol_of
 from shardwright.capture.introspection.callers import (
     Author,
     author_of_frame,
@@ -71,7 +71,15 @@ class FunctionTracer(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         handler = self._handlers.get(function)
-        return handler(function, *args, **(kwargs or {})) if handler else function(*args, **(kwargs or {}))
+        result = handler(function, *args, **(kwargs or {})) if handler else function(*args, **(kwargs or {}))
+        if type(result) in (torch.Size, tuple) and torch.SymInt in map(type, result):
+            return type(result)(map(_as_number, result))
+        return _as_number(result)
+
+
+def _as_number(x: object) -> Any:
+    """The step gets a symbolic size as it gets a host scalar: in a proxy that behaves as an `int` does."""
+    return proxy(x.node) if type(x) is torch.SymInt else x
 
 
 def _refuse_values(*_: object, **__: object) -> None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import torch
 
 from shardwright.capture.dynamic.host_scalars import Symbol
+from shardwright.capture.dynamic.size_env import size_of, sizes_of
 from shardwright.capture.introspection.callers import user_line
 from shardwright.errors import Error
 from shardwright.ir import Node, Number, QualifiedName, Strides, Type, Value
@@ -30,7 +31,7 @@ _INVERSES = {
 
 
 def _geometry(tensor: torch.Tensor) -> _Geometry:
-    return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype
+    return sizes_of(tensor.shape), sizes_of(tensor.stride()), size_of(tensor.storage_offset()), tensor.dtype
 
 
 @dataclass
@@ -81,7 +82,7 @@ class Functionalizer:
         if geometry == storage.geometry:
             return storage.base
         if tensor.numel() == 0:
-            return full(tensor.shape, 0, tensor.dtype)
+            return full(geometry[0], 0, tensor.dtype)
         if geometry not in storage.views:
             storage.views[geometry] = _strided(storage, geometry), storage.base
         view, base = storage.views[geometry]
@@ -121,7 +122,7 @@ class Functionalizer:
         """Follows a tensor that has grown from nothing, as an empty `out=` argument does."""
         storage = self.storage(tensor)
         if storage is not None and storage.base.type.numel == 0:
-            storage.base, storage.geometry = full(tensor.shape, 0, tensor.dtype), _geometry(tensor)
+            storage.base, storage.geometry = full(sizes_of(tensor.shape), 0, tensor.dtype), _geometry(tensor)
 
 
 def _resolved(value: Value, tensor: torch.Tensor) -> Value:
@@ -133,7 +134,7 @@ def _resolved(value: Value, tensor: torch.Tensor) -> Value:
 
 def _repeated(geometry: _Geometry) -> list[int]:
     """The expanded dimensions, along which all elements share their memory."""
-    return [dim for dim, (size, stride) in enumerate(zip(*geometry[:2], strict=True)) if size > 1 and stride == 0]
+    return [dim for dim, (size, stride) in enumerate(zip(*geometry[:2], strict=True)) if stride == 0 and size > 1]
 
 
 def _chain(view: Value, base: Value) -> list[Node]:

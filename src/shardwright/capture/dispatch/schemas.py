@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
+from shardwright.capture.dynamic.size_env import sizes_of
 from shardwright.ir import Type
 from shardwright.ops.lowering import aten
 from shardwright.torch_internals import OpOverload
@@ -29,7 +30,7 @@ def tensors_in(nest: object) -> list[torch.Tensor]:
 
 
 def type_of(tensor: torch.Tensor) -> Type:
-    return Type(tuple(tensor.shape), tensor.dtype)
+    return Type(sizes_of(tensor.shape), tensor.dtype)
 
 
 _RENAMED = {"normal_": "normal_functional", "__ilshift__": "__lshift__", "__irshift__": "__rshift__"}

@@ -17,6 +17,8 @@ from typing import Any, cast
 import torch
 
 from shardwright.ir import Number
+from shardwright.ir.bindings import HINTS, Bindings
+from shardwright.ir.sizes import hint
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class _Operation:
     """None for a constant."""
     arguments: tuple[int, ...]
     hint: Any
+    size: int | None = None
+    """For a constant that is a symbolic size."""
 
 
 class Tape:
@@ -40,12 +44,18 @@ class Tape:
         """A symbol for `function(*operands)`, or just the result if no operand varies."""
         if not any(isinstance(operand, Symbol) for operand in operands):
             return function(*operands)  # type: ignore[no-any-return]
+        for operand in operands:
+            if isinstance(operand, Symbol) and (folded := operand.fold(function, operands)) is not None:
+                return folded
         symbols = [x if isinstance(x, Symbol) else self._append(repr(x), _Operation(None, (), x)) for x in operands]
         positions = tuple(symbol.position for symbol in symbols)
         key = (function, positions)
         if key in self._known:
             return self._known[key]
         return self._append(key, _Operation(function, positions, function(*(symbol.hint for symbol in symbols))))
+
+    def size(self, size: int) -> Symbol:
+        return self._append(("size", size), _Operation(None, (), hint(size), size))
 
     def _append(self, key: Hashable, entry: _Operation) -> Symbol:
         if key not in self._known:
@@ -66,6 +76,8 @@ class Tape:
 
     def guard(self, symbol: Symbol) -> Any:
         """Returns the symbol's value, and adds a guard that every later call has the same."""
+        if type(symbol) is not Symbol:
+            return symbol.guarded()
         fixed = self.apply(_same, symbol)
         assert isinstance(fixed, Symbol)
         self._guards.add(fixed.position)
@@ -77,12 +89,12 @@ class Tape:
         for position, entry in enumerate(self._operations, len(self.inputs)):
             fixed = entry.function is None or position in self._guards
             name = getattr(entry.function, "__qualname__", entry.function)
-            lines.append(f"{name} {entry.arguments} {entry.hint if fixed else ''!r}")
+            lines.append(f"{name} {entry.arguments} {entry.size or (entry.hint if fixed else '')!r}")
         return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
-    def replay(self, inputs: Sequence[Number]) -> list[Any] | None:
+    def replay(self, inputs: Sequence[Number], sizes: Bindings = HINTS) -> list[Any] | None:
         """Every number on the tape, or None if these inputs take another path through the function."""
-        numbers = self._follow(inputs)
+        numbers = self._follow(inputs, sizes)
         return numbers if len(numbers) == len(self.inputs) + len(self._operations) else None
 
     def culprits(self, inputs: Sequence[Number]) -> list[int]:
@@ -92,12 +104,13 @@ class Tape:
             behind.update(entry.arguments if position in behind else ())
         return [at for at, symbol in enumerate(self.inputs) if at in behind and symbol.hint != inputs[at]]
 
-    def _follow(self, inputs: Sequence[Number]) -> list[Any]:
+    def _follow(self, inputs: Sequence[Number], sizes: Bindings = HINTS) -> list[Any]:
         """The numbers on the tape, up to the first guard that these inputs fail."""
         numbers: list[Any] = list(inputs)
         for entry in self._operations:
             try:
                 number = entry.function(*[numbers[i] for i in entry.arguments]) if entry.function else entry.hint
+                number = number if entry.size is None else sizes(entry.size)
             except (ArithmeticError, ValueError):
                 break  # Capturing again lets the function meet the error itself.
             if type(number) is not type(entry.hint) or (len(numbers) in self._guards and number != entry.hint):
@@ -110,7 +123,7 @@ def _same(number: Number) -> str:
     return repr(number)
 
 
-_NATIVE_METHODS: dict[str, Callable[..., Any]] = {
+NATIVE_METHODS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "mod", "eq", "ne", "lt", "le", "gt", "ge")},
     **dict.fromkeys(("truediv", "float_truediv", "int_truediv"), operator.truediv),
     **dict.fromkeys(("floordiv", "int_floordiv"), operator.floordiv),
@@ -122,6 +135,11 @@ _NATIVE_METHODS: dict[str, Callable[..., Any]] = {
     "sym_min": min,
     "sym_max": max,
     "sym_float": float,
+    "sym_int": int,
+    "trunc": math.trunc,
+    "round": round,
+    "abs": abs,
+    "pos": operator.pos,
     "ceil": math.ceil,
     "floor": math.floor,
 }
@@ -138,14 +156,22 @@ class Symbol:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name in _NATIVE_GUARDS or name.startswith("guard_"):
-            return lambda *_: self.tape.guard(self)
-        if name in _NATIVE_METHODS:
-            return lambda *others: self.tape.apply(_NATIVE_METHODS[name], self, *others)
+            return lambda *_: self.guarded()
+        if name in NATIVE_METHODS:
+            return lambda *others: self.tape.apply(NATIVE_METHODS[name], self, *others)
         if name.startswith("wrap_"):
             return lambda number: self.tape.apply(second_operand, self, number)
         if name.startswith("is_"):
             return lambda: type(self.hint).__name__ == name.removeprefix("is_")
         raise AttributeError(name)
+
+    def guarded(self) -> Any:
+        """Its value, which every later call then has to have too."""
+        return self.tape.guard(self)
+
+    def fold(self, function: Callable[..., Any], operands: Sequence[Any]) -> Symbol | None:
+        """The result of an operation that needs no tape, as one among sizes does."""
+        return None
 
     def has_hint(self) -> bool:
         return True
@@ -178,7 +204,7 @@ def proxy(x: Symbol | Number) -> Any:
     if not isinstance(x, Symbol):
         return x
     kind = {float: _Float, int: _Int}.get(type(x.hint))
-    return cast(Any, kind)(x) if kind else x.tape.guard(x)
+    return cast(Any, kind)(x) if kind and not x.is_constant() else x.guarded()
 
 
 class _Proxy:
@@ -217,7 +243,7 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert")
     setattr(_Proxy, f"__{_name}__", _traced(getattr(operator, _name)))
 for _rounding in (round, math.floor, math.ceil, math.trunc):
     setattr(_Proxy, f"__{_rounding.__name__}__", _traced(_rounding))
-for _conversion in (int, float, hash, str, format, divmod):
+for _conversion in (int, float, hash, str, repr, format, divmod):
     setattr(_Proxy, f"__{_conversion.__name__}__", _guarded(_conversion))
 
 

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from shardwright.capture.dynamic.size_builtins import SIZE_BUILTINS
 from shardwright.capture.guards import native_code
 from shardwright.capture.guards.access_log import AccessLog, Query
 from shardwright.capture.guards.attributes import BY_NAME, NOTHING, AttributeResolver, seen_class
@@ -60,6 +61,7 @@ _SKIPPED = {
 """These run very often, and read only what a frame always visits: a module's members and its hooks."""
 _SPECIAL = {*map(id, (_SEED, _IS_ENABLED_FOR, _CALL_MODULE, _ENVIRON.__getitem__.__code__, _ENVIRON.__iter__.__code__))}
 _SPECIAL |= {id(_EFFECTIVE_LEVEL), id(_SIGNATURE), *_SKIPPED}
+_REPLACED = {*map(id, (type, id, *SIZE_BUILTINS))}
 
 
 class CallObserver(AttributeResolver):
@@ -192,7 +194,7 @@ class CallObserver(AttributeResolver):
 
     def replacement(self, function: object) -> Any:
         assert self.frame is not None
-        if function is not type and function is not id:
+        if id(function) not in _REPLACED:
             return None
         return self._hooks.for_builtin(function, author_of_frame(self.frame))
 

@@ -67,6 +67,7 @@ from shardwright.capture.introspection.sources import (
 from shardwright.capture.introspection.tensors import REAL_ID, hooks_of, is_internal, own_attributes, unsupported_kind
 from shardwright.errors import Error
 from shardwright.ir import Number
+from shardwright.ir.sizes import hint
 
 # Looking up an enum's member takes as long as looking at a tensor's shape.
 _DATA, _STATE, _GRADIENT, _HOST = Role
@@ -112,6 +113,8 @@ class Flattener:
         self.roles: list[Role] = []
         self.ranks: list[int] = []
         """Sorting the tensors by these gives the order of the arguments that lead to them."""
+        self.layout_entries: dict[int, int] = {}
+        """For the tensors whose sizes may be symbolic, by position: where the key has their layouts."""
         self.numbers: list[Number] = []
         self.number_sources: list[NumberSource] = []
         self.objects: list[Any] = []
@@ -375,7 +378,12 @@ class Flattener:
         strides = attributes.get("whole_strides") or tensor.stride()
         device = CPU if tensor.is_cpu or (role is _HOST and region is _OPTIMIZER_STATE) else device_of(tensor)
         wants_gradient, leaf = tensor.requires_grad, tensor.is_leaf
-        self._key.append((role, tensor.shape, strides, tensor.dtype, device, wants_gradient, leaf, kind))
+        if region is _ARGUMENT and role is _DATA and self._deferred is not None:
+            self.layout_entries[count] = len(self._key)
+        shape: Any = tensor.shape
+        if tensor._has_symbolic_sizes_strides:  # The step after a first one is traced on what that has left.
+            shape, strides = tuple(map(hint, shape)), tuple(map(hint, strides))
+        self._key.append((role, shape, strides, tensor.dtype, device, wants_gradient, leaf, kind))
         scopes = len(self.walked)
         self._visit_scope(Scope(attributes), tensor, path, _MODULE, without=functools.partial(is_internal, tensor))
         if len(self.walked) > scopes and (role is _GRADIENT or own_attributes(tensor)):

@@ -124,6 +124,21 @@ def _one_hot(labels: torch.Tensor, num_classes: int = -1) -> Any:
     return (classes.gather(0, labels.flatten()).view(*labels.shape, 1) == classes).long()
 
 
+def _upsample(op: OpOverload, x: torch.Tensor, size: Sequence[int] | None, *options: Any) -> Any:
+    *corners, scales = options
+    if (size is None) == (scales is None) or len(size or scales) != x.dim() - 2:
+        return op.decompose(x, size, *options)  # It raises.
+    if size is None:
+        pairs = zip(x.shape[2:], scales, strict=True)
+        size = [n * int(scale) if scale.is_integer() else _scaled(n, scale) for n, scale in pairs]
+    return op.overloadpacket.default(x, size, *corners, *(scales or ()))
+
+
+def _scaled(size: int, scale: float) -> int:
+    """Only a power of two divides exactly as it multiplies."""
+    return size // int(1 / scale) if scale < 1 and math.frexp(scale)[0] == 0.5 else int(int(size) * scale)
+
+
 def _view_of_zeros(op: OpOverload, zeros: torch.Tensor, *args: object) -> Any:
     with disable_dispatch_modes():
         shape = op(torch.empty_strided(zeros.shape, zeros.stride(), device="meta"), *args).shape
@@ -132,7 +147,7 @@ def _view_of_zeros(op: OpOverload, zeros: torch.Tensor, *args: object) -> Any:
 
 def _kernel(op: OpOverload, replacement: Callable[..., Any]) -> Callable[..., Any]:
     """An override is process-wide, so real tensors, as in a data loader's thread, keep PyTorch's own version."""
-    if replacement in (_view_of_zeros, _recurrent):
+    if replacement in (_view_of_zeros, _recurrent, _upsample):
         replacement = functools.partial(replacement, op)
 
     def kernel(*args: object, **kwargs: object) -> Any:
@@ -150,6 +165,7 @@ def overridden_kernels() -> Iterator[None]:
         KernelOverride.ATTENTION: _attention,
         KernelOverride.RECURRENCE: _recurrent,
         KernelOverride.ONE_HOT: _one_hot,
+        KernelOverride.UPSAMPLE: _upsample,
         KernelOverride.VIEW_OF_ZEROS: _view_of_zeros,
     }
     with scoped_library("aten", "IMPL") as library:

@@ -1,6 +1,7 @@
 """Everything that a capture replaces in PyTorch and in Python, and why. All of it is put back afterwards.
 
-Besides these, `guards.bytecode` shadows the built-in `type` and `id` for single instructions.
+Besides these, `guards.bytecode` shadows the built-in `type` and `id` for single instructions, and likewise the
+functions in `dynamic.size_builtins`.
 """
 
 import builtins
@@ -70,6 +71,13 @@ class KernelOverride(enum.Enum):
     RECURRENCE = "lstm.input gru.input rnn_tanh.input rnn_relu.input", _AUTOGRAD
     # For fake tensors, it gives zeros where a label is out of range.
     ONE_HOT = "one_hot.default", _AUTOGRAD
+    # PyTorch's own works out the result's size in C++, which would fix a symbolic one.
+    UPSAMPLE = (
+        "upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec _upsample_nearest_exact1d.vec "
+        "_upsample_nearest_exact2d.vec _upsample_nearest_exact3d.vec upsample_linear1d.vec upsample_bilinear2d.vec "
+        "upsample_trilinear3d.vec upsample_bicubic2d.vec _upsample_bilinear2d_aa.vec _upsample_bicubic2d_aa.vec",
+        _AUTOGRAD,
+    )
     # Forward mode's absent tangents are zeros that absorb even infinity. A fake one would forget that in a view.
     VIEW_OF_ZEROS = (
         "alias.default as_strided.default detach.default diagonal.default expand.default permute.default select.int "

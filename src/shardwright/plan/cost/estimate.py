@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from shardwright.errors import Error
 from shardwright.fuse import Materialization, materialization_of
 from shardwright.ir import Kind, Node, Value
+from shardwright.ir.sizes import by_hints
 from shardwright.plan.cost.model import CostModel, work_of
 from shardwright.schedule.messages import IN_PLACE_BYTES
 from shardwright.sharding.distributed import DistributedProgram, Reshard, Wait, reshard_of
@@ -102,6 +103,7 @@ def bucket_seconds(distributed: DistributedProgram, costs: CostModel, node: Node
     ]
 
 
+@by_hints()
 def estimate(distributed: DistributedProgram, costs: CostModel, start: float = 0.0) -> Estimate:
     """A collective is in flight once its last member has started it and its axis is free. The rest of its time is
     work for the devices: half where they start it, and half where they wait for it."""
@@ -135,7 +137,7 @@ def estimate(distributed: DistributedProgram, costs: CostModel, start: float = 0
             strategy = distributed.strategies[node]
             compute[time] = seconds_of(node.signature, work_of(node, storage.stored), strategy)
             clock = clock + compute[time]
-            flops += node.op.flops(node) * classes.fractions[strategy]
+            flops += node.flops * classes.fractions[strategy]
         finish[time] = clock
     finish[-1] = clock
     ranges = _live_ranges(distributed, costs, classes, storage)

@@ -13,6 +13,7 @@ from shardwright.cluster import Cluster, Link, Mesh, flat_mesh
 from shardwright.cluster.mesh import RINGS
 from shardwright.fuse.materialization import view_base
 from shardwright.ir import Kind, Node, Signature, Type, Value
+from shardwright.ir.sizes import hint
 from shardwright.ir.structure import Rows
 from shardwright.ops.elementwise import opmath_dtype, opmath_type
 from shardwright.sharding.batch import row_ranges, shard_ranges
@@ -67,7 +68,7 @@ def work_of(node: Node, stored: Collection[Value], widened: bool = False) -> Wor
     if widened and library and not node.op.mixed_precision:
         copies = [opmath_type(x.type).nbytes * (opmath_type(x.type) != x.type) for x in node.operands]
         dtype, reads = opmath_dtype(dtype), [size + 2 * copy for size, copy in zip(reads, copies, strict=True)]
-    flops = node.op.flops(node) * (1 if library else _VECTOR_SLOWDOWN)
+    flops = node.flops * (1 if library else _VECTOR_SLOWDOWN)
     return Work(flops, dtype, (*reads, *writes), any(writes), node.op.family)
 
 
@@ -146,7 +147,7 @@ class CostModel:
 
     def arithmetic_seconds(self, node: Node, strategy: Strategy) -> float:
         """A library call's time on the slowest device, without its memory traffic."""
-        return node.op.flops(node) * float((self.local_fractions(strategy) / self.rates(_arithmetic_dtype(node))).max())
+        return node.flops * float((self.local_fractions(strategy) / self.rates(_arithmetic_dtype(node))).max())
 
     def reshard_seconds(self, nbytes: int, source: Placement, axis: int, entry: AxisPlacement) -> float:
         """The time to reshard one axis, without the latency."""
@@ -226,7 +227,9 @@ class CostModel:
         runs = Counter(zip(firsts.tolist(), lasts.tolist(), strict=True)).items()
         given = sum(takers * (stops.clip(*run) - starts.clip(*run)) for run, takers in runs)
         most = int((np.maximum(given, lasts - firsts) - kept).max())
-        row_bytes = math.prod(size for dim, size in enumerate(type_.shape) if dim != rows.dim) * type_.dtype.itemsize
+        row_bytes = (
+            math.prod(hint(size) for dim, size in enumerate(type_.shape) if dim != rows.dim) * type_.dtype.itemsize
+        )
         return self._cluster_link.latency + most * row_bytes / self._cluster_link.rate("all_to_all") if most else 0.0
 
     @functools.cached_property

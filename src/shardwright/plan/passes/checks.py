@@ -6,6 +6,7 @@ import torch
 
 from shardwright.ir import Node, Program, Value, rewrite, stamp, verify
 from shardwright.ir.op import next_serial
+from shardwright.ir.sizes import is_known_at_most
 from shardwright.ir.verify import verified
 from shardwright.ops import elementwise as e
 from shardwright.ops.checks import PASSED, Check, CheckIndices, CheckStatus, CheckTrue
@@ -82,7 +83,7 @@ def defer_checks(program: Program) -> Program:
 
 def _can_be_deferred(check: Check, x: Value) -> bool:
     """An empty table has no index that is safe to read."""
-    return x.type.numel > 0 and not (isinstance(check, CheckIndices) and check.high <= 0)
+    return x.type.numel != 0 and (not isinstance(check, CheckIndices) or is_known_at_most(1, check.high))
 
 
 def _status(check: Check, x: Value) -> Value:

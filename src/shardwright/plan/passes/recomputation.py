@@ -12,7 +12,7 @@ def blocks_of(program: Program) -> list[list[Node]]:
     if not any(node.origin.phase is Phase.BACKWARD for node in program.nodes):
         return []
     runs = [list(nodes) for name, nodes in itertools.groupby(forward, lambda node: node.origin.path.block) if name]
-    if len(runs) > 1 and all(any(node.op.flops(node) > node.results[0].type.numel * 8 for node in run) for run in runs):
+    if len(runs) > 1 and all(any(node.flops > node.results[0].type.numel * 8 for node in run) for run in runs):
         return runs
     length = max(1, math.ceil(len(forward) / max(2, math.isqrt(len(runs) or len(forward) // 4))))
     return [forward[start : start + length] for start in range(0, len(forward), length)]

@@ -189,7 +189,7 @@ def _recomputed(found: PlanCandidate) -> tuple[tuple[ModuleKeys, ...], ...]:
 
 def _layers(found: PlanCandidate) -> tuple[LayerReport, ...]:
     def weight(node: Node) -> tuple[bool, float]:
-        return node.op.kind is Kind.LIBRARY, node.op.flops(node)
+        return node.op.kind is Kind.LIBRARY, node.flops
 
     heaviest: dict[ModuleKeys, Node] = {}
     for node in found.graph.leaders:

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Mapping
 
 from shardwright.ir import Kind, Node, Shape, State, Value
+from shardwright.ir.sizes import hint
 from shardwright.ops.attention import Attention
 from shardwright.sharding.placement import ONE_DEVICE, Partial, Placement, Split
 from shardwright.sharding.strategies import Strategy, placements, strategy_giving
@@ -116,7 +117,7 @@ def _describe_split(how: str, entries: Placement | Strategy, axis: int, unit: in
     if any(isinstance(earlier, Split) and earlier.factor == split.factor for earlier in entries[:axis]):
         percentages = [round(100 * fraction, 1) for fraction in split.shares.fractions]
         return f"split again {how}" + (f": {_amounts(percentages, '%')}" if len(set(percentages)) > 1 else ", evenly")
-    sizes = [unit * (stop - start) for start, stop in itertools.pairwise(split.shares.bounds(split.size))]
+    sizes = [unit * (stop - start) for start, stop in itertools.pairwise(split.shares.bounds(hint(split.size)))]
     return f"split {how}: {_amounts([*map(float, sizes)], '')}"
 
 

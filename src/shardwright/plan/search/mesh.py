@@ -57,7 +57,7 @@ class MeshSearch:
         self.overlap = min(map(self.costs.overlappable, self.axes), default=0.0)
         """How much overlap the solver may count on. It cannot see that transfers queue, so less is tried too."""
         calls = [node for node in variants.program.nodes if node.op.kind is Kind.LIBRARY and node.results]
-        heaviest = max(calls, key=lambda node: node.op.flops(node), default=None)
+        heaviest = max(calls, key=lambda node: node.flops, default=None)
         self.rates = self.costs.rates(heaviest.results[0].dtype if heaviest else torch.float32)
         self.by_speed, self.by_memory = self._proportional_to(self.rates), self._proportional_to(self.limits)
 
@@ -248,7 +248,7 @@ class MeshSearch:
             if isinstance(choice, Split) and choice.dim == ONE_DEVICE
         ]
         turns = [0] * len(self.mesh.shape)
-        for node, axis in sorted(single, key=lambda pair: -pair[0].op.flops(pair[0]))[1:_MOST_MOVED]:
+        for node, axis in sorted(single, key=lambda pair: -pair[0].flops)[1:_MOST_MOVED]:
             turn = (turns[axis] + 1) % self.mesh.shape[axis]
             strategy = with_axis(found.choices.strategies[node], axis, on_one_device(self.by_speed[axis], turn))
             choices = replace(found.choices, strategies={**found.choices.strategies, node: strategy})

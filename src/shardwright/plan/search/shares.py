@@ -15,6 +15,7 @@ import scipy
 from scipy.sparse import coo_array
 
 from shardwright.ir import Kind, Value
+from shardwright.ir.sizes import hint
 from shardwright.plan.cost.estimate import bucket_seconds
 from shardwright.plan.cost.model import CostModel, traffic_fraction, work_of
 from shardwright.plan.search.candidates import PlanCandidate
@@ -194,7 +195,7 @@ class _ShareProblem:
                 if segment:
                     self.seconds[segment] += whole.min()
                     split = cast(Split, self.distributed.strategies[node][self.axis])
-                    self.sizes[segment][split.size] += int(node.op.flops(node))
+                    self.sizes[segment][hint(split.size)] += int(node.flops)
         intervals[self.by_group(interval)] += 1
         for number, (amounts, count) in enumerate(intervals.items()):
             self.bound(amounts, ("interval", number), 0)

@@ -1,0 +1,105 @@
+"""The values that symbolic sizes have in one call, and their substitution into types, ops and programs."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from shardwright.ir.op import Node, Op, Value
+from shardwright.ir.program import Program
+from shardwright.ir.sizes import SizeSymbol, SymbolicSize, evaluate
+from shardwright.ir.types import Shape, Type
+
+T = TypeVar("T")
+
+
+class Bindings:
+    """Called with a size, it gives its value. One that depends on values is at its upper bound until it is bound."""
+
+    def __init__(self, given: Mapping[SizeSymbol, int]) -> None:
+        self.given = given
+        self._by_name = {symbol.name: value for symbol, value in given.items()}
+        """So they serve a program whose symbols have got other hints, too."""
+        self._known: dict[int, int] = {}
+
+    def __call__(self, size: int) -> int:
+        if type(size) is int:
+            return size
+        if (value := self._known.get(size)) is None:
+            value = self._known[size] = evaluate(size, self._value_of)
+        return value
+
+    def of(self, shape: Shape) -> Shape:
+        return tuple(map(self, shape))
+
+    def _value_of(self, symbol: SizeSymbol) -> int:
+        if symbol.function is not None:
+            return symbol.function(*substitute(symbol.operands, self))
+        return self._by_name.get(symbol.name, symbol.hint if symbol.upper is None else self(symbol.upper))
+
+
+class _Hints(Bindings):
+    """It remembers nothing, since it serves every program."""
+
+    def __call__(self, size: int) -> int:
+        return size if type(size) is int else evaluate(size, self._value_of)
+
+
+HINTS = _Hints({})
+
+
+def substitute(thing: T, value_of: Callable[[int], int]) -> T:
+    """Replaces the symbolic sizes in tuples and frozen dataclasses, such as ops. What has none is not copied."""
+    part: Any = thing
+    if type(part) is SymbolicSize:
+        return value_of(part)  # type: ignore[return-value]
+    old = _parts(part)
+    new = {name: substitute(x, value_of) for name, x in old.items()}
+    if all(new[name] is old[name] for name in old):
+        return thing
+    if isinstance(part, tuple):
+        return getattr(type(part), "_make", tuple)(new.values())  # type: ignore[return-value]
+    return dataclasses.replace(part, **new)  # type: ignore[no-any-return]
+
+
+def sizes_in(thing: object) -> Iterator[SymbolicSize]:
+    """Those that `substitute` would replace."""
+    if type(thing) is SymbolicSize:
+        yield thing
+    for part in _parts(thing).values():
+        yield from sizes_in(part)
+
+
+def _parts(thing: Any) -> dict[Any, Any]:
+    if isinstance(thing, tuple):
+        return dict(enumerate(thing))
+    if hasattr(type(thing), "__dataclass_fields__") and type(thing).__dataclass_params__.eq:
+        return {field.name: getattr(thing, field.name) for field in dataclasses.fields(thing) if field.compare}
+    return {}
+
+
+def with_sizes(program: Program, value_of: Callable[[int], int]) -> Program:
+    """The same nodes in the same order, with each symbolic size replaced."""
+    new = {x: dataclasses.replace(x, type=substitute(x.type, value_of)) for x in program.inputs}
+    nodes = []
+    for node in program.nodes:
+        op: Op = substitute(node.op, value_of)
+        types: tuple[Type, ...] = substitute(node.types, value_of)
+        nodes.append(Node(op, [new.get(x, x) for x in node.operands], types, node.origin))
+        new.update(zip(node.results, nodes[-1].results, strict=True))
+    inputs: list[Value] = [new[x] for x in program.inputs]
+    return Program(tuple(inputs), tuple(nodes), tuple(new.get(x, x) for x in program.outputs), program.updates)
+
+
+def rehinting(bindings: Bindings) -> Callable[[int], int]:
+    """Gives each size as it would be in a capture at these values."""
+
+    def moved(symbol: SizeSymbol) -> int:
+        operands, upper = substitute((symbol.operands, symbol.upper), rehinted)
+        return dataclasses.replace(symbol, hint=bindings(symbol.size), operands=operands, upper=upper).size
+
+    @functools.cache
+    def rehinted(size: int) -> int:
+        return evaluate(size, moved)
+
+    return rehinted

@@ -1,0 +1,39 @@
+"""What a runner keeps for each set of values of the symbolic sizes. A program with none has just one."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from shardwright.capture import Captured
+from shardwright.ir.bindings import Bindings
+from shardwright.runtime.cuda import CudaExecutable, Uploads
+from shardwright.runtime.executable import Executable
+
+
+class SizedProgram:
+    def __init__(
+        self, captured: Captured, executable: Executable | None, sizes: Bindings, device: torch.device
+    ) -> None:
+        """A rank that the plan leaves idle has no `executable`."""
+        self.executable, self.sizes, self.upload = executable, sizes, Uploads(device)
+        self.downloads = executable.downloads if isinstance(executable, CudaExecutable) else {}
+        self._allocators: list[Callable[[], torch.Tensor]] = []
+        first = len(captured.program.inputs)
+        for position, output in enumerate(captured.program.outputs[: len(captured.outputs)]):
+            like = torch.empty(0, dtype=output.dtype, device=device)
+            if executable is None:
+                shape = (0,) if position in captured.boundary.created else sizes.of(output.shape)
+                self._allocators.append(functools.partial(like.new_empty, shape))
+                continue
+            view = executable.schedule.external[first + position]
+            allocate = functools.partial(like.new_empty_strided, sizes.of(view.shape), sizes.of(view.strides))
+            # The caller gets the host's copy of a download, so the GPU's can stay where a graph expects it.
+            self._allocators.append(functools.cache(allocate) if first + position in self.downloads else allocate)
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.executable.schedule.peak_bytes if self.executable else 0
+
+    def new_outputs(self) -> list[torch.Tensor]:
+        return [allocate() for allocate in self._allocators]
