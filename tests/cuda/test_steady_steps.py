@@ -151,3 +151,26 @@ def collectives_of(strategy):
 def test_equal_shards_travel_by_nccls_own_collectives(cuda_ranks, strategy, names):
     for found in cuda_ranks(2).run(collectives_of, strategy):
         assert found >= names
+
+
+def trains_at_varying_sizes():
+    def run(decorate):
+        model, step, results = network(torch.float32), decorate(train_step), {}
+        optimizer = torch.optim.AdamW(model.parameters())
+        for number, rows in enumerate([7, 7, 12, 2, *[9] * STEADY]):
+            with counting() as counts:
+                results[number] = step(model, optimizer, *batch(number, rows, torch.float32))
+            compilations.append(counts.compilations)
+        sw.gather(model, optimizer)
+        return results | state_of(model, optimizer), counts
+
+    compilations = []
+    ours, counts = run(rig.decorator("triton"))
+    assert_same(ours, run(rig.plain)[0], 1e-4)
+    assert not any(compilations[3:])
+    assert counts.launches["graph"] and counts.synchronizations.total() == 1
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_new_size_compiles_nothing_and_one_that_repeats_gets_a_graph(cuda_ranks, ranks):
+    cuda_ranks(ranks).run(trains_at_varying_sizes)

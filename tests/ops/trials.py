@@ -108,10 +108,12 @@ def faults(trials, backend):
         halves = faults(trials[: len(trials) // 2], backend) + faults(trials[len(trials) // 2 :], backend)
         return halves or [f"{[trial.label for trial in trials]} fail only together: {error!r}"]
     found = zip(trials, outcomes, inputs, strict=True)
-    return [f"{t.label}: {fault}" for t, outcome, own in found if (fault := _difference(t, outcome + _tensors(own)))]
+    return [f"{t.label}: {fault}" for t, outcome, own in found if (fault := difference(t, outcome, own))]
 
 
-def _difference(trial, outcome):
+def difference(trial, results, inputs):
+    """How a call's results, and its inputs afterwards, differ from eager's. None if they do not."""
+    outcome = results + _tensors(inputs)
     if len(outcome) != len(trial.expected):
         return f"{len(outcome)} tensors in place of {len(trial.expected)}"
     for position, (actual, expected) in enumerate(zip(outcome, trial.expected, strict=True)):
