@@ -17,6 +17,7 @@ from shardwright.backends.triton.backend import load
 from shardwright.backends.triton.codegen import parameters_of, source_of
 from shardwright.backends.triton.compilation import EXACT, through_our_cache
 from shardwright.backends.triton.tiling import tile
+from shardwright.ir.bindings import HINTS
 
 H100 = GPUTarget("cuda", 90, 32)
 SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
@@ -32,7 +33,7 @@ def run(kernel, tensors, device, settings=None):
     tensors = {buffer: torch.zeros(buffer.size, dtype=buffer.dtype) for buffer in kernel.writes} | tensors
     moved = {buffer: tensor.to(device) for buffer, tensor in tensors.items()}
     [launcher] = backend.build([(kernel, settings or backend.candidates(kernel)[0])])
-    launcher(types.SimpleNamespace(flat=lambda buffer: lambda: moved[buffer]))()
+    launcher(types.SimpleNamespace(sizes=HINTS, flat=lambda buffer: lambda: moved[buffer]))()
     return {buffer: moved[buffer].cpu() for buffer in kernel.writes}
 
 

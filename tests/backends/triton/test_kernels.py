@@ -16,7 +16,9 @@ from shardwright import cache
 from shardwright.backends import backend_for
 from shardwright.fuse import Buffer, Kernel, LoopNest, Scalar, Store
 from shardwright.ir import Index
+from shardwright.ir.bindings import HINTS
 from shardwright.ir.index import Variable
+from shardwright.ir.sizes import hint
 from tests.backends.triton.rig import H100, TritonBackend, compile_for, kernels_of, load, on_each_device, run, tile
 
 GPU = TritonBackend(torch.device("cuda"))
@@ -95,7 +97,7 @@ def test_a_large_step_gives_every_multiprocessor_work():
     with torch.device("meta"):
         model = workloads.llama(width=4096, layers=1, heads=32, key_value_heads=8, hidden=14336, vocabulary=128256)
     kernels = step_kernels(model.bfloat16(), workloads.token_batch(4, 2048))
-    large = [tile(kernel, settings) for kernel, settings in kernels.items() if kernel.iterations > 1 << 19]
+    large = [tile(kernel, settings) for kernel, settings in kernels.items() if hint(kernel.iterations) > 1 << 19]
     assert len(large) > 20
     assert min(math.prod(tiling.grid()) for tiling in large) >= 128
 
@@ -166,7 +168,7 @@ def test_the_cuda_path_compiles_when_it_builds_and_then_only_launches(monkeypatc
 
     [launcher] = GPU.build([(kernel, settings)])
     monkeypatch.setattr("triton.compiler.ASTSource.hash", lambda _: pytest.fail("it was compiled again"))
-    launcher(mock.Mock(flat=lambda buffer: lambda: torch.zeros(buffer.size)))()
+    launcher(mock.Mock(sizes=HINTS, flat=lambda buffer: lambda: torch.zeros(buffer.size)))()
 
     options, launch = driver.launcher_cls.call_args.args[1], driver.launcher_cls.return_value.call_args.args
     assert (options.num_warps, options.enable_fp_fusion) == (settings["warps"], False)
