@@ -73,7 +73,7 @@ def _dynamo_compilations() -> int:
 def shardwright(model: nn.Module, optimizer: torch.optim.Optimizer, **options: Any) -> Trainer:
     """It is not told the speeds, and measures them itself."""
     import shardwright as sw
-    from shardwright.frontends import compiler
+    from shardwright.frontends import captures, compiler
 
     count = 0
 
@@ -82,8 +82,8 @@ def shardwright(model: nn.Module, optimizer: torch.optim.Optimizer, **options: A
         count += 1
         return stage(*args, **kwargs)
 
-    for name in ("capture", "build_local_program"):
-        setattr(compiler, name, partial(counted, getattr(compiler, name)))
+    for module, name in ((captures, "capture"), (compiler, "build_local_program")):
+        setattr(module, name, partial(counted, getattr(module, name)))
     step = sw.parallelize(train_step, **options)
     return Trainer(lambda batch, weight: step(model, optimizer, batch), lambda: count)
 

@@ -371,12 +371,17 @@ def _split(out: Sequence[Type], x: Value, sizes: object, dim: int = 0) -> list[V
 
 @lowers(aten.slice_scatter)
 def _slice_scatter(out: Type, x: Value, source: Value, *where: Any) -> Lowered:
-    return overwrite(x, _slice(source.type, x, *where), source) if x.dtype == source.dtype else FALLBACK
+    return _scattered(x, _slice(source.type, x, *where), source)
 
 
 @lowers(aten.select_scatter)
 def _select_scatter(out: Type, x: Value, source: Value, dim: int, position: int) -> Lowered:
-    return overwrite(x, _select(None, x, dim, position), source) if x.dtype == source.dtype else FALLBACK
+    return _scattered(x, _select(None, x, dim, position), source)
+
+
+def _scattered(x: Value, view: Value, source: Value) -> Lowered:
+    """PyTorch's fake kernels do not compare the shapes, so one that may differ is left to the real kernel."""
+    return overwrite(x, view, source) if view.type == source.type else FALLBACK
 
 
 @lowers(aten.slice_backward)
