@@ -1,5 +1,7 @@
 """Compiles the program for a call that no earlier one serves: in this process, or together with the other ranks."""
 
+from __future__ import annotations
+
 import dataclasses
 import warnings
 import weakref

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from shardwright.ir.op import Node, Op, Value
@@ -30,7 +31,7 @@ class Bindings:
         return value
 
     def of(self, shape: Shape) -> Shape:
-        return tuple(map(self, shape))
+        return tuple([size if type(size) is int else self(size) for size in shape])
 
     def _value_of(self, symbol: SizeSymbol) -> int:
         if symbol.function is not None:
@@ -54,28 +55,30 @@ def substitute(thing: T, value_of: Callable[[int], int]) -> T:
     if type(part) is SymbolicSize:
         return value_of(part)  # type: ignore[return-value]
     old = _parts(part)
-    new = {name: substitute(x, value_of) for name, x in old.items()}
-    if all(new[name] is old[name] for name in old):
+    new = [x if type(x) is int else substitute(x, value_of) for x in old]
+    if all(map(operator.is_, new, old)):
         return thing
     if isinstance(part, tuple):
-        return getattr(type(part), "_make", tuple)(new.values())  # type: ignore[return-value]
-    return dataclasses.replace(part, **new)  # type: ignore[no-any-return]
+        return getattr(type(part), "_make", tuple)(new)  # type: ignore[return-value]
+    return dataclasses.replace(part, **dict(zip(_fields(type(part)), new, strict=True)))  # type: ignore[no-any-return]
 
 
 def sizes_in(thing: object) -> Iterator[SymbolicSize]:
     """Those that `substitute` would replace."""
     if type(thing) is SymbolicSize:
         yield thing
-    for part in _parts(thing).values():
+    for part in _parts(thing):
         yield from sizes_in(part)
 
 
-def _parts(thing: Any) -> dict[Any, Any]:
-    if isinstance(thing, tuple):
-        return dict(enumerate(thing))
-    if hasattr(type(thing), "__dataclass_fields__") and type(thing).__dataclass_params__.eq:
-        return {field.name: getattr(thing, field.name) for field in dataclasses.fields(thing) if field.compare}
-    return {}
+def _parts(thing: Any) -> Sequence[Any]:
+    return thing if isinstance(thing, tuple) else [getattr(thing, name) for name in _fields(type(thing))]
+
+
+@functools.cache
+def _fields(kind: Any) -> tuple[str, ...]:
+    is_value = dataclasses.is_dataclass(kind) and kind.__dataclass_params__.eq  # type: ignore[union-attr]
+    return tuple(field.name for field in dataclasses.fields(kind) if field.compare) if is_value else ()
 
 
 def with_sizes(program: Program, value_of: Callable[[int], int]) -> Program:

@@ -43,7 +43,7 @@ from shardwright.schedule.actions import Schedule
 
 T = TypeVar("T")
 
-_MOST_SIZES, _MOST_SIZES_ON_A_GPU = 512, 32
+_MOST_SIZES, _MOST_SIZES_ON_A_GPU = 256, 32
 """How many sets of sizes stay bound to memory. On a GPU, each may have graphs."""
 _ALIGNMENT = 16
 """GPU kernels are compiled for addresses that are multiples of this, so that they can load as many bytes at once."""

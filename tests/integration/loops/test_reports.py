@@ -37,7 +37,10 @@ def scaled(model, batch, number):
     ],
 )
 def test_frequent_compiling_is_reported_once_with_its_cause(change, cause):
-    step, call = jit(scaled), {"model": torch.nn.LeakyReLU(), "batch": {"x": torch.ones(2, 2)}, "number": 1}
+    step, call = (
+        jit(scaled, dynamic=False),
+        {"model": torch.nn.LeakyReLU(), "batch": {"x": torch.ones(2, 2)}, "number": 1},
+    )
     with pytest.warns(UserWarning, match=f"scaled has been compiled again 8 times.*{cause}") as told:
         for number in range(1, 12):
             change(number, call)
@@ -47,7 +50,7 @@ def test_frequent_compiling_is_reported_once_with_its_cause(change, cause):
 
 def test_sizes_that_come_back_are_not_reported_and_old_programs_are_dropped(monkeypatch):
     monkeypatch.setattr(functions, "MOST_PROGRAMS", 3)
-    double = jit(lambda x: x * 2)
+    double = jit(lambda x: x * 2, dynamic=False)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         for size in [1, 2, 3, 4, 5] * 4:
