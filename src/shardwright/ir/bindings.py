@@ -60,7 +60,7 @@ def substitute(thing: T, value_of: Callable[[int], int]) -> T:
         return thing
     if isinstance(part, tuple):
         return getattr(type(part), "_make", tuple)(new)  # type: ignore[return-value]
-    return dataclasses.replace(part, **dict(zip(_fields(type(part)), new, strict=True)))  # type: ignore[no-any-return]
+    return dataclasses.replace(part, **dict(zip(_fields(part.__class__), new, strict=True)))  # type: ignore[no-any-return]
 
 
 def sizes_in(thing: object) -> Iterator[SymbolicSize]:
@@ -72,7 +72,7 @@ def sizes_in(thing: object) -> Iterator[SymbolicSize]:
 
 
 def _parts(thing: Any) -> Sequence[Any]:
-    return thing if isinstance(thing, tuple) else [getattr(thing, name) for name in _fields(type(thing))]
+    return thing if isinstance(thing, tuple) else [getattr(thing, name) for name in _fields(thing.__class__)]
 
 
 @functools.cache
