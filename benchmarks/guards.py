@@ -33,6 +33,7 @@ def steady(rounds: int) -> None:
     model, optimizer, batch = llama(33)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=rounds + 4)
     step, seconds = sw.jit(train_step, tune=0), {"after a step": [], "checked again": []}
+    step(model, optimizer, batch)  # It creates the optimizer's state.
     for _ in range(rounds + 3):
         step(model, optimizer, batch)
         schedule.step()

@@ -199,6 +199,8 @@ class CUDAGraph:
     """What is launched during a capture has no effect until `replay`, which runs it on the same addresses."""
 
     capturing = None
+    runs = True
+    """If not, a replay leaves memory as it is."""
 
     def __init__(self, keep_graph=False):
         self._handle, self._pool = None, None
@@ -223,13 +225,15 @@ class CUDAGraph:
     def replay(self):
         if self._handle is None:
             raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
-        done = 0
-        for position, work in self._steps:
+        start, counted, done = time.perf_counter(), _totals()["kernel_seconds"], 0
+        for position, work in self._steps if self.runs else ():
             library().replay(self._handle, done, position)
             with on_the_card():
                 work()
             done = position
         count("launch graph")
+        counted = _totals()["kernel_seconds"] - counted
+        count("kernel_seconds", time.perf_counter() - start - counted)  # A card goes from node to node by itself.
 
     def pool(self):
         return self._pool

@@ -107,9 +107,18 @@ class Captured:
     sizes: SizeGuards | None = None
     """Set if some sizes are symbolic."""
     tried_symbolic: bool = False
+    equal_key: list[object] = field(default_factory=lambda: [None], init=False)
+    """The key's long part, as the object that the guard cache gives, so that calls need not compare it."""
 
     def is_for(self, frame: Frame) -> bool:
-        return frame.spec is self.spec and (self.sizes.matches(frame.key) if self.sizes else frame.key == self.key)
+        if frame.spec is not self.spec:
+            return False
+        own, rest = frame.key
+        if rest is not self.equal_key[0]:
+            if rest != self.key[1]:
+                return False
+            self.equal_key[0] = rest
+        return self.sizes.matches(own) if self.sizes else own == self.key[0]
 
     def flatten(self, frame: Frame) -> FlatCall | None:
         """The program's inputs, for a frame that has its key. None if a size or a host scalar fails its guard."""

@@ -33,9 +33,10 @@ def recompile_reason(earlier: Sequence[Captured], call: Frame) -> RecompileReaso
     frames = {spec: _AnnotatedFrame(call, spec) for spec in {captured.spec for captured in earlier}}
     nearest = max(earlier, key=lambda captured: _agreement(captured.key, frames[captured.spec].key))
     frame = frames[nearest.spec]
-    if nearest.sizes and nearest.sizes.matches(frame.key) and not nearest.sizes.bind(frame.tensors):
+    is_alike = nearest.key[1] == frame.key[1] and nearest.sizes and nearest.sizes.matches(frame.key[0])
+    if is_alike and nearest.sizes and not nearest.sizes.bind(frame.tensors):
         return RecompileReason("a size", "is one that the step treats in a way of its own", _PAD)
-    if nearest.key == frame.key or (nearest.sizes and nearest.sizes.matches(frame.key)):
+    if nearest.key == frame.key or is_alike:
         names = frame.host_names()
         culprits = dict.fromkeys(names[number] for number in nearest.tape.culprits(frame.host_inputs()))
         return RecompileReason(" or ".join(list(culprits)[:3]), "has a new value", _FIXED)

@@ -100,6 +100,8 @@ class Runner:
         self._rows = RowScatter(program, boundary, plan, device, target.group) if plan and boundary.rows else None
         sharded = sorted(boundary.state) if target.splits_state else []
         self._specs = {n: StateSpec(program.inputs[n].name, plan.decisions.input_placement(n)) for n in sharded if plan}
+        self._updated_shards = [position for position in self._updated if position in self._specs]
+        self._updated_whole = [position for position in self._updated if position not in self._specs]
         self._results = {n for n, state in boundary.state.items() if state.role is StateRole.RESULT}
         self._data = [n for n in range(len(captured.tensors)) if n in self._results or n not in boundary.state]
         self.checks = InputChecks(program, sharded, target.splits_state, captured)
@@ -253,17 +255,13 @@ class Runner:
         return tensor.detach().to(device).contiguous()
 
     def _note_updates(self, tensors: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
-        sharded = []
-        with torch.no_grad():
-            for position in self._updated:
-                if isinstance(tensor := tensors[position], ShardedTensor):
-                    sharded.append(tensor)
-                    continue
-                if inputs[position] is not tensor:
+        writes.note_writes([*map(tensors.__getitem__, self._updated_shards)])  # type: ignore[list-item]
+        for position in self._updated_whole:
+            if inputs[position] is not (tensor := tensors[position]):
+                with torch.no_grad():
                     tensor.copy_(inputs[position])
-                if not tensor.is_inference():
-                    torch.autograd.graph.increment_version(tensor)
-        writes.note_writes(sharded)
+            if not tensor.is_inference():
+                torch.autograd.graph.increment_version(tensor)
 
     def _set_scalars(self, numbers: Sequence[Number], seed: int) -> None:
         values = [*map(numbers.__getitem__, self.captured.numbers), seed]

@@ -295,12 +295,20 @@ class HostOp:
     result: torch.dtype
 
     def __call__(self, *numbers: object) -> Number:
-        return _evaluate_on_host(self, numbers, repr(numbers))
+        return self._evaluate(*numbers) if all(numbers) else _evaluate_on_host(self, *numbers)  # 0.0 equals -0.0.
+
+    @functools.cached_property
+    def _evaluate(self) -> Callable[..., Number]:
+        return _remembering(self)
 
 
-@functools.lru_cache(maxsize=16)
-def _evaluate_on_host(call: HostOp, numbers: tuple[Any, ...], _spelling: str) -> Number:
-    """Cached, since all of an optimizer's counters do the same sums. The `repr` tells 1 from 1.0, and 0.0 from -0.0."""
+@functools.lru_cache(maxsize=64)
+def _remembering(call: HostOp) -> Callable[..., Number]:
+    """Equal ops share their latest results, since all of an optimizer's counters do the same sums."""
+    return functools.lru_cache(maxsize=4, typed=True)(functools.partial(_evaluate_on_host, call))
+
+
+def _evaluate_on_host(call: HostOp, *numbers: Any) -> Number:
     pairs = zip(numbers, call.dtypes, strict=True)
     args = [torch.tensor(number, dtype=dtype, device="cpu") if dtype else number for number, dtype in pairs]
     result: Number = call.op(*args, **dict(call.options)).to(call.result).item()

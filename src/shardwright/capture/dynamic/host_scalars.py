@@ -7,12 +7,12 @@ branch, a shape) gets it, and leaves a guard on the tape.
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -21,8 +21,7 @@ from shardwright.ir.bindings import HINTS, Bindings
 from shardwright.ir.sizes import hint
 
 
-@dataclass(frozen=True)
-class _Operation:
+class _Operation(NamedTuple):
     function: Callable[..., Any] | None
     """None for a constant."""
     arguments: tuple[int, ...]
@@ -70,7 +69,7 @@ class Tape:
         renumbered |= {first + number: len(kept) + number for number in range(len(self._operations))}
         for symbol in (*kept, *self._known.values()):
             symbol.position = renumbered[symbol.position]
-        entries = [replace(x, arguments=tuple(renumbered[at] for at in x.arguments)) for x in self._operations]
+        entries = [x._replace(arguments=tuple(renumbered[at] for at in x.arguments)) for x in self._operations]
         self._operations = [_Operation(None, (), symbol.hint) for symbol in constants] + entries
         self.inputs, self._guards, self._known = list(inputs), {renumbered[at] for at in self._guards}, {}
 
@@ -107,15 +106,15 @@ class Tape:
     def _follow(self, inputs: Sequence[Number], sizes: Bindings = HINTS) -> list[Any]:
         """The numbers on the tape, up to the first guard that these inputs fail."""
         numbers: list[Any] = list(inputs)
-        for entry in self._operations:
-            try:
-                number = entry.function(*[numbers[i] for i in entry.arguments]) if entry.function else entry.hint
-                number = number if entry.size is None else sizes(entry.size)
-            except (ArithmeticError, ValueError):
-                break  # Capturing again lets the function meet the error itself.
-            if type(number) is not type(entry.hint) or (len(numbers) in self._guards and number != entry.hint):
-                break
-            numbers.append(number)
+        at, guards = numbers.__getitem__, self._guards
+        with contextlib.suppress(
+            ArithmeticError, ValueError
+        ):  # Capturing again lets the function meet the error itself.
+            for function, arguments, traced, size in self._operations:
+                number = function(*map(at, arguments)) if function else traced if size is None else sizes(size)
+                if type(number) is not type(traced) or (len(numbers) in guards and number != traced):
+                    break
+                numbers.append(number)
         return numbers
 
 

@@ -51,18 +51,19 @@ class SizeGuards:
         """The `layouts` are by the frame's positions. `entries` says where the key has the same tensors' layouts."""
         self.layouts, self.guards, self.bounds = layouts, tuple(guards), bounds
         self._entries = tuple(entries)
-        self._key = self._without_layouts(key)
+        self._key = self._without_layouts(key[0])
         self._bindings = functools.lru_cache(_REMEMBERED)(self._bind)
 
-    def matches(self, key: Key) -> bool:
-        return self._without_layouts(key) == self._key
+    def matches(self, arguments: tuple[Any, ...]) -> bool:
+        """For the part of a key that describes the arguments."""
+        return self._without_layouts(arguments) == self._key
 
-    def _without_layouts(self, key: Key) -> tuple[Any, ...]:
-        own = list(key[0])
+    def _without_layouts(self, arguments: tuple[Any, ...]) -> list[Any]:
+        own = list(arguments)
         for at in self._entries:
             if at < len(own) and type(entry := own[at]) is tuple and entry and entry[0] is Role.DATA:
                 own[at] = len(entry[1]), entry[3:]
-        return own, key[1]
+        return own
 
     def bind(self, tensors: Sequence[Tensor]) -> Bindings | None:
         """For a call whose key matches. None if a guard fails. Calls with equal layouts get the same object."""
