@@ -11,7 +11,7 @@ from torch import nn
 
 import shardwright as sw
 from tests.ops.opinfos import NAMES, trials_of
-from tests.ops.trials import BREADTH, Trial, _difference, _run_all, _tensors
+from tests.ops.trials import BREADTH, Trial, _run_all, _tensors, difference
 from tests.oracle import assert_same, cluster, state_of
 from tests.simulate import at_random, on_simulated_ranks
 
@@ -55,7 +55,7 @@ def faults(trials, seed, backend):
     for trial, outcome, own in zip(trials, outcomes, inputs, strict=True):
         # The simulator puts shards together densely, so strides tell nothing here.
         alike = [torch.empty_like(x).copy_(y) for x, y in zip(trial.expected, outcome + _tensors(own), strict=True)]
-        found += [f"{trial.label}: {fault}"] if (fault := _difference(trial, alike)) else []
+        found += [f"{trial.label}: {fault}"] if (fault := difference(trial, alike, [])) else []
     return found
 
 
