@@ -45,6 +45,7 @@ COLLECTIVE = (
     "this is a collective of your own, but a step is written for one device and the whole batch, and Shardwright adds "
     "the communication. A loss or a metric is global already. Remove the collective, or move it out of the step."
 )
+_DEVICE = torch.ops.prim.device.default
 _CROSSING = (aten.copy_, aten._to_copy)
 _FOLLOW_TF32 = {
     **dict.fromkeys((aten.mm, aten.bmm, aten.addmm, aten.baddbmm), 0),
@@ -131,11 +132,13 @@ class DispatchTracer(TorchDispatchMode):
         return storage
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is _DEVICE and type(args[0]) is FakeTensor and not args[0].fake_mode.in_kernel_invocation:
+            return args[0].fake_device  # Autograd asks this more often than it calls ops.
         with DisableTorchFunction():
             return self.untraced(self._dispatch, op, args, kwargs)
 
     def _dispatch(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        if op is torch.ops.prim.device.default or op.namespace == "profiler":
+        if op is _DEVICE or op.namespace == "profiler":
             return op(*args, **(kwargs or {}))
         if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
             return self._lift(args[0], fresh=True)

@@ -27,6 +27,7 @@ from shardwright.torch_internals import (
     OpOverload,
     UnsupportedOperatorException,
     disable_dispatch_modes,
+    in_kernel_invocation_manager,
     no_dispatch,
     python_dispatcher,
 )
@@ -41,6 +42,17 @@ _FAKE_KERNELS: dict[OpOverload, Callable[..., Any]] = {torch.ops.aten._grouped_m
 _SYMBOLIC_KERNELS = _FAKE_KERNELS | {
     getattr(torch.ops.aten, f"{op.overloadpacket.__name__}_backward").default: _upsample_backward
     for op in KernelOverride.UPSAMPLE.ops
+}
+_SIMPLE_VIEWS = {
+    operator.attrgetter(name)(torch.ops.aten)
+    for name in (
+        "view.default",
+        "_unsafe_view.default",
+        "t.default",
+        "transpose.int",
+        "unsqueeze.default",
+        "slice.Tensor",
+    )
 }
 _FAKE_LOG = logging.getLogger(FakeTensor.__module__)
 _RELIABLE_STRIDES = (
@@ -68,6 +80,9 @@ def run_fake(op: OpOverload, args: Any, kwargs: Any) -> Any:
     if (env := env_of(given)) is not None:
         return _run_symbolic(op, args, kwargs, env)
     tensors = [x for x in given if isinstance(x, torch.Tensor)]
+    if op in _SIMPLE_VIEWS and type(args[0]) is FakeTensor:
+        with in_kernel_invocation_manager(args[0].fake_mode):  # The mode would take several times as long.
+            return FakeTensor(args[0].fake_mode, op(*args, **kwargs), args[0].fake_device)
     if not (tensors and _is_plain(op)) or any(x.is_conj() or x.is_neg() for x in tensors):
         return _run(op, args, kwargs)
     key = (op, torch.get_default_dtype(), *map(_described, args), *kwargs, *map(_described, kwargs.values()))
