@@ -6,16 +6,16 @@ import numpy as np
 import torch
 
 from shardwright.fuse import Buffer, Step, StridedView
-from shardwright.ir.bindings import HINTS, substitute
+from shardwright.ir.bindings import TYPICAL, Bindings, substitute
 
 _PATTERN = 4099
 """The period of the synthetic numbers. They come from no random generator, since its state is the user's."""
 _FLUSH_BYTES = 2 << 20
 
 
-def synthetic_tensor(buffer: Buffer, device: torch.device) -> torch.Tensor:
+def synthetic_tensor(buffer: Buffer, device: torch.device, sizes: Bindings = TYPICAL) -> torch.Tensor:
     """Small positive floats, on which no arithmetic is unusually slow, or else zeros, which are valid indices."""
-    size = HINTS(buffer.size)
+    size = sizes(buffer.size)
     if not buffer.dtype.is_floating_point:
         return torch.zeros(size, dtype=buffer.dtype, device=device)
     pattern = (torch.arange(min(size, _PATTERN), device=device) * 1009 % _PATTERN + 1) / (32 * _PATTERN)
@@ -25,7 +25,7 @@ def synthetic_tensor(buffer: Buffer, device: torch.device) -> torch.Tensor:
 class ScratchBuffers:
     """A `BufferTable` for one kernel or call."""
 
-    sizes = HINTS
+    sizes = TYPICAL
 
     def __init__(self, step: Step, device: torch.device) -> None:
         self._tensors = {buffer: synthetic_tensor(buffer, device) for buffer in dict.fromkeys(step.reads + step.writes)}
@@ -41,7 +41,7 @@ class ScratchBuffers:
 
     def view(self, window: StridedView) -> torch.Tensor:
         return self._tensors[window.buffer].as_strided(
-            *substitute((window.shape, window.strides, window.offset), HINTS)
+            *substitute((window.shape, window.strides, window.offset), TYPICAL)
         )
 
     @property

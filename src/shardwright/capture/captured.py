@@ -6,6 +6,7 @@ the runtime runs the program, and `unflatten` builds the function's results from
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,7 +23,8 @@ from shardwright.capture.output_aliasing import AliasOfSharded, OutputAlias, res
 from shardwright.capture.side_effects import muting
 from shardwright.errors import Error
 from shardwright.ir import Boundary, Number, Program, Strides
-from shardwright.ir.bindings import HINTS, Bindings, rehinting, substitute, with_sizes
+from shardwright.ir.bindings import HINTS, Bindings, rehinting, sizes_in, substitute, with_sizes
+from shardwright.ir.counts import counts_shown
 from shardwright.torch_internals import storage_use_count
 
 ResultPath = tuple[tuple[int, Hashable] | None, tuple[int, ...]]
@@ -151,11 +153,25 @@ class Captured:
                 with torch.inference_mode(False):
                     tensor.data = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.detach())
 
+    @functools.cached_property
+    def _has_symbolic_views(self) -> bool:
+        return any(sizes_in(self.views))
+
+    def _with_counts(self, sizes: Bindings, outputs: Sequence[torch.Tensor]) -> Bindings:
+        """Reads counts off the outputs' shapes."""
+        found = {
+            count: outputs[position].shape[dim] // sizes(scale)
+            for count, (position, dim, scale) in counts_shown(self.program.outputs[: len(outputs)]).items()
+        }
+        return Bindings({**sizes.given, **found}) if found else sizes
+
     def unflatten(
         self, call: FlatCall, outputs: Sequence[torch.Tensor], of_sharded: AliasOfSharded | None = None
     ) -> Any:
         """Repeats the function's changes to Python state and its side effects, and builds what it returns."""
-        views = substitute(self.views, call.sizes) if self.sizes else self.views
+        views = (
+            substitute(self.views, self._with_counts(call.sizes, outputs)) if self._has_symbolic_views else self.views
+        )
         call.outputs = restore_aliases(views, call.tensors, outputs, of_sharded) if views else outputs
         result = self.result(call)
         for position, rebuild in self.host_updates:

@@ -13,11 +13,11 @@ from torch.amp.grad_scaler import GradScaler
 from shardwright.capture.autograd_boundary import attach_external_graph
 from shardwright.capture.dispatch.dispatch_mode import DispatchTracer
 from shardwright.capture.dispatch.schemas import type_of
-from shardwright.capture.dispatch.selections import MaskedSelection
+from shardwright.capture.dynamic.counts import CountNotes
 from shardwright.capture.dynamic.dimensions import SymbolicDims
 from shardwright.capture.dynamic.host_scalars import Symbol, hint_of, proxy
 from shardwright.capture.dynamic.size_builtins import SIZE_BUILTINS
-from shardwright.capture.dynamic.size_env import SizeEnv, Solutions, sizes_of
+from shardwright.capture.dynamic.size_env import Solutions, sizes_of
 from shardwright.capture.guards.access_log import AccessLog
 from shardwright.capture.guards.calls import CallObserver
 from shardwright.capture.guards.frame import Frame
@@ -66,6 +66,7 @@ class FakeState:
         retrace: RetraceContext | None,
         dims: SymbolicDims,
         solutions: Solutions,
+        notes: CountNotes,
     ) -> None:
         """In a `retrace`, the frame is complete as it is, and any other tensor is a constant."""
         self._frame, self.recorder, self._heuristic, self._may_restart = frame, recorder, heuristic, retrace is None
@@ -77,7 +78,7 @@ class FakeState:
         self.values: dict[int, Value] = {}
         """The program's input for each fake, by `id`. A host tensor has a symbol instead."""
         self.symbols: dict[int, Symbol] = {}
-        self.sizes = SizeEnv(recorder.tape, solutions, functools.partial(self.observer.stop, None))
+        self.sizes = recorder.size_env(solutions, notes, functools.partial(self.observer.stop, None))
         self.layouts: dict[int, SymbolicLayout] = {}
         """Of the fakes with symbolic sizes, by `id`."""
         self._dims = dims
@@ -171,7 +172,7 @@ class FakeState:
         """The traced code is about to use the value."""
         category = category_of(value)
         if category is Category.NAMESPACE:
-            if issubclass(value, Tensor) and value.__new__ is Tensor.__new__ and value not in (Tensor, MaskedSelection):
+            if issubclass(value, Tensor) and value.__new__ is Tensor.__new__ and value is not Tensor:
                 self._patches.enter_context(patched({Patch.NEW_SUBCLASS: new_subclass}, value))
         elif not known or is_proxy(value):
             return
@@ -180,7 +181,7 @@ class FakeState:
         elif category is Category.TENSOR:
             if isinstance(value, FakeTensor) and value.fake_mode is self.recorder.fake_mode:
                 return
-            if not isinstance(value, MaskedSelection) and (reason := unsupported_kind(value)):
+            if reason := unsupported_kind(value):
                 self.observer.stop(Error(f"{user_line()}: this tensor is {reason}."))
             self._restart(value)
         elif category is Category.ITERATOR:
@@ -248,7 +249,8 @@ class FakeState:
             return _address if author is Author.USER else None
         if author <= Author.TORCH:
             return None
-        return _type if function is type else SIZE_BUILTINS[function] if self.layouts else None
+        has_symbols = self.layouts or self.sizes.counts or self.sizes.counts.notes.reaches_python
+        return _type if function is type else SIZE_BUILTINS[function] if has_symbols else None
 
 
 def _autograd_of(fake: Tensor) -> Any:
@@ -261,7 +263,7 @@ def _type(*args: Any, **options: Any) -> type:
         return type(name, bases, {"__module__": module_of(sys._getframe(1).f_globals)} | members, **options)
     (thing,) = args
     if category_of(thing) is Category.TENSOR:
-        return Tensor if isinstance(thing, MaskedSelection) else class_of(thing)
+        return class_of(thing)
     return type(vars(thing)["original"] if is_proxy(thing) else hint_of(thing))
 
 

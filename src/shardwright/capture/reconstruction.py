@@ -52,6 +52,8 @@ from shardwright.capture.output_aliasing import find_aliases
 from shardwright.capture.side_effects import RecordedEffect
 from shardwright.errors import Error
 from shardwright.ir import Boundary, Number, Program, State, Value, simplify
+from shardwright.ir.counts import counts_in, counts_shown
+from shardwright.plan.passes.masking import mask_selections
 from shardwright.torch_internals import FakeTensor, pytree
 
 
@@ -114,6 +116,8 @@ class Reconstructor:
         category = category_of(thing)
         if isinstance(thing, FakeTensor):
             return self._tensor(thing, address, within)
+        if category is Category.NUMBER and isinstance(number := symbol_of(thing), Symbol) and number.depends_on_values:
+            return self._counted(thing, address)
         if category is Category.NUMBER:
             return rebuild_number(symbol_of(thing))
         if category is not Category.VALUE and is_proxy(thing):
@@ -136,6 +140,13 @@ class Reconstructor:
         if id(thing) not in self._built:
             self._built[id(thing)] = thing, _once(len(self._built), self._rebuilt(thing, address, within))
         return self._built[id(thing)][1]
+
+    def _counted(self, number: Any, address: ResultPath) -> Rebuild:
+        """A number that only the program knows leaves it as a tensor."""
+        with self._recorder.fake_mode, self._recorder:
+            fake = torch.full((), number, dtype=torch.float64 if isinstance(number, float) else torch.int64)
+        tensor = self._tensor(fake, address, ())
+        return lambda call: tensor(call).item()
 
     def _is_rebuilt(self, thing: object) -> bool:
         """Each call gets a new object, as in eager code, unless it may be one of PyTorch's or Python's own."""
@@ -196,6 +207,12 @@ class Reconstructor:
             role, device = role if state else Role.DATA, self._recorder.home_of(fake, state)
             if state and (env := env_of([fake])):  # State has one shape, by which it is sharded and saved.
                 env.fix(sizes_of((*fake.shape, *fake.stride())))
+                if counts_in(sizes_of(fake.shape)):
+                    line = next(line for made, line in reversed(self._recorder.made) if made() is fake)
+                    raise Error(
+                        f"{line}: the size of this tensor depends on values, so it cannot be kept as a buffer or as an "
+                        "optimizer's state. Return it instead."
+                    )
             self.outputs.append(Output(role, sizes_of(fake.stride()), device, fake.requires_grad, address))
             if state and region is not None:
                 self.created[output] = state_at(self._after.tensor_sources[region], role, fake)
@@ -308,7 +325,12 @@ class CapturedBuilder:
             for number, position in enumerate(inputs)
             if frame.roles[position] is not Role.DATA
         }
-        program = behind_assumptions(simplify(Program.of(values, outputs, updates, recorder.effects)))
+        program = behind_assumptions(mask_selections(simplify(Program.of(values, outputs, updates, recorder.effects))))
+        views = find_aliases(
+            results.fakes, [output.role for output in results.outputs], [fake for fake, _ in held], recorder.memory
+        )
+        if counts_in(views) - counts_shown(results.values).keys():
+            raise Error(f"{self.title} returns a view whose place depends on a tensor's values. Return a clone.")
         storages = [(position, fake_state.storages[id(self.fakes[position])]) for position in inputs]
         return Captured(
             key=key,
@@ -325,9 +347,7 @@ class CapturedBuilder:
             numbers=tuple(symbol.position for symbol, _ in recorder.host_inputs),
             random=recorder.draws.any,
             outputs=tuple(results.outputs),
-            views=find_aliases(
-                results.fakes, [output.role for output in results.outputs], [fake for fake, _ in held], recorder.memory
-            ),
+            views=views,
             host_updates=tuple(host_updates),
             assignments=tuple(assignments),
             effects=effects,

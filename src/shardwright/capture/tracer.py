@@ -19,6 +19,7 @@ from shardwright.capture.captured import Captured
 from shardwright.capture.dispatch.dispatch_mode import DispatchTracer
 from shardwright.capture.dispatch.function_mode import FunctionTracer
 from shardwright.capture.dispatch.origins import Origins
+from shardwright.capture.dynamic.counts import CountNotes
 from shardwright.capture.dynamic.dimensions import STATIC, SymbolicDims
 from shardwright.capture.dynamic.host_scalars import Symbol, Tape, symbol_of
 from shardwright.capture.dynamic.size_env import Solutions
@@ -89,6 +90,8 @@ class _TraceOptions:
     dims: SymbolicDims
     made: list[tuple[weakref.ref[torch.Tensor], str]] = dataclasses.field(default_factory=list)
     solutions: Solutions = dataclasses.field(default_factory=dict)
+    notes: tuple[CountNotes, CountNotes] = dataclasses.field(default_factory=lambda: (CountNotes(), CountNotes()))
+    """For the call itself, and for the steady one after it."""
 
 
 @infrequent_gc()
@@ -157,9 +160,15 @@ class _Trace:
         self.recorder.made = [] if repeated else options.made
         with DisableTorchFunction():
             self.fake_state = FakeState(
-                frame, self.recorder, options.heuristic, options.retrace, options.dims, options.solutions
+                frame,
+                self.recorder,
+                options.heuristic,
+                options.retrace,
+                options.dims,
+                options.solutions,
+                options.notes[repeated],
             )
-        self.function_tracer = FunctionTracer(self.recorder)
+        self.function_tracer = FunctionTracer()
 
     def run(self) -> Captured:
         with deciding(self.fake_state.sizes), contextlib.closing(self.fake_state.sizes):

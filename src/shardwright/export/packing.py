@@ -1,5 +1,6 @@
 """Turns a captured call into plain data. Whatever of it needs Python, and would be lost, is refused."""
 
+import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Container, Mapping
@@ -14,6 +15,8 @@ from shardwright.capture.introspection.sources import source_name
 from shardwright.export.program import ExportedProgram, NumberSlot, TensorSlot, members, named_leaves, named_parts
 from shardwright.export.values import is_plain, require
 from shardwright.ir import Number, Program, Value
+from shardwright.ops.selections import Nonzero
+from shardwright.plan.passes.masking import mask_selections
 from shardwright.runtime.state.tensor import ShardedTensor, extent
 
 Tensors = dict[str, torch.Tensor]
@@ -25,6 +28,7 @@ def pack(
 ) -> tuple[ExportedProgram, Tensors]:
     """Also gives the tensors to store. `arguments` are the frame's, with the positional ones first."""
     _require_steady(captured)
+    captured = dataclasses.replace(captured, program=_with_fixed_sizes(captured.program))
     packer = _Packer(captured, frame, arguments)
     exported = packer.exported()
     stored = {name: x for name, x in packer.held.items() if weights or name in exported.constants}
@@ -36,6 +40,18 @@ def pack(
         )
     _require_apart(exported, packer.held)
     return exported, stored
+
+
+def _with_fixed_sizes(program: Program) -> Program:
+    """An export has no size that depends on values, so it works on all the rows of what the step selects from."""
+    program = mask_selections(program, at_any_cost=True)
+    for node in (node for node in program.nodes if isinstance(node.op, Nonzero)):
+        require(
+            False,
+            f"the selection at {node.origin.line} is returned, or its rows are needed in order, and an export holds no "
+            "size that depends on values. Keep the shape, and mask with torch.where",
+        )
+    return program
 
 
 def _require_apart(exported: ExportedProgram, held: Tensors) -> None:

@@ -13,6 +13,7 @@ from shardwright.frontends.options import KernelOptions
 from shardwright.fuse import Kernel, LibraryCall, fuse
 from shardwright.fuse.materialization import is_generated
 from shardwright.ir import Kind, Node, Program, Strides
+from shardwright.ir.counts import counts_in
 from shardwright.ir.index import dense_strides
 from shardwright.ir.sizes import hint
 from shardwright.plan.passes.checks import defer_checks
@@ -85,6 +86,7 @@ def _downloaded(captured: Captured, target: Target) -> list[int]:
         for position, (output, value) in enumerate(zip(captured.outputs, captured.program.outputs, strict=False))
         if (target.device.type, output.device.type) == ("cuda", "cpu")
         and position not in captured.boundary.created
+        and not counts_in(value.shape)
         and 0 < hint(value.type.nbytes) <= LARGEST_DOWNLOAD
     ]
 

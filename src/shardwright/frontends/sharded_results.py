@@ -9,6 +9,7 @@ from collections.abc import Collection
 
 from shardwright.capture import Captured, Frame
 from shardwright.ir import QualifiedName, State, StateRole
+from shardwright.ir.counts import counts_in
 from shardwright.runtime.state.tensor import is_sharded_result
 
 
@@ -27,7 +28,11 @@ def _marked(captured: Captured, names: Collection[str], keeps_results: bool) -> 
     kept = {
         n: _result(f"result {n}")
         for n, output in enumerate(captured.outputs)
-        if keeps_results and output.address[0] is None and n not in aliased and program.outputs[n].type.numel > 1
+        if keeps_results
+        and output.address[0] is None
+        and n not in aliased
+        and not counts_in(program.outputs[n].shape)
+        and program.outputs[n].type.numel > 1
     }
     return dataclasses.replace(
         captured,

@@ -4,6 +4,7 @@ Stages share a kernel if their loops can be split into the same number of rows, 
 row writes. Elementwise chains, normalizations and siblings that read one input are all cases of that one rule.
 """
 
+import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -47,6 +48,7 @@ class Grouper:
         self._writers: dict[Buffer, dict[FusionGroup | LibraryCall, None]] = defaultdict(dict)
         self._readers: dict[Buffer, dict[FusionGroup | LibraryCall, None]] = defaultdict(dict)
         self._last_call = self._last_collective = -1
+        self._barriers: list[int] = []
 
     def steps(self) -> list[FusionGroup | LibraryCall]:
         return sorted(self._positions, key=self._positions.__getitem__)
@@ -55,6 +57,8 @@ class Grouper:
         self._last_call = self._insert(call, next(self._counter))
         if call.node.op.kind is Kind.COLLECTIVE:
             self._last_collective = self._last_call
+        if call.node.op.is_barrier:
+            self._barriers.append(self._last_call)
 
     def add_stage(self, stage: Stage) -> None:
         """Starts a group for the stage, and tries to merge it with its producers and then with its siblings."""
@@ -113,12 +117,13 @@ class Grouper:
     def _merged_position(self, first: FusionGroup, second: FusionGroup, may_sink: bool) -> int | None:
         """Where in the order the merged group can stand, if anywhere.
 
-        The second can be hoisted to the first if its inputs are ready by then. Otherwise the first can sink to the
+        The second can be hoisted to the first if its inputs and its counts are ready by then. Otherwise the first can sink to the
         second, if nothing in between needs it.
         """
         early, late = self._positions[first], self._positions[second]
         writers = (writer for buffer in second.reads for writer in self._writers[buffer])
-        if not any(early < self._positions[writer] < late for writer in writers):
+        is_barred = bisect.bisect(self._barriers, early) < bisect.bisect(self._barriers, late)
+        if not (is_barred or any(early < self._positions[writer] < late for writer in writers)):
             return early
         readers = (reader for buffer in first.writes for reader in self._readers[buffer])
         if may_sink and early > self._last_collective and not any(early < self._positions[r] < late for r in readers):

@@ -11,7 +11,8 @@ from typing import cast
 import torch
 
 from shardwright.ir import Index, Node, Number, Op, Shape, Strides, Value
-from shardwright.ir.bindings import Bindings
+from shardwright.ir.bindings import HINTS, Bindings
+from shardwright.ir.counts import largest
 from shardwright.ir.index import Digit, Lookup, Variable
 from shardwright.ir.sizes import by_hints, hint, is_symbolic
 from shardwright.ops.elementwise import COMBINE, Elementwise, identity
@@ -28,6 +29,10 @@ class Buffer:
     @property
     def nbytes(self) -> int:
         return hint(self.size) * self.dtype.itemsize
+
+    def most_bytes(self, sizes: Bindings = HINTS) -> int:
+        """The memory that it needs, whatever the counts turn out to be."""
+        return max(largest(self.size, sizes), 0) * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -243,7 +248,9 @@ class LibraryCall:
 
     def temporary_bytes(self, sizes: Bindings) -> int:
         """The results that a library makes in its own memory before they are copied, and its workspace."""
-        return int(sum(sizes(value.type.numel) * value.dtype.itemsize * copies for value, copies in self._temporaries))
+        return int(
+            sum(largest(value.type.numel, sizes) * value.dtype.itemsize * copies for value, copies in self._temporaries)
+        )
 
     @cached_property
     @by_hints()

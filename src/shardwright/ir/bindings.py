@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from shardwright.ir.op import Node, Op, Value
 from shardwright.ir.program import Program
-from shardwright.ir.sizes import SizeSymbol, SymbolicSize, evaluate
+from shardwright.ir.sizes import SizeSymbol, SymbolicSize, evaluate, hint
 from shardwright.ir.types import Shape, Type
 
 T = TypeVar("T")
@@ -46,7 +46,14 @@ class _Hints(Bindings):
         return size if type(size) is int else evaluate(size, self._value_of)
 
 
+class _Typical(Bindings):
+    def __call__(self, size: int) -> int:
+        return hint(size)
+
+
 HINTS = _Hints({})
+TYPICAL = _Typical({})
+"""As `HINTS`, but a size that depends on values is at its hint too."""
 
 
 def substitute(thing: T, value_of: Callable[[int], int]) -> T:
@@ -99,7 +106,11 @@ def rehinting(bindings: Bindings) -> Callable[[int], int]:
 
     def moved(symbol: SizeSymbol) -> int:
         operands, upper = substitute((symbol.operands, symbol.upper), rehinted)
-        return dataclasses.replace(symbol, hint=bindings(symbol.size), operands=operands, upper=upper).size
+        if upper is not None:  # It stays the same part of its bound.
+            typical = max(symbol.hint * hint(upper) // max(hint(symbol.upper), 1), 2)
+        else:
+            typical = symbol.function(*substitute(operands, hint)) if symbol.function else bindings(symbol.size)
+        return dataclasses.replace(symbol, hint=typical, operands=operands, upper=upper).size
 
     @functools.cache
     def rehinted(size: int) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from shardwright.ir.bindings import Bindings, substitute
 from shardwright.ir.op import Node, Value
 from shardwright.ir.program import Program
 
@@ -22,10 +23,14 @@ def interpret(program: Program, inputs: Sequence[torch.Tensor]) -> list[torch.Te
     def read(value: Value) -> torch.Tensor:
         return tensors[value] if value.number is None else torch.tensor(value.number, dtype=value.dtype, device=device)
 
+    counts = Bindings({})
     for node in program.nodes:
-        results = evaluate(node, [read(operand) for operand in node.operands], device)
-        for value, tensor in zip(node.results, results, strict=True):
-            if tensor.shape != value.shape or tensor.dtype != value.dtype:
-                raise TypeError(f"{node.op} gave {tensor.dtype}{list(tensor.shape)} in place of {value.type}")
+        operands = [read(operand) for operand in node.operands]
+        if count := node.op.found_size:
+            counts = Bindings({**counts.given, count: node.op.find_size(operands)})
+        bound = Node(substitute(node.op, counts), (), substitute(node.types, counts)) if counts.given else node
+        for value, type_, tensor in zip(node.results, bound.types, evaluate(bound, operands, device), strict=True):
+            if tensor.shape != type_.shape or tensor.dtype != type_.dtype:
+                raise TypeError(f"{node.op} gave {tensor.dtype}{list(tensor.shape)} in place of {type_}")
             tensors[value] = tensor
     return [read(output) for output in program.outputs]

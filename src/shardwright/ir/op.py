@@ -201,6 +201,11 @@ class Op:
         raise NotImplementedError
 
     @property
+    def is_barrier(self) -> bool:
+        """Whether the op finds or checks a count, so that no later node with a count may move ahead of it."""
+        return False
+
+    @property
     def passes_through(self) -> bool:
         """Whether the results are the operands themselves, which may be read only once the op has run."""
         return False

@@ -14,5 +14,6 @@ from shardwright.ops import (  # noqa: F401  (importing a family registers its l
     random,
     recurrent,
     reductions,
+    selections,
     views,
 )

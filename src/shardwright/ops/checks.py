@@ -58,6 +58,20 @@ class CheckTrue(Check):
         return RuntimeError(self.message)
 
 
+class WrongSize(Error, RuntimeError):
+    """A size that depends on values does not suit what the step does with it."""
+
+
+@dataclass(frozen=True)
+class Assert(CheckTrue):
+    """A condition on counts. It is checked even if nothing reads its result."""
+
+    effectful = True
+
+    def error(self, culprit: int) -> Exception:
+        return WrongSize(self.message)
+
+
 class AssumptionFailed(Error):
     """A branch takes the side that its program was not captured for. No state has been written."""
 
@@ -66,6 +80,8 @@ class AssumptionFailed(Error):
         self.branch = branch
 
     def __str__(self) -> str:
+        if self.branch < 0:
+            return "A selection has at most one element, and this program holds only what is done with more."
         return "A value is not finite, and this program holds only the side of the branch on which it is."
 
 

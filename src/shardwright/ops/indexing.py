@@ -220,7 +220,7 @@ def _index_along_arange(x: Value, given: Mapping[int, Value]) -> Value | None:
     shapes = {dim: (1,) * (rank - index.rank) + index.shape for dim, index in given.items()}
     own: dict[int, int] = {}  # For a dimension of the indices, the dimension of `x` that it runs through.
     for dim, index in given.items():
-        if index.type.numel == x.shape[dim] > 1 and x.shape[dim] in shapes[dim] and _is_arange(index):
+        if index.type.numel == x.shape[dim] not in (0, 1) and x.shape[dim] in shapes[dim] and _is_arange(index):
             own.setdefault(shapes[dim].index(x.shape[dim]), dim)
     if not own:
         return None

@@ -101,6 +101,11 @@ def _sum(out: Type, x: Value, dims: Dims = None, keepdim: bool = False, dtype: t
     return reshape(reduce_sum(_accumulable(x, out.dtype), _dims(x, dims)), out.shape)
 
 
+@lowers(aten.count_nonzero.dim_IntList, aten.count_nonzero.default)
+def _count_nonzero(out: Type, x: Value, dims: Dims = None) -> Value:
+    return _sum(out, cast(x, torch.bool), dims)
+
+
 @lowers(aten.mean)
 def _mean(out: Type, x: Value, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Value:
     return reshape(reduce_mean(_accumulable(x, out.dtype), _dims(x, dims)), out.shape)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from shardwright.ir import Index, Kind, Node, Op, Signature, Strides, Type, Value, literal
+from shardwright.ir.counts import counts_in, maximum, minimum
 from shardwright.ir.index import Lookup, flatten, is_dense, memory_order, unflatten
 from shardwright.ir.sizes import divisibility_key, is_known_at_most
 from shardwright.ops.lowering import FALLBACK, Lowered, aten, lowers
@@ -240,6 +241,12 @@ def unbroadcast(x: Value) -> Value:
     return x.node.operands[0] if x.node is not None and isinstance(x.node.op, Broadcast) else x
 
 
+def unreshaped(x: Value) -> Value:
+    while x.node is not None and isinstance(x.node.op, Reshape):
+        x = x.node.operands[0]
+    return x
+
+
 def reshape(x: Value, shape: Sequence[int]) -> Value:
     return x if x.shape == tuple(shape) else Reshape()(Type(tuple(shape), x.dtype), x)
 
@@ -345,7 +352,10 @@ def _expand(out: Type, x: Value, *_: object, **__: object) -> Value:
 
 @lowers(aten.slice.Tensor)
 def _slice(out: Type, x: Value, dim: int = 0, start: int | None = None, stop: object = None, step: int = 1) -> Value:
-    start = start or 0
+    start, size = start or 0, x.shape[dim]
+    if counts_in((start, size)):
+        start = maximum(start + size, 0) if start < 0 else minimum(start, size)
+        return take_slice(x, dim % x.rank, start, out.shape[dim], step)
     start = start if start >= 0 else max(start + x.shape[dim], 0)
     return take_slice(x, dim % x.rank, start if out.shape[dim] else 0, out.shape[dim], step)
 

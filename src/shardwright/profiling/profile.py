@@ -64,7 +64,7 @@ def profile(executable: Runnable) -> Profile:
     Collectives and downloads are left out, and so is a library call that refuses the synthetic data.
     """
     schedule, device = executable.schedule, executable.device
-    external = [synthetic_tensor(window.buffer, device) for window in schedule.external]
+    external = [synthetic_tensor(window.buffer, device, schedule.sizes) for window in schedule.external]
     readings: list[list[float]] = [[] for _ in schedule.actions]
     with executable.bound(external) as runners:
         for _ in range(1 + _ROUNDS):

@@ -29,7 +29,7 @@ class CudaExecutable(Executable):
     """A graph holds addresses, so the actions on a tensor that is new in each call stay outside the graphs.
 
     Those are few: the ones that read a batch on the device, or write a result. Nothing is copied for a graph's sake.
-    Collectives stay outside too, and run on the communication library's own stream.
+    Collectives stay outside too, and run on the communication library's own stream. So do actions with a count.
     """
 
     def _lay_out(self, schedule: Schedule) -> None:
@@ -62,6 +62,7 @@ class CudaExecutable(Executable):
 
     def rehearse(self, external: Sequence[torch.Tensor]) -> None:
         """Has the libraries take their workspaces, by running the calls that write only to the arena."""
+        self.sizes = self.schedule.sizes
         with self.bound(external) as runners:
             for action, runner in zip(self.schedule.actions, runners, strict=True):
                 is_harmless = isinstance(action, LibraryCall) and self._is_asynchronous(action)
@@ -87,7 +88,9 @@ class CudaExecutable(Executable):
 
         def run_of(position: int) -> tuple[bool, bool]:
             action = schedule.actions[position]
-            stays = moving.isdisjoint(map(schedule.aliases.get, action.reads + action.writes))
+            stays = action not in schedule.data_dependent and moving.isdisjoint(
+                map(schedule.aliases.get, action.reads + action.writes)
+            )
             return stays and self._is_asynchronous(action), position < first_write
 
         steps: dict[int, Launch] = {}

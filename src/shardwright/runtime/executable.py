@@ -22,7 +22,7 @@ from shardwright.ops.elementwise import identity
 from shardwright.profiling.timer import StepTimer
 from shardwright.runtime.messages import RoundInFlight
 from shardwright.schedule.actions import Action, CollectiveAction, Copy, Schedule
-from shardwright.schedule.buffers import schedule_at
+from shardwright.schedule.buffers import round_at, schedule_at
 
 Fetch = Callable[[], torch.Tensor]
 Launch = Callable[[], object]
@@ -94,7 +94,7 @@ class Executable:
 
     def __call__(self, external: Sequence[torch.Tensor], timer: StepTimer | None = None) -> None:
         """`external` must have the schedule's shapes, strides and dtypes."""
-        position = -1
+        position, self.sizes = -1, self.schedule.sizes
         try:
             steps = self._steps(external, timer)
             with self._modes() if self._uses_pytorch else _NO_MODES:
@@ -126,19 +126,31 @@ class Executable:
     def drain(self) -> int:
         """After a failure, completes the step's remaining rounds, so that no peer waits for ever.
 
-        It sends zeros, and drops what arrives. Returns the number of rounds that had ended before the failure.
+        It sends zeros, and drops what arrives. Only masks are kept and passed on, since their counts decide the sizes
+        of later messages. Returns the number of rounds that had ended before the failure.
         """
-        rounds = [(at, x) for at, x in enumerate(self.schedule.actions) if isinstance(x, CollectiveAction)]
-        for action in (action for at, action in rounds if at >= self.reached):
-            if action.starts:
-                windows = *action.call.operands, *action.call.results, action.staging
-                self._start(
-                    action,
-                    [torch.zeros(self.sizes.of(x.shape), dtype=x.buffer.dtype, device=self.device) for x in windows],
-                )
-            else:
-                self._in_flight.pop(action.call).wait()
-        return sum(at < self.reached and not action.starts for at, action in rounds)
+        schedule, reached, masks = self.schedule, self.reached, dict[Buffer, torch.Tensor]()
+
+        def stand_in(view: StridedView) -> torch.Tensor:
+            buffer, shape = view.buffer, self.sizes.of(view.shape)
+            if not (schedule.data_dependent and buffer.dtype == torch.bool and all(shape)):
+                return torch.zeros(shape, dtype=buffer.dtype, device=self.device)
+            if schedule.live_ranges.get(buffer, (reached,))[0] < reached:
+                return self._fetch(view)()
+            if buffer not in masks:
+                masks[buffer] = torch.zeros(self.sizes(buffer.size), dtype=buffer.dtype, device=self.device)
+            return masks[buffer].as_strided(shape, self.sizes.of(view.strides), self.sizes(view.offset))
+
+        with self._modes():
+            for action in schedule.actions[max(reached, 0) :]:
+                if isinstance(action, LibraryCall) and action.node.op.found_size:
+                    self._find(action, [*map(stand_in, action.operands)])
+                elif isinstance(action, CollectiveAction) and action.starts:
+                    self._start(action, [*map(stand_in, (*action.call.operands, *action.call.results, action.staging))])
+                elif isinstance(action, CollectiveAction):
+                    round_ = self._in_flight.pop(action.call)
+                    round_.finish() if schedule.data_dependent else round_.wait()
+        return sum(isinstance(x, CollectiveAction) and not x.starts for x in schedule.actions[: max(reached, 0)])
 
     @contextlib.contextmanager
     def bound(self, external: Sequence[torch.Tensor]) -> Iterator[Sequence[Launch]]:
@@ -207,10 +219,13 @@ class Executable:
 
     def _run_late(self, action: Action) -> None:
         """Binds an action anew in each call, to the sizes that the step has found so far."""
-        if isinstance(action, LibraryCall) and (symbol := action.node.op.found_size):
-            size = action.node.op.find_size([self._fetch(operand)() for operand in action.operands])
-            self.sizes = Bindings({**self.sizes.given, symbol: size})
+        if isinstance(action, LibraryCall) and action.node.op.found_size:
+            self._find(action, [self._fetch(operand)() for operand in action.operands])
         self._runner(action)()
+
+    def _find(self, call: LibraryCall, operands: Sequence[torch.Tensor]) -> None:
+        if count := call.node.op.found_size:
+            self.sizes = Bindings({**self.sizes.given, count: call.node.op.find_size(operands)})
 
     def _evaluator(self, call: LibraryCall) -> Evaluator:
         """With nothing to work on, each result is empty, or is a partial result to which this rank adds nothing."""
@@ -238,7 +253,12 @@ class Executable:
         return lambda: self._start(action, [fetch() for fetch in tensors])
 
     def _start(self, action: CollectiveAction, tensors: Sequence[torch.Tensor]) -> None:
-        self._in_flight[action.call] = RoundInFlight(action.round, tensors, self._group)
+        round_ = action.round
+        if action in self.schedule.data_dependent:
+            round_ = round_at(action.call, self.sizes, round_.through_host)
+            if not round_.through_host and round_.staging_bytes > len(tensors[-1]):  # Small pieces are packed.
+                tensors = [*tensors[:-1], tensors[-1].new_empty(round_.staging_bytes)]
+        self._in_flight[action.call] = RoundInFlight(round_, tensors, self._group)
 
 
 @functools.lru_cache(maxsize=1 << 12)

@@ -215,6 +215,8 @@ class Runner:
         else:
             outputs = sized.new_outputs()
         self._execute(sized.executable, tensors, [*inputs, *self._scalars, *outputs], timer)
+        if sized.counts:
+            sized.trim(outputs, self._found(sized))
         if target.plan and len(target.plan.mesh.ranks) < len(target.plan.cluster):
             whole = [x for position, x in enumerate(outputs) if position not in self.captured.boundary.created]
             whole += [inputs[n] for n in self._updated if not isinstance(tensors[n], ShardedTensor)]
@@ -224,6 +226,15 @@ class Runner:
         if self._updated:
             self._note_updates(tensors, inputs)
         return outputs if self._is_direct else [self._wrapped(sized, *pair) for pair in enumerate(outputs)]
+
+    def _found(self, sized: SizedProgram) -> Bindings:
+        """The sizes of the call that has just run. Collective, if the plan leaves some rank idle."""
+        found, plan = sized.executable.sizes if sized.executable else sized.sizes, self.target.plan
+        if plan is None or len(plan.mesh.ranks) == len(plan.cluster):
+            return found
+        counts = torch.tensor([found(count.size) for count in sized.counts], device=HOST)
+        _send_to_idle([counts], plan.mesh.ranks, self.target.group)
+        return Bindings({**found.given, **dict(zip(sized.counts, counts.tolist(), strict=True))})
 
     def _within_memory(self, sized: SizedProgram, work: Callable[[], T], inputs: Sequence[torch.Tensor]) -> T:
         """Collective, if the program is split. Raises `OutOfMemory` if some rank's GPU cannot hold it."""

@@ -128,7 +128,7 @@ class Schedule:
     def peak_bytes(self) -> int:
         """Includes what libraries hold during their calls."""
         calls = (action for action in self.actions if isinstance(action, LibraryCall))
-        external = sum(self.sizes(window.buffer.size) * window.buffer.dtype.itemsize for window in self.external)
+        external = sum(window.buffer.most_bytes(self.sizes) for window in self.external)
         return external + self.arena_bytes + max((call.temporary_bytes(self.sizes) for call in calls), default=0)
 
     def verify(self) -> None:

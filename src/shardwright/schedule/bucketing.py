@@ -9,10 +9,12 @@ import heapq
 import itertools
 import math
 from collections import defaultdict, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Protocol
 
 from shardwright.ir import Kind, Node, Value, verified
+from shardwright.ir.counts import counts_of, most_bytes
+from shardwright.ops.checks import Assume
 from shardwright.sharding.distributed import DistributedBuilder, DistributedProgram, Reshard, Wait, collective_name
 from shardwright.sharding.placement import Placement
 from shardwright.sharding.resharding import ReshardingCosts
@@ -41,6 +43,17 @@ def bucket_and_order(distributed: DistributedProgram, costs: OverlapCosts, budge
     return _ListScheduler(distributed, costs, budget).run()
 
 
+def _barred_by(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
+    """For each barrier and assumption, the nodes up to the next one that have a count or may raise."""
+    barred: dict[Node, list[Node]] = {}
+    waiting: list[Node] = []
+    for node in nodes if any(node.op.is_barrier for node in nodes) else ():
+        waiting.extend([node] if node.op.may_raise or counts_of(node) else [])
+        if node.op.is_barrier or isinstance(node.op, Assume):
+            waiting = barred[node] = []
+    return barred
+
+
 class _ListScheduler:
     def __init__(self, source: DistributedProgram, costs: OverlapCosts, budget: float) -> None:
         self.source, self.costs, self.budget = source, costs, budget
@@ -49,6 +62,9 @@ class _ListScheduler:
         self.new: dict[Value, Value] = {}
         self.positions = {node: position for position, node in enumerate(program.nodes)}
         self.missing = {node: len({x for x in node.operands if x.node}) for node in program.nodes}
+        self.barred = _barred_by(program.nodes)
+        for node in itertools.chain(*self.barred.values()):
+            self.missing[node] += 1
         self.ready = [position for node, position in self.positions.items() if not self.missing[node]]
         self.timeline = _LinkTimeline(source, costs)
         self.prefetchable = [at for at in self.ready if program.nodes[at] in self.timeline.prefetchable]
@@ -113,16 +129,15 @@ class _ListScheduler:
         sends = isinstance(node.op, Reshard)
         values = node.results + node.operands if sends else [x for x in node.results if x in self.source.stored]
         where = self.source.placements
-        return sum(x.type.nbytes * self.costs.largest_fraction(where[x]) for x in values if x in where)
+        return sum(most_bytes(x.type) * self.costs.largest_fraction(where[x]) for x in values if x in where)
 
     def release(self, node: Node) -> None:
-        for result in node.results:
-            for user in self.source.program.users[result]:
-                self.missing[user] -= 1
-                if not self.missing[user]:
-                    heapq.heappush(self.ready, self.positions[user])
-                    if user in self.timeline.prefetchable:
-                        heapq.heappush(self.prefetchable, self.positions[user])
+        for user in itertools.chain(*(self.source.program.users[x] for x in node.results), self.barred.get(node, ())):
+            self.missing[user] -= 1
+            if not self.missing[user]:
+                heapq.heappush(self.ready, self.positions[user])
+                if user in self.timeline.prefetchable:
+                    heapq.heappush(self.prefetchable, self.positions[user])
 
     def enqueue(self, node: Node, op: Reshard, size: float) -> None:
         """Direct messages carry anything. A native collective is of one kind and one dtype."""

@@ -12,6 +12,7 @@ import torch
 from shardwright.fuse import Buffer, FusedProgram, Kernel, LibraryCall, StridedView
 from shardwright.ir import Strides, verified
 from shardwright.ir.bindings import HINTS, Bindings, sizes_in, substitute
+from shardwright.ir.counts import counts_in
 from shardwright.ir.index import dense_strides
 from shardwright.ops.checks import CheckStatus
 from shardwright.schedule.actions import Action, ActionEffect, CollectiveAction, Copy, Download, Schedule, Synchronize
@@ -66,7 +67,11 @@ def _is_data_dependent(action: Action) -> bool:
         described = action.row.size, *action.sizes
     elif isinstance(action, LibraryCall):
         described = action.node.op, action.operands, action.results
-    return any(symbol.upper is not None for size in sizes_in(described) for symbol in size.symbols)
+    elif isinstance(action, CollectiveAction):
+        return _is_data_dependent(action.call)
+    elif isinstance(action, Copy):
+        described = action.source, action.target
+    return bool(counts_in(described))
 
 
 def schedule_at(symbolic: Schedule, sizes: Bindings) -> Schedule:
@@ -76,7 +81,7 @@ def schedule_at(symbolic: Schedule, sizes: Bindings) -> Schedule:
     for position, action in enumerate(actions):
         if isinstance(action, CollectiveAction) and action.is_symbolic:
             if action.starts:
-                round_ = _round_at(action.call, sizes, action.round.through_host)
+                round_ = round_at(action.call, sizes, action.round.through_host)
                 staged = 0 if round_.through_host else round_.staging_bytes
                 planned[action.call] = round_, replace(action.staging, shape=(staged,))
             actions[position] = CollectiveAction(action.call, *planned[action.call], action.starts, True)
@@ -85,12 +90,16 @@ def schedule_at(symbolic: Schedule, sizes: Bindings) -> Schedule:
     offsets: dict[Buffer, int] = {}
     for buffers, below in symbolic.stacking:
         first, offset = buffers[0], max(map(tops.__getitem__, below), default=0)
-        tops.append(offset + aligned(staging.get(first, max(sizes(first.size), 0) * first.dtype.itemsize)))
+        tops.append(offset + aligned(staging.get(first, first.most_bytes(sizes))))
         offsets.update(dict.fromkeys(buffers, offset))
-    return replace(symbolic, actions=tuple(actions), offsets=offsets, arena_bytes=max(tops, default=0), sizes=sizes)
+    late = frozenset(new for old, new in zip(symbolic.actions, actions, strict=True) if old in symbolic.data_dependent)
+    size = max(tops, default=0)
+    return replace(
+        symbolic, actions=tuple(actions), offsets=offsets, arena_bytes=size, data_dependent=late, sizes=sizes
+    )
 
 
-def _round_at(call: LibraryCall, sizes: Bindings, through_host: bool) -> Round:
+def round_at(call: LibraryCall, sizes: Bindings, through_host: bool) -> Round:
     exchange, operands, results = substitute((call.node.op, call.operands, call.results), sizes)
     assert isinstance(exchange, Exchange)
     return plan_round(exchange, operands, results, through_host)
@@ -111,7 +120,7 @@ def _with_rounds(fused: FusedProgram, through_host: bool) -> list[Action]:
     started: dict[Buffer, CollectiveAction] = {}
     for step in fused.steps:
         if isinstance(step, LibraryCall) and isinstance(step.node.op, Exchange):
-            round_ = _round_at(step, HINTS, through_host)
+            round_ = round_at(step, HINTS, through_host)
             staging = StridedView.fresh((0 if through_host else round_.staging_bytes,), (1,), torch.uint8)
             start = started[step.results[0].buffer] = CollectiveAction(
                 step, round_, staging, True, any(sizes_in(step.node.op))
@@ -167,6 +176,8 @@ def _place_outputs(
     writes = [(buffer, time) for time, action in enumerate(actions) for buffer in _changed_by(action)]
     first_write, last_write = dict(reversed(writes)), dict(writes)
     last_check = max((time for time, action in enumerate(actions) if _is_check(action)), default=-1)
+    barriers = (time for time, x in enumerate(actions) if isinstance(x, LibraryCall) and x.node.op.is_barrier)
+    last_barrier = max(barriers, default=-1)
     overwritten = {fused.inputs[target].buffer for target in updates.values()}
     ordered: list[Action] = []
     copies_after: dict[int, list[Copy]] = defaultdict(list)
@@ -179,9 +190,10 @@ def _place_outputs(
         if source == target or not all(source.shape):
             continue
         if source.buffer in overwritten:  # An input's old value is an output, so it is saved before anything runs.
-            saved = StridedView.fresh(source.shape, dense_strides(source.shape), source.buffer.dtype)
-            ordered.append(Copy(source, saved))
-            source = saved
+            old = StridedView(source.buffer, (source.buffer.size,), (1,)) if counts_in(source) else source
+            saved = StridedView.fresh(old.shape, dense_strides(old.shape), old.buffer.dtype)
+            ordered.append(Copy(old, saved))
+            source = saved if old is source else replace(source, buffer=saved.buffer)
         # An input may be overwritten once it has been read for the last time, and every check has passed.
         free = max(last_read.get(target.buffer, -1), last_check) if position in updates else -1
         start = first_write.get(source.buffer) if source.buffer not in aliases else None
@@ -192,7 +204,8 @@ def _place_outputs(
             ):
                 aliases[source.buffer] = slot
                 continue
-        copies_after[max(free, last_write.get(source.buffer, -1))].append(Copy(source, target))
+        counted = last_barrier if counts_in((source, target)) else -1
+        copies_after[max(free, counted, last_write.get(source.buffer, -1))].append(Copy(source, target))
     ordered += copies_after[-1]
     for time, action in enumerate(actions):
         ordered += [action, *copies_after[time]]
@@ -224,7 +237,7 @@ def _stacking(
     places: Mapping[tuple[Buffer, ...], tuple[int, int]], offsets: Mapping[Buffer, int]
 ) -> tuple[tuple[tuple[Buffer, ...], tuple[int, ...]], ...]:
     """As each place comes alive, it is put between its living neighbours. That orders all that are alive at once."""
-    upwards = sorted(places, key=lambda buffers: (offsets[buffers[0]], buffers[0].nbytes))
+    upwards = sorted(places, key=lambda buffers: (offsets[buffers[0]], buffers[0].most_bytes()))
     below: list[list[int]] = [[] for _ in upwards]
     living: list[int] = []
     for number in sorted(range(len(upwards)), key=lambda number: places[upwards[number]]):
@@ -238,11 +251,11 @@ def _stacking(
 
 def _first_fit(ranges: LiveRanges) -> tuple[dict[Buffer, int], int]:
     """Places the largest buffers first, each in the lowest gap among those that are live at the same time."""
-    buffers = sorted(ranges, key=lambda buffer: -buffer.nbytes)
+    buffers = sorted(ranges, key=lambda buffer: -buffer.most_bytes())
     first, last = np.array([ranges[buffer] for buffer in buffers], dtype=np.int64).reshape(-1, 2).T
     low, high = np.zeros(len(buffers), dtype=np.int64), np.zeros(len(buffers), dtype=np.int64)
     for number, buffer in enumerate(buffers):
-        size = aligned(buffer.nbytes)
+        size = aligned(buffer.most_bytes())
         live = np.flatnonzero((first[:number] <= last[number]) & (last[:number] >= first[number]))
         live = live[np.argsort(low[live], kind="stable")]
         floors = np.concatenate([[0], np.maximum.accumulate(high[live])])

@@ -11,16 +11,20 @@ from shardwright.fuse import Buffer, FusedProgram, Kernel, LibraryCall, Step
 
 
 def order_for_memory(fused: FusedProgram, updates: Mapping[int, int]) -> FusedProgram:
-    """Library calls keep their order. No update moves ahead of a check, or of a step that reads the old value."""
+    """Library calls keep their order, and no kernel passes a barrier.
+
+    No update moves ahead of a check, or of a step that reads the old value.
+    """
     readers: dict[Buffer, dict[Step, None]] = defaultdict(dict)
     writers: dict[Buffer, list[Step]] = defaultdict(list)
     replaced = {fused.outputs[output].buffer: fused.inputs[target].buffer for output, target in updates.items()}
     external = {window.buffer for window in fused.inputs + fused.outputs}
     checks: list[Step] = []
+    barriers: list[Step] = []
     predecessors: dict[Step, set[Step]] = {}
     successors: dict[Step, list[Step]] = defaultdict(list)
     for step in fused.steps:
-        predecessors[step] = {writer for buffer in step.reads for writer in writers[buffer]}
+        predecessors[step] = {writer for buffer in step.reads for writer in writers[buffer]} | {*barriers[-1:]}
         for buffer in step.writes:
             writers[buffer].append(step)
             predecessors[step].update([*readers[replaced[buffer]], *checks[-1:]] if buffer in replaced else ())
@@ -29,6 +33,7 @@ def order_for_memory(fused: FusedProgram, updates: Mapping[int, int]) -> FusedPr
         for earlier in predecessors[step]:
             successors[earlier].append(step)
         checks += [step] if isinstance(step, LibraryCall) and step.node.op.may_raise else []
+        barriers += [step] if isinstance(step, LibraryCall) and step.node.op.is_barrier else []
 
     def frees_memory(kernel: Kernel) -> bool:
         freed = (buffer for buffer in set(kernel.reads) - external if len(readers[buffer]) == 1)

@@ -48,7 +48,7 @@ def format_schedule(schedule: Schedule, routes: Mapping[LibraryCall, Op], inputs
     for buffer, (first, last) in schedule.live_ranges.items():
         allocated[first].append(buffer)
         freed[last].append(buffer)
-    given = sum(window.buffer.nbytes for window in schedule.external)
+    given = sum(window.buffer.most_bytes() for window in schedule.external)
     lines = [f"inputs and outputs: {format_bytes(given)}; arena: {format_bytes(schedule.arena_bytes)}"]
     live: dict[Buffer, int] = {}
     for time, (action, label) in enumerate(zip(schedule.actions, action_labels(schedule, routes), strict=True)):
@@ -56,7 +56,7 @@ def format_schedule(schedule: Schedule, routes: Mapping[LibraryCall, Op], inputs
             live[buffer] = schedule.offsets[buffer]
             lines.append(f"{'':12}allocate {names[buffer]}: {Type((buffer.size,), buffer.dtype)} at {live[buffer]}")
         # A buffer that is overwritten in place shares its memory with its successor.
-        in_use = sum({offset: buffer.nbytes for buffer, offset in live.items() if buffer.nbytes}.values())
+        in_use = sum({offset: buffer.most_bytes() for buffer, offset in live.items() if buffer.most_bytes()}.values())
         reads, writes = (", ".join(dict.fromkeys(names[b] for b in side)) for side in (action.reads, action.writes))
         lines.append(f"{format_bytes(in_use):>10}  {label} ({reads}) -> ({writes})")
         if freed[time]:

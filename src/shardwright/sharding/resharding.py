@@ -155,6 +155,7 @@ class _ReshardInserter:
             strategy, origin = self.choices.strategies[node], node.origin
             needs, gives = placements(node.signature, strategy)
             operands = [self.fetch(operand, need, origin) for operand, need in zip(node.operands, needs, strict=True)]
+            operands = [self.agreed(operands[0], origin)] if node.op.found_size else operands
             for old, new, given in zip(node.results, self.compute(node, operands, strategy), gives, strict=True):
                 hoisted, is_stored = self.choices.hoisted.get(old, given), old in self.graph.stored
                 self.builder.stored.update([new] if is_stored else [])
@@ -163,6 +164,16 @@ class _ReshardInserter:
         wanted = zip(self.graph.program.outputs, self.choices.outputs, strict=True)
         outputs = [self.output(x, need, x.node.origin if x.node else origin) for x, need in wanted]
         return self.builder.finish(self.graph.program, outputs)
+
+    def agreed(self, mask: Value, origin: Origin) -> Value:
+        """All ranks have to find the same count, or their messages would not match. So each gets its mask straight
+        from a collective, and not from arithmetic of its own, which may round otherwise or have failed.
+        """
+        arrived = mask.node.op.axis if mask.node and isinstance(mask.node.op, Reshard) else None
+        for axis, members in enumerate(self.resharder.costs.mesh.shape):
+            if members > 1 and axis != arrived:
+                mask = self.builder.emit(Reshard(axis), [mask], [mask.type], [self.replicated], origin).result
+        return mask
 
     def is_wide(self, value: Value, placement: Placement) -> bool:
         return value in self.graph.widened and Partial() in placement

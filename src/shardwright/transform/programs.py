@@ -19,6 +19,7 @@ from shardwright.capture.introspection.tensors import copy_into
 from shardwright.capture.tracer import Invoke
 from shardwright.errors import Error
 from shardwright.ir import Kind, Node, Number, Program, Value
+from shardwright.ir.counts import counts_in, counts_of
 from shardwright.ir.index import dense_strides
 from shardwright.transform.retracing import Retraced, Retracer, Snapshot
 from shardwright.transform.transforms import Results, Transform, Vjp
@@ -93,14 +94,17 @@ def split_forward_backward(joint: Captured, operands: int, results: int) -> tupl
 
     residuals: dict[Value, Value] = {}
     needed: set[Node] = set(effects).difference(early)
+    # The backward pass finds again the counts that it needs, from masks that are saved.
+    finders = {node.op.found_size: node for node in effects if node.op.found_size}
     pending = [*program.outputs[results:], *(x for node in program.nodes if node in needed for x in node.operands)]
     while pending:
         value = pending.pop()
         if value.node in forward and not _is_free(value.node):
             residuals.setdefault(value, Value(value.type, name=f"residual {len(residuals)}"))
+            pending += [finders[count].results[0] for count in counts_in(value.shape)]
         elif value.node is not None and value.node not in needed:
             needed.add(value.node)
-            pending += value.node.operands
+            pending += [*value.node.operands, *(finders[count].results[0] for count in counts_of(value.node))]
 
     new, later = dict(residuals), []
     for node in (node for node in program.nodes if node in needed):
@@ -131,9 +135,9 @@ def split_forward_backward(joint: Captured, operands: int, results: int) -> tupl
 
 
 def _is_free(node: Node) -> bool:
-    """Whether recomputing it costs less than saving it: a view, a constant, or arithmetic on single numbers."""
-    single = node.op.kind is Kind.ELEMENT and node.result.type.numel <= 1
-    return node.op.kind is Kind.VIEW or single or not node.operands
+    """Whether it is computed again and not saved: a view, a constant, a count, or arithmetic on single numbers."""
+    single = node.op.kind is Kind.ELEMENT and node.result.type.numel in (0, 1)
+    return node.op.kind is Kind.VIEW or single or not node.operands or node.op.found_size is not None
 
 
 _MOST_PROGRAMS = 64

@@ -37,7 +37,8 @@ from shardwright.capture.patches.table import unpatched
 from shardwright.capture.reconstruction import value_at
 from shardwright.capture.tracer import Invoke, capture, describe_function
 from shardwright.errors import Error
-from shardwright.ir import Number
+from shardwright.ir import Number, Type
+from shardwright.ir.counts import counts_in
 from shardwright.torch_internals import current_autograd_node, in_torch_func
 from shardwright.transform import transforms
 from shardwright.transform.transforms import Results, Transform
@@ -253,7 +254,7 @@ class Retracer:
         stack.push(require_unchanged)
         results: Results = [value_at(output.address, returned, contents) for output in self.captured.outputs]
         for result, value in zip(results, self.captured.program.outputs, strict=False):
-            if not isinstance(result, Tensor) or type_of(result) != value.type:
+            if not isinstance(result, Tensor) or not _is_like(type_of(result), value.type):
                 raise Error(f"{self.title} gives other results under a transformation than without one.")
         return results + [tensors[p].detach() if p in self._leaves else tensors[p] for p in self.written]
 
@@ -262,6 +263,12 @@ class Retracer:
             f"The backward pass of {self.title} changes {what}, which a compiled backward pass cannot repeat. "
             "Call backward() inside the compiled function."
         )
+
+
+def _is_like(new: Type, old: Type) -> bool:
+    """A count may have got another symbol, or the size of a cotangent."""
+    alike = all(a == b or counts_in(b) for a, b in zip(new.shape, old.shape, strict=False))
+    return alike and (len(new.shape), new.dtype) == (len(old.shape), old.dtype)
 
 
 def is_variable(tensor: Tensor) -> bool:

@@ -16,6 +16,7 @@ from shardwright.capture import Frame
 from shardwright.capture.introspection import functorch
 from shardwright.capture.introspection.functorch import GradLevel, VmapLevel
 from shardwright.errors import Error
+from shardwright.ir.counts import counts_in
 from shardwright.ops.checks import AssumptionFailed
 from shardwright.transform.programs import Run, Seed, TransformCache, TransformedCall, TransformedProgram
 from shardwright.transform.retracing import is_variable
@@ -159,7 +160,9 @@ class _Backward:
         ):
             return evaluate(request.then(step), operands)
         operands = [*self.operands, *map(functorch.materialize, cotangents)]
-        forward, backward = halves = self.transformed.halves = request.cache.halves(request, step, operands)
+        forward, backward = halves = request.cache.halves(request, step, operands)
+        if not counts_in(tuple(x.shape for x in self.transformed.captured.program.outputs)):
+            self.transformed.halves = halves  # Otherwise they hold only for cotangents of these sizes.
         ready = halves is self.halves
         residuals = self.residuals if ready else _compute(request, forward, operands)[len(self.transformed.present) :]
         return _compute(request, backward, [*operands, *(x for x in residuals if x is not None)])

@@ -8,7 +8,7 @@ import functools
 import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -17,15 +17,17 @@ from shardwright.capture.dispatch.functionalization import Functionalizer, Funct
 from shardwright.capture.dispatch.lowering import AtenCall, Lowerer, RandomKeys, for_each_tensor
 from shardwright.capture.dispatch.origins import Origins
 from shardwright.capture.dispatch.schemas import leaves, map_leaves, schema_of, tensors_in, type_of
-from shardwright.capture.dispatch.selections import MaskedSelection
+from shardwright.capture.dispatch.value_dependent import ValueDependentOps
 from shardwright.capture.dynamic.branches import Branches
+from shardwright.capture.dynamic.counts import CountNotes, Counts
+from shardwright.capture.dynamic.device_scalars import DeviceScalar
 from shardwright.capture.dynamic.host_scalars import Symbol, Tape, proxy, symbol_of
-from shardwright.capture.dynamic.size_env import SizeNode, size_of
+from shardwright.capture.dynamic.size_env import SizeEnv, SizeNode, Solutions, is_scalar, size_of
 from shardwright.capture.introspection.callers import user_line, value_error
 from shardwright.capture.introspection.sources import CPU, REAL_DEVICE, device_of, strides_of
 from shardwright.capture.introspection.tensors import REAL_ID, unsupported_kind
 from shardwright.errors import Error
-from shardwright.ir import Node, Number, Type, Value, literal, stamp
+from shardwright.ir import Node, Number, QualifiedName, Type, Value, literal, stamp
 from shardwright.ir.op import next_serial
 from shardwright.ir.sizes import hint
 from shardwright.ir.structure import NO_MODULE
@@ -68,7 +70,8 @@ class DispatchTracer(TorchDispatchMode):
         self.memory, self.draws = Functionalizer(), RandomKeys()
         self.effects: list[Node] = []
         self._translator = Lowerer(self.memory, self.draws, self.effects)
-        self._branches = Branches(failed_assumptions, self.effects)
+        self._branches, self._failed_assumptions = Branches(failed_assumptions, self.effects), failed_assumptions
+        self._value_dependent: ValueDependentOps | None = None
         self.constants: list[tuple[torch.Tensor, FakeTensor, Value]] = []
         """The real tensors that turned up, which become inputs too."""
         self.host_inputs: dict[tuple[Symbol, bool], Value] = {}
@@ -77,6 +80,14 @@ class DispatchTracer(TorchDispatchMode):
         self.touched: dict[int, torch.Tensor] = {}
         """The fakes of real tensors that some op has been given."""
         self.untraced: Callable[..., Any] = lambda function, *args: function(*args)
+
+    def size_env(self, solutions: Solutions, notes: CountNotes, restart: Callable[[], NoReturn]) -> SizeEnv:
+        """Makes the environment of this trace's sizes."""
+        origin = functools.partial(self.origins.current, NO_MODULE)
+        counts = Counts(notes, self._failed_assumptions, self.effects, origin, restart)
+        sizes = SizeEnv(self.tape, solutions, counts, self.host_value)
+        self._value_dependent = ValueDependentOps(self.memory, sizes)
+        return sizes
 
     def keep_symbols(self, inputs: list[Symbol], used: Collection[Symbol]) -> None:
         """Makes `inputs` the tape's only inputs. Any other symbol that was `used` is guarded, and so a constant."""
@@ -118,6 +129,8 @@ class DispatchTracer(TorchDispatchMode):
         if not isinstance(number, Symbol):
             assert dtype is not None
             return literal(number, dtype)
+        if isinstance(number, DeviceScalar):
+            return cast(number.value, dtype or number.value.dtype)
         wide = torch.float64 if isinstance(number.hint, float) else torch.int64
         value = Value(Type((), wide), name=f"host number {number.position}", weak=dtype is None)
         return cast(self.host_inputs.setdefault((number, dtype is None), value), dtype or wide)
@@ -204,18 +217,26 @@ class DispatchTracer(TorchDispatchMode):
         tensors = tensors_in([args, kwargs])
         first = self.memory.storage(tensors[0]) if tensors else None
         origin, since = self.origins.current(first.owner if first else NO_MODULE), next_serial()
+        result = (
+            self._value_dependent.trace(op, args, kwargs, self._retrace) if self._value_dependent else NotImplemented
+        )
+        if result is NotImplemented:
+            result = self._lower(op, args, kwargs, origin.path)
+        results = tensors_in(result)
+        self.made += [(weakref.ref(tensor), origin.line) for tensor in results]
+        stamp([self.memory.stored(tensor) for tensor in results + tensors], origin, since)
+        return result
+
+    def _lower(self, op: OpOverload, args: list[Any], kwargs: dict[str, Any], owner: QualifiedName) -> Any:
         # A view moves the elements as they lie in memory, and leaves a pending conjugation or negation pending.
         operand = functools.partial(self._operand, stored=op.is_view or torch.Tag.inplace_view in op.tags)
         call = AtenCall(op, args, kwargs, map_leaves(operand, args), map_leaves(operand, kwargs))
         result = run_fake(op, args, kwargs)
         number = on_host(self.tape, self.memory, op, args, kwargs, result)
         if number is None:
-            self._translator.record(call, result, origin.path, self._retrace)
+            self._translator.record(call, result, owner, self._retrace)
         else:
             self.bind_host(result, number, overwriting=bool(schema_of(op).targets))
-        results = tensors_in(result)
-        self.made += [(weakref.ref(tensor), origin.line) for tensor in results]
-        stamp([self.memory.stored(tensor) for tensor in results + tensors], origin, since)
         return result
 
     def _retrace(self, function: Callable[..., Any], args: object, kwargs: object) -> Any:
@@ -242,12 +263,10 @@ class DispatchTracer(TorchDispatchMode):
     def _operand(self, argument: object, stored: bool) -> Any:
         if isinstance(argument, torch.Tensor):
             return self.memory.stored(argument) if stored else self.memory.read(argument)
-        return self.host_value(argument) if type(argument) is Symbol else size_of(argument)
+        return self.host_value(argument) if isinstance(argument, Symbol) and is_scalar(argument) else size_of(argument)
 
     def _lift(self, tensor: torch.Tensor, fresh: bool = False) -> Any:
         """A fake for a real tensor: one just made from Python data, or one reached in a way that no guard covers."""
-        if isinstance(tensor, MaskedSelection):
-            raise tensor.mask.refusal(f"used as it is at {user_line()}")
         known = next((fake for real, fake, _ in self.constants if real is tensor), None)
         if known is not None:
             return known
@@ -336,6 +355,8 @@ def on_host(
             if storage is None or storage.host is None:
                 return None
             numbers.append(storage.host)
+        elif isinstance(argument, DeviceScalar):
+            return None
         else:
             numbers.append(tuple(argument) if isinstance(argument, list) else argument)
     dtypes = tuple(x.dtype if isinstance(x, torch.Tensor) else None for x in args)

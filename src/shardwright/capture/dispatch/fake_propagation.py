@@ -11,12 +11,14 @@ from typing import Any, cast
 import torch
 
 from shardwright.capture.dispatch.schemas import leaves, map_leaves, tensors_in
+from shardwright.capture.dynamic.counts import count_error
 from shardwright.capture.dynamic.host_scalars import hint_of
 from shardwright.capture.dynamic.size_env import SizeEnv, SizeNode, env_of, size_of, sizes_of
 from shardwright.capture.introspection.callers import user_line, value_error
 from shardwright.capture.introspection.tensors import is_strided
 from shardwright.capture.patches.table import KernelOverride
 from shardwright.errors import Error
+from shardwright.ir.counts import counts_in
 from shardwright.ir.index import dense_strides
 from shardwright.ir.sizes import hint, is_symbolic
 from shardwright.ops.contractions import fake_grouped_mm
@@ -93,7 +95,7 @@ def run_fake(op: OpOverload, args: Any, kwargs: Any) -> Any:
         _layouts[key] = None if result is args[0] else (result.shape, result.stride(), result.dtype, result.device)
         return result
     layout = _layouts[key]
-    return args[0] if layout is None else _fake(tensors[0], *layout)
+    return args[0] if layout is None else fake_of(tensors[0], *layout)
 
 
 def _run_symbolic(op: OpOverload, args: Any, kwargs: Any, env: SizeEnv) -> Any:
@@ -103,7 +105,7 @@ def _run_symbolic(op: OpOverload, args: Any, kwargs: Any, env: SizeEnv) -> Any:
         key = (op, torch.get_default_dtype(), *map(_described, args), *kwargs, *map(_described, kwargs.values()))
         if key not in env.layouts:
             env.layouts[key] = _symbolic_layout(op, args, kwargs, env)
-        return args[0] if env.layouts[key] is None else _fake(tensors[0], *env.layouts[key])
+        return args[0] if env.layouts[key] is None else fake_of(tensors[0], *env.layouts[key])
     result = _try_symbolic(op, args, kwargs, env)
     if _may_differ_in_strides(op) and not all(_is_row_major(x) for x in tensors):
         examples = iter(tensors_in(run_fake(op, *map_leaves(_at_hints, (args, kwargs)))))
@@ -116,13 +118,14 @@ def _symbolic_layout(op: OpOverload, args: Any, kwargs: Any, env: SizeEnv) -> tu
     if torch.Tag.pointwise not in op.tags:
         result = _try_symbolic(op, args, kwargs, env)
         return None if result is args[0] else (result.shape, result.stride(), result.dtype, result.device)
-    hinted = map_leaves(_at_hints, (args, kwargs))
-    example, shape = run_fake(op, *hinted), [1] * max(x.dim() for x in tensors_in([args, kwargs]))
+    shape = [1] * max(x.dim() for x in tensors_in([args, kwargs]))
     for tensor in tensors_in([args, kwargs]):
         for dim, size in enumerate(sizes_of(tensor.shape), -tensor.dim()):
-            if 1 not in (size, shape[dim]):
+            if 1 not in (size, shape[dim]) and (counts_in(size - shape[dim]) or hint(size) == hint(shape[dim])):
                 env.require(size - shape[dim], operator.eq)
             shape[dim] = shape[dim] if size == 1 else size
+    hinted = map_leaves(_at_hints, (args, kwargs))
+    example = run_fake(op, *hinted)
     strides = dense_strides(shape, _order_of(example))
     layout = [*map(env.symint, shape)], [*map(env.symint, strides)], example.dtype, example.device
     return None if example is hinted[0][0] else layout
@@ -136,21 +139,27 @@ def _try_symbolic(op: OpOverload, args: Any, kwargs: Any, env: SizeEnv) -> Any:
     try:
         with python_dispatcher():
             result = _SYMBOLIC_KERNELS.get(op, op)(*map_leaves(given, args), **map_leaves(given, kwargs))
-    except Exception:
+    except DynamicOutputShapeException:
+        raise _unbounded(op) from None
+    except Exception as error:
         shapes = (sizes_of((*x.shape, *x.stride())) for x in tensors_in([args, kwargs]))
-        env.fix([*itertools.chain(*shapes), *(x.size for x in leaves([args, kwargs]) if type(x) is SizeNode)])
+        sizes = (*itertools.chain(*shapes), *(x.size for x in leaves([args, kwargs]) if type(x) is SizeNode))
+        env.fix(sizes)
+        if counts_in(sizes) and not isinstance(error, Error) and "symbolic" in str(error):
+            raise count_error(f"gives it to {op}, which needs a fixed one") from error
         raise
     finally:
         _FAKE_LOG.disabled = was_disabled
     for size in (size for tensor in tensors_in(result) for size in sizes_of(tensor.shape) if is_symbolic(size)):
         # The lowerings tell an empty tensor, and a dimension that broadcasts, by a fixed size.
-        env.require(*((size - 1, operator.ge) if hint(size) > 1 else (size - hint(size), operator.eq)))
+        if not counts_in(size):
+            env.require(*((size - 1, operator.ge) if hint(size) > 1 else (size - hint(size), operator.eq)))
     if op.namespace != "aten" and any(x is not None and not isinstance(x, torch.Tensor) for x in leaves(result)):
         raise value_error()
     return result
 
 
-def _fake(like: torch.Tensor, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> FakeTensor:
+def fake_of(like: torch.Tensor, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> FakeTensor:
     with no_dispatch():
         empty = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
         return FakeTensor(cast(FakeTensor, like).fake_mode, empty, device)
@@ -158,7 +167,7 @@ def _fake(like: torch.Tensor, shape: Any, strides: Any, dtype: torch.dtype, devi
 
 def _at_hints(x: object) -> Any:
     if isinstance(x, FakeTensor) and x._has_symbolic_sizes_strides:
-        return _fake(x, [*map(hint, x.shape)], [*map(hint, x.stride())], x.dtype, x.fake_device)
+        return fake_of(x, [*map(hint, x.shape)], [*map(hint, x.stride())], x.dtype, x.fake_device)
     return x.hint if type(x) is SizeNode else x
 
 
@@ -175,7 +184,7 @@ def _in_order_of(example: torch.Tensor, fake: FakeTensor, env: SizeEnv) -> FakeT
     if example.stride() == tuple(map(hint, fake.stride())):
         return fake
     strides = dense_strides(sizes_of(fake.shape), _order_of(example))
-    return _fake(fake, fake.shape, [*map(env.symint, strides)], fake.dtype, fake.fake_device)
+    return fake_of(fake, fake.shape, [*map(env.symint, strides)], fake.dtype, fake.fake_device)
 
 
 @functools.cache
@@ -203,10 +212,7 @@ def _run(op: OpOverload, args: object, kwargs: object) -> Any:
     except DataDependentOutputException:
         raise value_error() from None
     except DynamicOutputShapeException:
-        raise Error(
-            f"{user_line()}: the shape that {op} gives depends on a tensor's values, which are not known while "
-            "the step is captured. Keep the shape fixed, for example with torch.where and a mask."
-        ) from None
+        raise _unbounded(op) from None
     except UnsupportedOperatorException:
         raise Error(
             f"{user_line()}: {op} cannot be captured, since it has no fake kernel. "
@@ -219,6 +225,13 @@ def _run(op: OpOverload, args: object, kwargs: object) -> Any:
     if op.namespace != "aten" and any(x is not None and not isinstance(x, torch.Tensor) for x in leaves(result)):
         raise value_error()
     return result
+
+
+def _unbounded(op: OpOverload) -> Error:
+    return Error(
+        f"{user_line()}: the shape that {op} gives depends on a tensor's values, with no bound for which memory could "
+        "be planned. Give the op its result's size, as with output_size, or select with a mask."
+    )
 
 
 def _with_eager_strides(op: OpOverload, args: Any, kwargs: Any, result: Any) -> Any:

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from shardwright.capture.dispatch.dispatch_mode import DispatchTracer
-from shardwright.capture.dispatch.selections import Selector
 from shardwright.capture.dynamic.host_scalars import Symbol, proxy, symbol_of
 from shardwright.capture.introspection.callers import (
     Author,
@@ -23,16 +21,13 @@ from shardwright.errors import Error
 
 
 class FunctionTracer(TorchFunctionMode):
-    def __init__(self, recorder: DispatchTracer) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._selector = Selector(recorder.memory)
         self._formatted_at: str | None = None
         self._handlers: dict[Any, Callable[..., Any]] = {
             torch.tensor: _from_number,
             torch.as_tensor: _from_number,
-            torch.masked_select: self._selector.masked_select,
-            torch.Tensor.masked_select: self._selector.masked_select,
-            torch.Tensor.__getitem__: self._selector.index,
+            torch.sym_max: _larger,
             torch.Tensor.__repr__: self._format,
             torch.Tensor.__format__: self._format,
             torch.Tensor.__array__: _refuse_values,
@@ -59,7 +54,6 @@ class FunctionTracer(TorchFunctionMode):
                 f"{self._formatted_at}: this turns a tensor into text, but the Python of a compiled function runs only "
                 "once, before any value is known. Return the value, and log it outside."
             )
-        self._selector.check()
 
     def _format(self, _: object, tensor: torch.Tensor, *args: object, **options: object) -> str:
         """Replaces `__repr__` and `__format__`. The error comes later, since the text may be for an exception."""
@@ -80,6 +74,13 @@ class FunctionTracer(TorchFunctionMode):
 def _as_number(x: object) -> Any:
     """The step gets a symbolic size as it gets a host scalar: in a proxy that behaves as an `int` does."""
     return proxy(x.node) if type(x) is torch.SymInt else x
+
+
+def _larger(original: Callable[..., Any], *numbers: Any) -> Any:
+    """Only inside PyTorch's own kernels does `sym_max(count, 1)` make a stride, which can do without the 1."""
+    symbols = [*map(symbol_of, numbers)]
+    varying = next((x for x in symbols if isinstance(x, Symbol) and x.depends_on_values), None)
+    return original(*numbers) if varying is None else proxy(varying.tape.apply(max, *symbols))
 
 
 def _refuse_values(*_: object, **__: object) -> None:

@@ -81,7 +81,7 @@ class Functionalizer:
             raise Error(f"{user_line()}: this tensor was traced in another capture, and has no value here.")
         if geometry == storage.geometry:
             return storage.base
-        if tensor.numel() == 0:
+        if 0 in geometry[0]:
             return full(geometry[0], 0, tensor.dtype)
         if geometry not in storage.views:
             storage.views[geometry] = _strided(storage, geometry), storage.base
@@ -95,7 +95,7 @@ class Functionalizer:
         """Only a `uniform` value, whose elements are all equal, may be written to an expanded tensor."""
         storage, geometry = self.storage(tensor), _geometry(tensor)
         assert storage is not None
-        if tensor.numel() == 0:
+        if 0 in geometry[0]:
             return storage
         if storage.borrowed:
             raise Error(
@@ -134,7 +134,9 @@ def _resolved(value: Value, tensor: torch.Tensor) -> Value:
 
 def _repeated(geometry: _Geometry) -> list[int]:
     """The expanded dimensions, along which all elements share their memory."""
-    return [dim for dim, (size, stride) in enumerate(zip(*geometry[:2], strict=True)) if stride == 0 and size > 1]
+    return [
+        dim for dim, (size, stride) in enumerate(zip(*geometry[:2], strict=True)) if stride == 0 and size not in (0, 1)
+    ]
 
 
 def _chain(view: Value, base: Value) -> list[Node]:

@@ -12,10 +12,11 @@ from shardwright.capture.dispatch.fake_propagation import run_fake
 from shardwright.capture.dispatch.functionalization import Functionalizer
 from shardwright.capture.dispatch.schemas import leaves, schema_of, tensors_in, type_of
 from shardwright.capture.dynamic.host_scalars import Symbol
-from shardwright.capture.dynamic.size_env import sizes_of
+from shardwright.capture.dynamic.size_env import is_scalar, sizes_of
 from shardwright.capture.introspection.callers import user_line
 from shardwright.errors import Error
 from shardwright.ir import Node, QualifiedName, Type, Value
+from shardwright.ir.counts import counts_in
 from shardwright.ir.index import dense_strides, memory_order
 from shardwright.ir.program import NATIVE_DTYPES
 from shardwright.ops import custom, library
@@ -129,7 +130,7 @@ class Lowerer:
         if parts is not NotImplemented:
             return [None if part is None else self.memory.read(part) for part in leaves(parts)], []
         changed = [key for pair in schema_of(op).updated for key in pair]
-        operands = [x for x in leaves([call.args, call.kwargs]) if isinstance(x, torch.Tensor) or type(x) is Symbol]
+        operands = [x for x in leaves([call.args, call.kwargs]) if isinstance(x, torch.Tensor) or is_scalar(x)]
         node = library.call(op, call.positional, call.named, types, key, changed, [*map(_order_of, operands)])
         if op.namespace != "aten":
             node = custom.declared(node, options_of(op, call.args, call.kwargs))
@@ -167,7 +168,8 @@ def _order_of(operand: torch.Tensor | Symbol) -> library.Order:
     if isinstance(operand, Symbol):
         return None
     shape, strides = sizes_of(operand.shape), sizes_of(operand.stride())
-    order = range(operand.dim()) if operand.is_contiguous() else memory_order(strides)
+    is_contiguous = strides == dense_strides(shape) if counts_in(shape) else operand.is_contiguous()
+    order = range(operand.dim()) if is_contiguous else memory_order(strides)
     steps = zip(shape, strides, dense_strides(shape, order), strict=True)
     return tuple(order) if all(size == 1 or step == dense for size, step, dense in steps) else None
 
@@ -178,7 +180,7 @@ def _is_native(leaf: object) -> bool:
 
 def _fitted(value: Value, tensor: torch.Tensor) -> Value:
     """Casts what a lowering computed to the type of `tensor`."""
-    if tensor.numel() == 0 and value.type != type_of(tensor):
+    if 0 in sizes_of(tensor.shape) and value.type != type_of(tensor):
         return full(sizes_of(tensor.shape), 0, tensor.dtype)
     assert value.shape == sizes_of(tensor.shape), f"{value} was recorded in place of {type_of(tensor)}"
     value = cast(value, tensor.dtype)

@@ -13,11 +13,12 @@ import torch
 from shardwright.capture.introspection.callers import user_line, value_error
 from shardwright.errors import Error
 from shardwright.ir import Kind, Node, Number, Origin, Program, Type, Value, stamp
+from shardwright.ir.counts import counts_in
 from shardwright.ir.op import next_serial
 from shardwright.ir.passes import equivalent
 from shardwright.ir.program import NATIVE_DTYPES
 from shardwright.ops import elementwise as e
-from shardwright.ops.checks import Assume
+from shardwright.ops.checks import Assume, Check
 from shardwright.ops.library import Aten
 from shardwright.ops.reductions import Reduce, count
 from shardwright.ops.views import reshape
@@ -40,12 +41,7 @@ class Branches:
             raise value_error()
         if condition.number is not None:
             return bool(usual)
-        for op in (node.op for node in self._effects):
-            if not (isinstance(op, Assume) or (isinstance(op, Aten) and "assert" in op.name)):
-                raise Error(
-                    f"{user_line()}: a step starts again if this branch goes the unusual way, and {op.name} would "
-                    "then have its effect twice. Call that after the branch."
-                )
+        require_repeatable(self._effects)
         if number not in self._failed_assumptions:
             holds = reshape(e.eq(condition, usual), ())
             check = Node(Assume(number), [holds], [holds.type])
@@ -53,6 +49,16 @@ class Branches:
             self._effects.append(check)
         self._decided.append((condition, bool(usual) != (number in self._failed_assumptions)))
         return self._decided[-1][1]
+
+
+def require_repeatable(effects: Collection[Node]) -> None:
+    """For the effects that come before an assumption."""
+    for op in (node.op for node in effects):
+        if not (isinstance(op, Check) or op.is_barrier or (isinstance(op, Aten) and "assert" in op.name)):
+            raise Error(
+                f"{user_line()}: a step starts again if this branch goes the unusual way, and {op.name} would "
+                "then have its effect twice. Call that after the branch."
+            )
 
 
 def behind_assumptions(program: Program) -> Program:
@@ -84,7 +90,7 @@ def _when_finite(condition: Value) -> Number | None:
         node = value.node
         if value.number is not None:
             known[value] = value.number
-        elif node is None or node.op.kind is Kind.LIBRARY:
+        elif node is None or node.op.kind is Kind.LIBRARY or not node.operands:
             return None
         elif (answer := _finite_answer(node)) is not None:
             known[value] = answer
@@ -111,7 +117,9 @@ def _finite_answer(node: Node) -> bool | None:
 def _uniform(node: Node, elements: list[Number]) -> Number | None:
     """The constant that fills the node's result, if each operand is filled with one of the `elements`."""
     if isinstance(node.op, Reduce):
-        return elements[0] * count(node.operands[0], node.op.dims) if node.op.reduction == "sum" else elements[0]
+        if counts_in(length := count(node.operands[0], node.op.dims)):  # The selection may be empty.
+            return elements[0] if elements[0] == e.identity(node.op.reduction, node.result.dtype) else None
+        return elements[0] * length if node.op.reduction == "sum" else elements[0]
     if node.op.kind in (Kind.VIEW, Kind.CONCATENATION):
         return elements[0] if len(set(elements)) == 1 else None
     if not isinstance(node.op, e.Elementwise | e.Cast):

@@ -164,6 +164,11 @@ class Symbol:
             return lambda: type(self.hint).__name__ == name.removeprefix("is_")
         raise AttributeError(name)
 
+    @property
+    def depends_on_values(self) -> bool:
+        """Whether only the program can work it out, and not the tape."""
+        return False
+
     def guarded(self) -> Any:
         """Its value, which every later call then has to have too."""
         return self.tape.guard(self)
@@ -171,6 +176,9 @@ class Symbol:
     def fold(self, function: Callable[..., Any], operands: Sequence[Any]) -> Symbol | None:
         """The result of an operation that needs no tape, as one among sizes does."""
         return None
+
+    def before_division(self) -> None:
+        """The step divides by this in Python, which raises for zero where a device would go on."""
 
     def has_hint(self) -> bool:
         return True
@@ -221,12 +229,18 @@ class _Proxy:
         return self
 
 
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+
+
 def _traced(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
     def method(self: _Proxy, *others: object) -> Any:
         operands = [self.node, *map(symbol_of, others)]
         if not all(isinstance(operand, Symbol | int | float) for operand in operands):
             return NotImplemented
-        return proxy(self.node.tape.apply(function, *(reversed(operands) if reflected else operands)))
+        operands = operands[::-1] if reflected else operands
+        if function in _DIVISIONS and isinstance(operands[1], Symbol):
+            operands[1].before_division()
+        return proxy(self.node.tape.apply(function, *operands))
 
     return method
 

@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from shardwright.capture.dynamic.host_scalars import proxy, symbol_of
+from shardwright.capture.dynamic.device_scalars import DeviceScalar
+from shardwright.capture.dynamic.host_scalars import Symbol, proxy, symbol_of
 from shardwright.capture.dynamic.size_env import SizeNode
 from shardwright.ir.sizes import derived, is_known_at_most
 from shardwright.torch_internals import FakeTensor
@@ -16,6 +17,8 @@ def _length(thing: Any) -> Any:
 
 def _converted(kind: type, *args: Any, **options: Any) -> Any:
     node = symbol_of(args[0]) if len(args) == 1 and not options else None
+    if isinstance(node, DeviceScalar) and type(node.hint) is kind:
+        return args[0]
     if type(node) is not SizeNode:
         return kind(*args, **options)
     return args[0] if kind is int else proxy(node.tape.apply(float, node))
@@ -25,6 +28,9 @@ def _extreme(function: Any, *args: Any, **options: Any) -> Any:
     """The smaller side of an image is one size, whichever side that is."""
     given = args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else args
     nodes = [*map(symbol_of, given)]
+    varying = [node for node in nodes if isinstance(node, Symbol) and node.depends_on_values]
+    if varying and len(nodes) == 2 and not options and all(isinstance(x, Symbol | int | float) for x in nodes):
+        return proxy(varying[0].tape.apply(function, *nodes))
     if options or [*map(type, nodes)] != [SizeNode, SizeNode]:
         return function(*args, **options)
     first, second = (node.size for node in nodes)

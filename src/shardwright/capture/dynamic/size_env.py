@@ -4,11 +4,14 @@ It takes the place of PyTorch's `ShapeEnv`, with the IR's polynomials where that
 
 An equation, such as `labels.shape[1] == ids.shape[1]`, would make two polynomials mean the same. The IR needs equal
 sizes to be the same polynomial. So the trace starts again, with one symbol of the equation replaced by its solution.
+
+No guard is taken on a size that depends on values. Questions about those go to `counts.py`.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -16,8 +19,20 @@ from typing import Any, NoReturn
 
 import torch
 
-from shardwright.capture.dynamic.host_scalars import NATIVE_METHODS, Symbol, Tape, symbol_of
-from shardwright.ir import Shape
+from shardwright.capture.dynamic.counts import (
+    Claim,
+    Comparison,
+    Counts,
+    Junction,
+    Relation,
+    count_error,
+    known,
+    negation,
+)
+from shardwright.capture.dynamic.device_scalars import DeviceScalar, computed
+from shardwright.capture.dynamic.host_scalars import NATIVE_METHODS, Symbol, Tape, proxy, symbol_of
+from shardwright.ir import Shape, Value
+from shardwright.ir.counts import counts_in, maximum, minimum
 from shardwright.ir.sizes import (
     SizeSymbol,
     SymbolicSize,
@@ -28,17 +43,18 @@ from shardwright.ir.sizes import (
     is_known_at_most,
     terms_of,
 )
+from shardwright.ops.elementwise import cast
 
-Relation = Callable[[int, int], bool]
-"""`operator.ge`, `eq` or `ne`. A guard has a size stand in that relation to zero."""
 SizeGuard = tuple[int, Relation]
+"""A size has to stand in that relation to zero."""
 Solutions = dict[SizeSymbol, tuple[int, int]]
 """What replaces each symbol, and the size that has to be zero for that to be right."""
 
 
 class SizeEnv:
-    def __init__(self, tape: Tape, solutions: Solutions, restart: Callable[[], NoReturn]) -> None:
-        self.tape, self._solutions, self._restart = tape, solutions, restart
+    def __init__(self, tape: Tape, solutions: Solutions, counts: Counts, host_value: Callable[[Symbol], Value]) -> None:
+        self.tape, self._solutions, self._restart = tape, solutions, counts.restart
+        self.counts, self._host_value = counts, host_value
         self.guards: dict[SizeGuard, None] = {(zero, operator.eq): None for _, zero in solutions.values()}
         self.layouts: dict[Hashable, Any] = {}
         """What fake propagation has found. It goes with the guards that it took to find that."""
@@ -48,7 +64,14 @@ class SizeEnv:
 
     def close(self) -> None:
         """Fakes hold their sizes in C++, where the garbage collector would not find a cycle through this."""
-        del self._restart, self.layouts
+        del self._restart, self.layouts, self._host_value
+        self.counts.close()
+
+    def as_value(self, number: Symbol) -> Value:
+        """A number for the program to compute with."""
+        if isinstance(number, DeviceScalar):
+            return number.value
+        return cast(number.size, torch.int64) if type(number) is SizeNode else self._host_value(number)
 
     def solved(self, size: int) -> int:
         """The size without the symbols that equations have replaced."""
@@ -76,24 +99,37 @@ class SizeEnv:
 
     def require(self, size: int, relation: Relation) -> None:
         """For a condition that holds at the hints."""
-        if type(size) is SymbolicSize and _known(size, relation) is None:
+        if counts_in(size):
+            self.counts.expect(Comparison(size, relation))
+        elif type(size) is SymbolicSize and known(size, relation) is None:
             if relation is operator.ge and size in self._remainders:
                 return
             if relation is operator.eq or (relation is operator.ge and -size in self._remainders):
                 self._solve(self._remainders.get(size) or self._remainders.get(-size) or size)
             self.guards[size, relation] = None
 
+    def equate(self, first: int, second: int) -> bool:
+        """For two sizes that the step needs to be equal. Returns whether they can be."""
+        if counts_in(first - second):
+            return self.counts.expect(Comparison(first - second, operator.eq))
+        return Condition.of(self, first - second, operator.eq).guarded()
+
     def is_nonnegative(self, size: SymbolicSize) -> bool:
+        if counts_in(size):
+            return self.counts.decide(Comparison(size, operator.ge))
         self.require(size if size.hint >= 0 else -size - 1, operator.ge)
         return size.hint >= 0
 
     def value_of(self, size: int) -> int:
+        if counts_in(size):
+            self.counts.reach_python()
+            raise count_error()
         self.require(size - hint(size), operator.eq)
         return hint(size)
 
     def fix(self, sizes: Sequence[int]) -> None:
-        """Starts again with all these sizes fixed, if any is symbolic."""
-        symbols = {x for size in sizes for monomial in terms_of(size) for x in monomial}
+        """Starts again with all these sizes fixed, if any is symbolic. Counts stay as they are."""
+        symbols = {x for size in sizes for monomial in terms_of(size) for x in monomial if not counts_in(x.size)}
         if fresh := {x: (x.hint, x.size - x.hint) for x in sorted(symbols, key=repr) if x not in self._solutions}:
             self._solutions |= fresh
             self._restart()
@@ -115,14 +151,6 @@ class SizeEnv:
             symbol = max((x for monomial in zero.terms for x in monomial), key=repr)
             self._solutions[symbol] = symbol.hint, symbol.size - symbol.hint
         self._restart()
-
-
-def _known(size: int, relation: Relation) -> bool | None:
-    if relation is operator.ge:
-        return True if is_known_at_most(0, size) else False if is_known_at_most(size, -1) else None
-    if size == 0 or is_known_at_most(1, size) or is_known_at_most(size, -1):
-        return relation(hint(size), 0)
-    return None
 
 
 class _Node(Symbol):
@@ -159,7 +187,25 @@ class SizeNode(_Node):
 
     @functools.cached_property
     def on_tape(self) -> Symbol:
+        """One that depends on values is a number in the program instead."""
+        if self.depends_on_values:
+            return DeviceScalar(self.tape, self.env.as_value(self), self.hint, self.env.as_value)
         return self.tape.size(self.size)
+
+    @property
+    def depends_on_values(self) -> bool:
+        return bool(counts_in(self.size))
+
+    def before_division(self) -> None:
+        if self.depends_on_values:
+            self.env.counts.decide(Comparison(self.size, operator.eq))
+
+    def sym_max(self, other: Symbol) -> Any:
+        """PyTorch keeps strides from being zero in this way. Those of an empty tensor do not matter."""
+        for size, one in itertools.permutations((self, other)):
+            if size.depends_on_values and size_of(one) == 1 and is_known_at_most(0, size_of(size)):
+                return size
+        return self.tape.apply(max, self, other)
 
     @property
     def position(self) -> int:  # type: ignore[override]
@@ -179,8 +225,24 @@ class SizeNode(_Node):
 
     def fold(self, function: Callable[..., Any], operands: Sequence[Any]) -> Symbol | None:
         sizes = [x.size if type(x) is SizeNode else x for x in operands]
-        if not all(type(size) in (int, SymbolicSize) for size in sizes):
-            return None
+        env, are_sizes = self.env, all(type(size) in (int, SymbolicSize) for size in sizes)
+        if any(isinstance(x, Symbol) and x.depends_on_values for x in operands):
+            folded = self._fold_counts(function, sizes) if are_sizes else None
+            return folded or computed(self.tape, function, operands, env.as_value)
+        return self._fold_sizes(function, sizes) if are_sizes else None
+
+    def _fold_counts(self, function: Callable[..., Any], sizes: Sequence[int]) -> Symbol | None:
+        env = self.env
+        if function in _COMPARISONS:
+            return CountCondition(env, Comparison(*_COMPARISONS[function](*sizes)))
+        if function in (min, max):
+            return env.node((minimum if function is min else maximum)(*sizes))
+        if function in (operator.floordiv, operator.mod) and is_known_at_most(0, sizes[1]) and counts_in(sizes[1]):
+            quotient = sizes[0] // sizes[1]
+            return env.node(quotient if function is operator.floordiv else sizes[0] - quotient * sizes[1])
+        return self._fold_sizes(function, sizes)
+
+    def _fold_sizes(self, function: Callable[..., Any], sizes: Sequence[int]) -> Symbol | None:
         env = self.env
         if function in _COMPARISONS:
             return Condition.of(env, *_COMPARISONS[function](*sizes))
@@ -224,7 +286,7 @@ class Condition(_Node):
 
     @staticmethod
     def of(env: SizeEnv, size: int, relation: Relation) -> Condition:
-        truth, is_known = relation(hint(size), 0), _known(size, relation) is not None
+        truth, is_known = relation(hint(size), 0), known(size, relation) is not None
         if not truth:
             opposite = _OPPOSITES.get(relation)
             size, relation = (size, opposite) if opposite else (-size - 1, relation)
@@ -239,6 +301,8 @@ class Condition(_Node):
         return bool(self.hint)
 
     def fold(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        if CountCondition in map(type, operands):
+            return None
         if function is operator.not_:
             return Condition(self.env, not self.hint, self._is_known, self._guard)
         if function not in (operator.and_, operator.or_) or not all(type(x) is Condition for x in operands):
@@ -259,6 +323,57 @@ class Condition(_Node):
 
     def evaluate_sym_node(self, *_: object, **__: object) -> bool:
         return self.guarded()
+
+
+class CountCondition(_Node):
+    """A truth value of sizes that depend on values. How PyTorch asks for it says what may be done without an answer."""
+
+    def __init__(self, env: SizeEnv, claim: Claim) -> None:
+        super().__init__(env, env.counts.truth(claim))
+        self._claim, self._answer, self.hint = claim, self.hint, bool(self.hint)
+
+    def is_constant(self) -> bool:
+        return self._answer is not None
+
+    def has_hint(self) -> bool:
+        return self.is_constant()
+
+    def guarded(self) -> bool:
+        return self.env.counts.decide(self._claim)
+
+    def expect_true(self, *_: object) -> bool:
+        return self.env.counts.expect(self._claim)
+
+    def guard_or_false(self, *_: object) -> bool:
+        return self._answer is True
+
+    statically_known_true = guard_or_false
+
+    def guard_or_true(self, *_: object) -> bool:
+        return self._answer is not False
+
+    def _maybe_evaluate_static(self, _: object) -> object:
+        return self._answer
+
+    def evaluate_sym_node(self, *_: object, fallback_value: bool | None = None, **__: object) -> bool:
+        if fallback_value is None:
+            return self.guarded()
+        return self.guard_or_true() if fallback_value else self.guard_or_false()
+
+    def fold(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        if function is operator.not_:
+            return CountCondition(self.env, negation(self._claim))
+        if function not in (operator.and_, operator.or_):
+            others = [x.guarded() if isinstance(x, CountCondition | Condition) else x for x in operands]
+            result = self.tape.apply(function, *others)
+            return self.wrap_bool(result) if type(result) is bool else result
+        parts = (x._claim if type(x) is CountCondition else bool(proxy(x)) for x in operands)
+        return CountCondition(self.env, Junction(function is operator.and_, tuple(parts)))
+
+
+def is_scalar(x: object) -> bool:
+    """Whether an op's argument is a number that varies, and that the op takes as data."""
+    return type(x) in (Symbol, DeviceScalar)
 
 
 def size_of(x: Any) -> Any:

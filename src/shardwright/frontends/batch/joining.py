@@ -21,6 +21,7 @@ from shardwright.frontends.batch.containers import Substitutes, map_named, named
 from shardwright.frontends.batch.dimensions import BatchTrace, Dims, LocalShapes, first_guess, infer_batch_dims
 from shardwright.frontends.batch.rows import local_outputs
 from shardwright.ir.structure import Rows
+from shardwright.plan.passes.masking import mask_selections
 from shardwright.runtime.rows import RowTransfer, dataless_like, global_proxy, local_rows, redistribute_rows
 from shardwright.runtime.state.tensor import ShardedTensor
 from shardwright.sharding.batch import row_ranges
@@ -202,7 +203,8 @@ class BatchJoiner:
         captured, tensors = capture(frame := frame_of(arguments)), named_leaves(arguments)
         inputs = {id(frame.tensors[at]): x for at, x in zip(captured.tensors, captured.program.inputs, strict=False)}
         values = {x.name: inputs[id(tensors[x.name])] for x in batch.passed if id(tensors[x.name]) in inputs}
-        return BatchTrace(captured.program, values, set(inputs.values()) - set(values.values()))
+        program = mask_selections(captured.program, at_any_cost=True)  # Selected rows are still the batch's rows.
+        return BatchTrace(program, values, set(inputs.values()) - set(values.values()))
 
     def _named(self, found: Collection[str], tensors: Mapping[str, torch.Tensor]) -> Dims:
         """What `batch_dims` says of each tensor. An entry holds for all that it names, and the longest counts."""

@@ -13,6 +13,7 @@ from shardwright.capture.reconstruction import value_at
 from shardwright.ir.bindings import HINTS, with_sizes
 from shardwright.ir.structure import Rows
 from shardwright.plan.passes.checks import shard_checks
+from shardwright.plan.passes.masking import mask_selections
 from shardwright.runtime.rows import local_rows
 from shardwright.sharding.batch import row_ranges
 from shardwright.sharding.dimensions import DimensionTracer
@@ -60,7 +61,7 @@ def _local_part(whole: torch.Tensor, dim: int, counts: Sequence[int], rank: int)
 
 def _rows_of_outputs(captured: Captured) -> dict[int, tuple[int, int]]:
     """For each output that has an input's rows once, and in order: along which dimension, and which input's."""
-    program, boundary = with_sizes(captured.program, HINTS), captured.boundary
+    program, boundary = with_sizes(mask_selections(captured.program, at_any_cost=True), HINTS), captured.boundary
     outputs = {n: x for n, x in enumerate(program.outputs[: len(captured.outputs)]) if n not in boundary.created}
     dimensions = DimensionTracer(program, set(outputs.values()), ())
     found: dict[int, tuple[int, int]] = {}

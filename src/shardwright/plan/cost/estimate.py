@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from shardwright.errors import Error
 from shardwright.fuse import Materialization, materialization_of
 from shardwright.ir import Kind, Node, Value
+from shardwright.ir.counts import most_bytes
 from shardwright.ir.sizes import by_hints
 from shardwright.plan.cost.model import CostModel, work_of
 from shardwright.schedule.messages import IN_PLACE_BYTES
@@ -156,10 +157,10 @@ def _live_ranges(
     program, placed, end = distributed.program, distributed.placements, len(distributed.program.nodes)
 
     def sizes(value: Value) -> Floats:
-        return value.type.nbytes * classes.fractions[placed[value]]
+        return most_bytes(value.type) * classes.fractions[placed[value]]
 
     def live(value: Value, start: int, stop: int, copies: float = 1) -> LiveRange:
-        return LiveRange(value, start, stop, copies, copies * value.type.nbytes * classes.fractions[placed[value]])
+        return LiveRange(value, start, stop, copies, copies * most_bytes(value.type) * classes.fractions[placed[value]])
 
     born: dict[Value, int] = {}
     last: dict[Value, int] = {}

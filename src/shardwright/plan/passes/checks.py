@@ -65,7 +65,7 @@ def defer_checks(program: Program) -> Program:
                 checked[op, x] = e.where(_outside(op, x), 0, x) if isinstance(op, CheckIndices) else x
             new[node.result] = checked[op, x]
         else:
-            if op.effectful:
+            if op.effectful and not op.found_size:
                 read_status()
             copy = Node(op, operands, node.types, node.origin)
             new.update(zip(node.results, copy.results, strict=True))

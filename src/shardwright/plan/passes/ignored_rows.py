@@ -9,11 +9,8 @@ known to carry zeros in the other rows. That fails if the step returns the logit
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-import torch
-
-from shardwright.ir import Node, Op, Program, Signature, Type, Value, stamp, verified, verify
+from shardwright.ir import Node, Program, Type, Value, stamp, verified, verify
 from shardwright.ir.op import next_serial
 from shardwright.ir.passes import equivalent
 from shardwright.ir.sizes import SizeSymbol, hint
@@ -23,34 +20,11 @@ from shardwright.ops.creation import Iota
 from shardwright.ops.elementwise import Cast, Elementwise
 from shardwright.ops.indexing import Gather, gather
 from shardwright.ops.reductions import Reduce
+from shardwright.ops.selections import Nonzero
 from shardwright.ops.views import Broadcast, Permute, Reshape, broadcast, reshape, transpose
 
 _FEWEST_CLASSES = 512
 """With fewer, moving the rows costs about as much as skipping some saves."""
-
-
-@dataclass(frozen=True)
-class KeptRows(Op):
-    """The positions at which a mask is true, and for each position its number among those, or -1."""
-
-    exact = True
-    count: SizeSymbol
-
-    @property
-    def found_size(self) -> SizeSymbol:
-        return self.count
-
-    def describe(self, operands: tuple[Type, ...], results: tuple[Type, ...]) -> Signature:
-        return Signature.opaque(operands, results)
-
-    def find_size(self, operands: Sequence[torch.Tensor]) -> int:
-        return int(operands[0].count_nonzero())
-
-    def evaluate(
-        self, operands: Sequence[torch.Tensor], types: Sequence[Type], device: torch.device
-    ) -> list[torch.Tensor]:
-        (mask,) = operands
-        return [mask.nonzero().view(-1), torch.where(mask, mask.cumsum(0) - 1, -1)]
 
 
 class _Escapes(Exception):
@@ -206,8 +180,8 @@ class _Compaction:
             count = SizeSymbol(
                 f"kept{sum(bool(x.op.found_size) for x in self.program.nodes)}", hint(self.rows), 0, upper=self.rows
             )
-            types = Type((count.size,), torch.int64), Type((self.rows,), torch.int64)
-            self.kept = Node(KeptRows(count), [reshape(e.ge(self.new[self.labels], 0), (self.rows,))], types).results
+            nonzero, mask = Nonzero(count.size), e.ge(self.new[self.labels], 0)
+            self.kept = Node(nonzero, [mask], nonzero.types(mask)).results
         if isinstance(op, Reduce):
             rows = self._compact(node.operands[0])
             return reshape(Reduce("sum", (0,))(Type((1, *rows.shape[1:]), rows.dtype), rows), type_.shape)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwright.ir import Node, Phase, Signature, State, Type, Value
+from shardwright.ir.counts import most_bytes
 from shardwright.ir.structure import Rows
 from shardwright.ops.elementwise import opmath_type
 from shardwright.plan.cost.model import CostModel, Work, work_of
@@ -254,6 +255,6 @@ class Formulation:
         return self.space.intern(tuple(needed_through(through, placement) for placement in wanted))
 
     def _list_bytes(self, options: Placements, type_: Type, widened: bool) -> Floats:
-        nbytes = np.where(self._are_partial(options) & widened, opmath_type(type_).nbytes, type_.nbytes)
+        nbytes = np.where(self._are_partial(options) & widened, most_bytes(opmath_type(type_)), most_bytes(type_))
         held = np.array([self.costs.local_fractions(placement) for placement in options])
         return np.stack([nbytes * held[:, members].max(axis=1) for members in self._classes], axis=1)

@@ -15,6 +15,7 @@ import scipy
 from scipy.sparse import coo_array
 
 from shardwright.ir import Kind, Value
+from shardwright.ir.counts import most_bytes
 from shardwright.ir.sizes import hint
 from shardwright.plan.cost.estimate import bucket_seconds
 from shardwright.plan.cost.model import CostModel, traffic_fraction, work_of
@@ -223,7 +224,7 @@ class _ShareProblem:
             live: dict[Shares | None, Floats] = defaultdict(self.zeros)
             for each in estimate.live_at(time):
                 segment, whole = self.unsplit(self.distributed.placements[each.value])
-                nbytes = each.copies * each.value.type.nbytes * self.costs.local_fractions(whole)
+                nbytes = each.copies * most_bytes(each.value.type) * self.costs.local_fractions(whole)
                 live[segment] = live[segment] + nbytes / self.candidate.limits
             self.bound(self.by_group(live), "overflow", _HEADROOM)
         self.program.objective["overflow"] = _OVERFLOW_PRICE
