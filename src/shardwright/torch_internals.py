@@ -12,6 +12,7 @@ from torch._C import DisableTorchFunction, DisableTorchFunctionSubclass, Dispatc
 from torch._C import _functorch as functorch_bindings
 from torch._decomp import core_aten_decompositions
 from torch._functorch import eager_transforms, pyfunctorch
+from torch._functorch import vmap as vmap_module
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._functorch.vmap import vmap_increment_nesting
 from torch._library.custom_ops import CustomOpDef
@@ -43,9 +44,8 @@ python_dispatcher = bindings._EnablePythonDispatcher
 in_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
 current_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
 use_count: Callable[[torch.Tensor], int] = bindings.TensorBase._use_count
-make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 add_legacy_batch_dim, remove_legacy_batch_dim = torch._add_batch_dim, torch._remove_batch_dim
-neg_view, zero_tensor, assert_async = torch._neg_view, torch._efficientzerotensor, torch._assert_async
+neg_view, zero_tensor = torch._neg_view, torch._efficientzerotensor
 is_functional_tensor, set_forward_grad_enabled = torch._is_functional_tensor, forward_ad._set_fwd_grad_enabled
 
 

@@ -56,7 +56,7 @@ def find_aliases(
     homes = {id(memory.storage(fake)): position for position, fake in enumerate(inputs) if memory.storage(fake)}
     groups: dict[int, list[int]] = defaultdict(list)
     for number, fake in enumerate(fakes):
-        if fake.numel() and not (fake.is_conj() or fake.is_neg()):
+        if size_of(fake.numel()) != 0 and not (fake.is_conj() or fake.is_neg()):
             groups[id(memory.storage(fake))].append(number)
     views = []
     for home, members in groups.items():

@@ -168,7 +168,7 @@ class _Trace:
                 options.solutions,
                 options.notes[repeated],
             )
-        self.function_tracer = FunctionTracer()
+        self.function_tracer = FunctionTracer(self.recorder.value_dependent)
 
     def run(self) -> Captured:
         with deciding(self.fake_state.sizes), contextlib.closing(self.fake_state.sizes):

@@ -137,6 +137,14 @@ _register_extreme("max", aten.any)
 _register_extreme("min", aten.all)
 
 
+@lowers(aten.logsumexp.default)
+def _logsumexp(out: Type, x: Value, dims: Dims, keepdim: bool = False) -> Value:
+    x, dims = _accumulable(x, out.dtype), _dims(x, dims)
+    largest = reduce("max", x, dims)
+    shift = e.where(e.eq(e.absolute(largest), math.inf), 0, largest)
+    return reshape(e.add(e.log(reduce_sum(e.exp(e.sub(x, shift)), dims)), shift), out.shape)
+
+
 @lowers(aten.var_mean.correction)
 def _var_mean(
     out: Sequence[Type], x: Value, dims: Dims = None, correction: Operand | None = None, keepdim: bool = False

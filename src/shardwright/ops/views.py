@@ -381,7 +381,8 @@ def _split(out: Sequence[Type], x: Value, sizes: object, dim: int = 0) -> list[V
 
 @lowers(aten.slice_scatter)
 def _slice_scatter(out: Type, x: Value, source: Value, *where: Any) -> Lowered:
-    return _scattered(x, _slice(source.type, x, *where), source)
+    has_gaps_to_count = len(where) > 3 and where[3] != 1 and counts_in(source.shape[where[0]])
+    return FALLBACK if has_gaps_to_count else _scattered(x, _slice(source.type, x, *where), source)
 
 
 @lowers(aten.select_scatter)

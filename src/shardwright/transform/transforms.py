@@ -6,6 +6,7 @@ They run during capture, on fake tensors. A result is None where eager code woul
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +29,16 @@ class Vmap:
     randomness: str
 
     def __call__(self, function: Flat, operands: list[Tensor]) -> Results:
+        try:
+            return self._batched(function, operands)
+        except RuntimeError as error:
+            if not functorch.has_mask_per_sample(error):
+                raise
+        each: list[Any] = [*map(function, functorch.samples(operands, self.dims, self.size, self.randomness))]
+        varying = [None if parts[0] is None else torch.stack(parts) for parts in zip(*each, strict=True)]
+        return varying + [None] * len(varying)
+
+    def _batched(self, function: Flat, operands: list[Tensor]) -> Results:
         with functorch.batching(self.size, self.randomness) as level:
             batched = [x if dim is None else level.wrap(x, dim) for x, dim in zip(operands, self.dims, strict=True)]
             results = [(None, None) if y is None else level.unwrap(y) for y in function(batched)]

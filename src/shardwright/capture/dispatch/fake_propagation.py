@@ -12,13 +12,13 @@ import torch
 
 from shardwright.capture.dispatch.schemas import leaves, map_leaves, tensors_in
 from shardwright.capture.dynamic.counts import count_error
-from shardwright.capture.dynamic.host_scalars import hint_of
+from shardwright.capture.dynamic.host_scalars import hint_of, symbol_of
 from shardwright.capture.dynamic.size_env import SizeEnv, SizeNode, env_of, size_of, sizes_of
 from shardwright.capture.introspection.callers import user_line, value_error
 from shardwright.capture.introspection.tensors import is_strided
 from shardwright.capture.patches.table import KernelOverride
 from shardwright.errors import Error
-from shardwright.ir.counts import counts_in
+from shardwright.ir.counts import counts_in, maximum, minimum
 from shardwright.ir.index import dense_strides
 from shardwright.ir.sizes import hint, is_symbolic
 from shardwright.ops.contractions import fake_grouped_mm
@@ -39,6 +39,37 @@ def _upsample_backward(gradient: torch.Tensor, _: object, shape: list[int], *__:
     return gradient.new_empty(shape)
 
 
+def _slice_of_count(x: torch.Tensor, dim: int = 0, start: Any = None, stop: Any = None, step: Any = 1) -> torch.Tensor:
+    """Gives `x[1:]` and `x[:-1]` the same length, which PyTorch's own kernel does not."""
+    shape, strides, env = (
+        [*sizes_of(x.shape)],
+        [*sizes_of(x.stride())],
+        cast(SizeEnv, env_of([x, *map(symbol_of, (start, stop, step))])),
+    )
+    size, start, stop, step = shape[dim], size_of(start) or 0, size_of(stop), size_of(step)
+    if step <= 0:
+        raise RuntimeError("slice step must be positive")
+    start = maximum(start + size, 0) if start < 0 else start
+    is_from_end = stop is not None and stop < 0
+    stop = size if stop is None else stop + size if is_from_end else minimum(stop, size)
+    span = stop if start == 0 and not is_from_end else maximum(stop - start, 0)
+    offset = size_of(x.storage_offset()) + minimum(start, size) * strides[dim]
+    shape[dim], strides[dim] = (span + step - 1) // step, strides[dim] * step
+    return x.as_strided([*map(env.symint, shape)], [*map(env.symint, strides)], env.symint(offset))
+
+
+def _copy_of_count(x: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
+    """PyTorch's own kernel asks whether `x` overlaps itself, which functionalization sees to."""
+    if isinstance(source, torch.Tensor):
+        source.expand(x.shape)
+    return x
+
+
+_COUNT_KERNELS: dict[OpOverload, Callable[..., Any]] = {
+    torch.ops.aten.slice.Tensor: _slice_of_count,
+    torch.ops.aten.copy_.default: _copy_of_count,
+    torch.ops.aten.logsumexp.default: lambda x, *dims: x.exp().sum(*dims),
+}
 _FAKE_KERNELS: dict[OpOverload, Callable[..., Any]] = {torch.ops.aten._grouped_mm.default: fake_grouped_mm}
 """In place of those of PyTorch's that refuse what the real op accepts."""
 _SYMBOLIC_KERNELS = _FAKE_KERNELS | {
@@ -135,15 +166,16 @@ def _try_symbolic(op: OpOverload, args: Any, kwargs: Any, env: SizeEnv) -> Any:
     def given(x: object) -> Any:
         return env.symint(x.size) if type(x) is SizeNode else hint_of(x)
 
+    shapes = (sizes_of((*x.shape, *x.stride())) for x in tensors_in([args, kwargs]))
+    sizes = (*itertools.chain(*shapes), *(x.size for x in leaves([args, kwargs]) if type(x) is SizeNode))
+    kernel = _COUNT_KERNELS[op] if op in _COUNT_KERNELS and counts_in(sizes) else _SYMBOLIC_KERNELS.get(op, op)
     was_disabled, _FAKE_LOG.disabled = _FAKE_LOG.disabled, True  # It would print a traceback.
     try:
         with python_dispatcher():
-            result = _SYMBOLIC_KERNELS.get(op, op)(*map_leaves(given, args), **map_leaves(given, kwargs))
+            result = kernel(*map_leaves(given, args), **map_leaves(given, kwargs))
     except DynamicOutputShapeException:
         raise _unbounded(op) from None
     except Exception as error:
-        shapes = (sizes_of((*x.shape, *x.stride())) for x in tensors_in([args, kwargs]))
-        sizes = (*itertools.chain(*shapes), *(x.size for x in leaves([args, kwargs]) if type(x) is SizeNode))
         env.fix(sizes)
         if counts_in(sizes) and not isinstance(error, Error) and "symbolic" in str(error):
             raise count_error(f"gives it to {op}, which needs a fixed one") from error

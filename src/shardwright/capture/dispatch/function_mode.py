@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from shardwright.capture.dispatch.count_formulas import count_formulas
+from shardwright.capture.dispatch.value_dependent import ValueDependentOps
 from shardwright.capture.dynamic.host_scalars import Symbol, proxy, symbol_of
 from shardwright.capture.introspection.callers import (
     Author,
@@ -21,13 +23,13 @@ from shardwright.errors import Error
 
 
 class FunctionTracer(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, value_dependent: ValueDependentOps) -> None:
         super().__init__()
         self._formatted_at: str | None = None
         self._handlers: dict[Any, Callable[..., Any]] = {
             torch.tensor: _from_number,
             torch.as_tensor: _from_number,
-            torch.sym_max: _larger,
+            **count_formulas(value_dependent),
             torch.Tensor.__repr__: self._format,
             torch.Tensor.__format__: self._format,
             torch.Tensor.__array__: _refuse_values,
@@ -74,13 +76,6 @@ class FunctionTracer(TorchFunctionMode):
 def _as_number(x: object) -> Any:
     """The step gets a symbolic size as it gets a host scalar: in a proxy that behaves as an `int` does."""
     return proxy(x.node) if type(x) is torch.SymInt else x
-
-
-def _larger(original: Callable[..., Any], *numbers: Any) -> Any:
-    """Only inside PyTorch's own kernels does `sym_max(count, 1)` make a stride, which can do without the 1."""
-    symbols = [*map(symbol_of, numbers)]
-    varying = next((x for x in symbols if isinstance(x, Symbol) and x.depends_on_values), None)
-    return original(*numbers) if varying is None else proxy(varying.tape.apply(max, *symbols))
 
 
 def _refuse_values(*_: object, **__: object) -> None:

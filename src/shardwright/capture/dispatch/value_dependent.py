@@ -13,6 +13,7 @@ from shardwright.capture.dispatch.functionalization import Functionalizer
 from shardwright.capture.dispatch.schemas import tensors_in
 from shardwright.capture.dynamic.counts import Comparison
 from shardwright.capture.dynamic.size_env import SizeEnv, sizes_of
+from shardwright.capture.introspection.functorch import untransformed, unwrap_all
 from shardwright.ir import Shape, Value
 from shardwright.ir.counts import counts_in
 from shardwright.ir.index import dense_strides
@@ -71,6 +72,12 @@ class ValueDependentOps:
                     args[2] + 1 if type(args[2]) is int and args[2] >= 0 else -args[2] if type(args[2]) is int else 1
                 )
                 self._counts.expect(Comparison(size - least, operator.ge), "an index is out of range for a selection")
+
+    def mask_of(self, x: Tensor, dim: int) -> Tensor | None:
+        """The flat mask whose count is the size of a dimension, if there is one."""
+        selection = self._counts.selection_of(size) if counts_in(size := sizes_of(x.shape)[dim]) else None
+        with untransformed():
+            return selection and self._tensor(reshape(selection.mask, selection.ranks.shape), unwrap_all(x))
 
     def _select(self, mask: Value) -> Selection:
         return self._counts.select(mask if mask.dtype == torch.bool else e.ne(mask, 0), self._sizes.solved)

@@ -97,7 +97,6 @@ class CountNotes:
     """The values that a count is assumed not to have."""
     reaches_python: bool = False
     """Whether built-in functions such as `len` have to be replaced before the first count is made."""
-    unrolls_vmap: bool = False
 
 
 class Counts:
@@ -139,7 +138,8 @@ class Counts:
             return Selection(mask, *[full((0,), 0, torch.int64)] * 2)
         for value in (value for value in _SPECIAL if _branch(number, value) in self._failed):
             return self._of_size(mask, value, f"{self._origin().line}: this mask has changed within one call")
-        symbol = SizeSymbol(f"n{number}", max(round(hint(length) * _density(mask)), 2), 0, upper=length)
+        typical = max(round(hint(length) * _density(mask)), len(_SPECIAL))
+        symbol = SizeSymbol(f"n{number}", typical, self._least(number), upper=length)
         solution, line = self.notes.solutions.get(number, (symbol.size, ""))
         size = solved(with_counts(solution, {x.name: x.size for x in (*self._numbers, symbol)}))
         if symbol in counts_in(size):
@@ -156,6 +156,9 @@ class Counts:
             f"{line} needs the selection at {self._origin().line} to be of a size that it does not have in this call"
         )
         return self._of_size(mask, size, message)
+
+    def _least(self, number: int) -> int:
+        return next(value for value in itertools.count() if value not in self.notes.excluded[number])
 
     def _of_size(self, mask: Value, size: int, message: str) -> Selection:
         self._check(Assert(message), lambda: e.eq(true_elements(mask), size))
@@ -236,6 +239,8 @@ class Counts:
 
     def _solve(self, zero: int) -> NoReturn:
         """Solves for the latest count. One that has to be a multiple of something is rounded down to that."""
+        if any(symbol.lower != self._least(self._numbers[symbol]) for symbol in counts_in(zero)):
+            self.restart()  # With what has been assumed since, the two sides may be the same polynomial.
         equation = [factor for factor in factors_of(zero) if counts_in(factor)][-1]  # type: ignore[arg-type]
         symbol = max(counts_in(equation), key=self._numbers.__getitem__)
         terms = terms_of(equation).items()

@@ -196,6 +196,10 @@ class SizeNode(_Node):
     def depends_on_values(self) -> bool:
         return bool(counts_in(self.size))
 
+    def has_hint(self) -> bool:
+        """Without one, PyTorch takes the paths that ask least about a size."""
+        return not self.depends_on_values
+
     def before_division(self) -> None:
         if self.depends_on_values:
             self.env.counts.decide(Comparison(self.size, operator.eq))

@@ -232,6 +232,20 @@ def batching(size: int, randomness: str) -> Iterator[VmapLevel]:
         yield VmapLevel(number, size, randomness, contextlib.nullcontext)
 
 
+def has_mask_per_sample(error: RuntimeError) -> bool:
+    """Whether `vmap` has refused to select by a mask that is batched."""
+    return str(error).startswith("vmap:") and "dynamic shape" in str(error)
+
+
+def samples(operands: Sequence[Any], dims: Sequence[int | None], size: int, randomness: str) -> Iterator[list[Any]]:
+    """Each sample's operands, for a loop in place of `vmap`."""
+    generator = torch.get_rng_state() if randomness == "same" else None
+    for number in range(size):
+        if generator is not None:
+            torch.set_rng_state(generator)
+        yield [x if dim is None else x.select(dim, number) for x, dim in zip(operands, dims, strict=True)]
+
+
 @contextlib.contextmanager
 def forward_mode() -> Iterator[GradLevel]:
     """Unlike `torch.func.jvp`, it can begin while the caller has dual tensors of its own."""

@@ -1,4 +1,4 @@
-"""Replacements that make optimizers, `GradScaler`, `math`, tensor subclasses and `linearize` traceable."""
+"""Replacements that make optimizers, `GradScaler`, `math`, tensor subclasses, `vmap` and `linearize` traceable."""
 
 import contextlib
 import copy
@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardwright.capture.dynamic.host_scalars import Symbol, proxy, symbol_of
 from shardwright.capture.introspection.callers import user_line
+from shardwright.capture.introspection.functorch import has_mask_per_sample, samples
 from shardwright.capture.introspection.sources import class_of
 from shardwright.capture.introspection.tensors import REAL_ID, has_plain_dispatch, with_class
 from shardwright.capture.patches.table import Patch, patched
@@ -201,7 +202,21 @@ def _linearize_step(_: object, step: object) -> Callable[[Any], Any]:
     return replacements[step]
 
 
+def _vmap(original: Callable[..., Any], function: Callable[..., Any], *call: Any, **kwargs: object) -> Any:
+    try:
+        return original(function, *call, **kwargs)
+    except RuntimeError as error:
+        if not has_mask_per_sample(error):
+            raise
+    size, dims, operands, structure, out_dims, randomness = call
+    each = samples(operands, dims, size, randomness)
+    results = [function(*pytree.tree_unflatten(sample, structure), **kwargs) for sample in each]
+    stacked = pytree.tree_map(lambda *parts: torch.stack(parts), *results)
+    return torch.vmap(lambda x: x, out_dims=out_dims)(stacked)
+
+
 STATELESS_PATCHES: dict[Patch, Callable[..., Any]] = {
+    Patch.VMAP: _vmap,
     Patch.MATH: _math,
     Patch.LINEARIZE: _linearize_step,
     Patch.AS_SUBCLASS: _as_subclass,

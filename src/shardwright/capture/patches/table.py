@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from shardwright.torch_internals import FakeTensor, OpOverload, eager_transforms
+from shardwright.torch_internals import FakeTensor, OpOverload, eager_transforms, vmap_module
 
 _ORIGINAL = "_shardwright_original"
 _AUTOGRAD = "AutogradCPU AutogradCUDA"
@@ -41,6 +41,8 @@ class Patch(enum.Enum):
     RUN_BACKWARD = torch.autograd, "_engine_run_backward"
     # `torch.func.linearize` would start a trace of its own.
     LINEARIZE = eager_transforms, "lazy_dynamo_disallow"
+    # `vmap` refuses a mask that differs from sample to sample, so it becomes a loop.
+    VMAP = vmap_module, "_flat_vmap"
     # Capture runs outside inference mode, which would hide composite ops. The step must not see that.
     IS_INFERENCE_MODE = torch, "is_inference_mode_enabled"
     # A fake tensor has a Python object already, so PyTorch cannot give it a subclass, and it shows its own class.
