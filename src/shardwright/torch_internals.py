@@ -44,6 +44,7 @@ python_dispatcher = bindings._EnablePythonDispatcher
 in_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
 current_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
 use_count: Callable[[torch.Tensor], int] = bindings.TensorBase._use_count
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 add_legacy_batch_dim, remove_legacy_batch_dim = torch._add_batch_dim, torch._remove_batch_dim
 neg_view, zero_tensor = torch._neg_view, torch._efficientzerotensor
 is_functional_tensor, set_forward_grad_enabled = torch._is_functional_tensor, forward_ad._set_fwd_grad_enabled

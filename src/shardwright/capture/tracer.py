@@ -19,6 +19,7 @@ from shardwright.capture.captured import Captured
 from shardwright.capture.dispatch.dispatch_mode import DispatchTracer
 from shardwright.capture.dispatch.function_mode import FunctionTracer
 from shardwright.capture.dispatch.origins import Origins
+from shardwright.capture.dispatch.value_dependent import ValueDependentOps
 from shardwright.capture.dynamic.counts import CountNotes
 from shardwright.capture.dynamic.dimensions import STATIC, SymbolicDims
 from shardwright.capture.dynamic.host_scalars import Symbol, Tape, symbol_of
@@ -168,7 +169,7 @@ class _Trace:
                 options.solutions,
                 options.notes[repeated],
             )
-        self.function_tracer = FunctionTracer(self.recorder.value_dependent)
+        self.function_tracer = FunctionTracer(ValueDependentOps(self.recorder.memory, self.fake_state.sizes))
 
     def run(self) -> Captured:
         with deciding(self.fake_state.sizes), contextlib.closing(self.fake_state.sizes):

@@ -71,7 +71,7 @@ class DispatchTracer(TorchDispatchMode):
         self.effects: list[Node] = []
         self._translator = Lowerer(self.memory, self.draws, self.effects)
         self._branches, self._failed_assumptions = Branches(failed_assumptions, self.effects), failed_assumptions
-        self.value_dependent: ValueDependentOps
+        self._value_dependent: ValueDependentOps | None = None
         self.constants: list[tuple[torch.Tensor, FakeTensor, Value]] = []
         """The real tensors that turned up, which become inputs too."""
         self.host_inputs: dict[tuple[Symbol, bool], Value] = {}
@@ -86,7 +86,7 @@ class DispatchTracer(TorchDispatchMode):
         origin = functools.partial(self.origins.current, NO_MODULE)
         counts = Counts(notes, self._failed_assumptions, self.effects, origin, restart)
         sizes = SizeEnv(self.tape, solutions, counts, self.host_value)
-        self.value_dependent = ValueDependentOps(self.memory, sizes)
+        self._value_dependent = ValueDependentOps(self.memory, sizes)
         return sizes
 
     def keep_symbols(self, inputs: list[Symbol], used: Collection[Symbol]) -> None:
@@ -217,7 +217,8 @@ class DispatchTracer(TorchDispatchMode):
         tensors = tensors_in([args, kwargs])
         first = self.memory.storage(tensors[0]) if tensors else None
         origin, since = self.origins.current(first.owner if first else NO_MODULE), next_serial()
-        result = self.value_dependent.trace(op, args, kwargs, self._retrace)
+        special = self._value_dependent
+        result = special.trace(op, args, kwargs, self._retrace) if special else NotImplemented
         if result is NotImplemented:
             result = self._lower(op, args, kwargs, origin.path)
         results = tensors_in(result)
