@@ -11,6 +11,7 @@ import shardwright as sw
 from tests.cuda import rig
 from tests.cuda.device import counting
 from tests.integration.loops.rig import batch, loss_of, network, train_step
+from tests.integration.loops.test_experts import Experts, tokens
 from tests.oracle import assert_same, state_of
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train.py"
@@ -174,3 +175,35 @@ def trains_at_varying_sizes():
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_new_size_compiles_nothing_and_one_that_repeats_gets_a_graph(cuda_ranks, ranks):
     cuda_ranks(ranks).run(trains_at_varying_sizes)
+
+
+def waits_for_counts():
+    def masked_step(model, optimizer, x, labels):
+        losses = torch.nn.functional.cross_entropy(model(x), labels, reduction="none")[labels > 1]
+        (losses.mean() + losses.max()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return losses.detach().mean()
+
+    def run(decorate, function, model, batches):
+        step, optimizer, results = decorate(function), torch.optim.SGD(model.parameters(), lr=0.01), {}
+        for number, rows in enumerate(batches):
+            with counting() as counts:
+                results[number] = step(model, optimizer, *rows)
+        sw.gather(model)
+        return results | state_of(model), counts.synchronizations.total()
+
+    waits = []
+    for function, make, batches in [
+        (masked_step, network, [batch(number) for number in range(STEADY + 1)]),
+        (train_step, Experts, [tokens(for_first) for for_first in (9, 9, 30, 0, 1)]),
+    ]:
+        ours, count = run(rig.decorator(), function, make(), batches)
+        assert_same(ours, run(rig.plain, function, make(), batches)[0], 1e-9)
+        waits.append(count)
+    return waits
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_host_waits_for_each_experts_count_and_not_for_a_masked_mean(cuda_ranks, ranks):
+    assert cuda_ranks(ranks).run(waits_for_counts) == [[1, 1 + 3]] * ranks

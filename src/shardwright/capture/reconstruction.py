@@ -120,6 +120,9 @@ class Reconstructor:
             return self._counted(thing, address)
         if category is Category.NUMBER:
             return rebuild_number(symbol_of(thing))
+        if type(thing) is torch.Size and any(isinstance(symbol_of(size), Symbol) for size in thing):
+            sizes = [self.rebuild(size, address) for size in thing]
+            return lambda call: torch.Size([size(call) for size in sizes])
         if category is not Category.VALUE and is_proxy(thing):
             thing = thing.original
             if thing is None:

@@ -14,7 +14,10 @@ from shardwright.capture.introspection.objects import leaves_of
 from shardwright.capture.introspection.sources import source_name
 from shardwright.export.program import ExportedProgram, NumberSlot, TensorSlot, members, named_leaves, named_parts
 from shardwright.export.values import is_plain, require
-from shardwright.ir import Number, Program, Value
+from shardwright.ir import Node, Number, Program, Value
+from shardwright.ops import library
+from shardwright.ops.checks import Assert
+from shardwright.ops.lowering import aten
 from shardwright.ops.selections import Nonzero
 from shardwright.plan.passes.masking import mask_selections
 from shardwright.runtime.state.tensor import ShardedTensor, extent
@@ -51,7 +54,12 @@ def _with_fixed_sizes(program: Program) -> Program:
             f"the selection at {node.origin.line} is returned, or its rows are needed in order, and an export holds no "
             "size that depends on values. Keep the shape, and mask with torch.where",
         )
-    return program
+    nodes = (_as_assertion(node, node.op) if isinstance(node.op, Assert) else node for node in program.nodes)
+    return dataclasses.replace(program, nodes=tuple(nodes))
+
+
+def _as_assertion(node: Node, check: Assert) -> Node:
+    return library.call(aten._assert_async.msg, [*node.operands, check.message], {}, [])
 
 
 def _require_apart(exported: ExportedProgram, held: Tensors) -> None:

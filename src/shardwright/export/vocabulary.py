@@ -171,7 +171,6 @@ STRUCTURED: Mapping[str, tuple[type[Op], Mapping[str, Attribute]]] = {
     "scatter_sum": (indexing.ScatterSum, {"dim": _count}),
     "check_indices": (checks.CheckIndices, _RANGE),
     "check_true": (checks.CheckTrue, {"message": lambda value: type(value) is str}),
-    "assert": (checks.Assert, {"message": lambda value: type(value) is str}),
     "matmul": (contractions.Matmul, {}),
     "grouped_matmul": (contractions.GroupedMatmul, {}),
     "grouped_outer": (contractions.GroupedOuter, {}),

@@ -208,7 +208,7 @@ STASH = {}
     [
         (lambda model, x, log: x if model(x).sum() > 0 else -x, r"test_guards.py:\d+: this reads a tensor's value"),
         (lambda model, x, log: model(x).sum().item(), r"test_guards.py:\d+: .*return the value"),
-        (lambda model, x, log: model(x)[x[:, 0] > 0], r"test_guards.py:\d+: the shape .* depends on a tensor's values"),
+        (lambda model, x, log: [*x[x[:, 0] > 0]], r"test_guards.py:\d+: a size here depends on a tensor's values"),
         (lambda model, x, log: model(x) * random.random(), "Python's or NumPy's generator"),
         (lambda model, x, log: model(x) * np.random.rand(), "Python's or NumPy's generator"),
         (lambda model, x, log: torch.manual_seed(1) and model(x), "seeds PyTorch's generator"),

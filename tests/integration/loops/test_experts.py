@@ -42,7 +42,7 @@ class Experts(nn.Module):
 def tokens(for_first, rows=30):
     generator = torch.Generator().manual_seed(for_first)
     x = torch.randn(rows, WIDTH, generator=generator, dtype=torch.float64)
-    x[:for_first, 0] = 10
+    x[:for_first, 0] = 13
     return x, torch.randint(WIDTH, (rows,), generator=generator)
 
 
@@ -97,7 +97,7 @@ def routed(decorate):
     model, results = Experts(), {}
     for count in (9, 0, 1):
         x, labels = tokens(count)
-        with pytest.raises(IndexError):
+        with pytest.raises((IndexError, sw.Error), match="out of"):
             step(model, x, labels + WIDTH)
         results[f"first of {count}"], results[f"second of {count}"] = step(model, x, labels)
     return results

@@ -196,7 +196,7 @@ def test_an_empty_selection_leaves_running_statistics_alone():
     [
         (lambda x, m, y, w: (x[m].max(), x[m].amin(0), y[m].min(), x[m].argmax()), RuntimeError, "no elements"),
         (lambda x, m, y, w: x[m] - x[m].amax(0), RuntimeError, "no elements"),
-        (lambda x, m, y, w: x[m][2] + x[m][-1], sw.Error, r"selections.py:\d+: an index is out of range"),
+        (lambda x, m, y, w: x[m][2] + x[m][-1], sw.Error, r"selections.py:\d+: .* too few"),
         (lambda x, m, y, w: x[m].topk(2, 0).values, RuntimeError, r"selections.py:\d+: .* too few"),
         (lambda x, m, y, w: x[m] + x.new_ones(7, 1), sw.Error, r"selections.py:\d+ needs the selection at"),
         (lambda x, m, y, w: y[m] + y[m | (m.sum() == 0)], sw.Error, r"selections.py:\d+ needs the selection at"),

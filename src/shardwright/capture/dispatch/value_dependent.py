@@ -66,11 +66,9 @@ class ValueDependentOps:
             for size in _sizes_along(args[0], args[1] if len(args) > 1 else kwargs.get("dim")):
                 problem = f"{packet.__name__}() of a selection that has no elements"
                 self._counts.expect(Comparison(size - 1, operator.ge), problem)
-        elif op is aten.select.int:
+        elif op is aten.select.int and type(position := args[2]) is int:
             for size in _sizes_along(args[0], args[1]):
-                least = (
-                    args[2] + 1 if type(args[2]) is int and args[2] >= 0 else -args[2] if type(args[2]) is int else 1
-                )
+                least = position + 1 if position >= 0 else -position
                 self._counts.expect(Comparison(size - least, operator.ge), "an index is out of range for a selection")
 
     def mask_of(self, x: Tensor, dim: int) -> Tensor | None:
