@@ -191,7 +191,7 @@ def waits_for_counts():
             with counting() as counts:
                 results[number] = step(model, optimizer, *rows)
         sw.gather(model)
-        return results | state_of(model), counts.synchronizations.total()
+        return results | state_of(model), dict(counts.synchronizations)
 
     waits = []
     for function, make, batches in [

@@ -69,6 +69,7 @@ class Executable:
         self._launchers = dict(zip(settings, backend.build(list(settings.items())), strict=True)) if backend else {}
         self._routes = {call: backend.build_route(call, op) for call, op in choices.routes.items() if backend}
         self._uses_pytorch = arena.device.type != "cpu" or not all(isinstance(x, Kernel) for x in schedule.actions)
+        self._constants: dict[Buffer, torch.Tensor] = {}
         self._lay_out(schedule)
 
     def at(self, sizes: Bindings) -> Self:
@@ -211,7 +212,9 @@ class Executable:
         if not all(shape):
             view = torch.empty(shape, dtype=buffer.dtype, device=device)
         elif buffer.constant is not None:
-            view = torch.tensor(buffer.constant, dtype=buffer.dtype, device=device).expand(shape)
+            if buffer not in self._constants:
+                self._constants[buffer] = torch.tensor(buffer.constant, dtype=buffer.dtype, device=device)
+            view = self._constants[buffer].expand(shape)
         else:
             start = self.schedule.offsets[buffer] // buffer.dtype.itemsize + offset
             view = torch.empty(0, dtype=buffer.dtype, device=device).set_(self.arena.storage, start, shape, strides)
