@@ -29,7 +29,7 @@ _TRIES = 3
 
 # The factors by which a reading may differ from the earlier one, either way.
 _SHARE_FACTOR = 1 + 1.5 * NOISE  # Of a rank's part of the total speed, which decides its part of the work.
-_SPEED_FACTOR = 1.25
+_SPEED_FACTOR = 1.5  # A host with other tenants drifts by more than a quarter, and all its ranks drift alike.
 _TRANSFER_FACTOR = 1.5
 _LATENCY_FACTOR = 3.0
 _SCHEDULING_SECONDS = 2e-4
