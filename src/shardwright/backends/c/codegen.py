@@ -137,7 +137,8 @@ class _CWriter:
                 per_line = CACHE_LINE // prefetch.buffer.dtype.itemsize
                 with self.block(f"for (int64_t lane = 0; lane < {lanes}; lane += {per_line})"):
                     self.line(f"const int64_t {loop.name} = first + lane;")
-                    self.line(f"__builtin_prefetch(&{_element_text(prefetch.buffer, prefetch.address, self.names)});")
+                    element = _element_text(prefetch.buffer, prefetch.address, self.names)
+                    self.line(f"__builtin_prefetch(&{element} + {_size_text(prefetch.distance, self.names)});")
             with self.strip(loop, "first", lanes):
                 yield
 

@@ -80,10 +80,11 @@ def _transposes(kernel: Kernel) -> bool:
 
 @dataclass(frozen=True)
 class Prefetch:
-    """`address` is that of the element to prefetch."""
+    """The element to prefetch is `distance` elements past the `address`.."""
 
     buffer: Buffer
     address: Index
+    distance: int
 
 
 @by_hints()
@@ -106,8 +107,8 @@ def prefetches_of(kernel: Kernel) -> dict[LoopNest, list[Prefetch]]:
                 seen.add(buffer)
                 step, itemsize = address.coefficient(kernel.row), buffer.dtype.itemsize
                 by_rows = costliest is not nest and _PREFETCH_DISTANCE <= step * itemsize <= _LONGEST_ROW
-                ahead = Index.combine([(address, 1)], step if by_rows else _PREFETCH_DISTANCE // itemsize)
-                prefetches.setdefault(costliest if by_rows else nest, []).append(Prefetch(buffer, ahead))
+                prefetch = Prefetch(buffer, address, step if by_rows else _PREFETCH_DISTANCE // itemsize)
+                prefetches.setdefault(costliest if by_rows else nest, []).append(prefetch)
     return prefetches
 
 
