@@ -74,3 +74,34 @@ def test_each_rank_skips_its_own_rows_at_any_length(ranks):
     for results, count in ranks(3).run(on_ranks):
         assert_same(results, train(train_step, "mean", True))
         assert count == 3
+
+
+@pytest.mark.parametrize("poison", [torch.inf, torch.nan, 1e38])
+def test_an_ignored_row_that_is_not_finite_spreads_as_in_eager(poison):
+    def gradients(head, x, labels):
+        x = x.clone().requires_grad_()
+        (loss := F.cross_entropy(head(x) * 100, labels)).backward()
+        results = x.grad, head.weight.grad, head.bias.grad, loss.detach()
+        head.zero_grad()
+        return results
+
+    head, x, labels = nn.Linear(4, CLASSES), torch.randn(6, 4), torch.tensor([3, -100, 5, -100, 0, 1])
+    x[1] = poison
+    step, arguments = sw.jit(gradients, backend="reference"), (head, x, labels)
+    torch.testing.assert_close(step(*arguments), gradients(*arguments), equal_nan=True)
+    assert skipping_products(step) == 3 and gradients(*arguments)[1].isnan().all()
+
+
+def test_a_large_head_with_a_bias():
+    def gradients(head, x, labels):
+        (loss := F.cross_entropy(head(x), labels)).backward()
+        results = head.weight.grad, head.bias.grad, loss.detach()
+        head.zero_grad()
+        return results
+
+    arguments = (
+        nn.Linear(8, 1000),
+        torch.randn(2048, 8),
+        torch.randint(1000, (2048,)).where(torch.rand(2048) < 0.6, -100),
+    )
+    torch.testing.assert_close(sw.jit(gradients, tune=0)(*arguments), gradients(*arguments))

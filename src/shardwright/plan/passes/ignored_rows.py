@@ -10,6 +10,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import torch
+
 from shardwright.ir import Node, Program, Type, Value, stamp, verified, verify
 from shardwright.ir.op import next_serial
 from shardwright.ir.passes import equivalent
@@ -17,9 +19,9 @@ from shardwright.ir.sizes import SizeSymbol, hint
 from shardwright.ops import elementwise as e
 from shardwright.ops.contractions import Matmul
 from shardwright.ops.creation import Iota
-from shardwright.ops.elementwise import Cast, Elementwise
+from shardwright.ops.elementwise import Cast, Elementwise, widen
 from shardwright.ops.indexing import Gather, gather
-from shardwright.ops.reductions import Reduce
+from shardwright.ops.reductions import Reduce, reduce, reduce_sum
 from shardwright.ops.selections import Nonzero
 from shardwright.ops.views import Broadcast, Permute, Reshape, broadcast, reshape, transpose
 
@@ -74,7 +76,8 @@ class _Compaction:
         self.new: dict[Value, Value] = {}
         self.compacted: dict[Value, Value] = {}
         self.kept: Sequence[Value] = ()
-        self._find_region(self._head(loss.operands[0]))
+        self.head = self._head(loss.operands[0])
+        self._find_region(self.head)
 
     def _head(self, logits: Value) -> Node:
         while (node := logits.node) is not None and not isinstance(node.op, Matmul):
@@ -138,7 +141,7 @@ class _Compaction:
         return isinstance(op, Reduce) and sums_rows and op.reduction == "sum" and zeros == [True]
 
     def _keeps_zeros(self, node: Node) -> bool:
-        """For a node that keeps rows apart. Zero times anything counts as zero."""
+        """For a node that keeps rows apart. The rows that are skipped are finite, so zero times one is zero."""
         op, zeros = node.op, [self.is_zero.get(x, False) or x.number == 0 for x in node.operands]
         if isinstance(op, Permute) and node.result.rank == 2 and self._leading(node.operands[0]) == 1:
             return zeros[0]
@@ -180,7 +183,7 @@ class _Compaction:
             count = SizeSymbol(
                 f"kept{sum(bool(x.op.found_size) for x in self.program.nodes)}", hint(self.rows), 0, upper=self.rows
             )
-            nonzero, mask = Nonzero(count.size), e.ge(self.new[self.labels], 0)
+            nonzero, mask = Nonzero(count.size), e.bitwise_or(e.ge(self.new[self.labels], 0), self._may_overflow())
             self.kept = Node(nonzero, [mask], nonzero.types(mask)).results
         if isinstance(op, Reduce):
             rows = self._compact(node.operands[0])
@@ -197,6 +200,12 @@ class _Compaction:
         if before is None or right.shape[0] != self.rows:
             raise _Escapes
         return op(type_, transpose(self._compact(before)), self._compact(right))
+
+    def _may_overflow(self) -> Value:
+        """The rows whose logits may not be finite. Ignored or not, they put NaN into eager's gradients."""
+        rows, weight = (e.absolute(widen(self.new.get(x, x))) for x in self.head.operands)
+        bound = e.mul(reduce_sum(rows, [1]), reduce("max", weight, [0, 1]))
+        return e.eq(e.le(bound, torch.finfo(self.head.result.dtype).max / 4), False)
 
     def _expand(self, rows: Value) -> Value:
         return gather(rows, 0, reshape(self.kept[1], (self.rows, 1)))
