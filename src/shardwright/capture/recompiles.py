@@ -45,7 +45,11 @@ def recompile_reason(earlier: Sequence[Captured], call: Frame) -> RecompileReaso
     if position < len(SETTINGS):
         return RecompileReason(SETTINGS[position], f"went from {old} to {new}", "Set it inside the function.")
     if position == len(SETTINGS):
-        return RecompileReason("the first value that is not finite", "is another one", "Test all values in one branch.")
+        return RecompileReason(
+            "a branch on values",
+            "goes another way",
+            "Test all values in one branch, and leave out tests for empty selections.",
+        )
     path = frame.path_at(position)
     if _is_tensor(old) and _is_tensor(new):
         field, before, now = next(entry for entry in zip(TENSOR_FIELDS, old, new, strict=True) if entry[1] != entry[2])

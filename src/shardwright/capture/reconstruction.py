@@ -263,6 +263,20 @@ def _is_traced(thing: object, seen: set[int]) -> bool:
     return any(_is_traced(child, seen) for child in _children(thing))
 
 
+def varies(thing: object, within: tuple[int, ...] = ()) -> bool:
+    """Whether it holds a number or a shape that differs from call to call. No other trace knows its symbols."""
+    if isinstance(thing, FakeTensor):
+        return bool(thing._has_symbolic_sizes_strides)
+    if isinstance(symbol_of(thing), Symbol):
+        return True
+    if id(thing) in within or isinstance(thing, torch.nn.Module | torch.optim.Optimizer):
+        return False
+    parts = thing if type(thing) is torch.Size else _children(thing)
+    return any(varies(part, (*within, id(thing))) for part in parts)
+
+
+_WITH_INPUTS = (Provenance.OPTIMIZER, Provenance.OPTIMIZER_STATE)
+"""A trace makes new symbols for the numbers there."""
 _NOWHERE: ResultPath = ((-1, None), ())
 """The path of gradients and optimizer state, which only a function that trains leaves behind."""
 
@@ -364,6 +378,16 @@ class CapturedBuilder:
             graph=self._graph(results, program, inputs, bool(host_updates), changes),
         )
 
+    def lasting(self, changes: Sequence[Mutation]) -> list[Mutation]:
+        """The part of the changes that every next call finds, whatever this one's sizes and numbers are."""
+        kept = []
+        for scope, old, new, order in changes:
+            if (region := self.regions[scope_id(scope)]) is not Provenance.ARGUMENT:
+                varying = [key for key, value in new.items() if region not in _WITH_INPUTS and varies(value)]
+                old, new = ({key: x for key, x in each.items() if key not in varying} for each in (old, new))
+                kept.append(Mutation(scope, old, new, order))
+        return kept
+
     def _assignments(self, changes: Sequence[Mutation], results: Reconstructor) -> list[Assignment]:
         """Turns the trace's mutations into assignments that each call repeats, or refuses them."""
         frame, assignments = self.frame, []
@@ -396,6 +420,8 @@ class CapturedBuilder:
                 if region is Provenance.ARGUMENT and not grows:
                     continue
                 if value is None or (key in old and _same_kind(old[key], value)):
+                    continue
+                if region not in _WITH_INPUTS and not (grows and key not in old) and varies(value):
                     continue
                 self.creates_state = self.creates_state or region is not Provenance.ARGUMENT
                 if (self.repeated and not on_tensor) or (isinstance(scope, ListScope) and key not in old):

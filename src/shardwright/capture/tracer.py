@@ -45,7 +45,7 @@ from shardwright.capture.introspection.tensors import REAL_ID
 from shardwright.capture.patches.functions import STATELESS_PATCHES, traceable_optimizers, traceable_scalers
 from shardwright.capture.patches.kernels import overridden_kernels
 from shardwright.capture.patches.table import patched
-from shardwright.capture.reconstruction import CapturedBuilder
+from shardwright.capture.reconstruction import CapturedBuilder, varies
 from shardwright.capture.side_effects import RecordedEffect
 from shardwright.errors import Error
 from shardwright.ir.passes import infrequent_gc
@@ -198,7 +198,7 @@ class _Trace:
             finally:
                 for change in reversed(changes):
                     change.revert()
-            spec, symbols = self._guard_spec()
+            spec, symbols = self._guard_spec(changes)
         if self.options.retrace is None:
             self.frame.follow(spec)
             self._match_host_tensors()
@@ -213,8 +213,7 @@ class _Trace:
         )
         if not builder.creates_state or self.repeated or self.frame.failed_assumptions:
             return captured
-        kept = [change for change in changes if builder.regions[scope_id(change.scope)] is not Provenance.ARGUMENT]
-        return dataclasses.replace(captured, steady=self._steady(kept))
+        return dataclasses.replace(captured, steady=self._steady(builder.lasting(changes)))
 
     def _size_guards(self, key: Key, fakes: Sequence[torch.Tensor]) -> SizeGuards | None:
         """None if the step has turned out to depend on every size."""
@@ -223,12 +222,7 @@ class _Trace:
         if not any(is_symbolic(*map(env.solved, layout.shape)) for layout in layouts.values()):
             env.fix([stride for layout in layouts.values() for stride in map(env.solved, layout.strides)])
             return None
-        bounds = {
-            symbol: self.options.dims.bounds[name, dim]
-            for name, symbols in self.options.dims.symbols.items()
-            for dim, symbol in symbols.items()
-            if (name, dim) in self.options.dims.bounds
-        }
+        bounds = env.bounds(self.options.dims.bounded_symbols())
         return SizeGuards(key, layouts, map(frame.layout_entries.__getitem__, layouts), env.guards, bounds)
 
     def _match_host_tensors(self) -> None:
@@ -320,11 +314,12 @@ class _Trace:
         observer.use([effect.arguments for effect in self.fake_state.effects.recorded])
         self.fake_state.log.used.update(self.recorder.touched)
 
-    def _guard_spec(self) -> tuple[GuardSpec, list[Symbol]]:
+    def _guard_spec(self, changes: Sequence[Mutation]) -> tuple[GuardSpec, list[Symbol]]:
         """Flattens the state as the trace found it, by the access log. Also returns the host scalars' symbols."""
         fake_state, frame = self.fake_state, self.frame
         fakes = {*map(id, fake_state.fakes)}
-        recording = LogPolicy(fake_state.log, fakes, self.recorder.tape, self.function_tracer.accumulated)
+        varying = {scope_id(x.scope): [key for key in x.old if varies(x.new.get(key))] for x in changes}
+        recording = LogPolicy(fake_state.log, fakes, self.recorder.tape, self.function_tracer.accumulated, varying)
         if self.options.retrace is not None:
             Frame(len, {}, policy=recording, modes=Modes(()))
             return recording.spec(), self.recorder.tape.inputs[: len(frame.numbers)]

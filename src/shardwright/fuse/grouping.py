@@ -117,8 +117,8 @@ class Grouper:
     def _merged_position(self, first: FusionGroup, second: FusionGroup, may_sink: bool) -> int | None:
         """Where in the order the merged group can stand, if anywhere.
 
-        The second can be hoisted to the first if its inputs and its counts are ready by then. Otherwise the first can sink to the
-        second, if nothing in between needs it.
+        The second can be hoisted to the first if its inputs and its counts are ready by then. Otherwise the first can
+        sink to the second, if nothing in between needs it.
         """
         early, late = self._positions[first], self._positions[second]
         writers = (writer for buffer in second.reads for writer in self._writers[buffer])

@@ -52,6 +52,10 @@ def counts_shown(values: Sequence[Value]) -> dict[SizeSymbol, tuple[int, int, in
 def minimum(first: int, second: int) -> int:
     if is_known_at_most(first, second) or is_known_at_most(second, first):
         return first if is_known_at_most(first, second) else second
+    for outer, inner in ((first, second), (second, first)):
+        parts = (x.operands for x in getattr(outer, "symbols", ()) if x.function is minimum and x.size == outer)
+        if any(is_known_at_most(part, inner) for part in next(parts, ())):
+            return outer
     pair = tuple(sorted((first, second), key=repr))
     lower = 0 if all(is_known_at_most(0, size) for size in pair) else None
     return derived(minimum, pair, f"min({pair[0]},{pair[1]})", lower)

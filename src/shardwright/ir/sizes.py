@@ -341,12 +341,19 @@ def _bracketed(size: int) -> str:
 
 @_cached
 def _is_nonnegative(size: SymbolicSize) -> bool:
-    """With each symbol written as its lower bound plus an excess, it is enough that no coefficient is negative."""
+    """With each symbol written as its lower bound plus an excess, it is enough that no coefficient is negative.
+
+    Failing that, the counts that are subtracted are taken at their upper bounds.
+    """
     if size.terms.get((), 0) >= LARGEST:
         return True
     if any(symbol.lower is None for monomial in size.terms for symbol in monomial):
         return False
-    return min(terms_of(evaluate(size, lambda symbol: symbol.size + (symbol.lower or 0))).values()) >= 0
+    if min(terms_of(evaluate(size, lambda symbol: symbol.size + (symbol.lower or 0))).values()) >= 0:
+        return True
+    subtracted = _polynomial({monomial: weight for monomial, weight in size.terms.items() if weight < 0})
+    most = evaluate(subtracted, lambda symbol: symbol.size if symbol.upper is None else symbol.upper)
+    return most != subtracted and is_known_at_most(0, size - subtracted + most)
 
 
 def _is_at_most(first: Any, second: Any) -> bool:

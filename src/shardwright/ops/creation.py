@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from shardwright.ir import Body, Index, Kind, Node, Op, Signature, Type, Value
+from shardwright.ir.sizes import is_known_at_most
 from shardwright.ops import elementwise as e
 from shardwright.ops.elementwise import cast
 from shardwright.ops.lowering import FALLBACK, Lowered, Operand, aten, lowers
@@ -38,9 +39,13 @@ def positions(shape: Sequence[int], dim: int) -> Value:
     return along(iota(shape[dim]), dim % len(shape), len(shape))
 
 
+def _cropped(width: int) -> int:
+    return -width if is_known_at_most(width, 0) or width < 0 else 0
+
+
 def pad(x: Value, dim: int, before: int, after: int, filler: Operand = 0) -> Value:
     """Pads one dimension with `filler`. A negative amount crops."""
-    start, end = (0 if width >= 0 else -width for width in (before, after))
+    start, end = map(_cropped, (before, after))
     x = take_slice(x, dim, start, x.shape[dim] - start - end)
     margins = [
         broadcast(cast(filler, x.dtype), (*x.shape[:dim], width, *x.shape[dim + 1 :]))
@@ -88,7 +93,7 @@ def _stack(out: Type, parts: Sequence[Value], dim: int = 0) -> Value:
 @lowers(aten.constant_pad_nd)
 def _constant_pad(out: Type, x: Value, widths: Sequence[int], filler: Operand = 0) -> Lowered:
     pairs = {x.rank - 1 - pair: widths[2 * pair : 2 * pair + 2] for pair in range(len(widths) // 2)}
-    if any(sum(-width for width in pair if width < 0) > x.shape[dim] for dim, pair in pairs.items()):
+    if any(sum(map(_cropped, pair)) > x.shape[dim] for dim, pair in pairs.items()):
         return FALLBACK
     for dim, (before, after) in pairs.items():
         x = pad(x, dim, before, after, filler)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from shardwright.ir import Type, Value
+from shardwright.ir.sizes import is_known_at_most
 from shardwright.ops import elementwise as e
 from shardwright.ops.checks import check_indices
 from shardwright.ops.creation import positions
@@ -59,7 +60,9 @@ def _nll_loss_backward(
     gradient = reshape(widen(gradient), target.shape if reduction == _NONE else ())
     gradient = e.div(gradient, widen(denominator)) if reduction == _MEAN else gradient
     gradient = e.neg(gradient if weight is None else e.mul(gradient, weights))
-    narrow = torch.int32 if x.shape[dim] < 2**31 else torch.int64  # As many to a vector as there are floats.
+    narrow = (
+        torch.int32 if is_known_at_most(x.shape[dim], 2**31 - 1) else torch.int64
+    )  # As many to a vector as there are floats.
     chosen = e.eq(cast(positions(x.shape, dim), narrow), cast(target, narrow))
     return broadcast(e.where(chosen, gradient, 0), x.shape)
 

@@ -28,6 +28,7 @@ def written(x):
     y = x.clone()
     y[:, 1:] += x[:, :-1]
     y[-1] = 0
+    y[:, x.shape[1] - 2] = x[:, 0]
     return y
 
 
@@ -39,6 +40,9 @@ USES = {
     "statistics": lambda x: (x.mean(), x.var(0), x.std(), x.softmax(0), F.layer_norm(x, x.shape[1:])),
     "a tensor of it": lambda x: x + torch.tensor(x.shape[1]) + torch.arange(x.shape[1]),
     "from the end": lambda x: x[:, -2:] + x[-1, -1],
+    "as an index": lambda x: x[:, x.shape[1] - 1] + x[None, ..., x.shape[1] // 2] + x[len(x) - 2, 1:].sum(),
+    "rounded": lambda x: F.pad(x, (0, math.ceil(x.shape[1] / 8) + int(len(x) / 2) + divmod(x.shape[1], 4)[0] + 1)) * 2,
+    "pooled": lambda x: F.max_pool1d(torch.cat([x, x], 1), 3, 2),
     "reshaped": lambda x: (x * 2).T.reshape(-1).view(x.shape[0], -1, 1) + 1,
     "joined": lambda x: torch.cat([x, x[:, :1], x], 1) * 2,
     "every other": lambda x: torch.cat([x, x], 1)[:, ::2] * 2,
@@ -145,3 +149,78 @@ def test_gradients_flow_back_at_every_size():
     compiled = sw.jit(function, backend="reference")
     for x in (drawn(*shape).requires_grad_() for shape in SHAPES[:3]):
         torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (compiled, function)))
+
+
+def previous(module, x):
+    last, module.kept = module.kept, x.shape[1]
+    return x.sum() / last
+
+
+def longest(module, x):
+    module.kept = max(module.kept, x.shape[1])
+    return x.sum() / module.kept
+
+
+def previous_count(module, x):
+    last, module.kept = module.kept, len(x[x > 0]) + 1
+    return x.sum() / last
+
+
+def storing(make):
+    def step(module, x):
+        module.kept = make(x)
+        return x.sum()
+
+    return step
+
+
+STORES = {
+    "previous": (previous, False),
+    "longest": (longest, False),
+    "previous count": (previous_count, False),
+    "a size": (storing(lambda x: x.shape[1]), True),
+    "a shape": (storing(lambda x: x.shape), True),
+    "a pair": (storing(lambda x: (len(x), x.shape[1])), True),
+    "a tensor": (storing(lambda x: x * 2), True),
+}
+
+
+@pytest.mark.parametrize("store", STORES)
+@pytest.mark.filterwarnings("error")
+def test_a_module_may_keep_a_size(store):
+    (step, is_unread), ours, eager = STORES[store], torch.nn.Module(), torch.nn.Module()
+    compiled, ours.kept, eager.kept = sw.jit(step, backend="reference"), 1, 1
+    for x in (drawn(4, length) for length in (16, 19, 22, 31, 16, 19, 25)):
+        torch.testing.assert_close(compiled(ours, x), step(eager, x))
+        torch.testing.assert_close(ours.kept, eager.kept)
+    assert not is_unread or len(compiled._runners) == 2
+
+
+def test_a_module_may_keep_a_number_that_it_was_given():
+    def step(module, x, weight):
+        last, module.kept = module.kept, weight
+        return x * last
+
+    compiled, ours, eager = sw.jit(step, backend="reference"), torch.nn.Module(), torch.nn.Module()
+    x, ours.kept, eager.kept = drawn(3), 1.0, 1.0
+    for weight in (0.5, 0.25, 0.5, 0.75):
+        torch.testing.assert_close(compiled(ours, x, weight), step(eager, x, weight))
+
+
+def test_tensors_that_are_large_enough_to_be_prefetched():
+    def function(x):
+        return x.sum((0, 1)), x.softmax(2)
+
+    assert programs_for(function, [drawn(4, length, 512) for length in (300, 67)], backend="c") == 1
+
+
+@pytest.mark.parametrize("function", [lambda x, y: x.sum() + y.sum(), lambda x, y: (x[1:] + y[:, None][1:, 0]).sum()])
+@pytest.mark.parametrize("lengths", [(8, 8), (9, 8)])
+@pytest.mark.parametrize("larger", ["x", "y"])
+def test_every_bound_counts_towards_memory(function, lengths, larger):
+    def step(x, y):
+        return function(x[: len(y)] if len(x) == len(y) else x[1:], y)
+
+    dynamic = {"x": {0: 16}, "y": {0: 16}} | {larger: {0: 10**8}}
+    with pytest.raises(sw.Error, match=r"memory|fit"):
+        sw.parallelize(step, dynamic=dynamic, memory="4MiB", backend="reference")(*map(drawn, lengths))

@@ -1,4 +1,4 @@
-"""Sizes that depend on values: one program gives what eager code does for any count, and rows left out have no effect."""
+"""Sizes that depend on values: one program gives eager's result for any count, and rows left out have no effect."""
 
 import functools
 import itertools
@@ -56,6 +56,7 @@ USES = {
     "assigned": assigned,
     "overwritten afterwards": overwritten_afterwards,
     "length": lambda x, m, y, w: w * len(x[m]) + w / max(x[m].shape[0], 1) + math.sqrt(x[m].numel() + 1) * 0.5,
+    "length or a float": lambda x, m, y, w: x[m].sum() / max(len(x[m]), 1e-6) + w * min(1, len(x[m]) / 4),
     "length as a tensor": lambda x, m, y, w: torch.tensor(x[m].size(0)) + torch.ones(len(y[m]), 2).sum(),
     "along the rows": lambda x, m, y, w: x[m].softmax(0).square().sum() + torch.cat([x[m], x[m] * w]).mean(),
     "numbered": lambda x, m, y, w: (x[m] * torch.arange(len(x[m]))[:, None]).sum(0),
@@ -83,6 +84,10 @@ ROWS = {
     "where": lambda x, m, y, w: x[torch.where(m)] * w,
     "slices": lambda x, m, y, w: torch.cat([x[m][:2], x[m][-2:], x[m][1:] - x[m][:-1], x[m][::2], w[None]]),
     "sorted": lambda x, m, y, w: x[m].sort(0).values.flip(0),
+    "contrastive": lambda x, m, y, w: F.cross_entropy(x[m] @ x[m].T, torch.arange(len(x[m])), reduction="sum"),
+    "padded": lambda x, m, y, w: F.pad(x[m], (0, 0, 0, m.numel() - len(x[m]))),
+    "as many": lambda x, m, y, w: y.flatten()[: len(x[m])] * x[m][:, 0],
+    "the shorter": lambda x, m, y, w: x[m][: (n := min(len(x[m]), len(y[y > 1])))] * y[y > 1][:n, None],
     "pairs": lambda x, m, y, w: x[m] @ x[m].T,
     "two masks": lambda x, m, y, w: x[m] * x.flip(0)[m.flip(0)] + F.mse_loss(x[m], x.flip(1)[m.flip(1)]),
     "a multiple": lambda x, m, y, w: x.masked_select(m[..., None]).view(-1, 5) * w,
@@ -302,3 +307,11 @@ def masked_training(decorate):
 
 def test_ranks_with_unequal_numbers_of_selected_rows_train_as_eager_does(ranks):
     check(masked_training, ranks=ranks, backend="c")
+
+
+@pytest.mark.parametrize("number", [lambda n: 1 / float(n), lambda n: n**-0.5, lambda n: math.log(n)])
+def test_arithmetic_that_python_refuses_is_refused(number):
+    function = jit(lambda x: x * number(len(x[x > 0])))
+    torch.testing.assert_close(function(torch.ones(4)), torch.full((4,), number(4)))
+    with pytest.raises(sw.Error, match="undefined"):
+        function(torch.zeros(4))

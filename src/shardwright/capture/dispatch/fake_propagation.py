@@ -177,7 +177,11 @@ def _try_symbolic(op: OpOverload, args: Any, kwargs: Any, env: SizeEnv) -> Any:
         raise _unbounded(op) from None
     except Exception as error:
         env.fix(sizes)
-        if counts_in(sizes) and not isinstance(error, Error) and "symbolic" in str(error):
+        if (
+            counts_in(sizes)
+            and not isinstance(error, Error)
+            and (isinstance(error, UnsupportedOperatorException) or "symbolic" in str(error))
+        ):
             raise count_error(f"gives it to {op}, which needs a fixed one") from error
         raise
     finally:

@@ -8,6 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from shardwright.capture.dispatch.count_formulas import count_formulas
+from shardwright.capture.dispatch.size_formulas import SIZE_FORMULAS
 from shardwright.capture.dispatch.value_dependent import ValueDependentOps
 from shardwright.capture.dynamic.host_scalars import Symbol, proxy, symbol_of
 from shardwright.capture.introspection.callers import (
@@ -29,6 +30,7 @@ class FunctionTracer(TorchFunctionMode):
         self._handlers: dict[Any, Callable[..., Any]] = {
             torch.tensor: _from_number,
             torch.as_tensor: _from_number,
+            **SIZE_FORMULAS,
             **count_formulas(value_dependent),
             torch.Tensor.__repr__: self._format,
             torch.Tensor.__format__: self._format,

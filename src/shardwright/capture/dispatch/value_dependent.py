@@ -40,7 +40,7 @@ class ValueDependentOps:
         if op is aten.masked_select.default:
             return self._masked_select(*args)
         if op is aten.index.Tensor and any(map(_is_mask, args[1])):
-            return self._index(*args, retrace=retrace)
+            return self._index(args[0], args[1], retrace)
         if op is aten._unique2.default:
             return retrace(_unique, args, kwargs)
         if op is aten.unique_consecutive.default:
@@ -75,7 +75,7 @@ class ValueDependentOps:
         """The flat mask whose count is the size of a dimension, if there is one."""
         selection = self._counts.selection_of(size) if counts_in(size := sizes_of(x.shape)[dim]) else None
         with untransformed():
-            return selection and self._tensor(reshape(selection.mask, selection.ranks.shape), unwrap_all(x))
+            return self._tensor(reshape(selection.mask, selection.ranks.shape), unwrap_all(x)) if selection else None
 
     def _select(self, mask: Value) -> Selection:
         return self._counts.select(mask if mask.dtype == torch.bool else e.ne(mask, 0), self._sizes.solved)

@@ -82,8 +82,8 @@ def known(size: int, relation: Relation) -> bool | None:
 def count_error(use: str = "needs it in Python") -> Error:
     return Error(
         f"{user_line()}: a size here depends on a tensor's values, as the length of x[mask] does, and this {use}. Such "
-        "a size can be a dimension or a number in arithmetic, and a branch can ask whether it is 0 or 1. Otherwise keep "
-        "the shape fixed, and mask with torch.where."
+        "a size can be a dimension or a number in arithmetic, and a branch can ask whether it is 0 or 1. Otherwise "
+        "keep the shape fixed, and mask with torch.where."
     )
 
 
@@ -149,7 +149,7 @@ class Counts:
             if symbol in self._numbers:
                 self._assume(symbol, value)
             else:
-                self._check(Assume(_branch(number, value)), lambda value=value: e.ne(true_elements(mask), value))  # type: ignore[misc]
+                self.check(Assume(_branch(number, value)), lambda value=value: e.ne(true_elements(mask), value))  # type: ignore[misc]
         if size == symbol.size:
             return found
         message = (
@@ -161,7 +161,7 @@ class Counts:
         return next(value for value in itertools.count() if value not in self.notes.excluded[number])
 
     def _of_size(self, mask: Value, size: int, message: str) -> Selection:
-        self._check(Assert(message), lambda: e.eq(true_elements(mask), size))
+        self.check(Assert(message), lambda: e.eq(true_elements(mask), size))
         return Selection(mask, *self._emit(Nonzero(size, finds=False), mask).results)
 
     def _emit(self, op: Nonzero, mask: Value) -> Node:
@@ -169,7 +169,7 @@ class Counts:
         self._effects.extend([node] * op.effectful)
         return node
 
-    def _check(self, check: Assert | Assume, condition: Callable[[], Value]) -> None:
+    def check(self, check: Assert | Assume, condition: Callable[[], Value]) -> None:
         since, holds = next_serial(), condition()
         self._effects.append(Node(check, [holds], [holds.type]))
         stamp(self._effects[-1].results, self._origin(), since)

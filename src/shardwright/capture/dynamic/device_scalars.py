@@ -6,14 +6,16 @@ The tape runs before the program has found any count. So this arithmetic goes in
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from shardwright.capture.dynamic.counts import count_error
+from shardwright.capture.dynamic.counts import Counts, count_error
 from shardwright.capture.dynamic.host_scalars import Symbol, Tape, hint_of, second_operand
+from shardwright.capture.introspection.callers import user_line
 from shardwright.ir import Value
 from shardwright.ops import elementwise as e
+from shardwright.ops.checks import Assert
 from shardwright.ops.views import Reshape
 
 _FORMULAS: dict[Callable[..., Any], Callable[..., Value]] = {
@@ -28,12 +30,26 @@ _FORMULAS: dict[Callable[..., Any], Callable[..., Value]] = {
     second_operand: lambda _, x: x,
 }
 _OF_FLOATS = _FORMULAS | dict.fromkeys((operator.pow, math.pow), e.power)
+_DOMAINS: dict[Callable[..., Any], Callable[..., Value]] = {
+    operator.truediv: lambda _, divisor: e.ne(divisor, 0),
+    **dict.fromkeys((operator.pow, math.pow), lambda x, power: e.bitwise_or(e.ne(x, 0), e.ge(power, 0))),
+    **dict.fromkeys((math.log, math.log2, math.log10), lambda x, *_: e.gt(x, 0)),
+    math.log1p: lambda x: e.gt(x, -1),
+    math.sqrt: lambda x: e.ge(x, 0),
+}
+"""Outside these, Python raises where a device would go on."""
+
+
+class Scalars(Protocol):
+    tape: Tape
+    counts: Counts
+
+    def as_value(self, number: Symbol) -> Value: ...
 
 
 class DeviceScalar(Symbol):
-    def __init__(self, tape: Tape, value: Value, hint: object, value_of: Callable[[Symbol], Value]) -> None:
-        """`value_of` gives any other symbol as a value."""
-        self.tape, self.hint, self._value_of = tape, hint, value_of
+    def __init__(self, scalars: Scalars, value: Value, hint: object) -> None:
+        self.tape, self.hint, self._scalars = scalars.tape, hint, scalars
         self.value = Reshape()(value.type, value)
         self.value.weak = True
 
@@ -45,18 +61,22 @@ class DeviceScalar(Symbol):
         raise count_error()
 
     def fold(self, function: Callable[..., Any], operands: Sequence[Any]) -> Symbol:
-        return computed(self.tape, function, operands, self._value_of)
+        return computed(self._scalars, function, operands)
 
 
-def computed(
-    tape: Tape, function: Callable[..., Any], operands: Sequence[Any], value_of: Callable[[Symbol], Value]
-) -> DeviceScalar:
+def computed(scalars: Scalars, function: Callable[..., Any], operands: Sequence[Any]) -> DeviceScalar:
+    hints = [*map(hint_of, operands)]
     try:
-        hint = function(*map(hint_of, operands))
+        hint = function(*hints)
     except (ArithmeticError, ValueError):  # The counts' hints are only guesses.
         hint = math.nan
+    if function in (min, max) and float in map(type, hints):  # Either may win.
+        hint = float(hint)
     dtype, formulas = (torch.float64, _OF_FLOATS) if type(hint) is float else (torch.int64, _FORMULAS)
     if function not in formulas or type(hint) not in (int, float):
         raise count_error()
-    values = [e.cast(value_of(x) if isinstance(x, Symbol) else x, dtype) for x in operands]
-    return DeviceScalar(tape, formulas[function](*values), hint, value_of)
+    values = [e.cast(scalars.as_value(x) if isinstance(x, Symbol) else x, dtype) for x in operands]
+    if function in _DOMAINS and isinstance(operands[-1 if function is operator.truediv else 0], Symbol):
+        problem = f"{user_line()}: Python's {function.__name__} is undefined for the size that a selection has"
+        scalars.counts.check(Assert(problem), lambda: _DOMAINS[function](*values))
+    return DeviceScalar(scalars, formulas[function](*values), hint)

@@ -24,6 +24,10 @@ class SymbolicDims:
     symbols: Mapping[str, Mapping[int, SizeSymbol]] = field(default_factory=dict)
     bounds: Mapping[tuple[str, int], int] = field(default_factory=dict)
 
+    def bounded_symbols(self) -> list[tuple[SizeSymbol, int]]:
+        named = ((self.symbols.get(name, {}).get(dim), most) for (name, dim), most in self.bounds.items())
+        return [(symbol, most) for symbol, most in named if symbol is not None]
+
 
 STATIC = SymbolicDims()
 

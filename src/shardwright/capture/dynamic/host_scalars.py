@@ -20,6 +20,8 @@ from shardwright.ir import Number
 from shardwright.ir.bindings import HINTS, Bindings
 from shardwright.ir.sizes import hint
 
+_ROUNDINGS = (math.floor, math.ceil, math.trunc)
+
 
 class _Operation(NamedTuple):
     function: Callable[..., Any] | None
@@ -38,6 +40,8 @@ class Tape:
         self._operations: list[_Operation] = []
         self._guards: set[int] = set()
         self._known: dict[Hashable, Symbol] = {}
+        self.quotients: dict[Symbol, Sequence[Symbol | Number]] = {}
+        """The operands of each quotient of sizes, so that rounding it gives a size again."""
 
     def apply(self, function: Callable[..., Any], *operands: Symbol | Number) -> Symbol | Number:
         """A symbol for `function(*operands)`, or just the result if no operand varies."""
@@ -46,12 +50,19 @@ class Tape:
         for operand in operands:
             if isinstance(operand, Symbol) and (folded := operand.fold(function, operands)) is not None:
                 return folded
+        if function in _ROUNDINGS and (pair := self.quotients.get(cast(Symbol, operands[0]))):
+            size, divisor = map(proxy, pair)
+            if size >= 0 and divisor > 0:
+                return symbol_of((size + divisor - 1 if function is math.ceil else size) // divisor)  # type: ignore[no-any-return]
         symbols = [x if isinstance(x, Symbol) else self._append(repr(x), _Operation(None, (), x)) for x in operands]
         positions = tuple(symbol.position for symbol in symbols)
         key = (function, positions)
         if key in self._known:
             return self._known[key]
-        return self._append(key, _Operation(function, positions, function(*(symbol.hint for symbol in symbols))))
+        result = self._append(key, _Operation(function, positions, function(*(symbol.hint for symbol in symbols))))
+        if function is operator.truediv and all(type(x) is not Symbol and type(hint_of(x)) is int for x in operands):
+            self.quotients[result] = operands
+        return result
 
     def size(self, size: int) -> Symbol:
         return self._append(("size", size), _Operation(None, (), hint(size), size))
@@ -72,6 +83,7 @@ class Tape:
         entries = [x._replace(arguments=tuple(renumbered[at] for at in x.arguments)) for x in self._operations]
         self._operations = [_Operation(None, (), symbol.hint) for symbol in constants] + entries
         self.inputs, self._guards, self._known = list(inputs), {renumbered[at] for at in self._guards}, {}
+        self.quotients = {}
 
     def guard(self, symbol: Symbol) -> Any:
         """Returns the symbol's value, and adds a guard that every later call has the same."""
@@ -225,6 +237,9 @@ class _Proxy:
     def __bool__(self) -> bool:
         return bool(proxy(self.node.tape.apply(bool, self.node)))
 
+    def __divmod__(self: Any, other: object) -> tuple[Any, Any]:
+        return self // other, self % other
+
     def __deepcopy__(self, memo: object) -> _Proxy:
         return self
 
@@ -254,9 +269,9 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "
     setattr(_Proxy, f"__r{_name}__", _traced(getattr(operator, f"__{_name}__"), reflected=True))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"):
     setattr(_Proxy, f"__{_name}__", _traced(getattr(operator, _name)))
-for _rounding in (round, math.floor, math.ceil, math.trunc):
+for _rounding in (round, *_ROUNDINGS):
     setattr(_Proxy, f"__{_rounding.__name__}__", _traced(_rounding))
-for _conversion in (int, float, hash, str, repr, format, divmod):
+for _conversion in (int, float, hash, str, repr, format):
     setattr(_Proxy, f"__{_conversion.__name__}__", _guarded(_conversion))
 
 

@@ -1,6 +1,7 @@
 """Stand-ins for the built-in functions that would fix a symbolic size, or guard on more than the step needs."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,8 @@ def _converted(kind: type, *args: Any, **options: Any) -> Any:
     node = symbol_of(args[0]) if len(args) == 1 and not options else None
     if isinstance(node, DeviceScalar) and type(node.hint) is kind:
         return args[0]
+    if kind is int and type(node) is Symbol and node in node.tape.quotients:
+        return math.trunc(args[0])
     if type(node) is not SizeNode:
         return kind(*args, **options)
     return args[0] if kind is int else proxy(node.tape.apply(float, node))

@@ -14,7 +14,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -120,6 +120,17 @@ class SizeEnv:
         self.require(size if size.hint >= 0 else -size - 1, operator.ge)
         return size.hint >= 0
 
+    def bounds(self, given: Iterable[tuple[SizeSymbol, int]]) -> dict[SizeSymbol, int]:
+        """The largest values of the symbols that are left, from the largest sizes of some dimensions."""
+        bounds: dict[SizeSymbol, int] = {}
+        for symbol, most in given:
+            terms = dict(terms_of(self.solved(symbol.size)))
+            most -= terms.pop((), 0)
+            for monomial, weight in terms.items():
+                if len(terms) == len(monomial) == 1 and weight > 0:
+                    bounds[monomial[0]] = max(bounds.get(monomial[0], 0), most // weight)
+        return bounds
+
     def value_of(self, size: int) -> int:
         if counts_in(size):
             self.counts.reach_python()
@@ -189,7 +200,7 @@ class SizeNode(_Node):
     def on_tape(self) -> Symbol:
         """One that depends on values is a number in the program instead."""
         if self.depends_on_values:
-            return DeviceScalar(self.tape, self.env.as_value(self), self.hint, self.env.as_value)
+            return DeviceScalar(self.env, self.env.as_value(self), self.hint)
         return self.tape.size(self.size)
 
     @property
@@ -232,7 +243,7 @@ class SizeNode(_Node):
         env, are_sizes = self.env, all(type(size) in (int, SymbolicSize) for size in sizes)
         if any(isinstance(x, Symbol) and x.depends_on_values for x in operands):
             folded = self._fold_counts(function, sizes) if are_sizes else None
-            return folded or computed(self.tape, function, operands, env.as_value)
+            return folded or computed(env, function, operands)
         return self._fold_sizes(function, sizes) if are_sizes else None
 
     def _fold_counts(self, function: Callable[..., Any], sizes: Sequence[int]) -> Symbol | None:

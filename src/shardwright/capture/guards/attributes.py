@@ -64,9 +64,9 @@ class AttributeResolver(AccessRecorder):
     def attribute(self, owner: object, name: str) -> Operand:
         if type(owner) is not AbstractValue:
             return self._attribute(owner, name)
-        if name == "__getattribute__" and len(owner) == 2 and owner[0] is super:
+        if name in ("__getattribute__", "__setattr__") and len(owner) == 2 and owner[0] is super:
             self._member(type(owner[1]), name, past_overrides=True)
-            return Operand(AbstractValue([getattr, owner[1]]))
+            return Operand(AbstractValue([setattr if name == "__setattr__" else getattr, owner[1]]))
         self._member(torch.Tensor, name)
         for each in owner if any(each is super for each in owner) else ():
             self._member(each if isinstance(each, type) else seen_class(each), name, past_overrides=True)

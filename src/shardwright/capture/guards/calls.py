@@ -213,6 +213,10 @@ class CallObserver(AttributeResolver):
                 return result
         elif len(function) == 2 and function[0] is getattr and len(arguments) == 1 and type(arguments[0]) is str:
             return Operand(self.abstract([self._attribute(function[1], arguments[0]).value]))
+        elif len(function) == len(arguments) == 2 and function[0] is setattr and type(arguments[0]) is str:
+            self._attribute(function[1], arguments[0])  # The old value is not used.
+            self.use(arguments[1])
+            return NOTHING
         operands = self.abstract([function, *arguments])
         self.use(operands)
         found = self._reflect_on(operands, [function, *arguments], unpacked)

@@ -294,8 +294,11 @@ class Flattener:
         items = scope.everything().items() if names is None else [(name, scope.get(name)) for name in names]
         if type(scope) is SetScope:
             items = sorted(items, key=lambda item: self._order(item[0]))
+        overwritten = self._policy.overwritten(scope) if region is _MODULE else ()
         for name, value in items:
-            if without is None or not without(name):
+            if name in overwritten:
+                self._key += name, class_of(value) if category_of(value) is TENSOR else type(value)
+            elif without is None or not without(name):
                 self._visit_item(name, value, position)
         self._key.append(None)
 

@@ -11,12 +11,14 @@ import inspect
 import itertools
 import types
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import torch
+
 from shardwright.capture.dynamic.host_scalars import Symbol, Tape, symbol_of
-from shardwright.capture.guards.access_log import AccessLog, Query, ScopeAccess, ScopeId, scope_id
+from shardwright.capture.guards.access_log import AccessLog, Mutation, Query, ScopeAccess, ScopeId, scope_id
 from shardwright.capture.introspection.callers import Author, author_of, author_of_frame, module_of, names_in
 from shardwright.capture.introspection.objects import Category, category_of, leaves_of
 from shardwright.capture.introspection.scopes import Scope
@@ -62,6 +64,10 @@ class VisitPolicy(Protocol):
         """The `namespaces` come before the optimizers, so that a parameter gets the name that its model has."""
 
     def queries(self) -> Sequence[Query]: ...
+
+    def overwritten(self, scope: Scope) -> Collection[Hashable]:
+        """The keys whose values are replaced unread, as by `self.length = x.shape[1]`. Only their types count."""
+        return ()
 
     def role_of(self, tensor: object, role: Role) -> Role:
         """The `role` goes by the path on which the tensor has been reached."""
@@ -224,6 +230,10 @@ class SpecPolicy(VisitPolicy):
     def use_of(self, value: object, region: Provenance) -> Use:
         return self._next(Use, Use.NONE)  # type: ignore[no-any-return]
 
+    def overwritten(self, scope: Scope) -> Collection[Hashable]:
+        is_next = self.spec.answers[self.position : self.position + 1] == (Mutation,)
+        return self._next(Mutation, ()) if is_next else ()
+
     def roots(self, visited: Callable[[ScopeId], bool], namespaces: bool) -> Iterable[Root]:
         return self.spec.roots[not namespaces]
 
@@ -237,7 +247,16 @@ class SpecPolicy(VisitPolicy):
 class LogPolicy(VisitPolicy):
     """Decides by an access log, over the state as the trace found it, with its fakes in place."""
 
-    def __init__(self, log: AccessLog, fakes: Collection[int], tape: Tape, accumulates: bool) -> None:
+    def __init__(
+        self,
+        log: AccessLog,
+        fakes: Collection[int],
+        tape: Tape,
+        accumulates: bool,
+        varying: Mapping[ScopeId, Sequence[Hashable]],
+    ) -> None:
+        """`varying` has the keys that the trace gave values which differ from call to call."""
+        self._varying = varying
         self._log, self._fakes, self._tape, self.accumulates = log, fakes, tape, accumulates
         self._answers: list[Any] = []
         self._skips = False
@@ -259,6 +278,17 @@ class LogPolicy(VisitPolicy):
         self._answers += Use, use
         self._skips |= region is Provenance.ARGUMENT and use is Use.NONE
         return use
+
+    def overwritten(self, scope: Scope) -> Collection[Hashable]:
+        def is_unread(value: object) -> bool:
+            if category_of(value) is Category.COMPOSITE:
+                return type(value) is tuple and id(value) not in self._log.used and all(map(is_unread, value))
+            is_leaf = category_of(value) in (Category.TENSOR, Category.NUMBER) or type(value) is torch.Size
+            return is_leaf and id(value) not in self._log.used and id(value) not in self._log.addressed
+
+        keys = tuple(key for key in self._varying.get(scope_id(scope), ()) if is_unread(scope.get(key)))
+        self._answers += (Mutation, keys) if keys else ()
+        return keys
 
     def _use_of(self, value: object, region: Provenance) -> Use:
         category, used = category_of(value), id(value) in self._log.used

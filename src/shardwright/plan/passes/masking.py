@@ -77,7 +77,7 @@ class _Masking:
         return dims[0] if dims else None
 
     def _locate_rows(self) -> None:
-        """A reshape keeps the product of all that comes before the rows. Any other op keeps their dimension as it is."""
+        """A reshape keeps the product of all that comes before the rows. Any other op keeps their dimension."""
         links: dict[Value, list[tuple[Value, bool]]] = defaultdict(list)
         for node in self.nodes:
             own = [x for x in node.operands + node.results if x in self.dims]
