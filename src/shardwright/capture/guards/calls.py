@@ -177,8 +177,16 @@ class CallObserver(AttributeResolver):
             self._hooks.memoized(result)
 
     def _find_function(self, code: types.CodeType, author: Author) -> None:
-        """Makes a function known that compiled code calls, such as a callback, and that was never read."""
-        if author > Author.TORCH and id(code) not in self._functions and code.co_flags & inspect.CO_NEWLOCALS:
+        """Makes a function known that compiled code calls, such as a callback, and that was never read.
+
+        A named tuple's constructor is not worth a search of the heap.
+        """
+        if (
+            author > Author.TORCH
+            and id(code) not in self._functions
+            and code.co_flags & inspect.CO_NEWLOCALS
+            and code.co_varnames[:1] != ("_cls",)
+        ):
             for function in _functions_with(code):
                 self.know(function)
         pending = [code]
