@@ -1,5 +1,6 @@
 """A small rank grows by what it may hold and a constant, while a model is loaded, moved, saved and exported."""
 
+import contextlib
 import gc
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ from shardwright.runtime.state.distribute import StateSpec, shard_state, trim_he
 from shardwright.runtime.state.tensor import Owner
 from shardwright.sharding.placement import Shares, Split
 from tests.oracle import cluster
+from tests.ranks import RankPool
 
 MIB, SIDE = 1 << 20, 5120
 CAPS = [400 * MIB, 150 * MIB, 6 * MIB]
@@ -54,8 +56,9 @@ def values():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_small_rank_never_holds_a_whole_tensor_or_an_even_share(ranks, tmp_path):
+def test_a_small_rank_never_holds_a_whole_tensor_or_an_even_share(tmp_path):
     safetensors.torch.save_file({"weight": values()}, tmp_path / "model.safetensors")
-    held, grown = zip(*ranks(3).run(growth, tmp_path), strict=True)
+    with contextlib.closing(RankPool(3)) as fresh:  # Searching a heap that other tests have filled takes memory too.
+        held, grown = zip(*fresh.run(growth, tmp_path), strict=True)
     assert sum(held) == 100 * MIB and held[2] <= CAPS[2]
     assert grown[2] <= CAPS[2] + BUFFERS

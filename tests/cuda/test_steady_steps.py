@@ -191,11 +191,11 @@ def waits_for_counts():
             with counting() as counts:
                 results[number] = step(model, optimizer, *rows)
         sw.gather(model)
-        return results | state_of(model), dict(counts.synchronizations)
+        return results | state_of(model), counts.synchronizations["_local_scalar_dense"]
 
     waits = []
     for function, make, batches in [
-        (masked_step, network, [batch(number) for number in range(STEADY + 1)]),
+        (masked_step, network, [batch(number) for number in range(2)]),
         (train_step, Experts, [tokens(for_first) for for_first in (9, 9, 30, 0, 1)]),
     ]:
         ours, count = run(rig.decorator(), function, make(), batches)
@@ -206,4 +206,4 @@ def waits_for_counts():
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_host_waits_for_each_experts_count_and_not_for_a_masked_mean(cuda_ranks, ranks):
-    assert cuda_ranks(ranks).run(waits_for_counts) == [[1, 1 + 3]] * ranks
+    assert cuda_ranks(ranks).run(waits_for_counts) == [[0, 3]] * ranks

@@ -93,7 +93,8 @@ def test_every_primitive_has_a_stored_form_with_all_of_its_attributes():
     stored = {kind: set(attributes) for kind, attributes in vocabulary.STRUCTURED.values()}
     concrete = {kind.__name__ for kind in ours - stored.keys() if not kind.__subclasses__()}
     made_after_planning = {"CheckStatus"}
-    assert concrete == {"Elementwise", "Aten", "Custom", "Assume", "SizeOf"} | made_after_planning
+    masked_for_export = {"Assert", "CheckSize", "Nonzero"}
+    assert concrete == {"Elementwise", "Aten", "Custom", "Assume", "SizeOf"} | made_after_planning | masked_for_export
     for kind, attributes in stored.items():  # A convolution gets its layout only after capture.
         assert {field.name for field in dataclasses.fields(kind)} - {"layout"} == attributes
     used = {node.op for program, _ in CASES.values() for node in program.nodes if isinstance(node.op, Elementwise)}

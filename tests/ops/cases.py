@@ -9,7 +9,7 @@ from shardwright.ir import Node, Program, Type, Value
 from shardwright.ops import elementwise as e
 from shardwright.ops import library, views
 from shardwright.ops.attention import Attention, AttentionGradient
-from shardwright.ops.checks import PASSED, Assume, CheckIndices, CheckStatus, check_divisor
+from shardwright.ops.checks import PASSED, Assert, Assume, CheckIndices, CheckStatus, check_divisor
 from shardwright.ops.contractions import GroupedMatmul, GroupedOuter
 from shardwright.ops.custom import Custom, Declaration
 from shardwright.ops.indexing import gather, scatter_sum
@@ -17,6 +17,7 @@ from shardwright.ops.lowering import aten, lowering_for
 from shardwright.ops.random import counters, random_bits
 from shardwright.ops.recurrent import Recurrence, RecurrenceGradient
 from shardwright.ops.reductions import reduce
+from shardwright.ops.selections import Nonzero
 from shardwright.ops.views import Strided, StridedWrite
 
 CASES = {}
@@ -87,6 +88,8 @@ def _elementwise():
     case("arithmetic on booleans", lambda x, y: [e.add(x, y), e.mul(x, y)], reals(2, 6) > 0, reals(2, 6) > 0)
     case("cast", lambda x: [e.cast(x, torch.int32), e.cast(x, torch.float32)], reals(2, 6) * 4)
     case("assumed flag", lambda flag: Assume(0)(flag.type, flag), torch.tensor(True))
+    case("asserted flag", lambda flag: Assert("false")(flag.type, flag), torch.tensor(True))
+    case("positions", lambda x: Node(op := Nonzero(5, finds=False), [x], op.types(x)).results, reals(2, 6) > 0)
     case("statuses", lambda x: CheckStatus((CheckIndices(0, 5),) * 2)(x.type, x), torch.full((2,), PASSED))
     case("size", lambda x: e.add(x, e.SizeOf(5)(x.type)), torch.tensor(2))
     case("checked divisor", check_divisor, whole_numbers(2, 3))

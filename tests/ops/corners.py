@@ -145,7 +145,9 @@ def without_samples():
         Trial("indexing", lambda x, i: x[:, i], (x, picks(4, 2, 5)), backward=True),
         Trial("bags", lambda i, x: F.embedding_bag(i.T, x), (picks(3, 2, 5), x), backward=True),
         Trial("pixel labels", F.nll_loss, (reals(2, 3, 2, 2), picks(3, 2, 2, 2)), backward=True),
+        Trial("masked scatter", lambda x, y: x.masked_scatter(x > 0, y), (x, reals(12)), backward=True),
         *named(
+            counts=(lambda x: (x.relu().count_nonzero(), x.relu().count_nonzero([1])), x),
             ignored_labels=(F.cross_entropy, x, torch.full((3,), -100)),
             constants=(lambda x: x * torch.tensor([1.0, 2, 3, 4]) + aten.lift_fresh_copy(x), x),
             zero_tensor=(lambda x: x + aten._efficientzerotensor([4]), x),

@@ -8,6 +8,7 @@ import torch
 from shardwright.ir import Op, Program, Value, interpret, verify
 from shardwright.ops import library
 from shardwright.ops.elementwise import Elementwise
+from shardwright.ops.selections import CheckSize
 from shardwright.sharding.distributed import DistributedBuilder
 from shardwright.sharding.placement import ONE_DEVICE, Shares, Split
 from shardwright.sharding.strategies import Linear, enumerate_strategies, linear_choices, placements
@@ -73,7 +74,7 @@ def test_the_table_has_every_op():
         own = complete and kind.__module__.startswith("shardwright.ops") and not kind.__name__.startswith("_")
         return ({kind} if own else set()).union(*map(concrete, kind.__subclasses__()))
 
-    assert concrete(Op) == {type(node.op) for node in covered()}
+    assert concrete(Op) == {type(node.op) for node in covered()} | {CheckSize}  # It has no tensors to split.
 
 
 def test_the_table_has_every_elementwise_primitive():

@@ -270,7 +270,10 @@ def test_transforms_around_a_selection():
         loss = functools.partial(function, x.nan_to_num(0, 0, 0).clamp(-9, 9), *others)
         return torch.func.hessian(loss)(w), torch.func.vmap(loss)(torch.stack([w, -w]))
 
-    torch.testing.assert_close(derivatives(jit(USES["layers"])), derivatives(USES["layers"]))
+    def layer(x, m, y, w):
+        return F.linear(x[m] * w, w.outer(w), w).tanh().sum() + (x[m] @ w).mean()
+
+    torch.testing.assert_close(derivatives(jit(layer)), derivatives(layer))
 
 
 def test_an_export_works_on_all_the_rows(tmp_path):

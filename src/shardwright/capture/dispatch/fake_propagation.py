@@ -65,9 +65,15 @@ def _copy_of_count(x: torch.Tensor, source: Any, non_blocking: bool = False) -> 
     return x
 
 
+def _tangent_of_count(tangent: torch.Tensor, x: torch.Tensor, self_num_batch_dims: int = 0) -> torch.Tensor:
+    return x.new_zeros((*tangent.shape[:self_num_batch_dims], *x.shape))
+
+
 _COUNT_KERNELS: dict[OpOverload, Callable[..., Any]] = {
     torch.ops.aten.slice.Tensor: _slice_of_count,
     torch.ops.aten.copy_.default: _copy_of_count,
+    torch.ops.aten._efficientzerotensor.default: torch.ops.aten.zeros.default,  # Ops on it would need fixed sizes.
+    torch.ops.aten._new_zeros_with_same_feature_meta.default: _tangent_of_count,
     torch.ops.aten.logsumexp.default: lambda x, *dims: x.exp().sum(*dims),
 }
 _FAKE_KERNELS: dict[OpOverload, Callable[..., Any]] = {torch.ops.aten._grouped_mm.default: fake_grouped_mm}
