@@ -60,6 +60,9 @@ class DeviceScalar(Symbol):
     def guarded(self) -> Any:
         raise count_error()
 
+    def before_python(self, function: Callable[..., Any], operands: Sequence[Any]) -> None:
+        check_domain(self._scalars, function, operands)
+
     def fold(self, function: Callable[..., Any], operands: Sequence[Any]) -> Symbol:
         return computed(self._scalars, function, operands)
 
@@ -75,8 +78,14 @@ def computed(scalars: Scalars, function: Callable[..., Any], operands: Sequence[
     dtype, formulas = (torch.float64, _OF_FLOATS) if type(hint) is float else (torch.int64, _FORMULAS)
     if function not in formulas or type(hint) not in (int, float):
         raise count_error()
-    values = [e.cast(scalars.as_value(x) if isinstance(x, Symbol) else x, dtype) for x in operands]
+    return DeviceScalar(scalars, formulas[function](*_values(scalars, operands, dtype)), hint)
+
+
+def check_domain(scalars: Scalars, function: Callable[..., Any], operands: Sequence[Any]) -> None:
     if function in _DOMAINS and isinstance(operands[-1 if function is operator.truediv else 0], Symbol):
         problem = f"{user_line()}: Python's {function.__name__} is undefined for the size that a selection has"
-        scalars.counts.check(Assert(problem), lambda: _DOMAINS[function](*values))
-    return DeviceScalar(scalars, formulas[function](*values), hint)
+        scalars.counts.check(Assert(problem), lambda: _DOMAINS[function](*_values(scalars, operands, torch.float64)))
+
+
+def _values(scalars: Scalars, operands: Sequence[Any], dtype: torch.dtype) -> list[Value]:
+    return [e.cast(scalars.as_value(x) if isinstance(x, Symbol) else x, dtype) for x in operands]

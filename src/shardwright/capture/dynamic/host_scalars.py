@@ -189,8 +189,8 @@ class Symbol:
         """The result of an operation that needs no tape, as one among sizes does."""
         return None
 
-    def before_division(self) -> None:
-        """The step divides by this in Python, which raises for zero where a device would go on."""
+    def before_python(self, function: Callable[..., Any], operands: Sequence[Any]) -> None:
+        """This is an operand of the step's own arithmetic, which may raise where PyTorch's would go on."""
 
     def has_hint(self) -> bool:
         return True
@@ -244,7 +244,12 @@ class _Proxy:
         return self
 
 
-_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+def in_python(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """The proxy for the result of Python's arithmetic, on operands of which some are symbols."""
+    symbols = [operand for operand in operands if isinstance(operand, Symbol)]
+    for symbol in symbols:
+        symbol.before_python(function, operands)
+    return proxy(symbols[0].tape.apply(function, *operands))
 
 
 def _traced(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
@@ -252,10 +257,7 @@ def _traced(function: Callable[..., Any], reflected: bool = False) -> Callable[.
         operands = [self.node, *map(symbol_of, others)]
         if not all(isinstance(operand, Symbol | int | float) for operand in operands):
             return NotImplemented
-        operands = operands[::-1] if reflected else operands
-        if function in _DIVISIONS and isinstance(operands[1], Symbol):
-            operands[1].before_division()
-        return proxy(self.node.tape.apply(function, *operands))
+        return in_python(function, operands[::-1] if reflected else operands)
 
     return method
 

@@ -29,7 +29,7 @@ from shardwright.capture.dynamic.counts import (
     known,
     negation,
 )
-from shardwright.capture.dynamic.device_scalars import DeviceScalar, computed
+from shardwright.capture.dynamic.device_scalars import DeviceScalar, check_domain, computed
 from shardwright.capture.dynamic.host_scalars import NATIVE_METHODS, Symbol, Tape, proxy, symbol_of
 from shardwright.ir import Shape, Value
 from shardwright.ir.counts import counts_in, maximum, minimum
@@ -211,9 +211,11 @@ class SizeNode(_Node):
         """Without one, PyTorch takes the paths that ask least about a size."""
         return not self.depends_on_values
 
-    def before_division(self) -> None:
-        if self.depends_on_values:
+    def before_python(self, function: Callable[..., Any], operands: Sequence[Any]) -> None:
+        if self.depends_on_values and function in _DIVISIONS and operands[1] is self:
             self.env.counts.decide(Comparison(self.size, operator.eq))
+        elif self.depends_on_values:
+            check_domain(self.env, function, operands)
 
     def sym_max(self, other: Symbol) -> Any:
         """PyTorch keeps strides from being zero in this way. Those of an empty tensor do not matter."""
@@ -279,6 +281,7 @@ class SizeNode(_Node):
         return env.node(function(*sizes))
 
 
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 _IDENTITIES = (NATIVE_METHODS["floor"], NATIVE_METHODS["ceil"], operator.pos, round)
 _OPPOSITES: dict[Relation, Relation] = {operator.eq: operator.ne, operator.ne: operator.eq}
 _COMPARISONS: dict[Callable[..., Any], Callable[..., SizeGuard]] = {

@@ -15,7 +15,7 @@ from torch.nn import Module
 from torch.optim import LBFGS, Adafactor, Optimizer, SparseAdam
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shardwright.capture.dynamic.host_scalars import Symbol, proxy, symbol_of
+from shardwright.capture.dynamic.host_scalars import Symbol, in_python, symbol_of
 from shardwright.capture.introspection.callers import user_line
 from shardwright.capture.introspection.functorch import has_mask_per_sample, samples
 from shardwright.capture.introspection.sources import class_of
@@ -140,9 +140,8 @@ def _update_scale(
 
 def _math(original: Callable[..., Any], *args: object) -> Any:
     operands = [symbol_of(argument) for argument in args]
-    symbol = next((operand for operand in operands if isinstance(operand, Symbol)), None)
-    if symbol is not None and all(isinstance(operand, Symbol | int | float) for operand in operands):
-        return proxy(symbol.tape.apply(original, *operands))
+    if any(isinstance(x, Symbol) for x in operands) and all(isinstance(x, Symbol | int | float) for x in operands):
+        return in_python(original, operands)
     if original.__name__ in ("isfinite", "isnan", "isinf") and len(args) == 1 and isinstance(args[0], torch.Tensor):
         return bool(getattr(torch, original.__name__)(args[0]))
     return original(*args)
