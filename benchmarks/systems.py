@@ -80,6 +80,12 @@ def shardwright(workload: Workload, speeds: Sequence[float], **options: Any) -> 
     return Planned(sw.parallelize(train_step, **options), (model, workload.optimizer(model), workload.batch()))
 
 
+def prepared(workload: Workload, speeds: Sequence[float]) -> Step:
+    """The plain step, whose Python runs every time."""
+    model = workload.model()
+    return partial(train_step, *sw.prepare(model, workload.optimizer(model)), workload.batch())
+
+
 def equal_shares(workload: Workload, speeds: Sequence[float]) -> Step:
     return shardwright(workload, speeds, shares=[1.0] * len(speeds))
 
@@ -98,6 +104,7 @@ SYSTEMS: dict[str, System] = {
     "shardwright-data": partial(shardwright, strategy="data"),
     "shardwright-zero": partial(shardwright, strategy="zero"),
     "shardwright-equal": equal_shares,
+    "prepared": prepared,
 }
 _ONLY_FOR = {"tensor": ("llama", "gpt2", "vgg"), "hybrid": ("vgg",)}
 

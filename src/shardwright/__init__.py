@@ -11,7 +11,9 @@ __all__ = [
     "gather",
     "jit",
     "load",
+    "loop_of",
     "parallelize",
+    "prepare",
     "register_op",
     "save",
     "save_adapter",
@@ -28,7 +30,9 @@ _HOMES = {
     "gather": "shardwright.runtime.state.distribute",
     "jit": "shardwright.frontends.decorators",
     "load": "shardwright.checkpoint",
+    "loop_of": "shardwright.frontends.prepare",
     "parallelize": "shardwright.frontends.decorators",
+    "prepare": "shardwright.frontends.prepare",
     "register_op": "shardwright.capture.dispatch.custom_ops",
     "save": "shardwright.checkpoint",
     "save_adapter": "shardwright.checkpoint",
@@ -43,6 +47,7 @@ if TYPE_CHECKING:
     from shardwright.errors import Error
     from shardwright.frontends.decorators import jit, parallelize
     from shardwright.frontends.exported import Exported
+    from shardwright.frontends.prepare import loop_of, prepare
     from shardwright.plan import Plan
     from shardwright.runtime.state.distribute import gather
     from shardwright.verification.comparison import verify

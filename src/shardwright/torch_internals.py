@@ -59,6 +59,11 @@ reduce_scatter_single: Any = getattr(
 )
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Has the backward pass that is running call this when it ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def in_dual_level() -> bool:
     """Whether forward-mode differentiation is active."""
     return forward_ad._current_level >= 0

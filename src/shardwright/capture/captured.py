@@ -157,11 +157,11 @@ class Captured:
     def _has_symbolic_views(self) -> bool:
         return any(sizes_in(self.views))
 
-    def _with_counts(self, sizes: Bindings, outputs: Sequence[torch.Tensor]) -> Bindings:
+    def with_counts(self, sizes: Bindings, shapes: Sequence[Sequence[int]]) -> Bindings:
         """Reads counts off the outputs' shapes."""
         found = {
-            count: outputs[position].shape[dim] // sizes(scale)
-            for count, (position, dim, scale) in counts_shown(self.program.outputs[: len(outputs)]).items()
+            count: shapes[position][dim] // sizes(scale)
+            for count, (position, dim, scale) in counts_shown(self.program.outputs[: len(shapes)]).items()
         }
         return Bindings({**sizes.given, **found}) if found else sizes
 
@@ -169,9 +169,9 @@ class Captured:
         self, call: FlatCall, outputs: Sequence[torch.Tensor], of_sharded: AliasOfSharded | None = None
     ) -> Any:
         """Repeats the function's changes to Python state and its side effects, and builds what it returns."""
-        views = (
-            substitute(self.views, self._with_counts(call.sizes, outputs)) if self._has_symbolic_views else self.views
-        )
+        views = self.views
+        if self._has_symbolic_views:
+            views = substitute(views, self.with_counts(call.sizes, [output.shape for output in outputs]))
         call.outputs = restore_aliases(views, call.tensors, outputs, of_sharded) if views else outputs
         result = self.result(call)
         for position, rebuild in self.host_updates:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -40,7 +40,7 @@ from shardwright.capture.patches.functions import class_shown, new_subclass
 from shardwright.capture.patches.table import Patch, patched
 from shardwright.capture.side_effects import EffectRecorder, FileProxy, GeneratorWatch, IteratorProxy, advancing_error
 from shardwright.errors import Error
-from shardwright.ir import Program, Value
+from shardwright.ir import Program, QualifiedName, Value
 from shardwright.ir.sizes import hint
 from shardwright.torch_internals import DisableTorchFunction, FakeTensor
 
@@ -55,6 +55,8 @@ class RetraceContext(NamedTuple):
     covers: Covered
     proxies: dict[int, Any]
     """Receives the proxies for the files and iterators among the `objects`."""
+    module_names: Mapping[int, QualifiedName]
+    """Those that the modules among the `objects` had in the function's own frame, by `id`."""
 
 
 class FakeState:

@@ -48,6 +48,7 @@ from shardwright.capture.patches.table import patched
 from shardwright.capture.reconstruction import CapturedBuilder, varies
 from shardwright.capture.side_effects import RecordedEffect
 from shardwright.errors import Error
+from shardwright.ir import QualifiedName
 from shardwright.ir.passes import infrequent_gc
 from shardwright.ir.sizes import deciding, is_symbolic
 from shardwright.torch_internals import DisableTorchFunction
@@ -151,12 +152,16 @@ def describe_function(frame: Frame) -> str:
     return f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})" if code else type(frame.function).__name__
 
 
+def module_names(frame: Frame) -> dict[int, QualifiedName]:
+    """By the module's `id`."""
+    paths = {id(scope.container): path for scope, path, _ in frame.walked}
+    return {id(x): qualified_name(paths[id(vars(x))]) for x in frame.objects if isinstance(x, torch.nn.Module)}
+
+
 class _Trace:
     def __init__(self, frame: Frame, options: _TraceOptions, repeated: bool = False) -> None:
         self.frame, self.options, self.repeated, self.title = frame, options, repeated, describe_function(frame)
-        paths = {id(scope.container): path for scope, path, _ in frame.walked}
-        modules = (thing for thing in frame.objects if isinstance(thing, torch.nn.Module))
-        origins = Origins({id(module): qualified_name(paths[id(vars(module))]) for module in modules})
+        origins = Origins(options.retrace.module_names if options.retrace else module_names(frame))
         self.recorder = DispatchTracer(Tape(frame.host_inputs()), origins, frame.failed_assumptions, options.device)
         self.recorder.made = [] if repeated else options.made
         with DisableTorchFunction():

@@ -22,6 +22,7 @@ from shardwright.torch_internals import add_gloo_for_the_host, nccl_errors
 T = TypeVar("T")
 U = TypeVar("U")
 
+_SAME_CALLS = "Every rank has to make the same calls, in the same order."
 HOST = torch.device("cpu")
 _FIELDS = 6
 
@@ -177,15 +178,15 @@ class Group:
         result: T = results[0]
         return result
 
-    def handshake(self, purpose: str, numbers: Sequence[int] = (), failure: Exception | None = None) -> list[list[int]]:
+    def handshake(
+        self, purpose: str, numbers: Sequence[int] = (), failure: Exception | None = None, hint: str = _SAME_CALLS
+    ) -> list[list[int]]:
         """Opens a collective call: checks that all ranks make the same one. Returns each rank's `numbers`."""
         own = [zlib.crc32(purpose.encode()), failure is not None, *numbers]
         rows = self.all_gather_ints(own, f"at the start of {purpose}")
         if len({row[0] for row in rows}) > 1:
             calls = ", ".join(f"rank {number} called {what}" for number, what in enumerate(self.all_gather(purpose)))
-            raise Error(
-                f"The ranks are out of step: {calls}. Every rank has to make the same calls, in the same order."
-            )
+            raise Error(f"The ranks are out of step: {calls}. {hint}")
         if any(row[1] for row in rows):
             problems = self.all_gather(describe_failure(failure))
             if failure is not None:

@@ -19,8 +19,8 @@ _WARN_AT = (8, MOST_PROGRAMS)
 
 
 class Captures:
-    def __init__(self, name: str, invoke: Invoke, dynamic: Dynamic) -> None:
-        self._name, self._invoke = name, invoke
+    def __init__(self, name: str, invoke: Invoke, dynamic: Dynamic, has_symbolic_backward: bool = False) -> None:
+        self._name, self._invoke, self._has_symbolic_backward = name, invoke, has_symbolic_backward
         self.shapes = ShapeHistory(dynamic)
         self._known: list[Captured] = []
         self._traced_on: torch.device | None = None
@@ -69,7 +69,8 @@ class Captures:
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
         else:
-            if not (captured.sizes and captured.graph.refusal is None and any(captured.graph.reaches)):
+            has_graph = captured.graph.refusal is None and any(captured.graph.reaches)
+            if self._has_symbolic_backward or not (captured.sizes and has_graph):
                 return captured
             self.shapes.has_given_up = True  # A backward pass from outside is captured for fixed sizes.
             return with_dims(STATIC)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, MutableMapping
 import torch
 
 from shardwright.capture import Captured, Frame, Role
+from shardwright.capture.guards.frame import FastInputs
 from shardwright.capture.tracer import Invoke
 from shardwright.cluster import Cluster, format_bytes, join, local_device
 from shardwright.cluster.group import WORLD, as_bytes
@@ -95,12 +96,16 @@ class Compiler:
         return self._or_static(self._compile_distributed, frame)
 
     def _compile_distributed(self, frame: Frame) -> Runner:
+        return self.compile_captured(lambda: self._capture_for_planning(frame), frame)
+
+    def compile_captured(self, capture: Callable[[], Captured], frame: Frame | FastInputs) -> Runner:
+        """Collective. Plans and builds what `capture` gives, for the frame's tensors."""
         planning, device, rank = self.planning, self.device_for(frame), self.group.rank
         assert planning is not None
 
         def trace() -> tuple[Captured, Hashable]:
             planning.check_ranks()
-            captured = self._capture_for_planning(frame)
+            captured = capture()
             constants = [zlib.crc32(as_bytes(x.cpu().contiguous()).numpy().data) for x in captured.constants]
             computed = fingerprint(captured.program, captured.boundary), captured.tape.fingerprint(), captured.numbers
             return captured, (*computed, *constants, planning.cluster is None)
@@ -133,7 +138,7 @@ class Compiler:
             sizes = ", ".join(f"{format_bytes(limits[rank])} on rank {rank}" for rank in shortage.limits)
             warnings.warn(f"{self.name} ran out of GPU memory, and has been planned again for {sizes}.", stacklevel=1)
 
-    def _within_memory(self, captured: Captured, frame: Frame, target: Target, cluster: Cluster) -> Runner:
+    def _within_memory(self, captured: Captured, frame: Frame | FastInputs, target: Target, cluster: Cluster) -> Runner:
         """Collective. Plans and builds for the hints, or failing that, for the largest sizes that have to fit.
 
         A plan's memory is a prediction. If a built program needs more than a rank may use, this plans again.
@@ -219,11 +224,15 @@ class Compiler:
 
     def capture(self, frame: Frame) -> Captured:
         """Captures the call, unless an earlier capture serves it. Leaves the frame following the capture's spec."""
-        return self._captures.of(frame, self._traced_device(), self._warns)
+        return self._captures.of(frame, self.traced_device(), self._warns)
 
     def capture_static(self, frame: Frame) -> Captured:
         """The same with no symbolic sizes."""
-        return self._captures.of(frame, self._traced_device(), self._warns, is_static=True)
+        return self._captures.of(frame, self.traced_device(), self._warns, is_static=True)
+
+    @property
+    def is_dynamic_by_request(self) -> bool:
+        return self._options.dynamic is not None
 
     @property
     def _warns(self) -> bool:
@@ -234,7 +243,7 @@ class Compiler:
         captured = with_row_inputs(self.capture(frame), frame)
         return with_sharded_results(captured, frame, self.planning.keeps_results) if self.planning else captured
 
-    def _traced_device(self) -> torch.device | None:
+    def traced_device(self) -> torch.device | None:
         """Where the step runs, if not on the host. All ranks need one program, so a mixed job traces the host's."""
         device = self._device or local_device() if self.planning and not self.group.has_cpu_ranks else None
         return device if device and device.type != "cpu" else None
@@ -244,7 +253,7 @@ class Compiler:
         self.group.compare_devices(self.device_for(frame))
         self.group.run(lambda: self.capture(frame))
 
-    def device_for(self, frame: Frame) -> torch.device:
+    def device_for(self, frame: Frame | FastInputs) -> torch.device:
         if self.planning is not None and (self._device or local_device().type == "cuda"):
             return self._device or local_device()
         return next((x.device for x in frame.tensors if x.device.type not in ("cpu", "meta")), torch.device("cpu"))
@@ -259,7 +268,7 @@ class Compiler:
             return Runner(captured, target, local, arena)
 
 
-def _largest_sizes(captured: Captured, frame: Frame) -> Bindings:
+def _largest_sizes(captured: Captured, frame: Frame | FastInputs) -> Bindings:
     """The call's own, or the largest that the user has given."""
     sizes = captured.sizes.bind(frame.tensors) if captured.sizes else None
     if captured.sizes is None or sizes is None:

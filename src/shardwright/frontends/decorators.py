@@ -109,14 +109,17 @@ def parallelize(fn: Any = None, **options: Any) -> Any:
     if fn is None:
         return decorator
     batch = BatchOptions(options.get("batch", "same"), options.get("batch_dims"))
+    static, device = names_in(options, "static_argnames"), device_named(options.get("device"))
+    return decorate(fn, decorator, static, planning_for(options), device, kernel_options(options), batch)
+
+
+def planning_for(options: Mapping[str, Any]) -> PlanCache:
     steering = [name for name in ("memory", "mesh", "shares", "pin", "strategy") if options.get(name) is not None]
     if options.get("plan") is not None and set(steering) - {"memory"}:
         raise Error(f"A given plan has settled {', '.join(steering)} already. Pass one or the other.")
     request = Request(**{name: options[name] for name in (*steering, "time_limit") if name in options})
     group = Group.of(options.get("group"))
-    planning = PlanCache(_loaded(Cluster, options, "cluster"), request, _loaded(Plan, options, "plan"), group)
-    static, device = names_in(options, "static_argnames"), device_named(options.get("device"))
-    return decorate(fn, decorator, static, planning, device, kernel_options(options), batch)
+    return PlanCache(_loaded(Cluster, options, "cluster"), request, _loaded(Plan, options, "plan"), group)
 
 
 def _loaded(kind: Any, options: Mapping[str, Any], name: str) -> Any:

@@ -29,6 +29,9 @@ from shardwright.frontends.batch.joining import SAME_BATCH, Batch, BatchJoiner, 
 from shardwright.frontends.binding import Args, ArgumentBinder, Kwargs
 from shardwright.frontends.captures import MOST_PROGRAMS
 from shardwright.frontends.compiler import Compiler
+from shardwright.frontends.deferred.functions import ShardedGraphs
+from shardwright.frontends.deferred.state import settled_arguments
+from shardwright.frontends.deferred.tasks import Cell
 from shardwright.frontends.lowered import Lowered
 from shardwright.frontends.options import KernelOptions
 from shardwright.frontends.planning import PlanCache
@@ -92,6 +95,7 @@ class CompiledFunction(Generic[P, R]):
         """The latest first, but those with fixed sizes before those with symbolic ones."""
         self._lock = threading.RLock()
         self._transforms = _TransformCaches(self._compiler, self._binder.invoke, self._lock)
+        self._graphs: ShardedGraphs | None = None
         self._batch_mode, self._speeds = batch.mode, SpeedMonitor(name, self._compiler.group)
         self._latest: Runner | None = None
         self._previous: Runner | None = None
@@ -102,6 +106,8 @@ class CompiledFunction(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_capturing() or is_disabled():
             return self._function(*args, **kwargs)
+        if Cell.living:
+            args, kwargs = settled_arguments((args, kwargs))
         with self._lock:
             if self._fast_path and (inputs := self._fast_path.inputs_of(self._binder.by_name(args, kwargs))):
                 runner: Runner = self._previous  # type: ignore[assignment]
@@ -125,6 +131,8 @@ class CompiledFunction(Generic[P, R]):
 
         All ranks have to call it if it has no `cluster`, since it measures them, or if `batch` is not "same".
         """
+        if Cell.living:
+            args, kwargs = settled_arguments((args, kwargs))
         modes = Modes.current()
         with self._lock, without_modes(), CallProgress(self._compiler.name, self._compiler.group):
             collects = self._batch_mode != "same" and self._is_distributed()
@@ -233,13 +241,19 @@ class CompiledFunction(Generic[P, R]):
                 return self._run(runner, call, seed, timer, refusal)
         for optimizer in call.frame.optimizers if runner.target.device.type != "cpu" else ():
             keep_counters_on_host(optimizer)
-        if runner.has_graph and not (refusal or torch.is_inference_mode_enabled()):
+        has_graph = runner.has_graph and not (refusal or torch.is_inference_mode_enabled())
+        if has_graph and not runner.shards_state:
             cache, run = self._transforms.of(captured, call.frame), functools.partial(runner, timer=timer)
             return transform.call_transformed(
                 cache, call.frame, seed, run, may_save_residuals=runner.target.plan is None and timer is None
             )
+        execute = functools.partial(runner, call.tensors, call.numbers, int(seed or 0), timer, call.sizes)
         try:
-            outputs = runner(call.tensors, call.numbers, int(seed or 0), timer, call.sizes)
+            if has_graph:
+                self._graphs = self._graphs or ShardedGraphs(self._compiler, self._binder.invoke)
+                outputs = self._graphs.call(captured, call, None if seed is None else int(seed), execute)
+            else:
+                outputs = execute()
         finally:  # A step that fails may have sharded the state already.
             for optimizer in call.frame.optimizers if runner.shards_state else ():
                 guard_optimizer(optimizer)

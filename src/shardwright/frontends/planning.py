@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from shardwright.capture import Captured, Frame
+from shardwright.capture.guards.frame import FastInputs
 from shardwright.cluster import Cluster, Mesh, format_bytes
 from shardwright.cluster.group import Group
 from shardwright.cluster.reuse import current_cluster
@@ -41,7 +42,7 @@ def trains(captured: Captured) -> bool:
     return any(node.origin.phase is Phase.BACKWARD for node in captured.program.nodes)
 
 
-def shards_of(group: Group, captured: Captured, frame: Frame) -> dict[str, Shard]:
+def shards_of(group: Group, captured: Captured, frame: Frame | FastInputs) -> dict[str, Shard]:
     """The state that the program has to take in its present placement."""
     given = zip(captured.program.inputs, (frame.tensors[position] for position in captured.tensors), strict=False)
     shards, training = {value.name: x.shard for value, x in given if isinstance(x, ShardedTensor)}, trains(captured)
@@ -178,7 +179,7 @@ class PlanCache:
         placed = {name: shard.placement for name, shard in shards.items()}
         for plan in (plan for plan in self.plans if plan.decisions.program in self._training or not training):
             known = plan.decisions.state
-            shared = types.keys() & known.keys()
+            shared = {name for name in types.keys() & known.keys() if known[name].role is not StateRole.RESULT}
             agrees = all(_agrees(plan, shard.mesh, placed) for shard in itertools.islice(shards.values(), 1))
             if shared and agrees and all(types[name] == known[name][0] for name in shared):
                 return plan
@@ -193,7 +194,7 @@ class PlanCache:
         steady: SteadyStep | None = None,
     ) -> Plan:
         placed = {name: shard.placement for name, shard in shards.items()}
-        pinned = _pinned_by(base, placed) if base else None
+        pinned = _pinned_by(base, placed, with_results=False) if base else None
         if pinned is None and shards:
             pinned = Pinned(next(iter(shards.values())).mesh, placed)
         identity = fingerprint(captured.program, captured.boundary)
@@ -232,9 +233,10 @@ def _outline(captured: Captured) -> int:
     return hash(tuple((node.op.name, node.origin.module, node.origin.phase) for node in captured.program.nodes))
 
 
-def _pinned_by(plan: Plan, placed: Mapping[str, Placement]) -> Pinned:
+def _pinned_by(plan: Plan, placed: Mapping[str, Placement], with_results: bool = True) -> Pinned:
     decisions = plan.decisions
-    placements = {name: state.placement for name, state in decisions.state.items()} | dict(placed)
+    state = {name: x for name, x in decisions.state.items() if with_results or x.role is not StateRole.RESULT}
+    placements = {name: x.placement for name, x in state.items()} | dict(placed)
     return Pinned(plan.mesh, placements, decisions.shares, decisions.recomputed)
 
 
@@ -263,6 +265,8 @@ def _check_fit(plan: Plan, captured: Captured) -> None:
     known, boundary = plan.decisions.state, captured.boundary
     roles = {state.name: state.role for state in (*boundary.state.values(), *boundary.created.values())}
     for name, type_ in state_types(captured.program, captured.boundary).items():
+        if roles[name] is StateRole.RESULT:
+            continue
         if name not in known and roles[name] is not StateRole.GRADIENT:
             raise Error(f"The plan does not fit this step: it was made for a step without {name}.")
         if name in known and known[name][0] != type_:

@@ -12,6 +12,7 @@ from shardwright import cache
 from shardwright.errors import Error
 from shardwright.ir import Boundary, Node, Program, Shape, StateRole, Type, Value
 from shardwright.ir.program import format_program
+from shardwright.ir.sizes import is_symbolic
 from shardwright.sharding.batch import is_row_split
 from shardwright.sharding.factors import FactorSplit
 from shardwright.sharding.graph import ShardingChoices, ShardingGraph
@@ -37,6 +38,11 @@ def fingerprint(program: Program, boundary: Boundary) -> str:
 def state_types(program: Program, boundary: Boundary) -> dict[str, Type]:
     created = {state.name: program.outputs[position].type for position, state in boundary.created.items()}
     return created | {state.name: program.inputs[position].type for position, state in boundary.state.items()}
+
+
+def varying_results(program: Program, boundary: Boundary) -> list[int]:
+    """The positions of the outputs that stay sharded, and have symbolic sizes."""
+    return [position for position in boundary.created if is_symbolic(*program.outputs[position].shape)]
 
 
 class PlacedState(NamedTuple):
@@ -75,6 +81,7 @@ class Decisions:
             each.name: PlacedState(values[position].type, placed[position], each.role)
             for listed, values, placed in sides
             for position, each in listed.items()
+            if not is_symbolic(*values[position].shape)
         }
         work = [defaultdict(float, {Shares.even(members): 0.0}) for members in mesh]
         for node, strategy in choices.strategies.items():
@@ -99,7 +106,7 @@ class Decisions:
         return cast(Placement, self.inputs[position])
 
     def output_placement(self, position: int) -> Placement:
-        """For an output that becomes state."""
+        """For an output that becomes state, and whose shape is fixed."""
         return cast(Placement, self.outputs[position])
 
     def bind(self, graph: ShardingGraph) -> ShardingChoices:
@@ -134,10 +141,15 @@ class Decisions:
 
 
 def _batch_values(graph: ShardingGraph) -> tuple[list[Value | None], list[Value | None]]:
-    """For each input and each output, the local batch whose factors name its splits. Any other has None."""
+    """For each input and each output, the value whose factors name its splits: a local batch, or a sharded result
+    whose shape varies. Any other has None.
+    """
     program = graph.program
     inputs = [value if position in graph.boundary.rows else None for position, value in enumerate(program.inputs)]
-    return inputs, [inputs[program.updates[n]] if n in program.updates else None for n in range(len(program.outputs))]
+    outputs = [inputs[program.updates[n]] if n in program.updates else None for n in range(len(program.outputs))]
+    for position in varying_results(program, graph.boundary):
+        outputs[position] = program.outputs[position]
+    return inputs, outputs
 
 
 def _are_sound(graph: ShardingGraph, choices: ShardingChoices) -> bool:

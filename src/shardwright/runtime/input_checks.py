@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from shardwright.capture import Captured
+from shardwright.capture.introspection.tensors import has_plain_dispatch
 from shardwright.errors import Error
 from shardwright.ir import Program
 from shardwright.runtime.state import aliases, distribute
@@ -109,6 +110,10 @@ class InputChecks:
                     raise Error(f"{tensor.shard.name} {ADVICE} Or compile with sw.parallelize, and not sw.jit.")
                 if position not in self._split:
                     raise Error(f"{tensor.shard.name} {ADVICE} Or pass the module that holds it as an argument.")
+            elif not has_plain_dispatch(type(tensor)):
+                raise Error(
+                    f"{name} comes from a prepared model. Pass it as an argument, or in a list or a dictionary."
+                )
             elif tensor.is_meta:
                 raise Error(f"{name} is on the meta device. Fill the model with sw.load, or only lower the step.")
             elif tensor.is_neg():

@@ -16,9 +16,10 @@ from shardwright.capture import Captured
 from shardwright.cluster.group import HOST, Group, as_bytes, current_device, describe_failure
 from shardwright.errors import Error
 from shardwright.ir import Number, Program, StateRole
-from shardwright.ir.bindings import HINTS, Bindings
+from shardwright.ir.bindings import HINTS, Bindings, substitute
 from shardwright.ops.checks import AssumptionFailed
 from shardwright.plan import Plan
+from shardwright.plan.decisions import varying_results
 from shardwright.profiling.chrome_trace import TracedProgram
 from shardwright.profiling.timer import StepTimer, segments
 from shardwright.runtime.cuda import CudaExecutable, upload
@@ -103,11 +104,14 @@ class Runner:
         self._updated_shards = [position for position in self._updated if position in self._specs]
         self._updated_whole = [position for position in self._updated if position not in self._specs]
         self._results = {n for n, state in boundary.state.items() if state.role is StateRole.RESULT}
+        varying = varying_results(program, boundary)
+        resolved = plan.bind(program, boundary)[1].outputs if plan and varying else ()
+        self._varying = {position: resolved[position] for position in varying if resolved}
         self._data = [n for n in range(len(captured.tensors)) if n in self._results or n not in boundary.state]
         self.checks = InputChecks(program, sharded, target.splits_state, captured)
         self.trains = target.owner is not None and target.owner.trains
         self.shards_state = bool(sharded or (target.splits_state and boundary.created))
-        self.refusal = "splits its state over the ranks" if self.shards_state else captured.graph.refusal
+        self.refusal = captured.graph.refusal
         """Why no gradient can flow back through the results."""
         self.has_graph = self.refusal is None and any(captured.graph.reaches)
         devices = {*(device for _, device in captured.layouts), *(output.device for output in captured.outputs)}
@@ -322,6 +326,9 @@ class Runner:
             downloaded = sized.downloads.get(len(captured.program.inputs) + position)
             return tensor.to(output.device) if downloaded is None else downloaded.clone()
         placement, shape = target.plan.decisions.output_placement(position), captured.program.outputs[position].shape
+        strides = output.strides
+        if position in self._varying:
+            placement, shape, strides = substitute((self._varying[position], shape, strides), sized.sizes)
         shard = Shard(
             tensor,
             target.plan.mesh,
@@ -331,7 +338,7 @@ class Runner:
             state.role is StateRole.RESULT,
             owner=target.owner,
         )
-        return make_sharded(placeholder(shape, tensor.dtype, output.device).detach(), shard, output.strides)
+        return make_sharded(placeholder(shape, tensor.dtype, output.device).detach(), shard, strides)
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from shardwright.capture.captured import Captured
 from shardwright.capture.dispatch.schemas import type_of
+from shardwright.capture.dynamic.dimensions import SymbolicDims
 from shardwright.capture.fakification import RetraceContext
 from shardwright.capture.guards.access_log import ScopeId, is_unchanged, scope_id
 from shardwright.capture.guards.frame import Frame
@@ -31,14 +32,16 @@ from shardwright.capture.introspection.scopes import (
     swapped,
     with_numbers,
 )
-from shardwright.capture.introspection.sources import class_of, source_name
+from shardwright.capture.introspection.sources import Identity, class_of, source_name
 from shardwright.capture.introspection.tensors import with_class
 from shardwright.capture.patches.table import unpatched
 from shardwright.capture.reconstruction import value_at
-from shardwright.capture.tracer import Invoke, capture, describe_function
+from shardwright.capture.tracer import Invoke, capture, describe_function, module_names
 from shardwright.errors import Error
 from shardwright.ir import Number, Type
+from shardwright.ir.bindings import HINTS, Bindings
 from shardwright.ir.counts import counts_in
+from shardwright.ir.sizes import SizeSymbol, hint
 from shardwright.torch_internals import current_autograd_node, in_torch_func
 from shardwright.transform import transforms
 from shardwright.transform.transforms import Results, Transform
@@ -57,7 +60,15 @@ class Snapshot:
         self.function, self.failed_assumptions, self.modes = frame.function, frame.failed_assumptions, frame.modes
         self.objects = frame.objects
         proxies = dict(zip(map(id, frame.tensors), placeholders, strict=True))
-        self._contents = [swapped(scope.read(), proxies) for scope, _, _ in frame.scopes]
+
+        def contents(scopes: Sequence[tuple[Scope, Any, Any]]) -> list[Contents]:
+            return [swapped(scope.read(), proxies) for scope, _, _ in scopes]
+
+        first, known = (frame.cached.first_scope, frame.cached.derived) if frame.cached else (0, {})
+        if (key := Identity(placeholders)) not in known:
+            known[key] = contents(frame.walked[first:])
+        self._contents = [*contents(frame.walked[:first]), *known[key]]
+        self._contents += [swapped(Scope(table).read(), proxies) if table else {} for table, _ in frame.hook_tables]
         self.arguments: dict[str, Any] = {}
         """Filled while the snapshot is restored."""
         self.scopes = [Scope(self.arguments), *(scope for scope, _, _ in frame.scopes[1:])]
@@ -120,6 +131,22 @@ class Retraced(NamedTuple):
 _NO_MODES = Modes(())
 
 
+class SymbolicOperands(NamedTuple):
+    """The values of the call's symbolic sizes, and what is to be symbolic in its retrace, by position and dimension."""
+
+    sizes: Bindings
+    symbols: Mapping[int, Mapping[int, SizeSymbol]]
+    bounds: Mapping[SizeSymbol, int]
+
+    def by_name(self, names: Sequence[str]) -> SymbolicDims:
+        symbols = {names[position]: dims for position, dims in self.symbols.items()}
+        each = (((name, dim), symbol) for name, dims in symbols.items() for dim, symbol in dims.items())
+        return SymbolicDims(symbols, {key: self.bounds[symbol] for key, symbol in each if symbol in self.bounds})
+
+
+_FIXED = SymbolicOperands(HINTS, {}, {})
+
+
 class Retracer:
     """Traces a captured function again. It holds what all calls with that capture's key have in common."""
 
@@ -137,7 +164,10 @@ class Retracer:
         scopes = ((number, id(scope.container)) for number, (scope, _, _) in enumerate(frame.scopes))
         self._attributes = {owners[container]: number for number, container in scopes if container in owners}
         self._paths = [path for _, path, _ in frame.scopes]
+        named = module_names(frame)
+        self._module_names = {position: named[id(x)] for position, x in enumerate(frame.objects) if id(x) in named}
         self._proxies: dict[int, Any] = {}
+        self._sizes: Bindings = HINTS
         with functorch.untransformed():
             self._placeholders = [torch.empty(0, device="meta") for _ in tensors]
 
@@ -150,8 +180,11 @@ class Retracer:
         transformation: Sequence[Transform],
         operands: Sequence[Tensor],
         numbers: Sequence[Number],
+        device: torch.device | None = None,
+        symbolic: SymbolicOperands = _FIXED,
     ) -> Retraced:
-        present: list[bool] = []
+        """It is traced as if the operands were on `device`."""
+        self._sizes, present = symbolic.sizes, list[bool]()
         counts = Counter(self.names)
         names = [name if counts[name] == 1 else f"{name} ({number})" for number, name in enumerate(self.names)]
         names += [f"derivative {number}" for number in range(len(operands) - len(names))]
@@ -170,12 +203,13 @@ class Retracer:
         def invoke(arguments: dict[str, Any]) -> list[Tensor]:
             # A backward pass may run the function's modules again, so they stay restored until it is over.
             with contextlib.ExitStack() as stack, transforms.allow_higher_order(transformation):
+                stack.callback(self._proxies.clear)  # Or they would keep the trace's fakes alive.
                 results = transforms.apply_transforms(
                     transformation,
                     lambda tensors: self._run(snapshot, tensors, arguments["host numbers"], stack),
                     [arguments[name] for name in names],
                 )
-            present.extend(result is not None for result in results)
+            present[:] = [result is not None for result in results]
             return [result.clone() for result in results if result is not None]
 
         if not snapshot.is_restorable():
@@ -187,12 +221,9 @@ class Retracer:
             arguments = dict(zip(names, leaves, strict=True)) | {"host numbers": list(numbers)}
             frame = Frame(label, arguments, failed_assumptions=snapshot.failed_assumptions)
             known = [*snapshot.objects, *(scope.container for scope in snapshot.scopes)]
-            try:
-                captured = capture(
-                    frame, invoke, all_arguments=True, retrace=RetraceContext(known, covers, self._proxies)
-                )
-            finally:
-                self._proxies.clear()
+            modules = {id(snapshot.objects[position]): name for position, name in self._module_names.items()}
+            context = RetraceContext(known, covers, self._proxies, modules)
+            captured = capture(frame, invoke, None, device, True, context, symbolic.by_name(names))
         for position in captured.program.updates.values():
             raise self._writing(captured.program.inputs[position].name)
         if captured.assignments:
@@ -254,7 +285,7 @@ class Retracer:
         stack.push(require_unchanged)
         results: Results = [value_at(output.address, returned, contents) for output in self.captured.outputs]
         for result, value in zip(results, self.captured.program.outputs, strict=False):
-            if not isinstance(result, Tensor) or not _is_like(type_of(result), value.type):
+            if not isinstance(result, Tensor) or not _is_like(type_of(result), value.type, self._sizes):
                 raise Error(f"{self.title} gives other results under a transformation than without one.")
         return results + [tensors[p].detach() if p in self._leaves else tensors[p] for p in self.written]
 
@@ -265,9 +296,9 @@ class Retracer:
         )
 
 
-def _is_like(new: Type, old: Type) -> bool:
+def _is_like(new: Type, old: Type, sizes: Bindings) -> bool:
     """A count may have got another symbol, or the size of a cotangent."""
-    alike = all(a == b or counts_in(b) for a, b in zip(new.shape, old.shape, strict=False))
+    alike = all(counts_in(b) or hint(a) == sizes(b) for a, b in zip(new.shape, old.shape, strict=False))
     return alike and (len(new.shape), new.dtype) == (len(old.shape), old.dtype)
 
 

@@ -136,7 +136,9 @@ class CachedGuards:
         self.is_sound = outside.isdisjoint(frame.shared)
         self.is_independent = not (roots or self._links or first > 1)
         """Whether the arguments are only plain tensors and values, which are reached in no other way."""
-        self.objects = self._lists["objects"]
+        self.objects, self.first_scope = self._lists["objects"], first
+        self.derived: dict[object, Any] = {}
+        """For callers to keep what they work out from these scopes. It is emptied when one holds another object."""
         self._watch_scopes(frame, first)
         self._watch_tensors()
 
@@ -239,7 +241,7 @@ class CachedGuards:
                     return False
                 for update in updates:
                     update()
-                held[key] = value
+                held[key], self.derived = value, {}
         return True
 
     def _replaces(self, old: Any, new: Any, source: NumberSource, updates: list[Callable[[], None]]) -> bool:

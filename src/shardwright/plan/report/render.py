@@ -21,10 +21,10 @@ def summary(report: Report) -> str:
 
 
 def explanation(report: Report) -> str:
-    return "\n\n".join([summary(report), *map(_as_text, sections.details(report))])
+    return "\n\n".join([summary(report), *map(as_text, sections.details(report))])
 
 
-def _as_text(section: Section) -> str:
+def as_text(section: Section) -> str:
     return _indented(section.title, [*section.notes, *(_aligned(section.table) if section.table else ())])
 
 

@@ -17,7 +17,7 @@ from shardwright.cluster.group import WORLD, Group
 from shardwright.cluster.memory import fair_parts, memory_pools
 from shardwright.errors import Error
 from shardwright.plan import Request
-from shardwright.runtime.state import aliases, writes
+from shardwright.runtime.state import aliases, deferral, writes
 from shardwright.runtime.state.heap import storage_users
 from shardwright.runtime.state.tensor import (
     Owner,
@@ -144,7 +144,11 @@ def sharded_tensors(thing: object, refuse_others: bool = False) -> Iterator[Shar
 
 
 def group_of(state: object, handle: object = None) -> Group:
-    """The group for a collective call on some state: the one that it is sharded over, or else the one given."""
+    """The group for a collective call on some state: the one that it is sharded over, or else the one given.
+
+    Work that has been deferred runs first.
+    """
+    deferral.settle()
     groups = {tensor.shard.group for tensor in sharded_tensors(state)}
     if len(groups | ({Group.of(handle)} if handle is not None else set())) > 1:
         raise Error("This state is split over another process group, or over several. Use one call for each group.")
@@ -157,6 +161,7 @@ def gather(*state: object) -> None:
     Tensors that shared memory with them do so again. The next step splits them again, from rank 0's values,
     with no new planning.
     """
+    deferral.settle()
     sharded = {id(tensor): tensor for tensor in sharded_tensors(state, refuse_others=True)}.values()
     for group in dict.fromkeys(tensor.shard.group for tensor in sharded):
         _gather([tensor for tensor in sharded if tensor.shard.group == group], group)

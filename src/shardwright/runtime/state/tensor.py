@@ -22,6 +22,7 @@ from shardwright.cluster import Mesh
 from shardwright.cluster.group import WORLD, Group
 from shardwright.errors import Error
 from shardwright.ir import Shape, Strides
+from shardwright.runtime.state.deferral import deferral_for
 from shardwright.sharding.placement import Placement
 from shardwright.torch_internals import (
     DisableTorchFunction,
@@ -279,6 +280,8 @@ class ShardedTensor(DatalessTensor):
         if name in METADATA:
             with DisableTorchFunctionSubclass():
                 return function(*args, **(kwargs or {}))
+        if deferral := deferral_for((args, kwargs)):
+            return deferral.call(function, args, kwargs)
         if name not in ("zero_", "_foreach_zero_") or not args:
             raise refusal_for((args, kwargs))
         for tensor in args[0] if isinstance(args[0], list | tuple) else args:
@@ -288,14 +291,31 @@ class ShardedTensor(DatalessTensor):
                 tensor.zero_()
         return args[0]
 
+    def _dispatch(self, op: OpOverload, args: object, kwargs: object) -> Any:
+        if deferral := deferral_for((args, kwargs)):
+            return deferral.call(op, args, kwargs)
+        raise self._refusal()
+
     def _refusal(self) -> Error:
         return Error(f"{self.shard.name} {ADVICE}")
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<{self.shard.name}: {list(self.shape)}, split over the ranks>"
 
-    def __reduce_ex__(self, protocol: object) -> Any:
-        raise self._refusal()
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._whole_copy().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self._whole_copy()
+
+    def _whole_copy(self) -> torch.Tensor:
+        """Collective. Only the state of a prepared model can be copied."""
+        if (deferral := deferral_for(self)) is None:
+            raise self._refusal()
+        copy = deferral.whole_copy(self).requires_grad_(self.requires_grad)
+        copy.__class__ = self.whole_class
+        vars(copy).update({name: x for name, x in vars(self).items() if name not in ("shard", "whole_strides")})
+        return copy
 
 
 def make_sharded(tensor: torch.Tensor, shard: Shard, strides: Strides) -> ShardedTensor:
@@ -343,7 +363,8 @@ def allow_sharded(optimizer: torch.optim.Optimizer) -> Iterator[None]:
 def _refuse(optimizer: torch.optim.Optimizer, *_: object) -> None:
     tensors = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     tensors += [value for state in optimizer.state.values() for value in state.values()]
-    if id(optimizer) not in _allowed and any(isinstance(tensor, DatalessTensor) for tensor in tensors):
+    dataless = [tensor for tensor in tensors if isinstance(tensor, DatalessTensor)]
+    if id(optimizer) not in _allowed and dataless and deferral_for(dataless) is None:
         raise Error(f"The optimizer's state {ADVICE}")
 
 
