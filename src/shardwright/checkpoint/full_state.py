@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from shardwright.checkpoint import stateful
+from shardwright.checkpoint.copies import with_values
 from shardwright.checkpoint.folder import local_path
 from shardwright.checkpoint.load_plan import CPU
 from shardwright.cluster import format_bytes, join
@@ -19,6 +20,7 @@ from shardwright.runtime.state.aliases import readable
 from shardwright.runtime.state.distribute import full_tensor, group_of, require_valid, slabs_of
 from shardwright.runtime.state.tensor import ShardedTensor
 from shardwright.runtime.state.writes import settle_zeroing
+from shardwright.torch_internals import pytree
 
 
 def state_dict(model: torch.nn.Module, *, group: dist.ProcessGroup | None = None) -> dict[str, Any]:
@@ -59,6 +61,28 @@ def save_adapter(
     ranks = group_of(model, group)
     values = _on_first_rank("sw.save_adapter", ranks, contents)
     ranks.run_on_first(write)
+
+
+def copy_to_save(model: torch.nn.Module) -> Any:
+    """Collective. A copy that has, on rank 0, what `save_pretrained` writes. All else is on the meta device."""
+
+    def contents() -> dict[str, Any]:
+        if not stateful.has_adapters(model):
+            return stateful.own_tensors(model)
+        from shardwright.checkpoint.adapters import needed_tensors
+
+        return needed_tensors(model)
+
+    return with_values(model, _on_first_rank("Saving the model", group_of(model, None), contents))
+
+
+def optimizer_state_dict(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Collective. Like `state_dict`, for an optimizer."""
+    group = group_of(optimizer, None)
+    leaves, structure = pytree.tree_flatten(stateful.optimizer_contents(optimizer))
+    numbered = {f"entry {number} of the optimizer's state": leaf for number, leaf in enumerate(leaves)}
+    values = _on_first_rank("Saving the optimizer", group, lambda: numbered)
+    return pytree.tree_unflatten(values.values(), structure) if values else {}
 
 
 def _on_first_rank(call: str, group: Group, get_contents: Callable[[], dict[str, Any]]) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.utils.other import ModulesToSaveWrapper
 
 from shardwright.checkpoint import stateful
-from shardwright.checkpoint.adapters.wrappers import adapter_tensors, base_of, like
+from shardwright.checkpoint.adapters.wrappers import adapter_tensors, base_of
+from shardwright.checkpoint.copies import like
 from shardwright.checkpoint.load_plan import CPU, InMemory, TensorLoad, listed, read_whole
 from shardwright.errors import Error
 from shardwright.runtime.state.tensor import ShardedTensor

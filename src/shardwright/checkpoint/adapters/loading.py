@@ -17,10 +17,9 @@ from shardwright.checkpoint.adapters.wrappers import (
     add_empty_adapter,
     base_of,
     held_tensors,
-    on_meta,
-    shallow_copy,
     unwrapped,
 )
+from shardwright.checkpoint.copies import on_meta, shallow_copy
 from shardwright.checkpoint.load_plan import LoadPlan, TensorLoad, listed
 from shardwright.checkpoint.pretrained import matching, weights
 from shardwright.checkpoint.pretrained.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, read_json, read_weights

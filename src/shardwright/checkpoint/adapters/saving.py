@@ -12,15 +12,8 @@ import safetensors.torch
 import torch
 
 from shardwright.checkpoint import stateful
-from shardwright.checkpoint.adapters.wrappers import (
-    PREFIX,
-    active_adapter,
-    base_of,
-    like,
-    on_meta,
-    shallow_copy,
-    unwrapped,
-)
+from shardwright.checkpoint.adapters.wrappers import PREFIX, active_adapter, base_of, unwrapped
+from shardwright.checkpoint.copies import with_values
 from shardwright.checkpoint.pretrained.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from shardwright.errors import Error
 from shardwright.files import atomic_write
@@ -37,9 +30,7 @@ def needed_tensors(model: Any) -> dict[str, torch.Tensor]:
 
 def write_adapter(folder: Path, model: Any, values: Mapping[str, torch.Tensor]) -> None:
     """`values` has whole copies of `needed_tensors`. Each file appears whole, and the folder's others stay."""
-    tensors, adapter = stateful.own_tensors(model), active_adapter("The model", model)
-    whole = {id(tensors[key]): like(tensors[key], x) for key, x in values.items()}
-    clone = shallow_copy(model, lambda x: whole[id(x)] if id(x) in whole else on_meta(x))
+    adapter, clone = active_adapter("The model", model), with_values(model, values)
     prefix = "" if isinstance(model, peft.PeftModel) else PREFIX
     saved = peft.get_peft_model_state_dict(clone, adapter_name=adapter)
     config, kind = copy.deepcopy(model.peft_config[adapter]), type(unwrapped(model))

@@ -1,7 +1,6 @@
 """PEFT wraps a model and some of its layers. This looks through the wrappers, and puts them on."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 
 from shardwright.checkpoint import stateful
+from shardwright.checkpoint.copies import Substitute, on_meta, shallow_copy
 from shardwright.checkpoint.load_plan import listed
 from shardwright.errors import Error
 
@@ -24,25 +24,10 @@ _INNER = {
     TrainableTokensWrapper: "token_adapter",
 }
 
-Substitute = Callable[[torch.Tensor], torch.Tensor]
-
 
 def unwrapped(module: object) -> Any:
     inner = next((name for kind, name in _INNER.items() if isinstance(module, kind)), None)
     return unwrapped(getattr(module, inner)) if inner else module
-
-
-def shallow_copy(module: object, substitute: Substitute, look: Callable[[Any], Any] = lambda module: module) -> Any:
-    """New modules of the same structure, around substitutes for the tensors. `look` picks the module to copy."""
-    module = look(module)
-    clone: Any = object.__new__(type(module))
-    vars(clone).update({key: copy.copy(x) if isinstance(x, dict | set) else x for key, x in vars(module).items()})
-    for table in (clone._parameters, clone._buffers):
-        table.update({key: substitute(tensor) for key, tensor in table.items() if tensor is not None})
-    clone._modules.update(
-        {key: shallow_copy(x, substitute, look) for key, x in clone._modules.items() if x is not None}
-    )
-    return clone
 
 
 def base_of(model: object, substitute: Substitute = lambda tensor: tensor) -> Any:
@@ -94,11 +79,3 @@ def add_empty_adapter(model: Any, config: Any) -> None:
             table.update(tensors)
     for module in set(model.modules()) - modules:
         module.training = model.training
-
-
-def on_meta(tensor: torch.Tensor) -> torch.Tensor:
-    return like(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
-
-
-def like(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    return torch.nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else values
