@@ -24,8 +24,9 @@ lint: .venv
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
-# The cases of which `make test` runs only a sample.
+# The cases of which `make test` runs only a sample, and those that need TRL.
 test-slow: .venv
+	$(BIN)/python -m pip install --quiet -e ".[trl]"
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 # Compares generated programs with eager PyTorch: Python around a step, and loops around split state.

@@ -17,6 +17,7 @@ __all__ = [
     "register_op",
     "save",
     "save_adapter",
+    "share_loading",
     "state_dict",
     "verify",
 ]
@@ -36,6 +37,7 @@ _HOMES = {
     "register_op": "shardwright.capture.dispatch.custom_ops",
     "save": "shardwright.checkpoint",
     "save_adapter": "shardwright.checkpoint",
+    "share_loading": "shardwright.integrations.loading",
     "state_dict": "shardwright.checkpoint",
     "verify": "shardwright.verification.comparison",
 }
@@ -48,6 +50,7 @@ if TYPE_CHECKING:
     from shardwright.frontends.decorators import jit, parallelize
     from shardwright.frontends.exported import Exported
     from shardwright.frontends.prepare import loop_of, prepare
+    from shardwright.integrations.loading import share_loading
     from shardwright.plan import Plan
     from shardwright.runtime.state.distribute import gather
     from shardwright.verification.comparison import verify
