@@ -78,7 +78,9 @@ class Ranks:
 
 
 @contextmanager
-def launched(training: Training, prefixes: Sequence[Sequence[str]], caches: Path) -> Iterator[Ranks]:
+def launched(
+    training: object, prefixes: Sequence[Sequence[str]], caches: Path, module: str = "benchmarks.ragged_rank"
+) -> Iterator[Ranks]:
     """Starts a rank behind each of the `prefixes`. They meet through a file, so no port is opened to the outside."""
     for name in _CACHES:
         (caches / name).mkdir(parents=True, exist_ok=True)
@@ -86,7 +88,7 @@ def launched(training: Training, prefixes: Sequence[Sequence[str]], caches: Path
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=caches)))
         (folder / "training").write_bytes(pickle.dumps(training))
         command = ["env", *(f"{name}={caches / name}" for name in _CACHES)]
-        command += [sys.executable, "-m", "benchmarks.ragged_rank", str(folder)]
+        command += [sys.executable, "-m", module, str(folder)]
         options = {"cwd": _ROOT, "stdout": subprocess.PIPE, "bufsize": 0}
         ranks = Ranks(
             [stack.enter_context(running([*words, *command, str(n)], **options)) for n, words in enumerate(prefixes)]
@@ -127,7 +129,7 @@ def peers_table(cluster: str, readings: Readings) -> Table:
     totals = {name: sum(reading.seconds for reading in own) for name, own in readings.items()}
     best = min((name for name in totals if not name.startswith(OURS)), key=totals.__getitem__, default=None)
     columns = ("total", "ratio", "first step", "stalls", "in stalls", "last loss")
-    table = _table(f"ragged on {cluster}", f"ratio: total / {best}, the best peer", columns)
+    table = new_table(f"ragged on {cluster}", f"ratio: total / {best}, the best peer", columns)
     for name, own in readings.items():
         stalls = [reading.seconds for reading in own if reading.stalled]
         ratio = f"{totals[name] / totals[best]:.2f}" if best else ""
@@ -139,21 +141,21 @@ def peers_table(cluster: str, readings: Readings) -> Table:
 def symbolic_table(cluster: str, readings: Readings) -> Table:
     """Ratios are taken within each round, where both systems saw the machine in the same state."""
     caption = f"median (quartiles) after {_WARMUP} steps; ratio: time / {_STATIC}"
-    table = _table(f"one size on {cluster}", caption, ("seconds a step", "ratio", "first step", "stalls"))
+    table = new_table(f"one size on {cluster}", caption, ("seconds a step", "ratio", "first step", "stalls"))
     seconds = {name: [reading.seconds for reading in own[_WARMUP:]] for name, own in readings.items()}
     for name, own in readings.items():
         ratios = [a / b for a, b in zip(seconds[name], seconds.get(_STATIC, ()), strict=False)]
         stalls = str(sum(reading.stalled for reading in own))
-        ratio = _spread(ratios) if ratios else ""
-        table.add_row(name, _spread(seconds[name]), ratio, f"{own[0].seconds:.1f} s", stalls)
+        ratio = spread(ratios) if ratios else ""
+        table.add_row(name, spread(seconds[name]), ratio, f"{own[0].seconds:.1f} s", stalls)
     return table
 
 
-def _table(title: str, caption: str, columns: Sequence[str]) -> Table:
+def new_table(title: str, caption: str, columns: Sequence[str]) -> Table:
     return Table("system", *columns, title=title, caption=caption, box=box.SIMPLE, collapse_padding=True)
 
 
-def _spread(values: Sequence[float]) -> str:
+def spread(values: Sequence[float]) -> str:
     low, _, high = quantiles(values, method="inclusive")
     return f"{median(values):.3f} ({low:.3f} to {high:.3f})"
 
