@@ -36,6 +36,7 @@ def tuning(run, method, is_adapted):
 
     columns = ("prompt", "completion") if method == "SFT" else ("prompt", "chosen", "rejected")
     options = {"gradient_accumulation_steps": 2, "bf16": False, "use_cpu": True, "max_steps": 2}
+    options["pad_to_multiple_of"] = 16
     arguments = getattr(trl, f"{method}Config")(**settings(run, eval_strategy="steps", eval_steps=2, **options))
     parts = {
         "train_dataset": dataset(24, *columns),
