@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import re
+import shutil
 import subprocess
 import sys
 import types
@@ -65,12 +66,26 @@ def test_in_one_process(name, tmp_path):
     assert run_example(name, tmp_path / "ours", is_plain=False) == pytest.approx(expected, abs=2e-3) and expected
 
 
+def launch(arguments):
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run([sys.executable, *arguments], env=variables, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return losses(done.stdout)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PLAIN_LINES)
 def test_under_torchrun(name, tmp_path):
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    command = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     command += ["--nproc-per-node", "2", str(EXAMPLES / name), *arguments_for(name, tmp_path / "ours", 2)]
-    variables = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
-    done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    assert losses(done.stdout) == pytest.approx(run_example(name, tmp_path / "plain", is_plain=True), abs=2e-3)
+    assert launch(command) == pytest.approx(run_example(name, tmp_path / "plain", is_plain=True), abs=2e-3)
+
+
+@pytest.mark.slow
+def test_lightning_starts_the_ranks_itself(tmp_path):
+    name = "with_lightning.py"
+    source = (EXAMPLES / name).read_text().replace("Strategy(),", 'Strategy(), accelerator="cpu", devices=2,')
+    (tmp_path / name).write_text(source)
+    shutil.copy(EXAMPLES / "stripes.py", tmp_path)
+    printed = launch([str(tmp_path / name), *arguments_for(name, tmp_path / "ours", 2)])
+    assert printed == pytest.approx(run_example(name, tmp_path / "plain", is_plain=True), abs=2e-3)
