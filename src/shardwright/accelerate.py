@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from accelerate.utils import DistributedType, InitProcessGroupKwargs, TorchDynam
 from torch.utils.data import DataLoader, IterableDataset
 
 from shardwright import checkpoint
+from shardwright.capture.introspection.callers import module_of, user_line
 from shardwright.cluster import join
 from shardwright.cluster.group import WORLD
 from shardwright.errors import Error
@@ -42,7 +44,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def __init__(self, *args: Any, parallelize: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         self._options = checked_options("parallelize", parallelize)
-        self._is_preparing = self._has_combined = False
+        self._is_preparing = self._has_combined = self._has_told_ranks = self._awaits_correction = False
         if not any(isinstance(x, InitProcessGroupKwargs) for x in kwargs.get("kwargs_handlers") or ()):
             join()
         if WORLD.size > 1 and not torch.cuda.is_available():
@@ -66,7 +68,19 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         Scripts also use it to correct what they have gathered or reduced, such as a loss over a count of tokens. That
         has come from one process, so from then on this is 1. With `split_batches` it always is.
         """
-        return 1 if self._has_combined or self.split_batches else int(self.state.num_processes)
+        count = 1 if self._has_combined or self.split_batches else int(self.state.num_processes)
+        if not module_of(sys._getframe(1).f_globals).startswith("accelerate."):
+            self._has_told_ranks, self._awaits_correction = self._has_told_ranks or count > 1, False
+        return count
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        if self._awaits_correction:
+            raise Error(
+                f"{user_line()}: this loss may be scaled by an earlier value of accelerator.num_processes, to make up "
+                "for a count that has been gathered. Here the loss is that of the whole batch already, so its "
+                "gradients would be too large. Read accelerator.num_processes after the gather, or set split_batches."
+            )
+        super().backward(loss, **kwargs)
 
     @contextlib.contextmanager
     def _as_one_process(self) -> Iterator[None]:
@@ -138,7 +152,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         yield
 
     def gather(self, tensor: Any) -> Any:
+        is_count = type(tensor) is torch.Tensor and tensor.numel() == 1 and torch.is_grad_enabled()
         self._has_combined = True
+        self._awaits_correction |= is_count and self._has_told_ranks
         return _whole(tensor)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:

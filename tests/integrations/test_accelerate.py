@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.data import DataLoader
 
+import shardwright as sw
 import shardwright.accelerate
 from tests.frontends.prepare.rig import programs_of
 from tests.frontends.prepare.test_models import llama
@@ -134,3 +135,18 @@ def test_resuming_on_other_ranks(ranks, tmp_path):
     for size, source in (2, "split"), (3, "plain"):
         results = on_ranks(ranks, size, resumable, tmp_path / str(size), tmp_path / source / "halfway")
         assert_alike(results, [expected] * size)
+
+
+def scales_by_an_earlier_number_of_ranks(run):
+    accelerator, weight = accelerator_for(run), torch.ones(3, requires_grad=True)
+    processes = accelerator.num_processes
+    count = accelerator.gather(torch.tensor(3)).sum()
+    with pytest.raises(sw.Error, match="earlier value of accelerator"):
+        accelerator.backward(weight.sum() * processes / count)
+    accelerator.backward(weight.sum() * accelerator.num_processes / count)
+    return weight.grad
+
+
+def test_a_loss_is_never_scaled_by_the_number_of_ranks(ranks, tmp_path):
+    for gradient in on_ranks(ranks, 3, scales_by_an_earlier_number_of_ranks, tmp_path):
+        torch.testing.assert_close(gradient, torch.full((3,), 1 / 3))
