@@ -100,7 +100,7 @@ def _eager(name: str, dtype: torch.dtype, compiled_dtype: torch.dtype, varying: 
 
 
 def _on_rank(name: str, dtype: torch.dtype, varying: bool) -> tuple[dict[str, Tensor], Any]:
-    compiled, seconds = sw.parallelize(train_step, cluster=cluster(SPEEDS), tune=0, dynamic=varying), []
+    compiled, seconds = sw.parallelize(train_step, cluster=cluster(SPEEDS), tune=0, dynamic=varying, fullgraph=True), []
 
     def step(*args: Any) -> Any:
         dist.barrier()

@@ -3,3 +3,7 @@
 
 class Error(Exception):
     """Base of every error that a user can cause. The message names the cause and the way out."""
+
+
+class GraphBreak(Error):
+    """A call cannot be captured, though plain Python may run it. Nothing has been changed, so it can run that way."""

@@ -36,5 +36,5 @@ def test_a_hook_may_come_and_go_but_not_pile_up():
     model, x = nn.Tanh(), torch.randn(3)
     torch.testing.assert_close(sw.jit(forward, backend="reference")(model, x, True), (x + 1).tanh())
     with pytest.raises(sw.Error, match=r"changes model\._forward_pre_hooks.* on every call"):
-        sw.jit(forward, backend="reference")(model, x, False)
+        sw.jit(forward, backend="reference", fullgraph=True)(model, x, False)
     assert not model._forward_pre_hooks

@@ -170,7 +170,7 @@ def switches_tf32_within():
             torch.backends.cuda.matmul.allow_tf32 = False
 
     with pytest.raises(sw.Error, match=r"test_kernels.py:\d+: .*TF32"):
-        sw.jit(step)(torch.ones(2, 2, device="cuda"))
+        sw.jit(step, fullgraph=True)(torch.ones(2, 2, device="cuda"))
     assert not torch.backends.cuda.matmul.allow_tf32
 
 

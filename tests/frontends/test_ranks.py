@@ -61,7 +61,7 @@ def fail(fault, warm):
     for _ in range(2 * warm):
         step(model, optimizer, tokens)
     calls = {
-        "branch": lambda: parallelize(branching_step)(model, optimizer, tokens),
+        "branch": lambda: parallelize(branching_step, fullgraph=True)(model, optimizer, tokens),
         "cluster": lambda: sw.parallelize(train_step, cluster=cluster([1, 1]))(model, optimizer, tokens),
         "batch": lambda: step(model, optimizer, tokens.roll(rank // 2)),
         "shape": lambda: step(model, optimizer, tokens[: 7 - rank // 2]),

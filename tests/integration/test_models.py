@@ -92,7 +92,9 @@ def train(step, model, name, dtype, around=contextlib.nullcontext):
 
 def on_rank(name, dropout, dtype):
     torch.manual_seed(torch.distributed.get_rank())  # Rank 0's initial values win.
-    return train(sw.parallelize(train_step, cluster=cluster([5, 3, 2])), build(name, dropout), name, dtype)
+    return train(
+        sw.parallelize(train_step, cluster=cluster([5, 3, 2]), fullgraph=True), build(name, dropout), name, dtype
+    )
 
 
 def largest_error(state, exact):

@@ -156,4 +156,4 @@ def _recurrent(x):
 )
 def test_refusals(function, error, message):
     with pytest.raises(error, match=message):
-        sw.jit(function, backend="reference")(reals(3, 4))
+        sw.jit(function, backend="reference", fullgraph=True)(reals(3, 4))

@@ -14,7 +14,7 @@ def add_first(tensors):
 
 
 def warm(count):
-    step, tensors = sw.jit(add_first, backend="reference"), [torch.ones(4) for _ in range(count)]
+    step, tensors = sw.jit(add_first, backend="reference", fullgraph=True), [torch.ones(4) for _ in range(count)]
     for _ in range(2):
         step(tensors)
     return step, tensors

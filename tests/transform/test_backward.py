@@ -18,7 +18,7 @@ import shardwright as sw
 from tests.oracle import assert_same, state_of
 from tests.transform.matrix import kernel_launches, pattern
 
-jit = functools.partial(sw.jit, backend="reference", tune=0)
+jit = functools.partial(sw.jit, backend="reference", tune=0, fullgraph=True)
 close = functools.partial(torch.testing.assert_close, rtol=1e-10, atol=1e-10)
 
 

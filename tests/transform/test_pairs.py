@@ -67,7 +67,7 @@ def test_argnums_and_auxiliary_results_pass(name):
         return (x * y).sin().sum() * scale, {"sum": x + y}
 
     transform = functools.partial(getattr(func, name), argnums=(0, 2), has_aux=True)
-    jit, arguments = functools.partial(sw.jit, backend="reference"), (point(), 1.5, point().cos())
+    jit, arguments = functools.partial(sw.jit, backend="reference", fullgraph=True), (point(), 1.5, point().cos())
     refused = name == "jacfwd" and torch.__version__ < "2.12"  # It reads the offsets of its basis from a tensor.
     with pytest.raises(sw.Error, match="reads a tensor's value") if refused else contextlib.nullcontext():
         close(jit(transform(plain))(*arguments), transform(plain)(*arguments))

@@ -6,10 +6,13 @@ from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwright.errors import Error
+from shardwright.errors import GraphBreak
 from shardwright.torch_internals import bindings
 
+LOGS = "reads a tensor's value or appends to a list"
+"""A reason why a function cannot be captured again under a transformation, though it can run in Python under one."""
 _NEW_LEAF = -1
 """In place of a position: a leaf that the function made and handed out."""
 
@@ -22,6 +25,11 @@ class AutogradInfo:
     """Whether the function runs a backward pass of its own."""
     refusal: str | None = None
     """Why the function cannot be captured again under a transformation. Nothing is then reached."""
+    runs_python: bool = False
+    """Whether a backward pass through it may run hooks or custom functions."""
+    retains_gradients: bool = False
+    interior: tuple[int, ...] = ()
+    """The outputs that others are computed from. From outside, the gradient that passes through them cannot be seen."""
 
 
 def attach_external_graph(fake: Tensor, name: str, leaves: Sequence[Tensor]) -> None:
@@ -38,7 +46,7 @@ class _ExternalGraph(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> NoReturn:
-        raise Error(
+        raise GraphBreak(
             f"A backward pass reaches {ctx.source}, which was computed outside the compiled function, and cannot go "
             "on from there. Compute it inside, detach it, or differentiate with torch.func."
         )
@@ -46,6 +54,23 @@ class _ExternalGraph(torch.autograd.Function):
 
 GRADIENT_SOURCE = torch.zeros((), device="cpu", requires_grad=True)
 """An operand that makes an autograd node's results require a gradient."""
+
+
+INTERIOR_RESULTS: Any = WeakIdKeyDictionary()
+"""The living tensors that calls have given for their `interior` outputs."""
+
+
+def inspect_graph(results: Sequence[Tensor], boundary: Collection[Any]) -> tuple[bool, tuple[int, ...]]:
+    """Whether a custom function lies between the results and the `boundary`'s nodes, and which results are interior."""
+    pending: list[Any] = [result.grad_fn for result in results]
+    nodes, edges = set[Any](), set[Any]()
+    while pending:
+        if (node := pending.pop()) is not None and node not in nodes and node not in boundary:
+            nodes.add(node)
+            edges.update(node.next_functions)
+            pending += [child for child, _ in node.next_functions]
+    interior = tuple(n for n, x in enumerate(results) if x.grad_fn is not None and (x.grad_fn, x.output_nr) in edges)
+    return any(isinstance(node, bindings._FunctionBase) for node in nodes), interior
 
 
 def gradient_targets(

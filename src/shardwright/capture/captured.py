@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from shardwright.capture.autograd_boundary import AutogradInfo
+from shardwright.capture.autograd_boundary import INTERIOR_RESULTS, AutogradInfo
 from shardwright.capture.dynamic.host_scalars import Tape
 from shardwright.capture.guards.frame import Frame
 from shardwright.capture.guards.policies import GuardSpec
@@ -21,7 +21,7 @@ from shardwright.capture.guards.sizes import SizeGuards
 from shardwright.capture.introspection.sources import Key, Role, source_name
 from shardwright.capture.output_aliasing import AliasOfSharded, OutputAlias, restore_aliases
 from shardwright.capture.side_effects import muting
-from shardwright.errors import Error
+from shardwright.errors import GraphBreak
 from shardwright.ir import Boundary, Number, Program, Strides
 from shardwright.ir.bindings import HINTS, Bindings, rehinting, sizes_in, substitute, with_sizes
 from shardwright.ir.counts import counts_shown
@@ -101,6 +101,10 @@ class Captured:
     result: Rebuild
     rebound: tuple[tuple[int, bool], ...]
     """The frame's tensors that get other memory, as by `p.data = new`, and whether the old was written first."""
+    appends: tuple[tuple[int, Rebuild], ...] = ()
+    """Lists among the frame's objects, and the items that each gains."""
+    reads: int = 0
+    """How many tensors the function has read the values of, as by `item()`."""
     has_subclasses: bool = False
     """Whether an input is of a class that overrides PyTorch's functions."""
     graph: AutogradInfo = field(default_factory=AutogradInfo)
@@ -145,7 +149,7 @@ class Captured:
             tensor = frame.tensors[position]
             if _has_aliases(tensor):
                 if written:
-                    raise Error(
+                    raise GraphBreak(
                         f"The function writes to {source_name(frame.tensor_sources[position])} and then replaces its "
                         "data, while another tensor shares the old memory. Clone that tensor, or use copy_."
                     )
@@ -173,6 +177,8 @@ class Captured:
         if self._has_symbolic_views:
             views = substitute(views, self.with_counts(call.sizes, [output.shape for output in outputs]))
         call.outputs = restore_aliases(views, call.tensors, outputs, of_sharded) if views else outputs
+        for position in self.graph.interior:
+            INTERIOR_RESULTS[call.outputs[position]] = None
         result = self.result(call)
         for position, rebuild in self.host_updates:
             call.frame.tensors[position].fill_(rebuild(call))
@@ -186,6 +192,8 @@ class Captured:
                 changed[assignment.scope][assignment.key(call)] = assignment.value(call)
         for position, contents in changed.items():
             call.frame.scope(position).write(contents)
+        for position, items in self.appends:
+            call.frame.objects[position].extend(items(call))
         for effect in self.effects if self.effects and not muting.is_on else ():
             effect(call)
         return result

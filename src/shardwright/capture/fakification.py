@@ -16,13 +16,14 @@ from shardwright.capture.dispatch.schemas import type_of
 from shardwright.capture.dynamic.counts import CountNotes
 from shardwright.capture.dynamic.dimensions import SymbolicDims
 from shardwright.capture.dynamic.host_scalars import Symbol, hint_of, proxy
+from shardwright.capture.dynamic.reads import ValueReads
 from shardwright.capture.dynamic.size_builtins import SIZE_BUILTINS
 from shardwright.capture.dynamic.size_env import Solutions, sizes_of
 from shardwright.capture.guards.access_log import AccessLog
 from shardwright.capture.guards.calls import CallObserver
 from shardwright.capture.guards.frame import Frame
 from shardwright.capture.guards.policies import HeuristicPolicy
-from shardwright.capture.guards.recorder import Covered
+from shardwright.capture.guards.recorder import AbortTrace, Covered
 from shardwright.capture.guards.sizes import SymbolicLayout
 from shardwright.capture.introspection.callers import Author, author_of_frame, module_of, user_line
 from shardwright.capture.introspection.objects import Category, category_of, fakes_in, is_proxy
@@ -36,10 +37,11 @@ from shardwright.capture.introspection.tensors import (
     unsupported_kind,
     with_class,
 )
+from shardwright.capture.log_text import LogText
 from shardwright.capture.patches.functions import class_shown, new_subclass
 from shardwright.capture.patches.table import Patch, patched
 from shardwright.capture.side_effects import EffectRecorder, FileProxy, GeneratorWatch, IteratorProxy, advancing_error
-from shardwright.errors import Error
+from shardwright.errors import GraphBreak
 from shardwright.ir import Program, QualifiedName, Value
 from shardwright.ir.sizes import hint
 from shardwright.torch_internals import DisableTorchFunction, FakeTensor
@@ -76,11 +78,13 @@ class FakeState:
         self._memoized: list[tuple[Tensor, Value, str]] = []
         self.log, self.generators = AccessLog(), GeneratorWatch()
         self.observer = CallObserver(self.log, self, retrace.covers if retrace else None)
-        self.effects = EffectRecorder(self.observer.tracer, self.observer.stop)
         self.values: dict[int, Value] = {}
         """The program's input for each fake, by `id`. A host tensor has a symbol instead."""
         self.symbols: dict[int, Symbol] = {}
         self.sizes = recorder.size_env(solutions, notes, functools.partial(self.observer.stop, None))
+        self.reads = ValueReads(recorder.memory, self.sizes)
+        self.text = LogText(self.reads.snapshot, notes.formatted_early)
+        self.effects = EffectRecorder(self.observer.tracer, self.observer.stop, self.text)
         self.layouts: dict[int, SymbolicLayout] = {}
         """Of the fakes with symbolic sizes, by `id`."""
         self._dims = dims
@@ -152,7 +156,7 @@ class FakeState:
         for real, fake, path in zip(self._frame.tensors, self.fakes, self._frame.tensor_sources, strict=True):
             attributes = own_attributes(real)
             for name in attributes.keys() & vars(fake).keys():
-                raise Error(
+                raise GraphBreak(
                     f"{source_name(path)} has an attribute {name}, which a traced tensor needs for itself. Rename it."
                 )
             vars(fake).update(attributes)
@@ -170,6 +174,22 @@ class FakeState:
             self._patches.enter_context(patched({Patch.IS_INFERENCE_MODE: self._is_inference}))
             yield
 
+    @contextlib.contextmanager
+    def with_placeholders(self) -> Iterator[None]:
+        """For the trace itself. Whatever it comes to counts only if each placeholder in its text has reached a log."""
+        self.recorder.tape.placeholder = self.text.placeholder
+        try:
+            yield
+        except AbortTrace:
+            raise
+        except Exception:
+            if not self.text.exclude_strays():
+                raise
+        finally:
+            self.recorder.tape.placeholder = None
+        if self.text.exclude_strays():
+            raise AbortTrace(None)
+
     def meet(self, value: Any, known: bool) -> None:
         """The traced code is about to use the value."""
         category = category_of(value)
@@ -184,14 +204,16 @@ class FakeState:
             if isinstance(value, FakeTensor) and value.fake_mode is self.recorder.fake_mode:
                 return
             if reason := unsupported_kind(value):
-                self.observer.stop(Error(f"{user_line()}: this tensor is {reason}."))
+                self.observer.stop(GraphBreak(f"{user_line()}: this tensor is {reason}."))
             self._restart(value)
         elif category is Category.ITERATOR:
             self._restart(value)
             self.observer.stop(advancing_error())
         elif category is Category.FILE:
             self._restart(value)
-            self.observer.stop(Error(f"{user_line()}: capture cannot tell what this does to the file. Pass it in."))
+            self.observer.stop(
+                GraphBreak(f"{user_line()}: capture cannot tell what this does to the file. Pass it in.")
+            )
         elif issubclass(type(value), _PREPARED) and self._frame.object_position(value) is None:
             tables = (vars(value).get(table, True) for table in ("_parameters", "_buffers", "_modules"))
             if any(tables):
@@ -227,14 +249,14 @@ class FakeState:
         with DisableTorchFunction():
             for fake, before, path, role in entries:
                 if role is not Role.DATA and before and _autograd_of(fake) not in (before, None):
-                    raise Error(
+                    raise GraphBreak(
                         f"{title} leaves a hook on {source_name(path)}, or changes its grad_dtype. Do that "
                         "before the call."
                     )
             for fake, value, line in self._memoized:
                 read = {x for node in Program.of([], [value]).nodes for x in node.operands} | {value}
                 if memory.base(fake) is not value or read & {self.recorder.draws.seed, *state}:
-                    raise Error(
+                    raise GraphBreak(
                         f"{line}: this caches a tensor that is random, comes from a parameter or is overwritten later, "
                         "and a compiled function would compute it anew on each call. Call that function once before."
                     )
@@ -243,14 +265,17 @@ class FakeState:
         """Refuses a step that has used a tensor which later calls could not find."""
         kept = {*map(id, fakes)}
         for number in (number for number in self.recorder.touched if number not in kept and number in self.values):
-            raise Error(f"Capture cannot tell how {title} gets to {self.values[number].name}. Pass it as an argument.")
+            raise GraphBreak(
+                f"Capture cannot tell how {title} gets to {self.values[number].name}. Pass it as an argument."
+            )
 
     def for_builtin(self, function: Any, author: Author) -> Any:
         """Replacements for `type` and `id`, which would describe the fake, and for those that would fix a size."""
         if function is id:
             return _address if author is Author.USER else None
         if author <= Author.TORCH:
-            return None
+            computes = author is Author.TORCH and function in (min, max) and self.sizes.counts.notes.reads_values
+            return SIZE_BUILTINS[function] if computes else None
         has_symbols = self.layouts or self.sizes.counts or self.sizes.counts.notes.reaches_python
         return _type if function is type else SIZE_BUILTINS[function] if has_symbols else None
 

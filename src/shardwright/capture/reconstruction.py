@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardwright.capture.autograd_boundary import AutogradInfo, gradient_targets
+from shardwright.capture.autograd_boundary import LOGS, AutogradInfo, gradient_targets, inspect_graph
 from shardwright.capture.captured import Assignment, Captured, FlatCall, Output, Rebuild, ResultPath
 from shardwright.capture.dispatch.dispatch_mode import DispatchTracer
 from shardwright.capture.dispatch.function_mode import FunctionTracer
 from shardwright.capture.dispatch.schemas import type_of
 from shardwright.capture.dynamic.branches import behind_assumptions
+from shardwright.capture.dynamic.device_scalars import DeviceScalar, is_read_from_tensor
 from shardwright.capture.dynamic.host_scalars import Symbol, hint_of, symbol_of
 from shardwright.capture.dynamic.size_env import env_of, sizes_of
 from shardwright.capture.fakification import FakeState
@@ -25,6 +26,7 @@ from shardwright.capture.introspection.objects import (
     author_of_class,
     category_of,
     is_proxy,
+    leaves_of,
     parts_of,
     with_parts,
 )
@@ -41,6 +43,7 @@ from shardwright.capture.introspection.sources import (
     Key,
     Provenance,
     Role,
+    Source,
     class_of,
     device_of,
     source_name,
@@ -50,9 +53,10 @@ from shardwright.capture.introspection.sources import (
 from shardwright.capture.introspection.tensors import own_attributes
 from shardwright.capture.output_aliasing import find_aliases
 from shardwright.capture.side_effects import RecordedEffect
-from shardwright.errors import Error
+from shardwright.errors import GraphBreak
 from shardwright.ir import Boundary, Number, Program, State, Value, simplify
 from shardwright.ir.counts import counts_in, counts_shown
+from shardwright.ops.views import reshape
 from shardwright.plan.passes.masking import mask_selections
 from shardwright.torch_internals import FakeTensor, pytree
 
@@ -126,14 +130,14 @@ class Reconstructor:
         if category is not Category.VALUE and is_proxy(thing):
             thing = thing.original
             if thing is None:
-                raise Error("A file that a compiled function opens cannot outlive its call. Open it outside.")
+                raise GraphBreak("A file that a compiled function opens cannot outlive its call. Open it outside.")
         known = self._before.object_position(thing)
         if known is not None:
             return lambda call: call.frame.objects[known]
         if category is Category.ARRAY:
             return lambda call: np.copy(thing) if type(thing) is np.ndarray else copy.copy(thing)
         if category is Category.ITERATOR:
-            raise Error(
+            raise GraphBreak(
                 f"A compiled function cannot hand out a {type(thing).__name__}, which runs out. Make it a list."
             )
         if id(thing) in within or not self._is_rebuilt(thing):
@@ -146,8 +150,12 @@ class Reconstructor:
 
     def _counted(self, number: Any, address: ResultPath) -> Rebuild:
         """A number that only the program knows leaves it as a tensor."""
-        with self._recorder.fake_mode, self._recorder:
-            fake = torch.full((), number, dtype=torch.float64 if isinstance(number, float) else torch.int64)
+        recorder, dtype = self._recorder, torch.float64 if isinstance(number, float) else torch.int64
+        is_computed = isinstance(symbol := symbol_of(number), DeviceScalar)  # PyTorch would ask an integer's value.
+        with recorder.fake_mode, recorder:
+            fake = torch.empty(1, dtype=dtype) if is_computed else torch.full((), number, dtype=dtype)
+        if is_computed:
+            recorder.memory.write(fake, reshape(recorder.host_value(symbol, dtype), (1,)))
         tensor = self._tensor(fake, address, ())
         return lambda call: tensor(call).item()
 
@@ -212,7 +220,7 @@ class Reconstructor:
                 env.fix(sizes_of((*fake.shape, *fake.stride())))
                 if counts_in(sizes_of(fake.shape)):
                     line = next(line for made, line in reversed(self._recorder.made) if made() is fake)
-                    raise Error(
+                    raise GraphBreak(
                         f"{line}: the size of this tensor depends on values, so it cannot be kept as a buffer or as an "
                         "optimizer's state. Return it instead."
                     )
@@ -312,7 +320,8 @@ class CapturedBuilder:
         for position, value in inputs.items():
             value.name = source_name(frame.tensor_sources[position])
         results = Reconstructor(recorder, frame, self.fakes, after)
-        assignments = self._assignments(changes, results)
+        assignments = self._assignments([change for change in changes if not self._only_appends(change)], results)
+        appends = tuple(self._append(change, results) for change in changes if self._only_appends(change))
         effects = tuple(_repeated(effect, results) for effect in fake_state.effects.recorded)
         rebuild = results.rebuild(result, (None, ()))
         host_updates = []
@@ -329,7 +338,7 @@ class CapturedBuilder:
         for position, (fake, value) in enumerate(held):
             final = recorder.memory.read(fake) if recorder.memory.storage(fake) else value
             if final.type != value.type:
-                raise Error(f"{self.title} changes the shape or dtype of {value.name}. Do that before the call.")
+                raise GraphBreak(f"{self.title} changes the shape or dtype of {value.name}. Do that before the call.")
             if final is not value:
                 updates[len(outputs)] = position
                 outputs.append(final)
@@ -347,7 +356,7 @@ class CapturedBuilder:
             results.fakes, [output.role for output in results.outputs], [fake for fake, _ in held], recorder.memory
         )
         if counts_in(views) - counts_shown(results.values).keys():
-            raise Error(f"{self.title} returns a view whose place depends on a tensor's values. Return a clone.")
+            raise GraphBreak(f"{self.title} returns a view whose place depends on a tensor's values. Return a clone.")
         storages = [(position, fake_state.storages[id(self.fakes[position])]) for position in inputs]
         return Captured(
             key=key,
@@ -367,6 +376,8 @@ class CapturedBuilder:
             views=views,
             host_updates=tuple(host_updates),
             assignments=tuple(assignments),
+            appends=appends,
+            reads=fake_state.reads.count,
             effects=effects,
             result=rebuild,
             rebound=tuple(
@@ -381,12 +392,30 @@ class CapturedBuilder:
     def lasting(self, changes: Sequence[Mutation]) -> list[Mutation]:
         """The part of the changes that every next call finds, whatever this one's sizes and numbers are."""
         kept = []
-        for scope, old, new, order in changes:
+        for scope, old, new, order in (change for change in changes if not self._only_appends(change)):
             if (region := self.regions[scope_id(scope)]) is not Provenance.ARGUMENT:
                 varying = [key for key, value in new.items() if region not in _WITH_INPUTS and varies(value)]
                 old, new = ({key: x for key, x in each.items() if key not in varying} for each in (old, new))
                 kept.append(Mutation(scope, old, new, order))
         return kept
+
+    def _only_appends(self, change: Mutation) -> bool:
+        record = self.fake_state.log.records.get(scope_id(change.scope))
+        return record is not None and record.grows and not record.is_read
+
+    def _append(self, change: Mutation, results: Reconstructor) -> tuple[int, Rebuild]:
+        if (position := self.frame.object_position(change.scope.container)) is None:
+            raise GraphBreak(f"{self.title} appends to a list that a later call could not find.")
+        return position, results.rebuild(tuple(change.new.values()), _NOWHERE)
+
+    def _require_input(self, path: Source, old: object, new: object) -> None:
+        """For a value outside the arguments, which is a constant. A new one in each call would be captured anew."""
+        is_used = any(id(x) in self.fake_state.log.used for x in leaves_of(old) if category_of(x) is Category.NUMBER)
+        if is_used and any(is_read_from_tensor(symbol_of(x)) for x in leaves_of(new)):
+            raise GraphBreak(
+                f"{self.title} reads {source_name(path)}, and changes it on every call. Keep it in a tensor, or in "
+                "an argument."
+            )
 
     def _assignments(self, changes: Sequence[Mutation], results: Reconstructor) -> list[Assignment]:
         """Turns the trace's mutations into assignments that each call repeats, or refuses them."""
@@ -400,13 +429,15 @@ class CapturedBuilder:
         self.regions = {token: region for token, (_, _, region) in homes.items()}
         for scope, old, new, _ in changes:
             if scope_id(scope) not in homes:
-                raise Error(
+                raise GraphBreak(
                     f"{self.title} changes Python state in a way that cannot be repeated. If it does so in its "
                     "backward pass, call backward() inside the compiled function."
                 )
             position, path, region = homes[scope_id(scope)]
             if not (old or new):
-                raise Error(f"{self.title} changes the order of {source_name(path)}, but its Python runs only once.")
+                raise GraphBreak(
+                    f"{self.title} changes the order of {source_name(path)}, but its Python runs only once."
+                )
             on_tensor, grows = isinstance(scope, GradientScope), isinstance(scope, ListScope | SetScope)
             if not on_tensor:
                 assignments += [
@@ -422,10 +453,11 @@ class CapturedBuilder:
                 if value is None or (key in old and _same_kind(old[key], value)):
                     continue
                 if region not in _WITH_INPUTS and not (grows and key not in old) and varies(value):
+                    self._require_input((path, key), old.get(key), value)
                     continue
                 self.creates_state = self.creates_state or region is not Provenance.ARGUMENT
                 if (self.repeated and not on_tensor) or (isinstance(scope, ListScope) and key not in old):
-                    raise Error(
+                    raise GraphBreak(
                         f"{self.title} changes {source_name(path if grows else (path, key))} on every call, "
                         "but its Python "
                         "runs only once. Return the value, or keep it in a tensor."
@@ -448,12 +480,16 @@ class CapturedBuilder:
         for change in flags:
             change.apply()
         try:
-            if (
+            trains = (
                 self.function_tracer.accumulated
                 or steps_optimizer
                 or (differentiates and any(x.is_leaf and x.requires_grad for x in written))
-                or any(output.address[0] == _NOWHERE[0] for output in results.outputs)
-            ):
+            )
+            if not trains and (self.fake_state.reads.count or any(map(self._only_appends, changes))):
+                if any(x.requires_grad for x in (*results.fakes, *(x for x in written if not x.is_leaf))):
+                    raise GraphBreak(f"{self.title} {LOGS}, and has results that a backward pass may go through.")
+                return AutogradInfo(refusal=LOGS)
+            if trains or any(output.address[0] == _NOWHERE[0] for output in results.outputs):
                 return AutogradInfo(refusal="trains, by calling backward() or updating its parameters")
             read = {position for position, value in inputs.items() if program.users[value]}
             entries = {position: (fake, self.fake_state.nodes[id(fake)]) for position, fake in enumerate(self.fakes)}
@@ -465,7 +501,15 @@ class CapturedBuilder:
             return AutogradInfo(refusal="hands out a new tensor that requires a gradient")
         for number, x in enumerate(written, len(results.fakes)):
             reaches[number] = frozenset() if x.is_leaf else reaches[number]
-        return AutogradInfo(tuple(reaches), differentiates)
+        tracer, count = self.function_tracer, len(results.fakes)
+        is_custom, interior = inspect_graph([*results.fakes, *written], {*self.fake_state.nodes.values()})
+        return AutogradInfo(
+            tuple(reaches),
+            differentiates,
+            runs_python=tracer.has_hooks or is_custom,
+            retains_gradients=tracer.retains_gradients,
+            interior=tuple(number for number in interior if number < count),
+        )
 
 
 def _repeated(effect: RecordedEffect, results: Reconstructor) -> Rebuild:

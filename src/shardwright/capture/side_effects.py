@@ -1,7 +1,7 @@
 """A step's side effects on the world outside.
 
 What it prints, logs, warns of and writes to files is recorded, so that each call can repeat it. Advancing an iterator
-or a generator, or writing to an array, cannot be repeated, and is refused.
+or a generator, or writing to an array, cannot be repeated, and is a graph break.
 """
 
 import contextlib
@@ -18,13 +18,13 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
-from shardwright.capture.dispatch.schemas import map_leaves
-from shardwright.capture.dynamic.host_scalars import Symbol, hint_of, symbol_of
+from shardwright.capture.dynamic.host_scalars import hint_of
 from shardwright.capture.guards.bytecode import BytecodeTracer
 from shardwright.capture.introspection.callers import Author, author_of_frame, module_of, user_line
-from shardwright.capture.introspection.objects import Category, category_of
+from shardwright.capture.introspection.objects import Category, category_of, with_parts
+from shardwright.capture.log_text import LogText, rendered, restored
 from shardwright.capture.patches.table import Patch, patched
-from shardwright.errors import Error
+from shardwright.errors import GraphBreak
 
 
 class RecordedEffect(NamedTuple):
@@ -34,13 +34,23 @@ class RecordedEffect(NamedTuple):
 
     def run_now(self) -> None:
         """Has the effect, with the scalars of the call that is being traced."""
-        self.function(*map_leaves(lambda x: x.original if isinstance(x, FileProxy) else hint_of(x), self.arguments))
+        self.function(*_as_traced(self.arguments))
+
+
+def _as_traced(thing: Any) -> Any:
+    if type(thing) is dict:
+        return {key: _as_traced(value) for key, value in thing.items()}
+    if type(thing) is list:
+        return [*map(_as_traced, thing)]
+    if isinstance(thing, tuple):
+        return with_parts(thing, [*map(_as_traced, thing)])
+    return thing.original if isinstance(thing, FileProxy) else hint_of(thing)
 
 
 class EffectRecorder:
-    def __init__(self, tracer: BytecodeTracer, stop: Callable[[Error], NoReturn]) -> None:
+    def __init__(self, tracer: BytecodeTracer, stop: Callable[[GraphBreak], NoReturn], text: LogText) -> None:
         self.recorded: list[RecordedEffect] = []
-        self._tracer, self.stop = tracer, stop
+        self._tracer, self.stop, self._text = tracer, stop, text
         self._thread: int | None = None
 
     @property
@@ -78,7 +88,7 @@ class EffectRecorder:
     def _print(self, original: Callable[..., None], *values: object, file: object = None, **options: object) -> None:
         target = sys.stdout if file is None else file
         if target is self._stdout or (isinstance(target, FileProxy) and target.original is not None):
-            texts = [x if isinstance(symbol_of(x), Symbol) else str(x) for x in values]
+            texts = [self._text.parts(x) for x in values]
             self.recorded.append(
                 RecordedEffect(_print_values, (texts, None if target is self._stdout else target, options))
             )
@@ -90,8 +100,8 @@ class EffectRecorder:
             if self._may_read_files:
                 return original(file, mode, *args, **options)
             self.stop(
-                Error(
-                    f"{user_line()}: this reads the file {file}, but the Python of a compiled function runs only once. "
+                GraphBreak(
+                    f"{user_line()}: this reads the file {file}, but the Python of a captured step runs only once. "
                     "Read it outside, and pass in what it holds."
                 )
             )
@@ -102,10 +112,17 @@ class EffectRecorder:
     def _log(self, original: Callable[..., None], logger: logging.Logger, record: logging.LogRecord) -> None:
         if logger.name.partition(".")[0] == "torch":
             return self._tracer.untraced(original, logger, record)  # type: ignore[no-any-return]
-        fields = vars(record) | {"msg": record.getMessage(), "args": (), "exc_info": None}
-        self.recorded.append(
-            RecordedEffect(_log_record, (logger.name, {k: x for k, x in fields.items() if k not in _PER_CALL_FIELDS}))
-        )
+        given = record.args if type(record.args) is tuple else (record.args,)
+        late = [self._text.late(x) for x in given]
+        if all(new is not None or type(x) in _PLAIN for x, new in zip(given, late, strict=True)):
+            message, args = (
+                self._text.parts(record.msg),
+                [x if new is None else new for x, new in zip(given, late, strict=True)],
+            )
+        else:
+            message, args = [record.getMessage()], []
+        fields = {key: x for key, x in vars(record).items() if key not in _PER_CALL_FIELDS}
+        self.recorded.append(RecordedEffect(_log_record, (logger.name, fields, message, args)))
         return None
 
     def _warn(
@@ -128,11 +145,13 @@ class EffectRecorder:
 _DEPTH = 3
 """How many of our frames lie between a call of `warnings.warn` and ours."""
 _PER_CALL_FIELDS = ("created", "msecs", "relativeCreated", "thread", "threadName", "process", "processName", "taskName")
+_PER_CALL_FIELDS += ("msg", "args", "exc_info")  # type: ignore[assignment]
+_PLAIN = (str, int, float, bool)
 _warned: dict[str, dict[Any, Any]] = {}
 
 
 def _print_values(values: list[Any], file: Any, options: dict[str, Any]) -> None:
-    print(*values, file=file, **options)
+    print(*map(rendered, values), file=file, **options)
 
 
 def _write_file(args: tuple[Any, ...], options: dict[str, Any], written: list[Any]) -> None:
@@ -140,8 +159,9 @@ def _write_file(args: tuple[Any, ...], options: dict[str, Any], written: list[An
         file.writelines(written)
 
 
-def _log_record(name: str, fields: dict[str, Any]) -> None:
-    logging.getLogger(name).handle(logging.makeLogRecord(fields))
+def _log_record(name: str, fields: dict[str, Any], message: list[Any], args: list[Any]) -> None:
+    record = logging.makeLogRecord(fields | {"msg": rendered(message), "args": tuple(map(restored, args))})
+    logging.getLogger(name).handle(record)
 
 
 def _warn_at(message: str, category: type[Warning], file: str, line: int, module: str) -> None:
@@ -211,7 +231,7 @@ class FileProxy:
         if not hasattr(self.original or io.TextIOWrapper, name):
             raise AttributeError(name)
         return lambda *_, **__: self._effects.stop(
-            Error(
+            GraphBreak(
                 f"{user_line()}: this uses a file's {name}, but a compiled function can only write to files, since "
                 "its Python runs only once. Read the file outside, and pass in what it holds."
             )
@@ -223,7 +243,7 @@ class IteratorProxy:
 
     _proxy_for = Category.ITERATOR
 
-    def __init__(self, original: object, stop: Callable[[Error], NoReturn]) -> None:
+    def __init__(self, original: object, stop: Callable[[GraphBreak], NoReturn]) -> None:
         self.original, self._stop = original, stop
 
     def __iter__(self) -> "IteratorProxy":
@@ -238,9 +258,9 @@ class IteratorProxy:
         return getattr(self.original, name)
 
 
-def advancing_error() -> Error:
-    return Error(
-        f"{user_line()}: this advances an iterator, but the Python of a compiled function runs only once, so "
+def advancing_error() -> GraphBreak:
+    return GraphBreak(
+        f"{user_line()}: this advances an iterator, but the Python of a captured step runs only once, so "
         "every call would get the same item. Take the item outside, and pass it in."
     )
 
@@ -254,7 +274,7 @@ class GeneratorWatch:
     def watch(self, source: object, where: str | None = None) -> None:
         """For an array or a generator that the step is about to use."""
         if id(source) not in self._watched and not isinstance(source, random.SystemRandom):
-            self._watched[id(source)] = source, _state(source), where or user_line()
+            self._watched[id(source)] = source, state_of(source), where or user_line()
 
     @contextlib.contextmanager
     def isolated(self, function: str) -> Iterator[None]:
@@ -266,20 +286,20 @@ class GeneratorWatch:
             try:
                 yield
             finally:
-                changed = [entry for entry in self._watched.values() if not _same(entry[1], _state(entry[0]))]
+                changed = [entry for entry in self._watched.values() if not _same(entry[1], state_of(entry[0]))]
                 for source, state, _ in reversed(changed):
-                    _restore(source, state)
+                    restore_state(source, state)
             if torch.default_generator.initial_seed() != _CAPTURE_SEED:
-                raise Error(
+                raise GraphBreak(
                     f"{function} seeds PyTorch's generator. Call torch.manual_seed outside the compiled function."
                 )
         for source, _, line in changed:
             if category_of(source) is Category.ARRAY:
-                raise Error(
+                raise GraphBreak(
                     f"{line}: the step writes to this array, but its Python runs only once. Use a tensor instead."
                 )
-            raise Error(
-                f"{line}: this draws from Python's or NumPy's generator, but the Python of a compiled function runs "
+            raise GraphBreak(
+                f"{line}: this draws from Python's or NumPy's generator, but the Python of a captured step runs "
                 "only once, so every call would get the same draw. Use torch.rand, or draw outside and pass the "
                 "number in."
             )
@@ -288,7 +308,10 @@ class GeneratorWatch:
 _CAPTURE_SEED = 0x5AAD_0C0D_E5EE_D001
 
 
-def _state(source: Any) -> Any:
+def state_of(source: Any) -> Any:
+    """Of a generator or an array."""
+    if isinstance(source, torch.Generator):
+        return source.get_state().numpy()
     if isinstance(source, random.Random):
         return source.getstate()
     if isinstance(source, np.random.RandomState):
@@ -296,8 +319,10 @@ def _state(source: Any) -> Any:
     return np.array(source) if category_of(source) is Category.ARRAY else getattr(source, "bit_generator", source).state
 
 
-def _restore(source: Any, state: Any) -> None:
-    if isinstance(source, random.Random):
+def restore_state(source: Any, state: Any) -> None:
+    if isinstance(source, torch.Generator):
+        source.set_state(torch.from_numpy(state))
+    elif isinstance(source, random.Random):
         source.setstate(state)
     elif isinstance(source, np.random.RandomState):
         source.set_state(state)

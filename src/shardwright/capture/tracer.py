@@ -46,8 +46,7 @@ from shardwright.capture.patches.functions import STATELESS_PATCHES, traceable_o
 from shardwright.capture.patches.kernels import overridden_kernels
 from shardwright.capture.patches.table import patched
 from shardwright.capture.reconstruction import CapturedBuilder, varies
-from shardwright.capture.side_effects import RecordedEffect
-from shardwright.errors import Error
+from shardwright.errors import Error, GraphBreak
 from shardwright.ir import QualifiedName
 from shardwright.ir.passes import infrequent_gc
 from shardwright.ir.sizes import deciding, is_symbolic
@@ -126,7 +125,7 @@ def capture(
             release()
     leaked = next((line for reference, line in options.made if reference() is not None), None)
     if leaked is not None:
-        raise Error(
+        raise GraphBreak(
             f"{leaked}: a tensor made here outlives the call of {describe_function(frame)}, somewhere that "
             "later calls would "
             "not update (a hook's list, a cache, a logger). Return it instead."
@@ -149,7 +148,8 @@ def _until_complete(frame: Frame, options: _TraceOptions) -> Captured:
 
 def describe_function(frame: Frame) -> str:
     code = getattr(inspect.unwrap(frame.function), "__code__", None)
-    return f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})" if code else type(frame.function).__name__
+    name = getattr(frame.function, "__qualname__", type(frame.function).__name__)
+    return f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})" if code else name
 
 
 def module_names(frame: Frame) -> dict[int, QualifiedName]:
@@ -174,7 +174,9 @@ class _Trace:
                 options.solutions,
                 options.notes[repeated],
             )
-        self.function_tracer = FunctionTracer(ValueDependentOps(self.recorder.memory, self.fake_state.sizes))
+        self.function_tracer = FunctionTracer(
+            ValueDependentOps(self.recorder.memory, self.fake_state.sizes), self.fake_state.reads, self.fake_state.text
+        )
 
     def run(self) -> Captured:
         with deciding(self.fake_state.sizes), contextlib.closing(self.fake_state.sizes):
@@ -246,7 +248,8 @@ class _Trace:
             observer.know(scaler)
             observer.use(observer.attribute(scaler, "_per_optimizer_states").value)
         with (
-            _explained(self.title, self.fake_state.effects.recorded),
+            _explained(self.title, self.fake_state),
+            self.fake_state.with_placeholders(),
             self.fake_state.generators.isolated(self.title),
             traceable_optimizers(frame.optimizers),
             traceable_scalers(frame.objects, self.title),
@@ -269,7 +272,7 @@ class _Trace:
                 result = self.options.invoke(frame.arguments)
             torch.clear_autocast_cache()
         for name in (name for name, old, new in zip(SETTINGS, before, settings(), strict=True) if old != new):
-            raise Error(f"{self.title} leaves {name} changed. Set it outside, or only within a `with` block.")
+            raise GraphBreak(f"{self.title} leaves {name} changed. Set it outside, or only within a `with` block.")
         self.fake_state.check(self.title)
         return result
 
@@ -352,10 +355,11 @@ _INTERNAL_ERRORS = (KeyError, AttributeError, NotImplementedError, TypeError, As
 
 
 @contextlib.contextmanager
-def _explained(title: str, effects: Sequence[RecordedEffect]) -> Iterator[None]:
+def _explained(title: str, fake_state: FakeState) -> Iterator[None]:
     """Turns an exception that only a trace would raise into an error that names the user's line.
 
-    One that eager code would raise too stays as it is, and comes after what the step has printed.
+    One that eager code would raise too stays as it is, and comes after what the step has printed. If that takes values,
+    only running the step can do it.
     """
     try:
         yield
@@ -367,11 +371,15 @@ def _explained(title: str, effects: Sequence[RecordedEffect]) -> Iterator[None]:
         inside = is_infrastructure(modules[-1]) and not modules[-1].startswith(("torch._ops", "logging"))
         own = [entry for entry, module in zip(frames, modules, strict=True) if author_of(module) > Author.TORCH]
         if not (_MENTIONS_FAKES.search(str(error)) or (inside and isinstance(error, _INTERNAL_ERRORS))):
-            for effect in effects:
+            if fake_state.reads.count:
+                raise GraphBreak(
+                    f"{title} raises {type(error).__name__} after it has read a tensor's value."
+                ) from error
+            for effect in fake_state.effects.recorded:
                 effect.run_now()
             raise
         where = f"{own[-1][0].f_code.co_filename}:{own[-1][1]}" if own else title
-        raise Error(
+        raise GraphBreak(
             f"{where}: this cannot be captured, since it does not work on the fake "
             f"tensors and symbolic numbers that a step is traced with ({type(error).__name__}: {error}). Do it "
             "outside the compiled function, or run with SHARDWRIGHT_DISABLE=1 to see whether the plain one fails too."

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from shardwright.capture import Captured, Frame, Role
+from shardwright.capture.autograd_boundary import LOGS
 from shardwright.capture.captured import FlatCall
 from shardwright.capture.introspection.objects import leaves_of
 from shardwright.capture.introspection.sources import source_name
@@ -193,6 +194,7 @@ class _Packer:
     def _follow_effects(self) -> None:
         """A tensor or a number that the function stores in place of another is an update of that one."""
         frame, call, names = self.frame, self.call, list(self.numbers)
+        require(not (self.captured.reads or self.captured.appends), f"it {LOGS}. Return tensors instead")
         hosts = [position for position, role in enumerate(frame.roles) if role is Role.HOST]
         for host, rebuild in self.captured.host_updates:
             name, new = names[len(frame.numbers) + hosts.index(host)], rebuild(call)

@@ -11,6 +11,7 @@ from shardwright.capture.guards.policies import HeuristicPolicy
 from shardwright.capture.recompiles import recompile_reason
 from shardwright.capture.tracer import Invoke
 from shardwright.cluster.group import current_device
+from shardwright.errors import GraphBreak
 from shardwright.frontends.progress import announce
 
 MOST_PROGRAMS = 64
@@ -24,7 +25,10 @@ class Captures:
         self.shapes = ShapeHistory(dynamic)
         self._known: list[Captured] = []
         self._traced_on: torch.device | None = None
-        self._heuristic: HeuristicPolicy | None = None
+        self.heuristic: HeuristicPolicy | None = None
+        self.broken_by: str | None = None
+        """Why the latest call that ran in Python did."""
+        self._misses = 0
         self._causes: Counter[str] = Counter()
 
     def of(self, frame: Frame, device: torch.device | None, warns: bool, is_static: bool = False) -> Captured:
@@ -35,6 +39,10 @@ class Captures:
             for captured in self._known:
                 if captured.is_for(frame) and captured.flatten(frame) and self._suits(captured, frame, is_static):
                     return captured
+        if self.broken_by is not None:
+            self._misses += 1
+            if self._misses & (self._misses - 1):
+                raise GraphBreak(self.broken_by)
         announce("capturing")
         with current_device(device):
             if device is not None and device.type == "cuda":
@@ -47,6 +55,10 @@ class Captures:
         self._known = [captured, *filter(None, [captured.steady]), *self._known][:MOST_PROGRAMS]
         return captured
 
+    def note_break(self, reason: str) -> None:
+        """A call runs in Python. Of those that no capture serves, only the 2nd, 4th, 8th and so on are tried again."""
+        self.broken_by, self._misses = reason, max(self._misses, 1)
+
     def _suits(self, captured: Captured, frame: Frame, is_static: bool) -> bool:
         """One that was made with fixed sizes does not keep them from becoming symbolic."""
         if is_static or self.shapes.has_given_up:
@@ -54,7 +66,7 @@ class Captures:
         return captured.tried_symbolic or not self.shapes.symbolic_dims(frame).symbols
 
     def _capture(self, frame: Frame, device: torch.device | None, is_static: bool, warns: bool) -> Captured:
-        self._heuristic = heuristic = self._heuristic or HeuristicPolicy(frame.function)
+        self.heuristic = heuristic = self.heuristic or HeuristicPolicy(frame.function)
 
         def with_dims(dims: SymbolicDims) -> Captured:
             return capture(frame, self._invoke, heuristic, device, dims=dims)

@@ -15,7 +15,7 @@ from shardwright.capture.guards.frame import FastInputs
 from shardwright.capture.tracer import Invoke
 from shardwright.cluster import Cluster, format_bytes, join, local_device
 from shardwright.cluster.group import WORLD, as_bytes
-from shardwright.errors import Error
+from shardwright.errors import Error, GraphBreak
 from shardwright.frontends.batch.rows import with_row_inputs
 from shardwright.frontends.captures import Captures
 from shardwright.frontends.faults import stage
@@ -23,7 +23,6 @@ from shardwright.frontends.lowered import Lowered
 from shardwright.frontends.options import KernelOptions
 from shardwright.frontends.pipeline import arithmetic_digest, build_local_program
 from shardwright.frontends.planning import PlanCache, shards_of
-from shardwright.frontends.sharded_results import with_sharded_results
 from shardwright.ir.bindings import HINTS, Bindings
 from shardwright.ir.passes import infrequent_gc
 from shardwright.plan import Plan, fingerprint
@@ -45,22 +44,23 @@ class Compiler:
         self, name: str, invoke: Invoke, planning: PlanCache | None, device: torch.device | None, options: KernelOptions
     ) -> None:
         self.name, self.planning, self.group = name, planning, planning.group if planning else WORLD
-        self._device, self._options = device, options
-        self._captures = Captures(name, invoke, False if planning and planning.keeps_results else options.dynamic)
+        self._device, self.options = device, options
+        self.captures = Captures(name, invoke, options.dynamic)
         self._arenas: dict[torch.device, Arena] = {}
 
     def lower(self, frame: Frame) -> Lowered:
+        self.captures.broken_by = None
         if self.planning is not None and self.planning.cluster is None:
             join()
             self.group.compare_devices(self.device_for(frame))
         captured, device = self._capture_for_planning(frame), self.device_for(frame)
         if self.planning is None:
-            return Lowered(self.name, captured, frame, Target(self.group, device), self._options)
+            return Lowered(self.name, captured, frame, Target(self.group, device), self.options)
         cluster, rank = self.planning.cluster_for(device), self.group.rank
         _, plan = self.planning.plan(self.name, captured, shards_of(self.group, captured, frame), cluster)
         rank = rank if rank in plan.mesh.ranks else plan.mesh.ranks[0]
         owner = self.planning.owner_for(captured) if len(cluster) > 1 else None
-        return Lowered(self.name, captured, frame, Target(self.group, device, plan, rank, owner=owner), self._options)
+        return Lowered(self.name, captured, frame, Target(self.group, device, plan, rank, owner=owner), self.options)
 
     @infrequent_gc()
     def compile_local(self, frame: Frame) -> Runner:
@@ -182,19 +182,19 @@ class Compiler:
     def _or_static(self, compile_: Callable[[Frame], Runner], frame: Frame) -> Runner:
         """Sizes that have become symbolic unasked must not fail a step that runs with fixed ones."""
         captured = self.capture(frame)
-        self._captures.shapes.note(frame)
+        self.captures.shapes.note(frame)
         try:
             return compile_(frame)
         except Error as error:
-            if captured.sizes is None or self._options.dynamic is not None:
+            if captured.sizes is None or self.options.dynamic is not None:
                 raise
-            problem, self._captures.shapes.has_given_up = str(error), True
+            problem, self.captures.shapes.has_given_up = str(error), True
         try:
             runner = compile_(frame)
         except Error:
-            self._captures.shapes.has_given_up = False
+            self.captures.shapes.has_given_up = False
             raise
-        self._captures.fix_sizes(problem, self._warns)
+        self.captures.fix_sizes(problem, self._warns)
         return runner
 
     def _build(self, captured: Captured, target: Target, bound: Bindings) -> tuple[Runner, list[int]]:
@@ -224,24 +224,23 @@ class Compiler:
 
     def capture(self, frame: Frame) -> Captured:
         """Captures the call, unless an earlier capture serves it. Leaves the frame following the capture's spec."""
-        return self._captures.of(frame, self.traced_device(), self._warns)
+        return self.captures.of(frame, self.traced_device(), self._warns)
 
     def capture_static(self, frame: Frame) -> Captured:
         """The same with no symbolic sizes."""
-        return self._captures.of(frame, self.traced_device(), self._warns, is_static=True)
+        return self.captures.of(frame, self.traced_device(), self._warns, is_static=True)
 
     @property
     def is_dynamic_by_request(self) -> bool:
-        return self._options.dynamic is not None
+        return self.options.dynamic is not None
 
     @property
     def _warns(self) -> bool:
         return not (self.planning and self.group.rank)
 
     def _capture_for_planning(self, frame: Frame) -> Captured:
-        """The capture, with the inputs and outputs marked that are sharded though they are not a model's state."""
-        captured = with_row_inputs(self.capture(frame), frame)
-        return with_sharded_results(captured, frame, self.planning.keeps_results) if self.planning else captured
+        """The capture, with the inputs marked that are rows of a local batch."""
+        return with_row_inputs(self.capture(frame), frame)
 
     def traced_device(self) -> torch.device | None:
         """Where the step runs, if not on the host. All ranks need one program, so a mixed job traces the host's."""
@@ -249,9 +248,23 @@ class Compiler:
         return device if device and device.type != "cpu" else None
 
     def agree_on_capture(self, frame: Frame) -> None:
-        """Collective. Only a capture tells which of a call's inputs count, and so have to be equal on all ranks."""
+        """Collective. Only a capture tells which of a call's inputs count, and so have to be equal on all ranks.
+
+        A graph break on any rank is one on all.
+        """
         self.group.compare_devices(self.device_for(frame))
-        self.group.run(lambda: self.capture(frame))
+
+        def capture() -> tuple[None, tuple[str | None, int]]:
+            try:
+                return None, (None, self.capture(frame).reads)
+            except GraphBreak as error:
+                return None, (str(error), 0)
+
+        reasons, reads = zip(*self.group.run_and_gather(capture)[1], strict=True)
+        for reason in filter(None, reasons):
+            raise GraphBreak(reason)
+        if len(set(reads)) > 1:
+            raise GraphBreak(f"{self.name} reads values on some ranks only. Read on all, or return the values.")
 
     def device_for(self, frame: Frame | FastInputs) -> torch.device:
         if self.planning is not None and (self._device or local_device().type == "cuda"):
@@ -263,7 +276,7 @@ class Compiler:
         arenas = _JOINT_ARENAS if target.splits_state and self.group.size > 1 else self._arenas
         arena = arenas.setdefault(target.device, Arena(target.device))
         arena.release()  # Tuning has the use of that memory meanwhile.
-        local = build_local_program(self.name, captured, target, self._options) if working else None
+        local = build_local_program(self.name, captured, target, self.options) if working else None
         with stage("building", self.name):
             return Runner(captured, target, local, arena)
 

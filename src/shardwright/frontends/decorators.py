@@ -19,6 +19,7 @@ from shardwright.cluster import Cluster
 from shardwright.cluster.group import Group
 from shardwright.errors import Error
 from shardwright.frontends.batch.joining import BatchOptions
+from shardwright.frontends.breaks.function import BreakableFunction
 from shardwright.frontends.function import CompiledFunction
 from shardwright.frontends.lowered import Lowered
 from shardwright.frontends.options import KernelArguments, check_names, device_named, kernel_options, names_in
@@ -34,6 +35,7 @@ M = TypeVar("M", bound=torch.nn.Module)
 
 class JitOptions(KernelArguments, total=False):
     static_argnames: str | Sequence[str]
+    fullgraph: bool
 
 
 class ParallelizeOptions(JitOptions, total=False):
@@ -71,6 +73,8 @@ def jit(fn: object = None, **options: object) -> Any:
         dynamic: Which sizes are symbolic, so that one program serves any value of them. By default, those that have
             changed. With True all are, and with False none. A dictionary such as {"batch.input_ids": {1: 4096}} names
             dimensions and their largest sizes, for which memory is planned.
+        fullgraph: Raises at a graph break. By default, what cannot be captured runs in Python, around compiled calls
+            of modules and optimizers, and `explain()` lists it.
     """
     check_names("sw.jit", options, JitOptions)
     decorator = functools.partial(jit, **options)
@@ -129,7 +133,7 @@ def _loaded(kind: Any, options: Mapping[str, Any], name: str) -> Any:
     return kind.load(value) if isinstance(value, str | os.PathLike) else value
 
 
-class Decorated(CompiledFunction[P, R]):
+class Decorated(BreakableFunction[P, R]):
     _decorator: Callable[[Any], Any]
     """The decorator, with its options. It makes copies, which therefore compile afresh."""
 
@@ -234,7 +238,7 @@ class _CompiledModule:
         try:
             return super().__getattr__(name)  # type: ignore[misc]
         except AttributeError:
-            if name in ("lower", "rebalance", "trace"):
+            if name in ("explain", "lower", "rebalance", "trace"):
                 return getattr(self._compiled, name)
             raise
 

@@ -15,7 +15,7 @@ import torch
 
 from shardwright import transform
 from shardwright.capture import Captured, Frame, is_capturing
-from shardwright.capture.autograd_boundary import GRADIENT_SOURCE
+from shardwright.capture.autograd_boundary import GRADIENT_SOURCE, LOGS
 from shardwright.capture.captured import FlatCall
 from shardwright.capture.guards.frame import FastPath, fast_path_for
 from shardwright.capture.introspection import functorch
@@ -23,7 +23,7 @@ from shardwright.capture.introspection.modes import Modes, without_modes
 from shardwright.capture.tracer import Invoke
 from shardwright.cluster import join
 from shardwright.cluster.group import WORLD
-from shardwright.errors import Error
+from shardwright.errors import Error, GraphBreak
 from shardwright.frontends import agreement
 from shardwright.frontends.batch.joining import SAME_BATCH, Batch, BatchJoiner, BatchOptions
 from shardwright.frontends.binding import Args, ArgumentBinder, Kwargs
@@ -36,6 +36,7 @@ from shardwright.frontends.lowered import Lowered
 from shardwright.frontends.options import KernelOptions
 from shardwright.frontends.planning import PlanCache
 from shardwright.frontends.progress import CallProgress, announce_ready
+from shardwright.frontends.tally import TALLY
 from shardwright.ops.checks import AssumptionFailed
 from shardwright.plan import Plan
 from shardwright.profiling.chrome_trace import ChromeTrace
@@ -125,6 +126,19 @@ class CompiledFunction(Generic[P, R]):
                         attempt.failed_assumptions += (failed.branch,)
                     except OutOfMemory as shortage:
                         self._replan(shortage.with_traceback(None))
+                    except GraphBreak as error:
+                        if not self._may_break():
+                            raise
+                        reason = str(error)
+                        break
+        return cast(R, self._call_in_python(reason, args, kwargs))
+
+    def _may_break(self) -> bool:
+        return False
+
+    def _call_in_python(self, reason: str, args: Args, kwargs: Kwargs) -> object:
+        """For a function that `_may_break`, once a call has turned out to."""
+        raise GraphBreak(reason)
 
     def lower(self, *args: P.args, **kwargs: P.kwargs) -> Lowered:
         """Captures and plans the steady step, without running or changing anything.
@@ -243,11 +257,11 @@ class CompiledFunction(Generic[P, R]):
             keep_counters_on_host(optimizer)
         has_graph = runner.has_graph and not (refusal or torch.is_inference_mode_enabled())
         if has_graph and not runner.shards_state:
-            cache, run = self._transforms.of(captured, call.frame), functools.partial(runner, timer=timer)
+            cache, run = self._transforms.of(captured, call.frame), functools.partial(TALLY.run, runner, timer=timer)
             return transform.call_transformed(
                 cache, call.frame, seed, run, may_save_residuals=runner.target.plan is None and timer is None
             )
-        execute = functools.partial(runner, call.tensors, call.numbers, int(seed or 0), timer, call.sizes)
+        execute = functools.partial(TALLY.run, runner, call.tensors, call.numbers, int(seed or 0), timer, call.sizes)
         try:
             if has_graph:
                 self._graphs = self._graphs or ShardedGraphs(self._compiler, self._binder.invoke)
@@ -267,7 +281,7 @@ class CompiledFunction(Generic[P, R]):
         compiler, group, seed, captured, compiled = self._compiler, self._compiler.group, None, False, False
         batch = None if self._batch_mode == "same" else self._batches.of(self._binder.by_name(args, kwargs))
         while True:
-            frame, found, digest, failure = None, None, 0, None
+            frame, found, digest, failure, reason = None, None, 0, None, None
             try:
                 frame = self._frame(batch.arguments if batch else self._binder.by_name(args, kwargs), attempt)
                 found = None if in_torch_func() else self._find(frame)
@@ -282,10 +296,14 @@ class CompiledFunction(Generic[P, R]):
                 if found is None and compiled:
                     raise Error(f"What {compiler.name} can see changes between calls even when nothing runs.")
                 seed = attempt.seed_for(found[0].captured if found else None)
+            except GraphBreak as error:
+                reason = str(error)
             except Exception as error:
                 failure = error
             status = [digest, found[0].number if found else -1]
-            answers = group.handshake(compiler.name, [*status, int(seed or 0)], failure)
+            answers = group.handshake(compiler.name, [*status, int(seed or 0), reason is not None], failure)
+            if any(row[3] for row in answers):
+                raise GraphBreak(next(filter(None, group.all_gather(reason))))
             assert frame is not None
             if found and all(row[:2] == status for row in answers):
                 break
@@ -357,7 +375,8 @@ class _TransformCaches:
         captured = self._compiler.capture_static(frame)
         refusal = "assigns to a tensor's .data" if captured.rebound else captured.graph.refusal
         if refusal is not None:
-            raise Error(f"{self._compiler.name} cannot be transformed from outside, since it {refusal}.")
+            kind = GraphBreak if refusal == LOGS else Error
+            raise kind(f"{self._compiler.name} cannot be transformed from outside, since it {refusal}.")
         cache = self.of(captured, frame)
         self._known[captured][1].check([functorch.unwrap_all(frame.tensors[position]) for position in captured.tensors])
         return cache
@@ -373,6 +392,6 @@ class _TransformCaches:
                 without_modes(),
                 DisableTorchFunctionSubclass(),
             ):
-                return runner(given, numbers, seed)
+                return TALLY.run(runner, given, numbers, seed)
 
         return run

@@ -1,7 +1,7 @@
 """The user's say in how one rank's program becomes kernels."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypedDict
 
 import torch
@@ -25,13 +25,20 @@ class KernelOptions:
     tune: float = 3.0
     """Seconds."""
     dynamic: Dynamic = None
+    fullgraph: bool = False
 
     def __post_init__(self) -> None:
         check_dynamic(self.dynamic)
+        if not isinstance(self.fullgraph, bool):
+            raise Error(f"fullgraph is True or False, not {self.fullgraph!r}.")
         if self.backend is not None and self.backend not in BACKENDS:
             raise Error(f"backend is one of {', '.join(map(repr, BACKENDS))}, not {self.backend!r}.")
         if isinstance(self.tune, bool) or not isinstance(self.tune, int | float) or not self.tune >= 0:
             raise Error(f"tune is the number of seconds to spend on timing kernels, or 0 for none, not {self.tune!r}.")
+
+    def for_pieces(self) -> "KernelOptions":
+        """For the pieces of a function with a graph break, whose arguments have other names than its own."""
+        return replace(self, dynamic=self.dynamic if isinstance(self.dynamic, bool) else None)
 
 
 def check_names(taker: str, options: Mapping[str, Any], known: object) -> None:
@@ -50,6 +57,7 @@ def kernel_options(options: Mapping[str, Any]) -> KernelOptions:
         frozenset(names_in(options, "unfused")),
         options.get("tune", KernelOptions.tune),
         options.get("dynamic"),
+        options.get("fullgraph", False),
     )
 
 

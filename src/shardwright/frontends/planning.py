@@ -21,7 +21,7 @@ from shardwright.plan import DoesNotFit, Pinned, Plan, Request, SteadyStep, fing
 from shardwright.plan.search.space import pin_for, satisfies_pin
 from shardwright.runtime.state import distribute
 from shardwright.runtime.state.tensor import Owner, Shard, ShardedTensor
-from shardwright.sharding.placement import Placement
+from shardwright.sharding.placement import Placement, at_symbolic_sizes
 from shardwright.timing import library_settings
 
 _MOST_PLANS = 128
@@ -54,11 +54,7 @@ def shards_of(group: Group, captured: Captured, frame: Frame | FastInputs) -> di
 class PlanCache:
     """The steady training step is planned freely. Every other program then takes the state as that plan places it."""
 
-    def __init__(
-        self, cluster: Cluster | None, request: Request, given: Plan | None, group: Group, keeps_results: bool = False
-    ) -> None:
-        """With `keeps_results`, the function's results stay sharded as its plan leaves them."""
-        self.keeps_results = keeps_results
+    def __init__(self, cluster: Cluster | None, request: Request, given: Plan | None, group: Group) -> None:
         self.cluster = given.cluster if given else cluster
         self.request, self.given, self.group = request, given, group
         self.plans: list[Plan] = [given] if given else []
@@ -80,7 +76,7 @@ class PlanCache:
     def start_over(self, name: str, captured: Captured, cluster: Cluster, memory: list[int] | None = None) -> Plan:
         """Collective. Plans for a changed cluster or `memory`, and unpins the state. If none fits, nothing changes."""
         request = dataclasses.replace(self.request, memory=memory or self.request.memory)
-        fresh = PlanCache(cluster, request, None, self.group, self.keeps_results)
+        fresh = PlanCache(cluster, request, None, self.group)
         plan = fresh.plan_on_first_rank(name, captured, {}, cluster)
         for owner in self._owners:
             owner.withdrawn = True
@@ -194,6 +190,8 @@ class PlanCache:
         steady: SteadyStep | None = None,
     ) -> Plan:
         placed = {name: shard.placement for name, shard in shards.items()}
+        for value in (x for x in captured.program.inputs if x.name in placed):
+            placed[value.name] = at_symbolic_sizes(placed[value.name], value.shape)
         pinned = _pinned_by(base, placed, with_results=False) if base else None
         if pinned is None and shards:
             pinned = Pinned(next(iter(shards.values())).mesh, placed)

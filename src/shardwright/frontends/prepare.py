@@ -11,14 +11,15 @@ from typing import Any, TypeVar, TypeVarTuple, Unpack, cast, overload
 
 import torch
 from torch.nn import Module
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 
 from shardwright.capture import is_capturing
-from shardwright.capture.introspection.callers import Author, user_line
-from shardwright.capture.introspection.objects import author_of_class
+from shardwright.capture.introspection.callers import is_checkpointed, user_line
 from shardwright.cluster import join
 from shardwright.errors import Error
-from shardwright.frontends.binding import ArgumentBinder
+from shardwright.frontends.binding import Args, ArgumentBinder, Kwargs
+from shardwright.frontends.breaks.generators import first_ranks_draws
+from shardwright.frontends.breaks.split import SplitPieces
 from shardwright.frontends.compiler import Compiler
 from shardwright.frontends.decorators import ParallelizeOptions, planning_for, unwrap_module
 from shardwright.frontends.deferred.calls import DeferredCalls
@@ -59,8 +60,9 @@ def prepare(*things: Any, **options: Any) -> Any:  # type: ignore[misc]
     if not is_disabled():
         join()
         engine, order = Engine(compiler, roots), _LoopOrder()
+        pieces = SplitPieces(engine, kernels.dynamic, kernels.fullgraph)
         modules = {name: thing for name, thing in roots.items() if isinstance(thing, Module)}
-        forwards = [_PreparedForward(engine, name, module, options) for name, module in modules.items()]
+        forwards = [_PreparedForward(pieces, name, module, options) for name, module in modules.items()]
         for argument in (*names_in(options, "static_argnames"), *_dynamic_names(options)):
             if not any(forward.accepts(argument) for forward in forwards):
                 raise Error(
@@ -70,7 +72,7 @@ def prepare(*things: Any, **options: Any) -> Any:  # type: ignore[misc]
             vars(module).update(forward=forward, zero_grad=_PreparedZeroGrad(module.zero_grad, order))
         for name, optimizer in roots.items():
             if isinstance(optimizer, Optimizer):
-                _prepare_optimizer(engine, {**modules, name: optimizer}, name, order)
+                _prepare_optimizer(pieces, {**modules, name: optimizer}, name, order)
     return things[0] if len(things) == 1 else things
 
 
@@ -88,8 +90,8 @@ class PreparedLoop:
         return plan
 
     def explain(self) -> str:
-        """The programs that the loop has come to, the large tensors that it has gathered, and `plan.explain()`."""
-        return f"{self._history}\n\n{self.plan.explain()}"
+        """The loop's graph breaks and programs, the large tensors that it has gathered, and `plan.explain()`."""
+        return f"{self._history.breaks}\n\n{self._history}\n\n{self.plan.explain()}"
 
 
 def loop_of(thing: Module | Optimizer) -> PreparedLoop:
@@ -174,13 +176,14 @@ class _PreparedZeroGrad(_Replacement):
 class _PreparedForward(_Replacement):
     """The module's own hooks run outside it, in Python, on every call."""
 
-    def __init__(self, engine: Engine, name: str, module: Module, options: Mapping[str, Any]) -> None:
+    def __init__(self, pieces: SplitPieces, name: str, module: Module, options: Mapping[str, Any]) -> None:
         super().__init__(module.forward)
         self._binder, self._name, self._module = ArgumentBinder(module.forward), name, module
         bounds = {argument: dims for argument, dims in _dynamic_names(options).items() if self.accepts(argument)}
         dynamic = bounds if _dynamic_names(options) else options.get("dynamic")
         static = names_in(options, "static_argnames")
-        self._calls = DeferredCalls(engine, name, TaskKind.CALL, self._plain, self._invoke, static, dynamic)
+        self._pieces = pieces
+        self._calls = DeferredCalls(pieces.engine, name, TaskKind.CALL, self._plain, self._invoke, static, dynamic)
 
     def accepts(self, argument: str) -> bool:
         return self._binder.accepts(argument.partition(".")[0])
@@ -191,7 +194,26 @@ class _PreparedForward(_Replacement):
         named = self._binder.by_name(args, kwargs)
         if self._name in named:
             named[_SHADOWED] = named.pop(self._name)
-        return self._calls({self._name: self._module, **named})
+        # Both passes of a checkpoint have to run the same, so neither tries again what has failed.
+        result, reason = None, self._calls.broken_by
+        if reason is None or not is_checkpointed():
+            result, reason = self._pieces.attempt(self._calls, {self._name: self._module, **named})
+        return result if reason is None else self._in_python(reason, args, kwargs)
+
+    def _in_python(self, reason: str, args: Args, kwargs: Kwargs) -> Any:
+        pieces, name, group = self._pieces, self._name, self._pieces.engine.group
+        if group.size > 1:
+            QUEUE.run()  # A rank that has read a value alone is waiting for that.
+        pieces.adopt(name, self._module)
+        with (
+            pieces.history.measuring(name, reason),
+            first_ranks_draws(group, name),
+            pieces.compiling_modules(self._module.named_modules(prefix=name), self._module),
+        ):
+            result = self._plain(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            QUEUE.run()
+        return result
 
     def _invoke(self, arguments: dict[str, Any]) -> Any:
         named = {self._name if key == _SHADOWED else key: x for key, x in arguments.items() if key != self._name}
@@ -202,7 +224,7 @@ _SHADOWED = "the argument"
 """Stands for an argument of `forward` that has the module's own name."""
 
 
-def _prepare_optimizer(engine: Engine, roots: dict[str, Any], name: str, order: _LoopOrder) -> None:
+def _prepare_optimizer(pieces: SplitPieces, roots: dict[str, Any], name: str, order: _LoopOrder) -> None:
     """The modules are among the step's arguments, so that the parameters have their names."""
     optimizer: Optimizer = roots[name]
     plain: Callable[..., Any] = optimizer.step
@@ -210,33 +232,20 @@ def _prepare_optimizer(engine: Engine, roots: dict[str, Any], name: str, order: 
     def invoke(arguments: dict[str, Any]) -> Any:
         return plain(**{key: value for key, value in arguments.items() if key not in roots})
 
-    calls = DeferredCalls(engine, name, TaskKind.STEP, plain, invoke)
+    calls = DeferredCalls(pieces.engine, name, TaskKind.STEP, plain, invoke)
 
     @functools.wraps(getattr(plain, "__func__", plain))
     def step(_: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: object) -> Any:
         if is_capturing():
             return plain(**kwargs) if closure is None else plain(closure, **kwargs)
-        loss = None if closure is None else _evaluate(closure, optimizer)
-        result = calls(roots | kwargs)
+        result = pieces.step(name, optimizer, calls, roots | kwargs, functools.partial(plain, **kwargs), closure)
         order.after_step()
-        return result if closure is None else loss
+        return result
 
-    engine.previews.append(functools.partial(calls.preview, roots))
+    pieces.engine.previews.append(functools.partial(calls.preview, roots))
     # A scheduler wraps the function of a bound method. A scaler would leave its work to a fused kernel.
     vars(optimizer).update(
         step=types.MethodType(step, optimizer), zero_grad=_PreparedZeroGrad(optimizer.zero_grad, order)
     )
     if getattr(optimizer, "_step_supports_amp_scaling", False):
         vars(optimizer)["_step_supports_amp_scaling"] = False
-
-
-def _evaluate(closure: Callable[[], Any], optimizer: Optimizer) -> Any:
-    """PyTorch's own optimizers call a closure once, after their hooks and before anything else."""
-    hooks = [x for x in optimizer._optimizer_step_pre_hooks.values() if not hasattr(x, "_shardwright_hook")]
-    if author_of_class(type(optimizer)) is not Author.TORCH or isinstance(optimizer, LBFGS) or hooks:
-        raise Error(
-            f"{user_line()}: this prepared {type(optimizer).__name__} takes no closure, since its step is compiled. "
-            "Call the closure yourself, and then step()."
-        )
-    with torch.enable_grad():
-        return closure()

@@ -45,6 +45,11 @@ def varying_results(program: Program, boundary: Boundary) -> list[int]:
     return [position for position in boundary.created if is_symbolic(*program.outputs[position].shape)]
 
 
+def varying_inputs(program: Program, boundary: Boundary) -> list[int]:
+    """The positions of the inputs that are such results."""
+    return [position for position in boundary.state if is_symbolic(*program.inputs[position].shape)]
+
+
 class PlacedState(NamedTuple):
     type: Type
     placement: Placement
@@ -102,7 +107,7 @@ class Decisions:
         )
 
     def input_placement(self, position: int) -> Placement:
-        """For an input that is state."""
+        """For an input that is state, and whose shape is fixed."""
         return cast(Placement, self.inputs[position])
 
     def output_placement(self, position: int) -> Placement:
@@ -145,7 +150,8 @@ def _batch_values(graph: ShardingGraph) -> tuple[list[Value | None], list[Value 
     whose shape varies. Any other has None.
     """
     program = graph.program
-    inputs = [value if position in graph.boundary.rows else None for position, value in enumerate(program.inputs)]
+    named = {*graph.boundary.rows, *varying_inputs(program, graph.boundary)}
+    inputs = [value if position in named else None for position, value in enumerate(program.inputs)]
     outputs = [inputs[program.updates[n]] if n in program.updates else None for n in range(len(program.outputs))]
     for position in varying_results(program, graph.boundary):
         outputs[position] = program.outputs[position]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from shardwright.capture import Captured
 from shardwright.capture.introspection.tensors import has_plain_dispatch
-from shardwright.errors import Error
+from shardwright.errors import Error, GraphBreak
 from shardwright.ir import Program
 from shardwright.runtime.state import aliases, distribute
 from shardwright.runtime.state.aliases import Alias
@@ -111,9 +111,7 @@ class InputChecks:
                 if position not in self._split:
                     raise Error(f"{tensor.shard.name} {ADVICE} Or pass the module that holds it as an argument.")
             elif not has_plain_dispatch(type(tensor)):
-                raise Error(
-                    f"{name} comes from a prepared model. Pass it as an argument, or in a list or a dictionary."
-                )
+                raise GraphBreak(f"{name} comes from a prepared model, or from a graph break. Pass it as an argument.")
             elif tensor.is_meta:
                 raise Error(f"{name} is on the meta device. Fill the model with sw.load, or only lower the step.")
             elif tensor.is_neg():
@@ -138,7 +136,7 @@ class InputChecks:
                         "Take the view inside the function, or clone it."
                     )
                 if pair & self._updated:
-                    raise Error(
+                    raise GraphBreak(
                         f"{both}, and the function overwrites one of them. "
                         "Pass one tensor and take the views inside, or clone one."
                     )

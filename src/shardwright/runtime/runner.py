@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -19,7 +19,7 @@ from shardwright.ir import Number, Program, StateRole
 from shardwright.ir.bindings import HINTS, Bindings, substitute
 from shardwright.ops.checks import AssumptionFailed
 from shardwright.plan import Plan
-from shardwright.plan.decisions import varying_results
+from shardwright.plan.decisions import varying_inputs, varying_results
 from shardwright.profiling.chrome_trace import TracedProgram
 from shardwright.profiling.timer import StepTimer, segments
 from shardwright.runtime.cuda import CudaExecutable, upload
@@ -104,9 +104,10 @@ class Runner:
         self._updated_shards = [position for position in self._updated if position in self._specs]
         self._updated_whole = [position for position in self._updated if position not in self._specs]
         self._results = {n for n, state in boundary.state.items() if state.role is StateRole.RESULT}
-        varying = varying_results(program, boundary)
-        resolved = plan.bind(program, boundary)[1].outputs if plan and varying else ()
-        self._varying = {position: resolved[position] for position in varying if resolved}
+        made, taken = varying_results(program, boundary), varying_inputs(program, boundary)
+        choices = plan.bind(program, boundary)[1] if plan and (made or taken) else None
+        self._varying = {position: choices.outputs[position] for position in made if choices}
+        self._varying_specs = {n: self._specs.pop(n)._replace(placement=choices.inputs[n]) for n in taken if choices}
         self._data = [n for n in range(len(captured.tensors)) if n in self._results or n not in boundary.state]
         self.checks = InputChecks(program, sharded, target.splits_state, captured)
         self.trains = target.owner is not None and target.owner.trains
@@ -203,6 +204,8 @@ class Runner:
         if self._specs and target.plan and target.owner:
             state, specs = [tensors[position] for position in self._specs], list(self._specs.values())
             shard_state(state, specs, target.plan.mesh, target.device, target.owner, target.group)
+        if self._varying_specs:
+            self._place_varying(tensors, sizes)
         if not self._is_direct:
             inputs = self._rows.scatter(tensors, sizes) if self._rows else tensors
             inputs = [
@@ -230,6 +233,16 @@ class Runner:
         if self._updated:
             self._note_updates(tensors, inputs)
         return outputs if self._is_direct else [self._wrapped(sized, *pair) for pair in enumerate(outputs)]
+
+    def _place_varying(self, tensors: Sequence[torch.Tensor], sizes: Bindings) -> None:
+        """Collective. Moves the earlier results of varying shape that do not lie as the plan expects at these sizes."""
+        target, plan = self.target, self.target.plan
+        assert plan is not None and target.owner is not None
+        for position, (name, symbolic) in self._varying_specs.items():
+            tensor, spec = cast(ShardedTensor, tensors[position]), StateSpec(name, substitute(symbolic, sizes))
+            if not tensor.shard.has_placement(plan.mesh, spec.placement):
+                tensor.shard.owner = None
+                shard_state([tensor], [spec], plan.mesh, target.device, target.owner, target.group)
 
     def _found(self, sized: SizedProgram) -> Bindings:
         """The sizes of the call that has just run. Collective, if the plan leaves some rank idle."""

@@ -153,6 +153,16 @@ def is_valid_for(shape: Shape, placement: Sequence[object]) -> bool:
     return is_valid(placement) and all(map(divides, splits(placement)))
 
 
+def at_symbolic_sizes(placement: Placement, shape: Shape) -> Placement:
+    """For a tensor whose symbolic dimensions are split, if at all, as single factors: its placement at any size."""
+    return tuple(
+        x._replace(size=shape[x.dim])
+        if isinstance(x, Split) and x.dim != ONE_DEVICE and is_symbolic(shape[x.dim])
+        else x
+        for x in placement
+    )
+
+
 def with_axis(placement: tuple[T, ...], axis: int, entry: T) -> tuple[T, ...]:
     return (*placement[:axis], entry, *placement[axis + 1 :])
 

@@ -228,7 +228,7 @@ class Retracer:
             raise self._writing(captured.program.inputs[position].name)
         if captured.assignments:
             raise self._writing("a tensor's .grad")
-        if len(captured.effects) > len(self.captured.effects):
+        if captured.appends or len(captured.effects) > len(self.captured.effects):
             raise self._writing("what is printed or logged")
         pinned = {id(root.container) for roots in captured.spec.roots for root in roots}
         owns = ((n, x, [x, *(scope.container for scope in attributes_of(x))]) for n, x in enumerate(snapshot.objects))

@@ -15,6 +15,7 @@ from shardwright.capture.guards.frame import Frame
 from shardwright.capture.introspection.objects import Category, category_of
 from shardwright.capture.introspection.scopes import Substitution, swapped
 from shardwright.capture.introspection.tensors import copy_autograd, own_attributes
+from shardwright.capture.log_text import LogText
 from shardwright.capture.side_effects import EffectRecorder, FileProxy, muting
 from shardwright.errors import Error
 from shardwright.ir import Program, interpret
@@ -37,12 +38,15 @@ def on_copies(frame: Frame, copy_of: Callable[[int], torch.Tensor]) -> Iterator[
         if real.is_leaf:
             proxies[id(real)].grad = proxies.get(id(real.grad))
     saved = [(scope, scope.read()) for scope, _, _ in frame.scopes]
+    lists = [(thing, len(thing)) for thing in frame.objects if type(thing) is list]  # One that only grows is no scope.
     try:
         for scope, contents in saved:
             scope.write(swapped(contents, proxies))
         with torch.random.fork_rng(devices=[]):
             yield
     finally:
+        for grown, length in lists:
+            del grown[length:]
         for scope, contents in saved:
             scope.write(contents)
 
@@ -54,7 +58,7 @@ def silently(frame: Frame, compiled: bool) -> Iterator[None]:
     def refuse(error: Error) -> NoReturn:
         raise error
 
-    effects = EffectRecorder(BytecodeTracer(cast(Any, None)), refuse)
+    effects = EffectRecorder(BytecodeTracer(cast(Any, None)), refuse, LogText(torch.clone, set()))
     files = {id(thing): FileProxy(thing, effects) for thing in frame.objects if category_of(thing) is Category.FILE}
     with contextlib.ExitStack() as stack:
         if compiled:

@@ -547,13 +547,15 @@ def differences(actual, expected, path="result"):
 
 
 def verdict(seed):
-    """ "same", "refused", or else what is wrong."""
+    """ "same", "refused" if it is the same only with graph breaks, or else what is wrong."""
     source, may_be_refused = generate(seed)
     expected = run(seed, source, lambda function: function)
     try:
-        actual = run(seed, source, sw.jit(backend="reference"))
+        actual = run(seed, source, sw.jit(backend="reference", fullgraph=True))
     except sw.Error as error:
-        return "refused" if may_be_refused else f"refused without cause: {error}"
+        if not may_be_refused:
+            return f"refused without cause: {error}"
+        return "\n".join(differences(run(seed, source, sw.jit(backend="reference")), expected)[:3]) or "refused"
     return "\n".join(differences(actual, expected)[:3]) or "same"
 
 

@@ -13,7 +13,7 @@ from torch import nn
 import shardwright as sw
 from tests.oracle import assert_same, state_of
 
-jit = sw.jit(backend="reference")
+jit = sw.jit(backend="reference", fullgraph=True)
 
 
 def network():
@@ -207,13 +207,13 @@ STASH = {}
     ("body", "message"),
     [
         (lambda model, x, log: x if model(x).sum() > 0 else -x, r"test_guards.py:\d+: this reads a tensor's value"),
-        (lambda model, x, log: model(x).sum().item(), r"test_guards.py:\d+: .*return the value"),
+        (lambda model, x, log: model(x).detach().numpy(), r"test_guards.py:\d+: .*return the value"),
         (lambda model, x, log: [*x[x[:, 0] > 0]], r"test_guards.py:\d+: a size here depends on a tensor's values"),
         (lambda model, x, log: model(x) * random.random(), "Python's or NumPy's generator"),
         (lambda model, x, log: model(x) * np.random.rand(), "Python's or NumPy's generator"),
         (lambda model, x, log: torch.manual_seed(1) and model(x), "seeds PyTorch's generator"),
         (counts_calls, "changes model.calls on every call"),
-        (appends, "changes log on every call.*Return the value"),
+        (appends, "appends to a list, and has results that a backward pass may go through"),
         (leaks, "changes STASH.* on every call"),
     ],
 )
@@ -236,10 +236,10 @@ def test_what_cannot_be_kept_is_refused_and_nothing_changes(body, message):
 def test_a_tensor_that_a_hook_keeps_is_refused():
     model, kept, function = network(), [], jit(lambda model, x: model(x))
     hook = model[2].register_forward_hook(lambda module, args, y: kept.append(y))
-    with hook, pytest.raises(sw.Error, match="changes kept on every call"):
+    with hook, pytest.raises(sw.Error, match="appends to a list"):
         function(model, data())
     model[2].register_forward_hook(lambda module, args, y, keep=kept.append: keep(y))
-    with pytest.raises(sw.Error, match=r"changes .*__defaults__.* on every call"):
+    with pytest.raises(sw.Error, match="appends to a list"):
         function(model, data())
 
 

@@ -11,6 +11,7 @@ CALLERS = {
     Patch.RUN_BACKWARD: (torch.autograd.backward, torch.autograd.grad),
     Patch.LINEARIZE: (torch.func.linearize,),
     Patch.VMAP: (torch._functorch.vmap.vmap_impl,),
+    Patch.CALL_MODULE: (torch.nn.Module._wrapped_call_impl,),
     Patch.CONVERT_MODULE: (torch.nn.Module.to,),
     Patch.MAKE_SUBCLASS: (torch.nn.Parameter.__new__,),
     Patch.UNSCALE: (torch.amp.GradScaler._unscale_grads_,),

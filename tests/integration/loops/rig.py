@@ -84,7 +84,7 @@ def _on_rank(script, backend, args):
     steps = []
 
     def decorate(function):
-        steps.append(sw.parallelize(function, cluster=UNEQUAL, backend=backend, tune=0))
+        steps.append(sw.parallelize(function, cluster=UNEQUAL, backend=backend, tune=0, fullgraph=True))
         return steps[-1]
 
     results = strictly(script, decorate, *args)
@@ -95,7 +95,7 @@ def _on_rank(script, backend, args):
 def compiled(script, *args, ranks=None, backend="reference"):
     """What the script gives on each of the ranks, if they are given, and otherwise under `sw.jit`."""
     if ranks is None:
-        return [strictly(script, sw.jit(backend=backend, tune=0), *args)]
+        return [strictly(script, sw.jit(backend=backend, tune=0, fullgraph=True), *args)]
     return ranks(3).run(_on_rank, script, backend, args)
 
 

@@ -9,7 +9,7 @@ import shardwright as sw
 from tests.integration.loops.rig import batch, check, eager, loss_of, network, train_step
 from tests.oracle import assert_same, state_of
 
-REFUSED = ("Adafactor", "LBFGS", "SparseAdam")
+REFUSED = ("LBFGS", "SparseAdam")
 DENSE = sorted(
     name
     for name, kind in vars(torch.optim).items()
@@ -53,7 +53,7 @@ def test_the_same_on_ranks(ranks):
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_an_optimizer_that_steers_by_values_is_refused_by_name(name):
+def test_an_optimizer_that_steers_by_values_is_a_break_by_name(name):
     def step(model, optimizer, x, labels):
         def closure():
             (loss := loss_of(model, x, labels)).backward()
@@ -64,7 +64,7 @@ def test_an_optimizer_that_steers_by_values_is_refused_by_name(name):
     model = network()
     before = state_of(model)
     with pytest.raises(sw.Error, match=rf"test_optimizers.py:\d+: {name} .*cannot be compiled"):
-        sw.jit(step)(model, getattr(torch.optim, name)(model.parameters()), *batch(0))
+        sw.jit(step, fullgraph=True)(model, getattr(torch.optim, name)(model.parameters()), *batch(0))
     assert_same(state_of(model), before, tolerance=0)
 
 

@@ -1,6 +1,5 @@
-"""What a loop is told: why its step keeps compiling, and that logging belongs outside."""
+"""What a loop is told: why its step keeps compiling, and which logging belongs outside."""
 
-import logging
 import math
 import types
 import warnings
@@ -14,7 +13,7 @@ from shardwright.frontends import function as functions
 from tests.integration.loops.rig import batch, loss_of, network
 from tests.oracle import assert_same, state_of
 
-jit = sw.jit(backend="reference")
+jit = sw.jit(backend="reference", fullgraph=True)
 SETTINGS = types.SimpleNamespace(weight=0.0)
 COUNTER = 0
 
@@ -78,19 +77,14 @@ class Meter:
 @pytest.mark.parametrize(
     "log",
     [
-        lambda loss, meter: meter.values.append(loss.detach()),
-        lambda loss, meter: meter.values.append(loss.item()),
-        lambda loss, meter: setattr(meter, "total", meter.total + float(loss.detach())),
-        lambda loss, meter: loss.tolist(),
+        lambda loss, meter: loss.expand(99).tolist(),
         lambda loss, meter: loss.detach().cpu().numpy(),
         lambda loss, meter: np.asarray(loss.detach()),
-        lambda loss, meter: print(loss),
-        lambda loss, meter: print(f"{loss}"),
-        lambda loss, meter: print(f"{loss:.3f}"),
-        lambda loss, meter: logging.getLogger("loop").error("loss %s", loss),
+        lambda loss, meter: print(f"{loss}".ljust(30)),
+        lambda loss, meter: print(len(f"{loss:.3f}")),
     ],
 )
-def test_logging_a_value_raises_and_says_to_return_it(log):
+def test_a_log_that_needs_a_value_at_once_is_a_break_that_says_to_return_it(log):
     def step(model, optimizer, meter, x, labels):
         loss = loss_of(model, x, labels)
         loss.backward()

@@ -13,7 +13,7 @@ import shardwright as sw
 from tests.integration.loops.rig import batch, check, network
 from tests.oracle import state_of
 
-jit = sw.jit(backend="reference")
+jit = sw.jit(backend="reference", fullgraph=True)
 
 
 def assigned(x, m, y, w):

@@ -10,7 +10,7 @@ import shardwright as sw
 from tests.integration.loops.rig import UNEQUAL, batch, check, eager, loss_of, network
 from tests.oracle import assert_same, cluster, state_of
 
-jit = sw.jit(backend="reference")
+jit = sw.jit(backend="reference", fullgraph=True)
 
 
 def spoiled(number, bad, dtype=torch.float64, poison=math.nan):

@@ -26,7 +26,7 @@ from shardwright.capture.dynamic.size_env import SizeEnv, SizeNode, Solutions, i
 from shardwright.capture.introspection.callers import user_line, value_error
 from shardwright.capture.introspection.sources import CPU, REAL_DEVICE, device_of, strides_of
 from shardwright.capture.introspection.tensors import REAL_ID, unsupported_kind
-from shardwright.errors import Error
+from shardwright.errors import Error, GraphBreak
 from shardwright.ir import Node, Number, QualifiedName, Type, Value, literal, stamp
 from shardwright.ir.op import next_serial
 from shardwright.ir.sizes import hint
@@ -175,13 +175,15 @@ class DispatchTracer(TorchDispatchMode):
             if storage is not None and storage.host is None and args[0].dtype == torch.bool:
                 return self._branches.decide(self.memory.read(args[0]), self.origins.current(NO_MODULE))
             return item(storage)
+        if op is aten.embedding.default and any(args[4:]) and args[0].requires_grad and torch.is_grad_enabled():
+            raise GraphBreak(f"{user_line()}: this embedding's gradient is sparse. Pass sparse=False to capture it.")
         if (setting := _FOLLOW_TF32.get(op.overloadpacket)) is not None:
             self._require_same_tf32(setting, args[0])
         return self._record(op, args, kwargs)
 
     def _require_same_tf32(self, setting: int, operand: torch.Tensor) -> None:
         if operand.is_cuda and operand.dtype == torch.float32 and uses_tf32()[setting] != self._tf32[setting]:
-            raise Error(
+            raise GraphBreak(
                 f"{user_line()}: TF32 has been turned on or off since the call began, but a compiled function runs "
                 "under one setting throughout. Set it outside."
             )
@@ -270,9 +272,9 @@ class DispatchTracer(TorchDispatchMode):
         if known is not None:
             return known
         if reason := unsupported_kind(tensor):
-            raise Error(f"{user_line()}: this tensor is {reason}.")
+            raise GraphBreak(f"{user_line()}: this tensor is {reason}.")
         if tensor.requires_grad or hasattr(tensor, "whole_strides"):
-            raise Error(
+            raise GraphBreak(
                 f"{user_line()}: this uses a parameter that the compiled function neither receives nor names. "
                 "Pass its module as an argument."
             )

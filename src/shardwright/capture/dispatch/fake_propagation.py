@@ -17,7 +17,7 @@ from shardwright.capture.dynamic.size_env import SizeEnv, SizeNode, env_of, size
 from shardwright.capture.introspection.callers import user_line, value_error
 from shardwright.capture.introspection.tensors import is_strided
 from shardwright.capture.patches.table import KernelOverride
-from shardwright.errors import Error
+from shardwright.errors import Error, GraphBreak
 from shardwright.ir.counts import counts_in, maximum, minimum
 from shardwright.ir.index import dense_strides
 from shardwright.ir.sizes import hint, is_symbolic
@@ -256,7 +256,7 @@ def _run(op: OpOverload, args: object, kwargs: object) -> Any:
     except DynamicOutputShapeException:
         raise _unbounded(op) from None
     except UnsupportedOperatorException:
-        raise Error(
+        raise GraphBreak(
             f"{user_line()}: {op} cannot be captured, since it has no fake kernel. "
             "Give it one with torch.library.register_fake."
         ) from None
@@ -269,8 +269,8 @@ def _run(op: OpOverload, args: object, kwargs: object) -> Any:
     return result
 
 
-def _unbounded(op: OpOverload) -> Error:
-    return Error(
+def _unbounded(op: OpOverload) -> GraphBreak:
+    return GraphBreak(
         f"{user_line()}: the shape that {op} gives depends on a tensor's values, with no bound for which memory could "
         "be planned. Give the op its result's size, as with output_size, or select with a mask."
     )
@@ -325,7 +325,7 @@ def _may_differ_in_strides(op: OpOverload) -> bool:
 
 def require_dense(tensor: torch.Tensor) -> None:
     if not is_strided(tensor):
-        raise Error(
+        raise GraphBreak(
             f"{user_line()}: only dense tensors can be captured, not sparse, nested or quantized ones. "
             "If this is an embedding's gradient, pass sparse=False."
         )

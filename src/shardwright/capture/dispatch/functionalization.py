@@ -13,7 +13,7 @@ import torch
 from shardwright.capture.dynamic.host_scalars import Symbol
 from shardwright.capture.dynamic.size_env import size_of, sizes_of
 from shardwright.capture.introspection.callers import user_line
-from shardwright.errors import Error
+from shardwright.errors import GraphBreak
 from shardwright.ir import Node, Number, QualifiedName, Strides, Type, Value
 from shardwright.ir.index import is_dense, memory_order
 from shardwright.ir.structure import NO_MODULE
@@ -78,7 +78,7 @@ class Functionalizer:
         """The elements as they lie in memory, before any conjugation or negation that the tensor has pending."""
         storage, geometry = self.storage(tensor), _geometry(tensor)
         if storage is None:
-            raise Error(f"{user_line()}: this tensor was traced in another capture, and has no value here.")
+            raise GraphBreak(f"{user_line()}: this tensor was traced in another capture, and has no value here.")
         if geometry == storage.geometry:
             return storage.base
         if 0 in geometry[0]:
@@ -98,14 +98,16 @@ class Functionalizer:
         if 0 in geometry[0]:
             return storage
         if storage.borrowed:
-            raise Error(
+            raise GraphBreak(
                 f"{user_line()}: this writes to a tensor that borrows its memory from a NumPy array, which later "
                 "calls would not change. Clone the tensor, or make it outside the compiled function and pass it in."
             )
         self.resize(tensor)
         view, value = self.stored(tensor), _resolved(value, tensor)
         if _repeated(geometry) and not uniform:
-            raise Error(f"{user_line()}: this writes to an expanded tensor, whose elements share memory. Clone it.")
+            raise GraphBreak(
+                f"{user_line()}: this writes to an expanded tensor, whose elements share memory. Clone it."
+            )
         chain = _chain(view, storage.base)
         if not chain or (all(map(_is_invertible, chain)) and not _repeated(storage.geometry)):
             storage.base = functools.reduce(_write_back, chain, value)
@@ -201,7 +203,7 @@ def _flat(storage: FunctionalStorage, geometry: _Geometry) -> Value:
     """The base as it lies in memory, for a view that is defined by its strides."""
     _, strides, offset, dtype = storage.geometry
     if not _lies_within(geometry, storage.geometry):
-        raise Error(
+        raise GraphBreak(
             f"{user_line()}: this view depends on how its tensor lies in memory, in a way that cannot be captured. "
             "Take it of a contiguous clone, and do not write through a view that changes the dtype."
         )

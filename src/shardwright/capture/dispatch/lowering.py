@@ -14,7 +14,7 @@ from shardwright.capture.dispatch.schemas import leaves, schema_of, tensors_in, 
 from shardwright.capture.dynamic.host_scalars import Symbol
 from shardwright.capture.dynamic.size_env import is_scalar, sizes_of
 from shardwright.capture.introspection.callers import user_line
-from shardwright.errors import Error
+from shardwright.errors import GraphBreak
 from shardwright.ir import Node, QualifiedName, Type, Value
 from shardwright.ir.counts import counts_in
 from shardwright.ir.index import dense_strides, memory_order
@@ -87,7 +87,7 @@ class Lowerer:
             self.memory.resize(call.args[0])
             return
         if op.overloadpacket is aten.set_:
-            raise Error(f"{user_line()}: {op} gives a tensor other memory, which cannot be captured. Use copy_.")
+            raise GraphBreak(f"{user_line()}: {op} gives a tensor other memory, which cannot be captured. Use copy_.")
         targets, reshaping = call.arguments(schema_of(op).targets), torch.Tag.inplace_view in op.tags
         outputs = targets or leaves(result)
         types = [type_of(output) if isinstance(output, torch.Tensor) else None for output in outputs]
@@ -140,7 +140,7 @@ class Lowerer:
 
     def _key(self, call: AtenCall) -> Value:
         if any(isinstance(leaf, torch.Generator) for leaf in leaves([call.args, call.kwargs])):
-            raise Error(
+            raise GraphBreak(
                 f"{user_line()}: a compiled function draws from its own generator. Seed it by torch.manual_seed."
             )
         return self.draws.next_key()

@@ -11,7 +11,7 @@ from collections.abc import Collection
 import torch
 
 from shardwright.capture.introspection.callers import user_line, value_error
-from shardwright.errors import Error
+from shardwright.errors import GraphBreak
 from shardwright.ir import Kind, Node, Number, Origin, Program, Type, Value, stamp
 from shardwright.ir.counts import counts_in
 from shardwright.ir.op import next_serial
@@ -55,7 +55,7 @@ def require_repeatable(effects: Collection[Node]) -> None:
     """For the effects that come before an assumption."""
     for op in (node.op for node in effects):
         if not (isinstance(op, Check) or op.is_barrier or (isinstance(op, Aten) and "assert" in op.name)):
-            raise Error(
+            raise GraphBreak(
                 f"{user_line()}: a step starts again if this branch goes the unusual way, and {op.name} would "
                 "then have its effect twice. Call that after the branch."
             )

@@ -15,6 +15,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import types
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -24,7 +25,7 @@ import torch
 
 from shardwright.capture.dynamic.branches import require_repeatable
 from shardwright.capture.introspection.callers import user_line
-from shardwright.errors import Error
+from shardwright.errors import GraphBreak
 from shardwright.ir import Kind, Node, Origin, Value, stamp
 from shardwright.ir.counts import counts_in, with_counts
 from shardwright.ir.op import next_serial
@@ -79,8 +80,8 @@ def known(size: int, relation: Relation) -> bool | None:
     return None
 
 
-def count_error(use: str = "needs it in Python") -> Error:
-    return Error(
+def count_error(use: str = "needs it in Python") -> GraphBreak:
+    return GraphBreak(
         f"{user_line()}: a size here depends on a tensor's values, as the length of x[mask] does, and this {use}. Such "
         "a size can be a dimension or a number in arithmetic, and a branch can ask whether it is 0 or 1. Otherwise "
         "keep the shape fixed, and mask with torch.where."
@@ -97,9 +98,16 @@ class CountNotes:
     """The values that a count is assumed not to have."""
     reaches_python: bool = False
     """Whether built-in functions such as `len` have to be replaced before the first count is made."""
+    reads_values: bool = False
+    """Whether the step reads a tensor's value, with which PyTorch's own code may then compute too."""
+    formatted_early: set[tuple[types.CodeType, int]] = field(default_factory=set)
+    """The instructions that format a number for another use than a log."""
 
 
 class Counts:
+    broken_by: str | None = None
+    """Set once the step has asked for a value that only the program will know."""
+
     def __init__(
         self,
         notes: CountNotes,

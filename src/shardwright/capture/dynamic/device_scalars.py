@@ -1,6 +1,6 @@
-"""Python numbers that are computed from a count, such as `1 / len(x[mask])`.
+"""Python numbers that are computed from a count or from a tensor's value, such as `1 / len(x[mask])`.
 
-The tape runs before the program has found any count. So this arithmetic goes into the program, in 64 bits.
+The tape runs before the program has found either. So this arithmetic goes into the program, in 64 bits.
 """
 
 import math
@@ -12,7 +12,8 @@ import torch
 
 from shardwright.capture.dynamic.counts import Counts, count_error
 from shardwright.capture.dynamic.host_scalars import Symbol, Tape, hint_of, second_operand
-from shardwright.capture.introspection.callers import user_line
+from shardwright.capture.introspection.callers import user_line, value_error
+from shardwright.errors import GraphBreak
 from shardwright.ir import Value
 from shardwright.ops import elementwise as e
 from shardwright.ops.checks import Assert
@@ -25,19 +26,23 @@ _FORMULAS: dict[Callable[..., Any], Callable[..., Value]] = {
     **dict.fromkeys((abs, operator.abs), e.absolute),
     operator.truediv: e.div,
     math.log: lambda x, base=None: e.log(x) if base is None else e.div(e.log(x), e.log(base)),
-    min: e.minimum,
-    max: e.maximum,
+    min: lambda x, y: e.where(e.lt(y, x), y, x),  # Python keeps the first, if either is NaN.
+    max: lambda x, y: e.where(e.gt(y, x), y, x),
     second_operand: lambda _, x: x,
 }
 _OF_FLOATS = _FORMULAS | dict.fromkeys((operator.pow, math.pow), e.power)
 _DOMAINS: dict[Callable[..., Any], Callable[..., Value]] = {
     operator.truediv: lambda _, divisor: e.ne(divisor, 0),
     **dict.fromkeys((operator.pow, math.pow), lambda x, power: e.bitwise_or(e.ne(x, 0), e.ge(power, 0))),
-    **dict.fromkeys((math.log, math.log2, math.log10), lambda x, *_: e.gt(x, 0)),
-    math.log1p: lambda x: e.gt(x, -1),
-    math.sqrt: lambda x: e.ge(x, 0),
+    **dict.fromkeys((math.log, math.log2, math.log10), lambda x, *_: _or_nan(x, e.gt(x, 0))),
+    math.log1p: lambda x: _or_nan(x, e.gt(x, -1)),
+    math.sqrt: lambda x: _or_nan(x, e.ge(x, 0)),
 }
 """Outside these, Python raises where a device would go on."""
+
+
+def _or_nan(x: Value, condition: Value) -> Value:
+    return e.bitwise_or(condition, e.ne(x, x))
 
 
 class Scalars(Protocol):
@@ -48,8 +53,9 @@ class Scalars(Protocol):
 
 
 class DeviceScalar(Symbol):
-    def __init__(self, scalars: Scalars, value: Value, hint: object) -> None:
-        self.tape, self.hint, self._scalars = scalars.tape, hint, scalars
+    def __init__(self, scalars: Scalars, value: Value, hint: object, is_read: bool = False) -> None:
+        """One that `is_read` comes from a tensor's value, and not only from counts."""
+        self.tape, self.hint, self._scalars, self.is_read = scalars.tape, hint, scalars, is_read
         self.value = Reshape()(value.type, value)
         self.value.weak = True
 
@@ -58,7 +64,7 @@ class DeviceScalar(Symbol):
         return True
 
     def guarded(self) -> Any:
-        raise count_error()
+        raise _needs_value(self._scalars, self.is_read)
 
     def before_python(self, function: Callable[..., Any], operands: Sequence[Any]) -> None:
         check_domain(self._scalars, function, operands)
@@ -76,14 +82,32 @@ def computed(scalars: Scalars, function: Callable[..., Any], operands: Sequence[
     if function in (min, max) and float in map(type, hints):  # Either may win.
         hint = float(hint)
     dtype, formulas = (torch.float64, _OF_FLOATS) if type(hint) is float else (torch.int64, _FORMULAS)
-    if function not in formulas or type(hint) not in (int, float):
-        raise count_error()
-    return DeviceScalar(scalars, formulas[function](*_values(scalars, operands, dtype)), hint)
+    is_read = any(map(is_read_from_tensor, operands))
+    may_be_complex = is_read and function in (operator.pow, math.pow) and not _has_real_power(*operands)
+    if function not in formulas or type(hint) not in (int, float) or may_be_complex:
+        raise _needs_value(scalars, is_read)
+    return DeviceScalar(scalars, formulas[function](*_values(scalars, operands, dtype)), hint, is_read)
+
+
+def _needs_value(scalars: Scalars, is_read: bool) -> GraphBreak:
+    if not is_read:
+        return count_error()
+    scalars.counts.broken_by = str(error := value_error())
+    return error
+
+
+def is_read_from_tensor(symbol: object) -> bool:
+    return isinstance(symbol, DeviceScalar) and symbol.is_read
+
+
+def _has_real_power(base: Any, power: Any) -> bool:
+    return type(power) is int or (not isinstance(base, Symbol) and base > 0)
 
 
 def check_domain(scalars: Scalars, function: Callable[..., Any], operands: Sequence[Any]) -> None:
     if function in _DOMAINS and isinstance(operands[-1 if function is operator.truediv else 0], Symbol):
-        problem = f"{user_line()}: Python's {function.__name__} is undefined for the size that a selection has"
+        what = "the value that a tensor has" if any(map(is_read_from_tensor, operands)) else "the size of a selection"
+        problem = f"{user_line()}: Python's {function.__name__} is undefined for {what}"
         scalars.counts.check(Assert(problem), lambda: _DOMAINS[function](*_values(scalars, operands, torch.float64)))
 
 

@@ -42,6 +42,8 @@ class Tape:
         self._known: dict[Hashable, Symbol] = {}
         self.quotients: dict[Symbol, Sequence[Symbol | Number]] = {}
         """The operands of each quotient of sizes, so that rounding it gives a size again."""
+        self.placeholder: Callable[[Callable[[], Any], str], str | None] | None = None
+        """During the trace, gives the text that stands for a number in a log line."""
 
     def apply(self, function: Callable[..., Any], *operands: Symbol | Number) -> Symbol | Number:
         """A symbol for `function(*operands)`, or just the result if no operand varies."""
@@ -237,6 +239,11 @@ class _Proxy:
     def __bool__(self) -> bool:
         return bool(proxy(self.node.tape.apply(bool, self.node)))
 
+    def __format__(self, spec: str) -> str:
+        tape = self.node.tape
+        text = tape.placeholder(lambda: self, spec) if tape.placeholder else None
+        return format(tape.guard(self.node), spec) if text is None else text
+
     def __divmod__(self: Any, other: object) -> tuple[Any, Any]:
         return self // other, self % other
 
@@ -273,7 +280,7 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert")
     setattr(_Proxy, f"__{_name}__", _traced(getattr(operator, _name)))
 for _rounding in (round, *_ROUNDINGS):
     setattr(_Proxy, f"__{_rounding.__name__}__", _traced(_rounding))
-for _conversion in (int, float, hash, str, repr, format):
+for _conversion in (int, float, hash, str, repr):
     setattr(_Proxy, f"__{_conversion.__name__}__", _guarded(_conversion))
 
 

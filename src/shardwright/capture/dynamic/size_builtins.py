@@ -17,9 +17,11 @@ def _length(thing: Any) -> Any:
 
 
 def _converted(kind: type, *args: Any, **options: Any) -> Any:
+    if len(args) == 1 and not options and type(args[0]) is FakeTensor and args[0].dim() == 0:
+        args = (args[0].item(),)
     node = symbol_of(args[0]) if len(args) == 1 and not options else None
-    if isinstance(node, DeviceScalar) and type(node.hint) is kind:
-        return args[0]
+    if isinstance(node, DeviceScalar) and kind in (float, type(node.hint)):
+        return args[0] if type(node.hint) is kind else proxy(node.tape.apply(float, node))
     if kind is int and type(node) is Symbol and node in node.tape.quotients:
         return math.trunc(args[0])
     if type(node) is not SizeNode:

@@ -38,6 +38,8 @@ class ScopeAccess:
     whole: bool = False
     volatile: set[Hashable] = field(default_factory=set)
     """Keys that are a library's own bookkeeping. If the trace changes one, it is neither guarded nor undone."""
+    grows: bool = False
+    """Whether it is a list that is appended to. That alone reads nothing of it."""
 
     @property
     def namespace(self) -> bool:
@@ -95,6 +97,9 @@ class AccessLog:
     def changes(self) -> Iterator[Mutation]:
         for record in self.records.values():
             scope, before = record.scope, record.before
+            if record.grows and not record.is_read:
+                yield Mutation(scope, {}, {n: x for n, x in scope.everything().items() if n not in before}, [*before])
+                continue
             if record.whole:
                 now = scope.everything()
                 keys = [*before, *(key for key in now if key not in before)]

@@ -38,8 +38,8 @@ from shardwright.capture.introspection.objects import (
     is_infrastructure,
     parts_of,
 )
-from shardwright.capture.introspection.scopes import MISSING, Scope
-from shardwright.errors import Error
+from shardwright.capture.introspection.scopes import MISSING, ListScope, Scope
+from shardwright.errors import Error, GraphBreak
 
 _FOLLOW, _SKIP, _PYTHON, _TORCH = FrameAction.FOLLOW, FrameAction.SKIP, Author.PYTHON, Author.TORCH
 _UNWATCHED = ("importlib.", "zipimport.", "linecache.", "traceback.", "warnings.", "_py_warnings.")
@@ -123,7 +123,7 @@ class CallObserver(AttributeResolver):
         """The action for a frame's code, or None for code whose arguments are looked at in each call."""
         code, module = frame.f_code, module_of(frame.f_globals)
         if reason := native_code.call_refusal_reason(module, code.co_name):
-            self.stop(Error(f"{user_line()}: {reason}"))
+            self.stop((Error if reason in native_code.FORBIDDEN else GraphBreak)(f"{user_line()}: {reason}"))
         if id(code) in _SPECIAL:
             return _SKIP if id(code) in _SKIPPED else None, author_of(module)
         return FrameAction.SUSPEND if code.co_name == "__del__" else _action_for(module), author_of(module)
@@ -293,6 +293,10 @@ class CallObserver(AttributeResolver):
         if function is globals and self.frame is not None:
             self.global_name("__name__")
             return Operand(self.frame.f_globals)
+        if _is_append(function) and len(arguments) == 1 and id(function.__self__) in self.known:
+            self.log.record(ListScope(function.__self__)).grows = True
+            self.use(arguments[0])
+            return NOTHING
         if type(function) is types.BuiltinFunctionType and issubclass(type(function.__self__), dict):
             return self._call_on_dictionary(function.__self__, function.__name__, arguments)
         return None
@@ -321,6 +325,11 @@ class CallObserver(AttributeResolver):
         for value in held:
             self.know(value)
         return held
+
+
+def _is_append(function: Any) -> bool:
+    is_builtin = type(function) is types.BuiltinFunctionType
+    return is_builtin and type(function.__self__) is list and function.__name__ == "append"
 
 
 def _is_spent(operand: object) -> bool:

@@ -65,7 +65,7 @@ from shardwright.capture.introspection.sources import (
     source_name,
 )
 from shardwright.capture.introspection.tensors import REAL_ID, hooks_of, is_internal, own_attributes, unsupported_kind
-from shardwright.errors import Error
+from shardwright.errors import GraphBreak
 from shardwright.ir import Number
 from shardwright.ir.sizes import hint
 
@@ -294,7 +294,7 @@ class Flattener:
         items = scope.everything().items() if names is None else [(name, scope.get(name)) for name in names]
         if type(scope) is SetScope:
             items = sorted(items, key=lambda item: self._order(item[0]))
-        overwritten = self._policy.overwritten(scope) if region is _MODULE else ()
+        overwritten = self._policy.overwritten(scope) if region is _MODULE or region is _AMBIENT else ()
         for name, value in items:
             if name in overwritten:
                 self._key += name, class_of(value) if category_of(value) is TENSOR else type(value)
@@ -369,7 +369,7 @@ class Flattener:
         kind = type(tensor)
         if (kind is not Tensor and kind is not Parameter) or tensor.layout is not torch.strided or tensor.is_nested:
             if reason := unsupported_kind(tensor):
-                raise Error(f"{source_name(path)} is {reason}.")
+                raise GraphBreak(f"{source_name(path)} is {reason}.")
             kind = class_of(tensor)
         if _fits_host(tensor):
             role = self._policy.role_of(tensor, _HOST if region is _OPTIMIZER and role is _DATA else role)

@@ -43,6 +43,8 @@ _WRAPPED = (
     "this model is wrapped in DistributedDataParallel, whose hooks would communicate on their own. Shardwright splits "
     "the step itself, so pass the plain model."
 )
+FORBIDDEN = (COLLECTIVE, _WRAPPED)
+"""These would mean something else in Python too, where every rank has the whole batch."""
 _REFUSED_CALLS = {
     "torch.distributed.distributed_c10d": (_COLLECTIVES, COLLECTIVE),
     "torch.nn.parallel.distributed": (("forward",), _WRAPPED),
@@ -77,7 +79,7 @@ def _refusal_reason(module: str, name: str) -> str | None:
         return None
     what, advice = reason or _UNKNOWN
     spelled = f"{'os' if package == 'posix' else module}.{name}"
-    return f"{spelled} {what}, and the Python of a compiled function runs only once. {advice}."
+    return f"{spelled} {what}, and the Python of a captured step runs only once. {advice}."
 
 
 def call_refusal_reason(module: str, name: str) -> str | None:

@@ -47,7 +47,7 @@ from shardwright.capture.introspection.scopes import (
     items_of,
 )
 from shardwright.capture.patches.table import unpatched
-from shardwright.errors import Error
+from shardwright.errors import Error, GraphBreak
 from shardwright.torch_internals import TensorBase, pytree
 
 Covered = Callable[[ScopeId, Hashable], bool]
@@ -346,7 +346,7 @@ class AccessRecorder:
             return
         reason = native_code.refusal_reason(thing)
         if reason is not None and self._author() > Author.TORCH:
-            self.stop(Error(f"{user_line()}: {reason}"))
+            self.stop(GraphBreak(f"{user_line()}: {reason}"))
 
     def abstract(self, values: Iterable[Any], stored: bool = False) -> AbstractValue:
         kept: dict[int, Any] = {}

@@ -9,7 +9,7 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shardwright.errors import Error
+from shardwright.errors import GraphBreak
 
 _STANDARD_LIBRARY = os.path.dirname(types.__file__) + os.sep
 _INSTALLED = tuple(os.path.join(folder, "") for folder in (*site.getsitepackages(), site.getusersitepackages()))
@@ -66,6 +66,11 @@ def callers(frame: types.FrameType | None = None) -> Iterator[types.FrameType]:
         frame = frame.f_back
 
 
+def is_checkpointed() -> bool:
+    """Whether this is one of the two passes of a function under activation checkpointing."""
+    return any(module_of(frame.f_globals) == "torch.utils.checkpoint" for frame in callers())
+
+
 def user_line() -> str:
     """The innermost line outside PyTorch and, if that is in a library, the user's line that led there."""
     frames = [frame for frame in callers() if author_of_frame(frame) > Author.TORCH] or [*callers()][-1:]
@@ -74,11 +79,10 @@ def user_line() -> str:
     return outer if own is frames[0] else f"{innermost}, reached from {outer}"
 
 
-def value_error() -> Error:
-    """The error for a step that needs a tensor's value in Python."""
-    return Error(
-        f"{user_line()}: this reads a tensor's value in Python (a branch on it, item(), float() or tolist()), but "
-        "values are not known while the step is captured. Choose with torch.where, or return the value and use it "
-        "outside the compiled function. To skip a bad update, write `if torch.isfinite(x).all(): optimizer.step()`: "
-        "a branch on isfinite, isnan or isinf is followed."
+def value_error() -> GraphBreak:
+    """The error for a step that needs a tensor's value while it is captured."""
+    return GraphBreak(
+        f"{user_line()}: this reads a tensor's value in Python, as a branch or numpy() does, but values are not "
+        "known while a step is captured. Choose with torch.where, or return the value and use it outside. A branch on "
+        "finiteness is captured: `if torch.isfinite(x).all(): optimizer.step()`."
     )

@@ -19,6 +19,7 @@ import torch
 
 from shardwright.capture.introspection.objects import Category, category_of, map_parts, unproxied, with_parts
 from shardwright.capture.introspection.sources import NumberSource
+from shardwright.capture.patches.table import unpatched
 from shardwright.torch_internals import DisableTorchFunction
 
 Contents = dict[Any, Any]
@@ -68,16 +69,18 @@ class Scope:
 
 
 class ClassScope(Scope):
+    """A method that we have patched counts as the original."""
+
     __slots__ = ()
 
     def everything(self) -> Contents:
-        return dict(self.dictionary())
+        return {name: unpatched(member) for name, member in self.dictionary().items()}
 
     def dictionary(self) -> dict[Any, Any]:
         return gc.get_referents(type.__getattribute__(self.container, "__dict__"))[0]  # type: ignore[no-any-return]
 
     def get(self, name: Hashable) -> Any:
-        return type.__getattribute__(self.container, "__dict__").get(name, MISSING)
+        return unpatched(type.__getattribute__(self.container, "__dict__").get(name, MISSING))
 
     def _set(self, key: Any, value: Any) -> None:
         type.__setattr__(self.container, key, value)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from shardwright.capture.introspection.sources import class_of
-from shardwright.errors import Error
+from shardwright.errors import GraphBreak
 from shardwright.torch_internals import (
     DisableTorchFunction,
     FakeTensor,
@@ -133,7 +133,7 @@ def _fake_class(kind: Any) -> type:
     try:
         return type(kind)(kind.__name__, (FakeTensor, kind), members)  # type: ignore[no-any-return]
     except TypeError as error:
-        raise Error(f"The tensor subclass {kind.__name__} cannot be captured: {error}") from None
+        raise GraphBreak(f"The tensor subclass {kind.__name__} cannot be captured: {error}") from None
 
 
 def copy_into(target: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

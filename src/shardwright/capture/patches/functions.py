@@ -12,7 +12,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.fx.experimental.const_fold import split_const_subgraphs
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import Module
-from torch.optim import LBFGS, Adafactor, Optimizer, SparseAdam
+from torch.optim import LBFGS, Optimizer, SparseAdam
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardwright.capture.dynamic.host_scalars import Symbol, in_python, symbol_of
@@ -21,14 +21,13 @@ from shardwright.capture.introspection.functorch import has_mask_per_sample, sam
 from shardwright.capture.introspection.sources import class_of
 from shardwright.capture.introspection.tensors import REAL_ID, has_plain_dispatch, with_class
 from shardwright.capture.patches.table import Patch, patched
-from shardwright.errors import Error
+from shardwright.errors import GraphBreak
 from shardwright.torch_internals import DisableTorchFunction, FakeTensor, pytree
 
 _FUSING: tuple[str, ...] = ("foreach", "fused", "capturable")
-_UNSCALES = "_step_supports_amp_scaling"
+UNSCALES = "_step_supports_amp_scaling"
 """Tells a `GradScaler` to leave its work to the fused kernel."""
 _REFUSED = {
-    Adafactor: "reads the norms of its parameters in Python",
     LBFGS: "reads its closure's loss in Python",
     SparseAdam: "takes sparse gradients",
 }
@@ -44,7 +43,7 @@ def traceable_optimizers(optimizers: Sequence[Optimizer]) -> Iterator[None]:
         parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
         known = optimizer in optimizers or all(isinstance(parameter, FakeTensor) for parameter in parameters)
         if not known and threading.get_ident() == thread:
-            raise Error(
+            raise GraphBreak(
                 f"{user_line()}: this uses an optimizer that the compiled function neither receives nor names. "
                 "Pass it as an argument."
             )
@@ -52,10 +51,7 @@ def traceable_optimizers(optimizers: Sequence[Optimizer]) -> Iterator[None]:
     def before_step(optimizer: Optimizer, *_: object) -> None:
         for kind, reason in _REFUSED.items():
             if type(optimizer) is kind and threading.get_ident() == thread:
-                raise Error(
-                    f"{user_line()}: {kind.__name__} {reason}, so its step cannot be compiled. "
-                    "Use another optimizer, such as AdamW."
-                )
+                raise GraphBreak(f"{user_line()}: {kind.__name__} {reason}, so its step cannot be compiled.")
         require_known(optimizer)
 
     def zero_grad(original: Callable[..., None], optimizer: Optimizer, *args: object, **kwargs: object) -> None:
@@ -75,16 +71,16 @@ def _one_tensor_at_a_time(optimizers: Sequence[Optimizer]) -> Iterator[None]:
     """Switches off the optimizers' own ways of fusing, which hide the arithmetic that we split and fuse."""
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     saved = [{name: group[name] for name in _FUSING if name in group} for group in groups]
-    unscaling = [optimizer for optimizer in optimizers if vars(optimizer).get(_UNSCALES)]
+    unscaling = [optimizer for optimizer in optimizers if vars(optimizer).get(UNSCALES)]
     try:
         for group, options in zip(groups, saved, strict=True):
             group.update(dict.fromkeys(options, False))
         for optimizer in unscaling:
-            setattr(optimizer, _UNSCALES, False)
+            setattr(optimizer, UNSCALES, False)
         yield
     finally:
         for optimizer in unscaling:
-            setattr(optimizer, _UNSCALES, True)
+            setattr(optimizer, UNSCALES, True)
         for group, options in zip(groups, saved, strict=True):
             group.update(options)
 
@@ -102,7 +98,7 @@ def traceable_scalers(objects: Sequence[Any], function: str) -> Iterator[None]:
         yield
         after = [_stages(scaler) for scaler in scalers]
     if any(now not in ([], before) for now, before in zip(after, stages, strict=True)):
-        raise Error(
+        raise GraphBreak(
             f"{function} leaves its GradScaler in the middle of an update. "
             "Call unscale_(), step() and update() in one compiled function."
         )
@@ -188,7 +184,7 @@ def _convert_module(
     if not any(isinstance(x, FakeTensor) and REAL_ID in vars(x) for x in tensors):
         return original(module, convert, recurse)
     if any(convert(x) is not x for x in tensors):
-        raise Error(f"{user_line()}: this moves or casts a module's own tensors. Do that before the call.")
+        raise GraphBreak(f"{user_line()}: this moves or casts a module's own tensors. Do that before the call.")
     return module
 
 

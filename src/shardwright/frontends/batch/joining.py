@@ -75,7 +75,7 @@ class Batch:
             own = self.substitutes.original(written)
             if own is not written and isinstance(own, torch.Tensor) and own.shape == written.shape:
                 own.detach().copy_(written)
-        if captured.assignments:
+        if captured.assignments or captured.appends:
             parts = functools.cache(lambda: local_outputs(captured, call.frame, result, rank))
             self.substitutes.pass_back(lambda leaf: parts()[id(leaf)]() if id(leaf) in parts() else leaf)
 

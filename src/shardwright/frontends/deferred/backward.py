@@ -7,7 +7,8 @@ as one, and the forward pass is computed once. Otherwise it is computed again, s
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+import weakref
+from collections.abc import Hashable, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from shardwright.capture.introspection.callers import user_line
 from shardwright.capture.introspection.modes import settings
 from shardwright.capture.introspection.sources import strides_of
 from shardwright.capture.tracer import Invoke
-from shardwright.errors import Error
+from shardwright.errors import Error, GraphBreak
 from shardwright.frontends.deferred.engine import Engine, cell_of
 from shardwright.frontends.deferred.operations import BaseLayout
 from shardwright.frontends.deferred.queue import QUEUE
@@ -49,7 +50,9 @@ class Derivatives:
         """The layouts that each was captured with."""
         for number in (number for number in self.ends if number >= len(captured.outputs)):
             name = captured.program.inputs[captured.program.updates[number]].name
-            raise Error(f"{user_line()}: this call overwrites {name} with a value that has a gradient. Use a clone.")
+            raise GraphBreak(
+                f"{user_line()}: this call overwrites {name} with a value that has a gradient. Use a clone."
+            )
 
     def joint(self, node: CallNode, step: Vjp, cotangents: Sequence[Tensor]) -> tuple[Retraced, Bindings, list[Any]]:
         """A program for the call and its derivative, with its sizes and every number on its tape."""
@@ -100,6 +103,40 @@ class Derivatives:
             }
         largest = {own[x.size]: most for x, most in bounds.items() if x.size in own}
         return SymbolicOperands(sizes, {at: dims for at, dims in symbols.items() if dims}, largest)
+
+
+_obstacles: MutableMapping[Captured, str | None] = weakref.WeakKeyDictionary()
+
+
+def require_backward(
+    name: str, captured: Captured, call: FlatCall, invoke: Invoke, device: torch.device | None
+) -> None:
+    """Raises `GraphBreak` for a call whose backward pass could not be captured, while it can still run in Python."""
+    if captured not in _obstacles:
+        _obstacles[captured] = _obstacle(name, captured, call, invoke, device)
+    if (obstacle := _obstacles[captured]) is not None:
+        raise GraphBreak(obstacle)
+
+
+def _obstacle(name: str, captured: Captured, call: FlatCall, invoke: Invoke, device: torch.device | None) -> str | None:
+    """Only a backward pass that runs the user's Python is worth a trial."""
+    graph, frame = captured.graph, call.frame
+    refusal = "calls retain_grad()" if graph.retains_gradients else graph.refusal
+    if refusal and any(output.requires_grad for output in captured.outputs):
+        return f"{user_line()}: backward() could not go through {name}, which {refusal}."
+    if not (graph.runs_python and any(graph.reaches)):
+        return None
+    ends = {n: captured.program.outputs[n] for n, reached in enumerate(graph.reaches) if reached}
+    step = Vjp(tuple(sorted(frozenset[int]().union(*graph.reaches))), tuple(ends), False, True)
+    operands = [_layout_of(x).stand_in() for x in frame.tensors]
+    operands += [torch.empty(call.sizes.of(x.shape), dtype=x.dtype, device="meta") for x in ends.values()]
+    retracer, fixed = Retracer(captured, frame, invoke), SymbolicOperands(call.sizes, {}, {})
+    try:
+        with torch.no_grad():
+            retracer.retrace(retracer.snapshot(frame), [step], operands, frame.host_inputs(), device, fixed)
+    except Error as error:
+        return str(error)
+    return None
 
 
 def _layout_of(tensor: Tensor) -> BaseLayout:

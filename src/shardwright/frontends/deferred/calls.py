@@ -21,7 +21,14 @@ from shardwright.capture.output_aliasing import OutputAlias
 from shardwright.capture.tracer import Invoke
 from shardwright.errors import Error
 from shardwright.frontends.captures import MOST_PROGRAMS, Captures
-from shardwright.frontends.deferred.backward import CallNode, Derivatives, future_of, saved_positions, values_of
+from shardwright.frontends.deferred.backward import (
+    CallNode,
+    Derivatives,
+    future_of,
+    require_backward,
+    saved_positions,
+    values_of,
+)
 from shardwright.frontends.deferred.engine import Engine, cell_of, house
 from shardwright.frontends.deferred.operations import ViewStep
 from shardwright.frontends.deferred.queue import QUEUE
@@ -72,10 +79,14 @@ class DeferredCalls:
         invoke: Invoke,
         static: Sequence[str] = (),
         dynamic: Dynamic = False,
+        is_piece: bool = False,
     ) -> None:
+        """One that `is_piece` may be one of many layers in a forward pass, which should not be cut between them."""
+        self._is_piece = is_piece
         self._engine, self._name, self._kind, self._static = engine, name, kind, static
         self._function, self._invoke = function, invoke
         self._captures = Captures(name, invoke, dynamic, has_symbolic_backward=True)
+        self.note_break = self._captures.note_break
         self._prepared: MutableMapping[Captured, _Prepared] = {}
         self._spec: GuardSpec | None = None
 
@@ -88,14 +99,24 @@ class DeferredCalls:
         modes, failed_assumptions = Modes.current(), tuple[int, ...]()
         with QUEUE.lock, without_modes(), CallProgress(self._name, self._engine.group):
             QUEUE.make_room(self._engine)
-            is_forward = set(QUEUE.kinds) == {TaskKind.CALL} and len(QUEUE.kinds) < _MOST_CALLS
-            if self._kind is TaskKind.CALL and not is_forward:
+            if self._kind is TaskKind.CALL and not self._continues_forward():
                 QUEUE.run()
             while True:
                 try:
                     return self._defer(*self._guarded(arguments, failed_assumptions, modes))
                 except AssumptionFailed as failed:
                     failed_assumptions += (failed.branch,)
+
+    def _continues_forward(self) -> bool:
+        """Whether a call joins the tasks that are waiting. A loop over one piece must not become one long program."""
+        if not self._is_piece:
+            return set(QUEUE.kinds) == {TaskKind.CALL} and len(QUEUE.kinds) < _MOST_CALLS
+        own = sum(task.captured in self._prepared for task in QUEUE.tasks)
+        return set(QUEUE.kinds) <= {TaskKind.CALL} and own < (_MOST_CALLS if torch.is_grad_enabled() else 1)
+
+    @property
+    def broken_by(self) -> str | None:
+        return self._captures.broken_by
 
     def preview(self, arguments: dict[str, Any]) -> Task | None:
         """The task that a call would be, for the planner. Nothing is changed."""
@@ -118,11 +139,11 @@ class DeferredCalls:
         assert call is not None
         return captured, call
 
-    def _prepare(self, captured: Captured, frame: Frame) -> _Prepared:
+    def _prepare(self, captured: Captured, call: FlatCall) -> _Prepared:
+        frame, device = call.frame, self._engine.compiler.traced_device()
         self._captures.shapes.note(frame)
-        if captured.graph.refusal and self._kind is TaskKind.CALL and any(x.requires_grad for x in captured.outputs):
-            raise Error(f"{user_line()}: backward() could not go through {self._name}, which {captured.graph.refusal}.")
-        device = self._engine.compiler.traced_device()
+        if self._kind is TaskKind.CALL:
+            require_backward(self._name, captured, call, self._invoke, device)
         derivatives = Derivatives(captured, frame, self._invoke, device) if any(captured.graph.reaches) else None
         has_classes = captured.has_subclasses and any(output.role is Role.DATA for output in captured.outputs)
         needs_whole = has_classes or any(counts_in(output.shape) for output in captured.program.outputs)
@@ -161,7 +182,7 @@ class DeferredCalls:
 
     def _defer(self, captured: Captured, call: FlatCall) -> Any:
         frame, is_new = call.frame, captured not in self._prepared
-        prepared = self._prepare(captured, frame) if is_new else self._prepared[captured]
+        prepared = self._prepare(captured, call) if is_new else self._prepared[captured]
         derivatives, effects, needs_values, needs_whole = prepared
         self._adopt(frame, is_new)
         for optimizer in frame.optimizers if self._engine.compiler.traced_device() else ():
@@ -180,7 +201,7 @@ class DeferredCalls:
         cells = [output_cell(task, position) for position in range(len(captured.outputs))]
         made = {n: self._new_state(task, cells[n], state) for n, state in captured.boundary.created.items()}
         # With no backward pass to wait for, small results are plain, and any rank can do as it likes with them.
-        runs_now = needs_values or (self._kind is TaskKind.CALL and not (derivatives or QUEUE.tasks))
+        runs_now = needs_values or (self._kind is TaskKind.CALL and not (derivatives or QUEUE.tasks or self._is_piece))
         QUEUE.add(task)
         store_updates(task, [x if isinstance(x, Cell) else None for x in targets])
         plain = [

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +41,8 @@ from shardwright.torch_internals import DisableTorchFunction
 
 _PARTS_OF_MEMORY = (0.9, 0.75)
 """What the training program is confined to in turn, to leave room for another program."""
+_MOST_WIRINGS = 2048
+"""A step that reads a value in each layer, or for each parameter, comes to a program for each."""
 
 _engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
 _serials = itertools.count()
@@ -66,6 +68,7 @@ class Engine:
         self.parameters: Any = WeakIdKeyDictionary()
         self.previews: list[Callable[[], Task | None]] = []
         """For each optimizer, gives the task that its step would be."""
+        self.stepped_in_python: MutableMapping[str, torch.optim.Optimizer] = weakref.WeakValueDictionary()
         self._programs: dict[Hashable, list[tuple[Linked, Runner]]] = {}
         self._outlines, self._have_placed = set[int](), set[int]()
         self._cells: list[Cell] = []
@@ -81,12 +84,22 @@ class Engine:
         if state.role is StateRole.PARAMETER:
             self.parameters[tensor] = state
 
-    def note_roots(self) -> None:
-        for tensor, source, role in self._walk(with_gradients=True):
+    @contextlib.contextmanager
+    def lent(self, roots: Mapping[str, Any], previews: list[Callable[[], Task | None]]) -> Iterator[None]:
+        """A parallelized function has roots only while it runs in Python."""
+        before = self.roots, self.previews
+        self.roots, self.previews = roots, previews
+        try:
+            yield
+        finally:
+            (self.roots, self.previews), self._cells = before, []
+
+    def note_roots(self, roots: Mapping[str, Any] | None = None) -> None:
+        for tensor, source, role in self._walk(roots or self.roots, with_gradients=True):
             if tensor not in self.known:
                 self.note(tensor, state_at(source, role, tensor))
 
-    def _walk(self, with_gradients: bool) -> Iterator[tuple[Tensor, Source, Role]]:
+    def _walk(self, roots: Mapping[str, Any], with_gradients: bool) -> Iterator[tuple[Tensor, Source, Role]]:
         """The sources are those of a decorated step with arguments of the same names."""
         sources: dict[int, Source] = {}
 
@@ -96,11 +109,11 @@ class Engine:
                 if with_gradients and tensor.is_leaf and isinstance(gradient := tensor.grad, ShardedTensor):
                     yield gradient, (source, "grad"), Role.GRADIENT
 
-        for root, module in self.roots.items():
+        for root, module in roots.items():
             for prefix, part in module.named_modules(prefix=root) if isinstance(module, torch.nn.Module) else ():
                 for name, tensor in (*part._parameters.items(), *part._buffers.items()):
                     yield from visit(tensor, (prefix, name)) if tensor is not None else ()
-        for root, optimizer in self.roots.items():
+        for root, optimizer in roots.items():
             for at, group in enumerate(optimizer.param_groups if isinstance(optimizer, torch.optim.Optimizer) else ()):
                 for number, parameter in enumerate(group["params"]):
                     yield from visit(parameter, (f"{root}.param_groups.{at}.params", number))
@@ -110,7 +123,7 @@ class Engine:
 
     def stored_state(self) -> list[Future]:
         """The values that the roots' shards hold, without the gradients."""
-        tensors = (x for x, _, _ in self._walk(with_gradients=False) if isinstance(x, ShardedTensor))
+        tensors = (x for x, _, _ in self._walk(self.roots, with_gradients=False) if isinstance(x, ShardedTensor))
         self._cells = [cell_of(x) for x in tensors if x.shard.valid]
         return [cell.home.stored for cell in self._cells if cell.home and cell.home.stored]
 
@@ -197,7 +210,7 @@ class Engine:
         runner.number = next(self._numbers)
         self._placing = self._placing or (linked.captured if runner.trains else None)
         self._programs[key] = [(linked, runner), *self._programs.pop(key, ())][:MOST_PROGRAMS]
-        if len(self._programs) > MOST_PROGRAMS:
+        if len(self._programs) > _MOST_WIRINGS:
             del self._programs[next(iter(self._programs))]
         assert runner.target.plan is not None
         self.history.programs[runner.number] = ProgramRecord.of(runner.target.plan, wiring, user_line())

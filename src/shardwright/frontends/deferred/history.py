@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from shardwright.cluster import format_bytes, format_seconds
+from shardwright.frontends.breaks.history import BreakHistory
 from shardwright.frontends.deferred.tasks import TaskKind
 from shardwright.frontends.deferred.wiring import Wiring
 from shardwright.plan import Plan
@@ -42,6 +43,7 @@ class LoopHistory:
     def __init__(self) -> None:
         self.programs: dict[int, ProgramRecord] = {}
         """By the runner's number."""
+        self.breaks = BreakHistory()
         self._gathers: Counter[str] = Counter()
         self._gathered_bytes: Counter[str] = Counter()
 

@@ -111,13 +111,16 @@ class _Linker:
         return [(wire, value) for wire, value in pairs if wire is not None]
 
     def _unify(self, is_static: bool) -> dict[Wire, Shape]:
-        shapes = {~position: x.shape for position, x in enumerate(self.wiring.inputs) if x.state}
+        shapes = {~position: x.shape for position, x in enumerate(self.wiring.inputs) if x.state and not x.varying}
         equations: list[tuple[int, int]] = []
         for number in self.live:
             substitute(tuple(x.type for x in self.tasks[number].captured.program.inputs), self.renamings[number])
             for wire, value in (*self._operands(number), *self._results(number)):
                 shape = substitute(value.shape, self.renamings[number])
                 equations += zip(shapes.setdefault(wire, shape), shape, strict=True)
+        for position, x in enumerate(self.wiring.inputs):
+            pairs = zip(shapes.get(~position, ()), x.shape, strict=False) if x.state and x.varying else ()
+            equations += [pair for dim, pair in enumerate(pairs) if dim not in x.varying]
         gradients = [wire for wire, state in self.kept.items() if state and state.role is StateRole.GRADIENT]
         for wire in (*self.wiring.created, *self.wiring.updates, *gradients):  # State has one shape.
             equations += zip(shapes[wire], self.wiring.future_at(wire).shape, strict=True)
@@ -256,7 +259,7 @@ class _Linker:
 
 
 _NO_PYTHON: dict[str, Any] = {
-    **dict.fromkeys(("constants", "views", "host_updates", "assignments", "effects", "rebound"), ()),
+    **dict.fromkeys(("constants", "views", "host_updates", "assignments", "appends", "effects", "rebound"), ()),
     **dict.fromkeys(("random", "has_subclasses"), False),
     "result": lambda call: call.outputs,
     "graph": AutogradInfo(),

@@ -21,13 +21,15 @@ from shardwright.errors import Error
 from shardwright.frontends.deferred.consensus import SAME_ON_ALL_RANKS, agree
 from shardwright.frontends.deferred.engine import Engine, all_engines, house
 from shardwright.frontends.deferred.tasks import CELL, VIEWS, Cell, Future, Home, Task, TaskKind
-from shardwright.frontends.deferred.wiring import Kept, Wiring
+from shardwright.frontends.deferred.wiring import Kept, Wiring, crc
 from shardwright.frontends.progress import CallProgress
+from shardwright.frontends.tally import TALLY
 from shardwright.ir import Phase, QualifiedName, State, StateRole
 from shardwright.ops.checks import AssumptionFailed
 from shardwright.runtime.out_of_memory import OutOfMemory
 from shardwright.runtime.state.distribute import full_tensor
 from shardwright.runtime.state.tensor import ShardedTensor
+from shardwright.sharding.placement import Split, splits
 from shardwright.torch_internals import DisableTorchFunction, bindings
 
 LARGEST_WHOLE = 256 << 10
@@ -100,17 +102,17 @@ class TaskQueue:
 
     def _run_together(self, whole: Collection[Future]) -> None:
         engine: Engine = self.tasks[0].engine
-        gradients = {cell.future: state for _, state, cell in _deferred_gradients()}
+        gradients = {cell.future: state for _, state, cell, _ in _deferred_state()}
         wire = functools.partial(self._wire, engine, gradients, whole)
         with CallProgress(engine.compiler.name, engine.group):
             wiring, kept, found = agree(engine, self._shared(gradients), wire)
-            if varying := [x for x in wiring.inputs if x.state and x.varying]:
-                return _make_whole(varying)  # A program that took them sharded would serve only their present shapes.
+            if awkward := [x for x in wiring.inputs if x.state and x.varying and _splits_within_varying(x)]:
+                return _make_whole(awkward)  # A program that took them sharded would serve only their present shapes.
             while True:
                 linked, runner, tensors, sizes = found or engine.compile(wiring, kept)
                 runner.check(tensors)
                 try:
-                    outputs = runner(tensors, linked.numbers(wiring.tasks), 0, None, sizes)
+                    outputs = TALLY.run(runner, tensors, linked.numbers(wiring.tasks), 0, None, sizes)
                     break
                 except OutOfMemory as shortage:
                     engine.replan(runner, shortage.with_traceback(None))
@@ -121,6 +123,8 @@ class TaskQueue:
             future.tensor, future.state, future.shape = tensor, kept.get(at), tuple(tensor.shape)
             future.engine = engine if future.state else None
             future.varying = () if future in gradients else future.varying
+            if future.state and future.varying:
+                future.state = _with_placement_in_name(future, future.state)
         for home, future in wiring.homes.items():
             if home.stored is None and home.tensor is not None:
                 home.tensor.shard = _sharded(future).shard
@@ -130,7 +134,7 @@ class TaskQueue:
         self.tasks = [task for task in self.tasks if task not in done]
         for task in done:  # A backward pass that is still to come holds its call, which must not keep values alive.
             task.inputs, task.outputs, task.writes, task.written, task.steady = [], [], [], [], None
-        return house_gradients()
+        return house_state()
 
     def _shared(self, gradients: Collection[Future]) -> list[Task]:
         """The tasks that take all ranks. The other ops are on small results, and change no program."""
@@ -158,7 +162,8 @@ class TaskQueue:
             if (wire := wiring.wires.get(future)) is not None and (wire >= 0 or ~wire in overwritten):
                 is_large = future.nbytes > LARGEST_WHOLE and future not in whole
                 # Plans place state by its name, so one name must not come with two shapes.
-                name = f"result {wire} of {'varying shape' if future.varying else list(future.shape)}"
+                sizes = ("any" if dim in future.varying else str(size) for dim, size in enumerate(future.shape))
+                name = f"result {wire} of [{', '.join(sizes)}]"
                 result = State(name, StateRole.RESULT, QualifiedName([name])) if is_large else None
                 kept[wire] = gradients.get(future, result)
         return wiring, kept
@@ -179,6 +184,20 @@ def _sharded(future: Future) -> ShardedTensor:
     return future.tensor
 
 
+def _splits_within_varying(result: Future) -> bool:
+    """Whether it is split by a factor of a varying dimension, which the next program knows only as one size."""
+    return any(
+        x.dim in result.varying and x.size != result.shape[x.dim] for x in splits(_sharded(result).shard.placement)
+    )
+
+
+def _with_placement_in_name(result: Future, state: State) -> State:
+    """Plans keep no placement for a varying shape. So only the name tells which programs take it where it lies."""
+    placement = _sharded(result).shard.placement
+    outline = [x._replace(size=0) if isinstance(x, Split) and x.dim in result.varying else x for x in placement]
+    return dataclasses.replace(state, name=f"{state.name}, layout {crc(outline):08x}")
+
+
 def gathered(future: Future) -> torch.Tensor:
     """Collective. A whole copy of a value that lies sharded."""
     sharded, line = _sharded(future), user_line()
@@ -196,20 +215,32 @@ def _make_whole(results: Sequence[Future]) -> None:
         future.tensor, future.state, future.engine = gathered(future), None, None
 
 
-def _deferred_gradients() -> Iterator[tuple[Engine, State, Cell]]:
-    """The parameters whose `.grad` is a deferred tensor, and not a view of one."""
+def _own_cell(thing: object) -> Cell | None:
+    """The cell of a deferred tensor that is no view, and not state yet."""
+    cell = getattr(thing, CELL, None)
+    return cell if cell is not None and cell.home is None and not getattr(thing, VIEWS) else None
+
+
+def _deferred_state() -> Iterator[tuple[Engine, State, Cell, dict[str, Any] | None]]:
+    """The gradients that are deferred tensors, and such slots of optimizers that run in Python, with their tables."""
     for engine in all_engines():
         with DisableTorchFunction():
             found = [(state, x.grad) for x, state in engine.parameters.items() if x.is_leaf]
         for state, gradient in found:
-            cell = getattr(gradient, CELL, None)
-            if cell is not None and cell.home is None and not getattr(gradient, VIEWS):
-                yield engine, State(f"{state.name}.grad", StateRole.GRADIENT, state.owner, "grad"), cell
+            if cell := _own_cell(gradient):
+                yield engine, State(f"{state.name}.grad", StateRole.GRADIENT, state.owner, "grad"), cell, None
+        for root, optimizer in engine.stepped_in_python.items():
+            for parameter, slots in optimizer.state.items():
+                owner = engine.parameters.get(parameter) if isinstance(parameter, ShardedTensor) else None
+                for name, slot in slots.items():
+                    if owner and (cell := _own_cell(slot)) and slot.dim():
+                        state = State(f"{root}.state[{owner.name}].{name}", StateRole.OPTIMIZER, owner.owner, name)
+                        yield engine, state, cell, slots
 
 
-def house_gradients() -> None:
-    """A gradient that has been computed is state from now on, which later programs overwrite in place."""
-    for engine, state, cell in _deferred_gradients():
+def house_state() -> None:
+    """A gradient or a slot that has been computed is state from now on, which later programs overwrite in place."""
+    for engine, state, cell, slots in _deferred_state():
         if cell.home is None and cell.plain is None and cell.future.state is not None:
             tensor = _sharded(cell.future)
             if tensor.shard.is_result:
@@ -218,6 +249,8 @@ def house_gradients() -> None:
             tensor.whole_strides = cell.strides
             house(cell, home := Home(tensor, state, None))
             home.store(cell.future)
+            if slots is not None:
+                slots[state.slot] = tensor
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from shardwright.capture import is_capturing
 from shardwright.capture.introspection.callers import user_line
 from shardwright.errors import Error
 from shardwright.frontends.deferred.engine import all_engines, cell_of, engine_of
-from shardwright.frontends.deferred.queue import QUEUE, house_gradients
+from shardwright.frontends.deferred.queue import QUEUE, house_state
 from shardwright.frontends.deferred.tensor import DeferredTensor, deferred, in_memory, read, require_same_data
 from shardwright.runtime.state.deferral import deferrals
 from shardwright.runtime.state.tensor import ShardedTensor, name_of
@@ -49,7 +49,7 @@ class _StateDeferral:
     def settle(self) -> None:
         """Afterwards no parameter's gradient is a deferred tensor."""
         QUEUE.run()
-        house_gradients()
+        house_state()
         for engine in all_engines():
             with DisableTorchFunction():
                 gradients = [(x, x.grad) for x in engine.parameters if x.is_leaf]
@@ -92,6 +92,18 @@ def settled_arguments(arguments: Any) -> Any:
     if not any(isinstance(x, DeferredTensor) for x in pytree.tree_leaves(arguments)):
         return arguments
     return pytree.tree_map_only(DeferredTensor, lambda x: _in_graph_of(in_memory(x).detach(), x), arguments)
+
+
+def whole_results(results: Any) -> Any:
+    """Collective. Runs what is deferred, and gives plain tensors for deferred ones. A view of state stays one."""
+
+    def is_result(thing: object) -> bool:
+        return isinstance(thing, DeferredTensor) and thing._shardwright_cell.home is None
+
+    QUEUE.run(whole=[x._shardwright_cell.future for x in pytree.tree_leaves(results) if is_result(x)])
+    if not any(map(is_result, pytree.tree_leaves(results))):
+        return results
+    return pytree.tree_map(lambda x: _in_graph_of(read(x).detach(), x) if is_result(x) else x, results)
 
 
 DEFERRAL = _StateDeferral()

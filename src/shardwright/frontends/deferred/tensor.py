@@ -16,7 +16,7 @@ from torch import Tensor
 
 from shardwright.capture.captured import FlatCall
 from shardwright.capture.dispatch.schemas import map_leaves, schema_of, tensors_in
-from shardwright.capture.introspection.callers import user_line
+from shardwright.capture.introspection.callers import is_checkpointed, user_line
 from shardwright.capture.introspection.tensors import copy_into, unsupported_kind
 from shardwright.errors import Error
 from shardwright.frontends.deferred.engine import cell_of
@@ -265,6 +265,8 @@ def _can_defer(op: OpOverload, kwargs: Any, tensors: Sequence[Tensor]) -> bool:
     is_indexing = op is aten.index.Tensor and all(x.dtype not in (torch.bool, torch.uint8) for x in tensors[1:])
     if "c10d" in op.namespace or op.is_view or not (is_indexing or _NEEDS_VALUES.isdisjoint(op.tags)):
         return False
+    if schema_of(op).random and is_checkpointed():  # The second pass may find the operands whole, and draw eagerly.
+        return False
     devices = {x.device for x in tensors if x.dim() or not x.is_cpu} or {tensors[0].device}
     is_plain = all(type(x) is DeferredTensor or not (unsupported_kind(x) or x.is_meta) for x in tensors)
     return is_plain and {kwargs.get("device") or next(iter(devices))} == devices and kwargs.get("generator") is None
@@ -352,7 +354,7 @@ class _OpRecorder:
     """Makes a task of an op. Its bases are the cells of its deferred operands, and its plain operands."""
 
     def __init__(self, op: OpOverload, args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> None:
-        self.op, self.args, self.kwargs = op, args, kwargs
+        self.op, self.args, self.kwargs, self.line = op, args, kwargs, user_line()
         self.bases: list[Cell | Tensor] = []
         self.operands: dict[int, TensorArgument] = {}
         positions: dict[int, int] = {}
@@ -373,15 +375,23 @@ class _OpRecorder:
         varies = bool(varying) or (QUEUE.sizes_vary and (not fixed or current_autograd_node() is not None))
         return lambda size: varies and size > 1 and size not in fixed
 
+    def _grown(self, position: int, shape: Shape) -> Sequence[int]:
+        """The dimensions in which an operand has outgrown this line's first, as a generated sequence does."""
+        first = _first_shapes(self.line, self.op, position).setdefault(len(shape), shape)
+        return [dim for dim, size in enumerate(shape) if size > max(first[dim], 1)]
+
     def capture(self) -> bool:
         """Whether the op can be captured. If it is the user who is wrong, it is for the eager op to say so."""
         may_vary, self.layouts = self._may_vary(), list[BaseLayout]()
-        for base in self.bases:
+        for position, base in enumerate(self.bases):
             if isinstance(base, Cell):
-                varying = tuple(dim for dim in base.future.varying if base.future.shape[dim] > 1)
+                grown = self._grown(position, base.future.shape) if self.op is aten.cat.default else ()
+                varying = tuple(sorted(dim for dim in {*base.future.varying, *grown} if base.future.shape[dim] > 1))
                 self.layouts.append(BaseLayout(base.future.shape, base.strides, base.future.dtype, varying))
             else:
-                shape, varying = tuple(base.shape), tuple(n for n, size in enumerate(base.shape) if may_vary(size))
+                shape = tuple(base.shape)
+                grown = self._grown(position, shape)
+                varying = tuple(n for n, size in enumerate(shape) if may_vary(size) or n in grown)
                 strides = base.stride() if is_dense(shape, base.stride()) else dense_strides(shape)
                 self.layouts.append(BaseLayout(shape, strides, base.dtype, varying))
         self.builder = builder = OperationBuilder(self.operands, may_vary, self.is_floating)
@@ -401,7 +411,7 @@ class _OpRecorder:
         engine = QUEUE.engine or next(x.engine for x in self.futures if x.engine)
         seed = SharedSeed(int(draw_seed())) if captured.random else None
         phase = QUEUE.phase if current_autograd_node() is None else Phase.BACKWARD
-        task = Task(TaskKind.OP, engine, captured, sizes, inputs, numbers, seed, user_line(), phase).with_outputs()
+        task = Task(TaskKind.OP, engine, captured, sizes, inputs, numbers, seed, self.line, phase).with_outputs()
         for future in task.outputs:
             future.device = self.device
         updates = captured.program.updates
@@ -417,6 +427,12 @@ class _OpRecorder:
         targets = [self.args[n] if n < len(self.args) else self.kwargs[name] for n, name in schema_of(self.op).targets]
         count = len(self.op._schema.returns)
         return None if not count else targets[0] if count == 1 else tuple(targets)
+
+
+@functools.lru_cache(maxsize=4096)
+def _first_shapes(line: str, op: OpOverload, position: int) -> dict[int, Shape]:
+    """By their ranks, the first shapes that an operand has had."""
+    return {}
 
 
 def _replay(

@@ -12,6 +12,7 @@ import numpy as np
 
 from shardwright.cluster.overheads import overheads
 from shardwright.ir import Kind, Node, Phase, QualifiedName
+from shardwright.ir.sizes import is_symbolic
 from shardwright.plan.cost.estimate import bucket_seconds
 from shardwright.plan.passes.recomputation import blocks_of
 from shardwright.plan.report.wording import StrategyDescriber, describe_placement
@@ -214,7 +215,7 @@ def _state_by_module(found: PlanCandidate) -> dict[ModuleKeys, list[TensorReport
     ]
     owners = {state.owner: placement for state, _, placement in listed if not state.slot}
     tensors: dict[ModuleKeys, list[TensorReport]] = defaultdict(list)
-    for state, shape, placement in listed:
+    for state, shape, placement in (entry for entry in listed if not is_symbolic(*entry[1])):
         if not state.slot or owners.get(state.owner) != placement:
             name = str(QualifiedName(state.owner[-1:]))
             tensors[state.module].append(TensorReport(name, state.slot, shape, describe_placement(placement, shape)))
