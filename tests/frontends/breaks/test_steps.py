@@ -170,7 +170,7 @@ def test_on_one_device(name):
     assert_same(outcome(name, jit), outcome(name, lambda step: step), 1e-7)
 
 
-@pytest.mark.parametrize("name", sample(list(SCRIPTS), ["generators", "break in a module", "log on one rank"]))
+@pytest.mark.parametrize("name", sample(list(SCRIPTS), ["generators"]))
 def test_on_unequal_ranks(ranks, name):
     expected = outcome(name, lambda step: step)
     for results in ranks(3).run(on_rank, name):
