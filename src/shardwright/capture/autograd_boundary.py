@@ -1,14 +1,18 @@
 """Where autograd's graph crosses the boundary of a captured function: into its inputs, and out through its results."""
 
+import sys
+import weakref
+from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwright.errors import GraphBreak
+from shardwright.capture.introspection.callers import callers
+from shardwright.capture.patches.table import Patch
+from shardwright.errors import Error, GraphBreak
 from shardwright.torch_internals import bindings
 
 LOGS = "reads a tensor's value or appends to a list"
@@ -56,8 +60,33 @@ GRADIENT_SOURCE = torch.zeros((), device="cpu", requires_grad=True)
 """An operand that makes an autograd node's results require a gradient."""
 
 
-INTERIOR_RESULTS: Any = WeakIdKeyDictionary()
-"""The living tensors that calls have given for their `interior` outputs."""
+def refuse_hidden_gradient(result: Any) -> None:
+    """For an `interior` result. A backward pass raises if the caller looks at its gradient, which is only a part."""
+    if result.grad_fn is None or result._backward_hooks is not None:
+        return
+    reference, hooks = weakref.ref(result), OrderedDict[int, Any]()
+
+    def check(_: object) -> None:
+        tensor = reference()
+        if hooks or (tensor is not None and (tensor.retains_grad or _is_asked_for(tensor))):
+            raise Error(
+                "A compiled call has computed other results from this tensor, so a part of its gradient stays within "
+                "that call, where no hook, retain_grad() or autograd.grad() sees it. Do that and the backward pass "
+                "inside one compiled function with no graph break, or call the modules before and after it one by one."
+            )
+
+    # The node keeps both tables. Only the second is the tensor's, to which the caller's hooks go.
+    for table in (OrderedDict({0: check}), hooks):
+        result._backward_hooks = table
+        result.grad_fn._register_hook_dict(result)
+
+
+def _is_asked_for(tensor: Tensor) -> bool:
+    """Whether it is among the `inputs` of a backward pass that is running. A GPU's runs on another thread."""
+    frames = (frame for innermost in sys._current_frames().values() for frame in callers(innermost))
+    calls = (frame.f_locals for frame in frames if frame.f_code.co_name == Patch.RUN_BACKWARD.names[0])
+    inputs = (call["args"][3] if len(call["args"]) > 3 else call["kwargs"].get("inputs", ()) for call in calls)
+    return any(x is tensor for each in inputs for x in each)
 
 
 def inspect_graph(results: Sequence[Tensor], boundary: Collection[Any]) -> tuple[bool, tuple[int, ...]]:

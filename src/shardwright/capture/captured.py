@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from shardwright.capture.autograd_boundary import INTERIOR_RESULTS, AutogradInfo
+from shardwright.capture.autograd_boundary import AutogradInfo, refuse_hidden_gradient
 from shardwright.capture.dynamic.host_scalars import Tape
 from shardwright.capture.guards.frame import Frame
 from shardwright.capture.guards.policies import GuardSpec
@@ -178,7 +178,7 @@ class Captured:
             views = substitute(views, self.with_counts(call.sizes, [output.shape for output in outputs]))
         call.outputs = restore_aliases(views, call.tensors, outputs, of_sharded) if views else outputs
         for position in self.graph.interior:
-            INTERIOR_RESULTS[call.outputs[position]] = None
+            refuse_hidden_gradient(call.outputs[position])
         result = self.result(call)
         for position, rebuild in self.host_updates:
             call.frame.tensors[position].fill_(rebuild(call))

@@ -260,8 +260,8 @@ class WithHidden(nn.Linear):
 @pytest.mark.parametrize(
     "watch",
     [
-        lambda hidden, loss: hidden.register_hook(torch.neg),
-        lambda hidden, loss: hidden.retain_grad(),
+        lambda hidden, loss: (hidden.register_hook(torch.neg), loss.backward()),
+        lambda hidden, loss: (hidden.retain_grad(), loss.backward()),
         lambda hidden, loss: torch.autograd.grad(loss + hidden.sum(), hidden),
     ],
 )

@@ -52,8 +52,6 @@ class Patch(enum.Enum):
     GET_CLASS = FakeTensor, "__getattribute__"
     # Not during a capture, but after a graph break: the calls of modules are compiled while Python runs.
     CALL_MODULE = torch.nn.Module, "_call_impl"
-    # Likewise. Some gradients stay within those calls, and must not seem to be absent.
-    WATCH_GRADIENT = torch.Tensor, "register_hook retain_grad"
     # `module.to()` would swap the fakes for tensors that no later call has.
     CONVERT_MODULE = torch.nn.Module, "_apply"
     # An optimizer that the guards have not found would lose its real gradients.

@@ -13,7 +13,6 @@ from shardwright.capture.captured import FlatCall
 from shardwright.capture.introspection.modes import without_modes
 from shardwright.errors import Error
 from shardwright.frontends.binding import Args, Kwargs
-from shardwright.frontends.breaks.gradients import refusing_hidden_gradients
 from shardwright.frontends.breaks.history import BreakHistory
 from shardwright.frontends.breaks.pieces import PieceCall, Pieces
 from shardwright.frontends.breaks.reach import Reach
@@ -72,7 +71,7 @@ class BreakableFunction(CompiledFunction[P, R]):
             for name, thing in named.items():
                 if isinstance(thing, Optimizer):
                     stack.enter_context(pieces.compiling_step(name, thing))
-            with pieces.compiling_modules(named.items(), self._function), refusing_hidden_gradients():
+            with pieces.compiling_modules(named.items(), self._function):
                 result = self._function(*args, **kwargs)  # type: ignore[arg-type]
             return whole_results(result) if isinstance(pieces, SplitPieces) else result
 
