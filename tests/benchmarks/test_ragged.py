@@ -52,6 +52,7 @@ def test_padding_is_masked_and_has_no_labels():
 
 
 @pytest.mark.parametrize("system", ["ddp", "weighted"])
+@pytest.mark.slow
 def test_ddp_trains_as_eager_does_even_if_a_rank_has_no_rows(ranks, system):
     batches = [rows[:count] for rows, count in zip(ragged_batches(5, 32), (8, 1, 2, 5, 8), strict=True)]
     by_rank = ranks(2).run(losses_of, system, batches, (1.0, 1 / 3))

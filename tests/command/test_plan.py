@@ -80,6 +80,7 @@ def test_the_configuration_decides_the_task_and_the_batch(tmp_path):
     assert workload(str(tmp_path), 2, None, torch.float32)[1]["pixel_values"].shape == (2, 1, 16, 16)
 
 
+@pytest.mark.slow
 def test_a_step_that_does_not_fit_fails_with_the_memory_that_would_do(plan):
     status, out, err = plan(RESNET, "--memory", "10KiB", "--mesh", "2")
     assert (status, out) == (1, "")

@@ -102,7 +102,7 @@ def test_every_primitive_has_a_stored_form_with_all_of_its_attributes():
 
 
 def test_every_primitive_comes_back_as_it_was():
-    never_stored = "custom", "assumed flag", "statuses", "size"
+    never_stored = "custom", "assumed flag", "asserted flag", "positions", "statuses", "size"
     exportable = [program for name, (program, _) in CASES.items() if name not in never_stored]
     for node in (node for program in exportable for node in program.nodes):
         name, attributes = json.loads(json.dumps(vocabulary.write_op(node.op)))

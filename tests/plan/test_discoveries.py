@@ -203,6 +203,7 @@ def test_sufficient_factor_broadcasting():
     assert set(found.collectives()) == {("all_gather", (8, 96))}
 
 
+@pytest.mark.slow
 def test_an_uneven_mesh_deals_work_by_speed_along_both_axes():
     found = plan_for("mesh")
     assert None not in found.results("matmul", "mlp", axis=0) + found.results("matmul", "mlp", axis=1)

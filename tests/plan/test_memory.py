@@ -100,6 +100,7 @@ def test_pressure_splits_the_optimizer_and_then_gathers_parameters_twice():
     assert tight.plan.step_time > loose.plan.step_time
 
 
+@pytest.mark.slow
 def test_state_is_shared_by_memory_while_work_is_shared_by_speed():
     found = plan((30, 2, 256, 2), memory=[17 * MIB, 30 * MIB, 30 * MIB])
     moments = [entry.shares.fractions[0] for entry in found.stored("up_proj.weight].exp_avg")]

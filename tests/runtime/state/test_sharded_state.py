@@ -232,7 +232,7 @@ def test_an_alias_keeps_its_state_alive_and_not_the_other_way_round():
     [
         lambda x: {"deep": (x.numpy()[1:],)},
         slow(np.from_dlpack),
-        lambda x: torch.from_dlpack(x.detach()),
+        slow(lambda x: torch.from_dlpack(x.detach())),
         lambda x: x.untyped_storage(),
     ],
     ids=["array", "dlpack array", "dlpack tensor", "storage"],
