@@ -227,7 +227,9 @@ def slabs_of(tensor: torch.Tensor, name: str, group: Group) -> Iterator[tuple[Bo
         local = shard.local.new_zeros(()).expand(shard.local.shape) if shard.zeroed else shard.local
     else:
         parts, adds, local = [(0, [[side] for side in whole(shape)])], False, tensor.detach()
-    for box in slabs(whole(shape), SLAB_BYTES // tensor.itemsize) if math.prod(shape) else ():
+    for number, box in enumerate(slabs(whole(shape), SLAB_BYTES // tensor.itemsize) if math.prod(shape) else ()):
+        if number:
+            trim_heap()  # Freed slabs are seldom reused, since small blocks settle between them.
         slab = (torch.zeros if adds else torch.empty)(extents(box), dtype=tensor.dtype, device=wire)
         for holder, runs in parts:
             if (cut := _cut(runs, box)) is None:
