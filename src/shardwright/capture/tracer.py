@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import GradScaler
 
+from shardwright.capture.builder import CapturedBuilder
 from shardwright.capture.captured import Captured
 from shardwright.capture.dispatch.dispatch_mode import DispatchTracer
 from shardwright.capture.dispatch.function_mode import FunctionTracer
@@ -45,7 +46,7 @@ from shardwright.capture.introspection.tensors import REAL_ID
 from shardwright.capture.patches.functions import STATELESS_PATCHES, traceable_optimizers, traceable_scalers
 from shardwright.capture.patches.kernels import overridden_kernels
 from shardwright.capture.patches.table import patched
-from shardwright.capture.reconstruction import CapturedBuilder, varies
+from shardwright.capture.reconstruction import varies
 from shardwright.errors import Error, GraphBreak
 from shardwright.ir import QualifiedName
 from shardwright.ir.passes import infrequent_gc
